@@ -1,0 +1,46 @@
+"""Reinforcement learning on Lightning and torchrl.
+
+Names load on first use, so that importing the package (and `lightrl --help`) does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lightrl.envs.registry import register_environments
+
+if TYPE_CHECKING:
+    from lightrl.engine import Callback, Engine
+    from lightrl.envs.factory import Env
+    from lightrl.errors import RunError, UsageError
+    from lightrl.recipe import Recipe
+    from lightrl.reopen import load_policy
+    from lightrl.schedules import Linear
+
+__version__ = "0.1.0"
+__all__ = ["Callback", "Engine", "Env", "Linear", "Recipe", "RunError", "UsageError", "load_policy"]
+
+_HOMES = {
+    "Callback": "lightrl.engine",
+    "Engine": "lightrl.engine",
+    "Env": "lightrl.envs.factory",
+    "Linear": "lightrl.schedules",
+    "Recipe": "lightrl.recipe",
+    "RunError": "lightrl.errors",
+    "UsageError": "lightrl.errors",
+    "load_policy": "lightrl.reopen",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name == "algorithms":
+        return import_module("lightrl.algorithms")
+    raise AttributeError(f"module 'lightrl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "algorithms"]
+
+
+register_environments()

@@ -1,0 +1,48 @@
+"""Asynchronous advantage actor-critic: Mnih et al. (2016), https://arxiv.org/abs/1602.01783."""
+
+from dataclasses import replace
+from typing import Any
+
+from tensordict import TensorDict
+
+from lightrl import checks
+from lightrl.algorithms.a2c import A2C
+from lightrl.collect.hogwild import Hogwild
+from lightrl.collect.rollouts import rollout_source
+from lightrl.collect.source import Setup, Source
+
+
+class A3C(A2C):
+    """A2C's update, run by each worker on its own rollouts and applied to shared weights and optimiser state.
+
+    Workers take no lock, so a run with several is not repeatable. Each holds a copy of this object without a Trainer:
+    `update` and `loss` must use `self.record`, not `self.log`, and only parameters and buffers reach the main process.
+
+    Args:
+        update_at_episode_end: also update as soon as an episode ends, as the paper does with its one environment a
+            worker. With many, it makes most rollouts short.
+        **settings: those of `A2C`.
+    """
+
+    default_num_envs = 32
+    default_workers = 2
+
+    def __init__(self, *, update_at_episode_end: bool = False, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.update_at_episode_end = checks.flag("update_at_episode_end", update_at_episode_end)
+
+    def make_source(self, setup: Setup) -> Source:
+        plan = replace(self.rollout_plan(), stop_at_episode_end=self.update_at_episode_end)
+        return Hogwild(self, plan, setup) if setup.workers else rollout_source(self.policy, plan, setup)
+
+    def training_step(self, batch: TensorDict, batch_idx: int) -> None:
+        if "action" in batch:  # workers deliver only reports of what they have learned
+            self.update(batch)
+
+    def begin_run(self, setup: Setup) -> str | None:
+        notice = super().begin_run(replace(setup, asynchronous=False))
+        alone = None if setup.workers else "With workers=0 nothing is asynchronous: this run is A2C."
+        return " ".join(filter(None, (notice, alone))) or None
+
+    def why_cpu_only(self, workers: int) -> str | None:
+        return "A3C's workers share their weights in CPU memory. For a GPU use A2C or PPO." if workers else None

@@ -1,0 +1,220 @@
+"""What the Engine asks of every method, and the bookkeeping that they all share."""
+
+import inspect
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import torch
+from lightning import LightningModule
+from tensordict import TensorDict
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightrl import plain, storage
+from lightrl.clock import Clock
+from lightrl.collect.source import Setup, Source
+from lightrl.envs.factory import Env
+from lightrl.envs.spaces import Spaces
+from lightrl.errors import RunError, UsageError
+from lightrl.functional import weighted_mean
+from lightrl.hooks import Hooks
+from lightrl.schedules import Rate
+from lightrl.settings import Configurable
+
+
+@dataclass
+class Loss:
+    """Attributes:
+    terms: summed and minimised, and each logged as `loss/<name>`. A term is a scalar, or a [B, T] tensor that is
+        averaged over the steps that count.
+    outputs: tensors from the forward pass, for a subclass's own terms.
+    """
+
+    terms: dict[str, Tensor]
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Algorithm(Configurable, Hooks, LightningModule):
+    """A LightningModule fed by a stream of TensorDict batches. One Trainer step is one batch and all its updates."""
+
+    # What an Engine uses where it is not told otherwise.
+    default_frames: ClassVar[int] = 100_000
+    default_num_envs: ClassVar[int] = 8
+    default_workers: ClassVar[int] = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.clock = Clock()
+        self.spaces: Spaces | None = None
+        self._records: dict[str, list[Any]] = defaultdict(list)
+        self._detached_optimizers: list[Optimizer] = []
+
+    def build(self, spaces: Spaces) -> None:
+        """Makes the networks. Called once, before any checkpoint is restored."""
+        raise NotImplementedError
+
+    def make_source(self, setup: Setup) -> Source:
+        raise NotImplementedError
+
+    def update(self, batch: TensorDict) -> None:
+        """Learns from one batch."""
+        raise NotImplementedError
+
+    def evaluate(self, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def begin_run(self, setup: Setup) -> str | None:
+        """Readies whatever lasts for one run, or refuses the setup. Returns anything the user should be told."""
+        return None
+
+    def why_cpu_only(self, workers: int) -> str | None:
+        return None
+
+    def bulk_state(self) -> dict[str, Any] | None:
+        """State too large for a checkpoint, such as replay. It is saved beside it, and read only to resume."""
+        return None
+
+    def load_bulk_state(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def now(self, rate: Rate) -> float:
+        """The present value of a number or a schedule."""
+        return float(rate(self.clock.progress)) if callable(rate) else rate
+
+    def schedules(self) -> dict[str, Callable[[float], float]]:
+        """The settings that are annotated as a `Rate` and were given a schedule."""
+        parameters = inspect.signature(type(self)).parameters
+        rates = {name for name, each in parameters.items() if each.annotation in (Rate, Rate | None)}
+        return {name: value for name, value in self._given.items() if name in rates and callable(value)}
+
+    def record(self, name: str, value: Tensor | float) -> None:
+        """Logs a scalar, averaged over each logging interval. It is cheaper than `self.log`, and works in workers."""
+        self._records[name].append(value.detach() if isinstance(value, Tensor) else value)
+
+    def optimize(
+        self, loss: Loss, batch: TensorDict, optimizer: int = 0, *, max_grad_norm: float | None = None
+    ) -> None:
+        """One step of the optimiser with this index, on the sum of the terms. Only its own parameters get gradients."""
+        weight = batch.get("weight", None)
+        terms = {name: self._average(name, term, weight) for name, term in loss.terms.items()}
+        for name, term in terms.items():
+            self.record(f"loss/{name}", term)
+        total = torch.stack(list(terms.values())).sum()
+        if not math.isfinite(total.item()):
+            names = ", ".join(repr(name) for name, term in terms.items() if not term.isfinite()) or "sum"
+            raise RunError(
+                f"The loss term {names} became NaN or infinite at frame {self.clock.frames:,}; the step was not taken. "
+                "Try a lower lr, or normalize_observations and normalize_rewards."
+            )
+        stepper = self.all_optimizers()[optimizer]
+        parameters = []
+        for group in stepper.param_groups:
+            parameters += [parameter for parameter in group["params"] if parameter.requires_grad]
+            if "rate" in group:
+                group["lr"] = self.now(getattr(self, group["rate"]))
+        for parameter in parameters:
+            parameter.grad = None
+        if self._trainer is None:
+            total.backward(inputs=parameters)
+        else:  # through Lightning, so that its hooks and precision plugins see the step
+            self.manual_backward(total, inputs=parameters)
+            stepper = self._trainer.strategy._lightning_optimizers[optimizer]  # type: ignore[assignment]
+        if max_grad_norm is not None:
+            self.record("grad_norm", torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True))
+        stepper.step()
+        self.clock.updates += optimizer == 0
+
+    def all_optimizers(self) -> Sequence[Optimizer]:
+        """The Trainer's; or, in a worker or a plain loop, those that `configure_optimizers` makes on first use."""
+        if self._trainer is not None:
+            return self._trainer.optimizers
+        if not self._detached_optimizers:
+            self._detached_optimizers = _optimizers_in(self.configure_optimizers())
+        return self._detached_optimizers
+
+    def take_records(self) -> dict[str, tuple[float, int]]:
+        """The sum and count of each recorded value since the last call."""
+        records, self._records = self._records, defaultdict(list)
+        return {
+            name: (float(torch.stack(values).sum() if isinstance(values[0], Tensor) else sum(values)), len(values))
+            for name, values in records.items()
+        }
+
+    def ensure_built(self, spaces: Spaces) -> None:
+        """Builds for these spaces, or keeps the weights if it already was."""
+        if self.spaces is None:
+            self.build(spaces)
+            self.spaces = spaces
+        elif not self.spaces.fits(spaces):
+            name = type(self).__name__
+            raise UsageError(f"This {name} was built for {self.spaces}, not {spaces}. Make a new {name}.")
+
+    def training_step(self, batch: TensorDict, batch_idx: int) -> Any:
+        self.update(batch)
+
+    def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
+        return batch if device.type == "cpu" else batch.to(device)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | os.PathLike[str], map_location: Any = None, **changes: Any
+    ) -> Self:
+        """The trained algorithm, from a checkpoint or a run folder. `changes` replace stored settings."""
+        checkpoint = storage.read_checkpoint(storage.find_checkpoint(checkpoint_path))
+        stored = checkpoint[storage.KEY]["algorithm"]
+        changes.pop("weights_only", None)  # Lightning's argument; we never load any other way
+        name = stored["$class"].rpartition(":")[2].rpartition(".")[2]
+        kind = cls if cls.__name__ == name else plain.find(stored["$class"])
+        if isinstance(kind, plain.Missing):
+            kind()
+        if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+            raise UsageError(f"{checkpoint_path} names {stored['$class']}, which is not an algorithm.")
+        if not issubclass(kind, cls) and not issubclass(cls, kind):
+            raise UsageError(
+                f"{checkpoint_path} holds a {name}, not a {cls.__name__}. Use {name}.load_from_checkpoint."
+            )
+        algorithm: Any = (kind if issubclass(kind, cls) else cls)(**plain.decode(stored["settings"]) | changes)
+        algorithm.restore(checkpoint)
+        return algorithm.to(map_location) if isinstance(map_location, str | torch.device) else algorithm
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        """Builds from the stored spaces if need be, and takes the stored weights and clock."""
+        stored = checkpoint[storage.KEY]
+        with torch.random.fork_rng(devices=[]):  # loading a policy in the middle of a run must not change the run
+            self.ensure_built(Spaces.from_plain(stored["spaces"]))
+        self.clock = Clock(**stored["clock"])
+        self.on_load_checkpoint(checkpoint)
+        try:
+            self.load_state_dict(checkpoint["state_dict"])
+        except RuntimeError as error:
+            detail = str(error).splitlines()[1].strip()[:200]
+            raise UsageError(
+                f"The stored weights do not fit these settings; keep the run's own network. {detail}"
+            ) from error
+
+    @staticmethod
+    def _average(name: str, term: Tensor, weight: Tensor | None) -> Tensor:
+        if not isinstance(term, Tensor):
+            raise UsageError(f"The loss term {name!r} must be a tensor, got a {type(term).__name__}.")
+        if term.ndim == 0 or weight is None:
+            return term.mean() if term.ndim else term
+        if term.shape != weight.shape:
+            shapes = f"a scalar or {tuple(weight.shape)}, one value a step, not {tuple(term.shape)}"
+            raise UsageError(f"The loss term {name!r} must be {shapes}. Sum or average its other dimensions.")
+        return weighted_mean(term, weight)
+
+
+def _optimizers_in(configured: Any) -> list[Optimizer]:
+    """The optimisers in any of the forms that Lightning lets `configure_optimizers` return."""
+    if isinstance(configured, Optimizer):
+        return [configured]
+    if isinstance(configured, dict):
+        return [configured["optimizer"]]
+    if isinstance(configured, list | tuple):
+        return [optimizer for part in configured for optimizer in _optimizers_in(part)]
+    return []

@@ -1,0 +1,101 @@
+"""Proximal policy optimisation: Schulman et al. (2017), https://arxiv.org/abs/1707.06347."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightrl import checks
+from lightrl.algorithms.on_policy import OnPolicy
+from lightrl.errors import UsageError
+from lightrl.functional import clipped_policy_loss, value_loss, weighted_mean
+from lightrl.schedules import Rate, check_rate
+
+
+class PPO(OnPolicy):
+    """Several epochs of minibatches on each rollout, with the probability ratio clipped.
+
+    Args:
+        epochs: passes over each rollout.
+        batch_size: frames in a minibatch.
+        clip: how far from 1 the ratio may move and still gain.
+        value_clip: how far the value may move and still gain, or None for no limit.
+        target_kl: stop a rollout's updates at the first minibatch whose KL from the acting policy exceeds this.
+        sequence_length: with a core, the steps that gradients flow through. It must divide `rollout_steps`;
+            None takes the whole rollout.
+        **settings: those of `OnPolicy` and `Agent`.
+    """
+
+    def __init__(
+        self,
+        *,
+        lr: Rate = 5e-4,
+        rollout_steps: int = 128,
+        epochs: int = 10,
+        batch_size: int = 256,
+        clip: Rate = 0.2,
+        value_clip: Rate | None = None,
+        target_kl: float | None = None,
+        sequence_length: int | None = None,
+        value_lambda: float | None = None,
+        entropy_cost: Rate = 0.0,
+        activation: str = "tanh",
+        normalize_observations: bool = True,
+        normalize_rewards: bool = True,
+        normalize_advantages: bool = True,
+        **settings: Any,
+    ) -> None:
+        super().__init__(
+            lr=lr,
+            rollout_steps=rollout_steps,
+            value_lambda=value_lambda,
+            entropy_cost=entropy_cost,
+            activation=activation,
+            normalize_observations=normalize_observations,
+            normalize_rewards=normalize_rewards,
+            normalize_advantages=normalize_advantages,
+            **settings,
+        )
+        self.epochs = checks.whole("epochs", epochs)
+        self.batch_size = checks.whole("batch_size", batch_size)
+        self.clip = check_rate("clip", clip)
+        self.value_clip = None if value_clip is None else check_rate("value_clip", value_clip)
+        self.target_kl = None if target_kl is None else checks.positive("target_kl", target_kl)
+        length = self.rollout_steps if sequence_length is None else checks.whole("sequence_length", sequence_length)
+        self.sequence_length = length if self.core else 1
+        if self.rollout_steps % self.sequence_length:
+            raise UsageError(f"sequence_length ({length}) must divide rollout_steps ({self.rollout_steps}).")
+
+    def learn(self, batch: TensorDict) -> None:
+        with torch.no_grad():
+            self.add_targets(batch, self.critic(self.features(batch)).squeeze(-1))
+        for minibatch in self.minibatches(batch):
+            loss = self.loss(minibatch)
+            kl = self._record_drift(minibatch, loss.outputs["log_prob"].detach())
+            if self.target_kl is not None and kl > self.target_kl:
+                return
+            self.optimize(loss, minibatch, max_grad_norm=self.max_grad_norm)
+
+    def policy_loss(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
+        return clipped_policy_loss(log_prob, batch["action_log_prob"], batch["advantage"], clip=self.now(self.clip))
+
+    def value_loss(self, batch: TensorDict, value: Tensor) -> Tensor:
+        clip = None if self.value_clip is None else self.now(self.value_clip)
+        return value_loss(value, batch["value_target"], old_value=batch["state_value"], clip=clip)
+
+    def minibatches(self, rollout: TensorDict) -> Iterator[TensorDict]:
+        """Shuffled sequences, each of which starts from the recurrent state that the actor had there."""
+        sequences = rollout.exclude("collector").reshape(-1, self.sequence_length)
+        for _ in range(self.epochs):
+            order = torch.randperm(len(sequences), device=self.device)
+            yield from sequences[order].split(max(self.batch_size // self.sequence_length, 1))
+
+    def _record_drift(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
+        log_ratio, weight = log_prob - batch["action_log_prob"], batch["weight"]
+        change = log_ratio.expm1()
+        kl = weighted_mean(change - log_ratio, weight)  # unbiased and never negative (Schulman 2020)
+        self.record("kl", kl)
+        self.record("clip_fraction", weighted_mean(change.abs() > self.now(self.clip), weight))
+        return kl

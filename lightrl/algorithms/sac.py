@@ -1,0 +1,65 @@
+"""Soft actor-critic with a learned temperature: Haarnoja et al. (2018), https://arxiv.org/abs/1812.05905."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from lightrl import checks
+from lightrl.algorithms.base import Loss
+from lightrl.algorithms.q_actor_critic import QActorCritic
+from lightrl.envs.spaces import Spaces
+from lightrl.functional import weighted_mean
+from lightrl.networks.heads import SquashedPolicy
+
+
+class SAC(QActorCritic):
+    """Maximises the return plus the policy's entropy, weighted by a temperature.
+
+    Args:
+        temperature: its first value.
+        learn_temperature: move it so that the entropy meets `target_entropy`.
+        target_entropy: of actions scaled to -1..1. None is minus the number of action dimensions.
+        **settings: those of `QActorCritic`, `OffPolicy` and `Agent`.
+    """
+
+    policy: SquashedPolicy
+
+    def __init__(
+        self,
+        *,
+        temperature: float = 1.0,
+        learn_temperature: bool = True,
+        target_entropy: float | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(**settings)
+        log_temperature = torch.tensor(math.log(checks.positive("temperature", temperature)))
+        self.log_temperature = nn.Parameter(log_temperature, checks.flag("learn_temperature", learn_temperature))
+        self.target_entropy = (
+            None if target_entropy is None else checks.number("target_entropy", target_entropy, -math.inf)
+        )
+
+    def make_policy(self, spaces: Spaces) -> SquashedPolicy:
+        return SquashedPolicy(spaces, self.architecture)
+
+    def actor_parameters(self) -> list[Tensor]:
+        return [*super().actor_parameters(), self.log_temperature]
+
+    def next_value(self, next_features: Tensor) -> Tensor:
+        action, log_prob = self.policy.gaussian(next_features).sample_squashed()
+        return self.lagged_critics(next_features, action).amin(0) - self.log_temperature.exp() * log_prob
+
+    def actor_loss(self, batch: TensorDict, features: Tensor) -> Loss:
+        """Terms `actor` and `temperature`. Outputs `action` and `log_prob`."""
+        action, log_prob = self.policy.gaussian(features).sample_squashed()
+        temperature, entropy = self.log_temperature.detach().exp(), -log_prob.detach()
+        terms = {"actor": temperature * log_prob - self.critics(features, action).amin(0)}
+        if self.log_temperature.requires_grad:
+            target = -action.shape[-1] if self.target_entropy is None else self.target_entropy
+            terms["temperature"] = self.log_temperature * (entropy - target)
+        self.record("entropy", weighted_mean(entropy, batch["weight"] > 0))
+        self.record("temperature", temperature)
+        return Loss(terms, {"action": action, "log_prob": log_prob})

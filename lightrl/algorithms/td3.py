@@ -1,0 +1,36 @@
+"""Twin delayed DDPG: Fujimoto et al. (2018), https://arxiv.org/abs/1802.09477."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightrl import checks
+from lightrl.algorithms.ddpg import DDPG
+from lightrl.schedules import Rate, check_rate
+
+
+class TD3(DDPG):
+    """DDPG whose target takes the lower of two critics at a noisy action, and whose actor moves less often.
+
+    Args:
+        policy_delay: critic updates for each move of the actor and the lagged networks.
+        target_noise: the deviation of the noise on the target's action, where 1 is half the action range.
+        target_noise_clip: the limit on that noise.
+        **settings: those of `DDPG`.
+    """
+
+    critic_count = 2
+
+    def __init__(
+        self, *, policy_delay: int = 2, target_noise: Rate = 0.2, target_noise_clip: float = 0.5, **settings: Any
+    ) -> None:
+        super().__init__(**settings)
+        self.policy_delay = checks.whole("policy_delay", policy_delay)
+        self.target_noise = check_rate("target_noise", target_noise)
+        self.target_noise_clip = checks.number("target_noise_clip", target_noise_clip)
+
+    def next_action(self, next_features: Tensor) -> Tensor:
+        action, limit = super().next_action(next_features), self.target_noise_clip
+        noise = (self.now(self.target_noise) * torch.randn_like(action)).clamp(-limit, limit)
+        return (action + noise).clamp(-1, 1)

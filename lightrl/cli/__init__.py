@@ -1,0 +1,43 @@
+"""The `lightrl` command. Each command's file imports torch only once its arguments have been read."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+import lightrl
+from lightrl.cli import check, evaluate, fit, recipes
+from lightrl.cli.parsing import Parser
+from lightrl.errors import RunError, UsageError
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="lightrl", description="Train and evaluate reinforcement-learning agents.")
+    parser.add_argument("--version", action="version", version=f"lightrl {lightrl.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, command in (("fit", fit), ("eval", evaluate), ("check", check), ("recipes", recipes)):
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(handler=command.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 done, 1 failed while running, 2 a mistake of the user's, 130 after Ctrl-C."""
+    parser = make_parser()
+    try:
+        arguments = parser.read(sys.argv[1:] if argv is None else argv)
+        if "handler" not in arguments:
+            parser.print_help()
+            return 0
+        if os.getcwd() not in sys.path:  # for `--env module:Class`, and runs made with the project's own classes
+            sys.path.append(os.getcwd())
+        return arguments.handler(arguments) or 0
+    except (UsageError, RunError) as error:
+        print(f"lightrl: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except Exception:
+        traceback.print_exc()
+        return 1

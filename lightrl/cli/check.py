@@ -1,0 +1,47 @@
+"""Find what is wrong with an environment, how fast it steps, and which algorithms fit it."""
+
+from argparse import ArgumentParser, Namespace
+
+from lightrl import text
+from lightrl.cli.parsing import parse_assignments
+from lightrl.errors import UsageError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--env", required=True, help="a Gymnasium id, module:Class, file.py:Class or envpool:Id")
+    parser.add_argument(
+        "--set", action="extend", nargs="+", default=[], metavar="env.NAME=VALUE", help="an argument of its constructor"
+    )
+
+
+def run(arguments: Namespace) -> None:
+    from lightrl.envs.diagnose import diagnose
+    from lightrl.envs.factory import Env
+
+    env = Env(
+        arguments.env, **{key.removeprefix("env."): value for key, value in parse_assignments(arguments.set).items()}
+    )
+    report = diagnose(env)
+
+    from lightrl.algorithms import METHODS
+    from lightrl.engine.console import make_console
+
+    lines, fitting = [], []
+    if report.spaces is not None:
+        fitting = [name for name, method in METHODS.items() if not method.objection(report.spaces)]
+        lines += [("spaces", str(report.spaces)), ("algorithms", ", ".join(fitting))]
+    if report.steps:
+        lines.append(("speed", f"{text.count(report.steps / report.seconds)} steps/s on one core"))
+    if report.lengths:
+        played = f"{text.figure(sum(report.lengths) / len(report.lengths))} steps on average under random actions"
+        lines.append(("episodes", played))
+    lines += [("problem", problem) for problem in report.problems.values()] or [("problems", "none found")]
+    console = make_console(True)
+    console.block(str(env), lines)
+    if report.problems:
+        raise UsageError(f"{env} has {len(report.problems)} problem{'s' * (len(report.problems) > 1)}, listed above.")
+    console.command(f"lightrl fit --algo ppo --env {' '.join(map(text.quoted, [arguments.env, *_sets(arguments)]))}")
+
+
+def _sets(arguments: Namespace) -> list[str]:
+    return [word for assignment in arguments.set for word in ("--set", f"env.{assignment.removeprefix('env.')}")]

@@ -1,0 +1,60 @@
+"""Train from a recipe or with an algorithm's defaults, or continue a run."""
+
+from argparse import ArgumentParser, Namespace
+
+from lightrl import storage
+from lightrl.cli.parsing import parse_assignments, parse_count
+from lightrl.errors import UsageError, suggest
+from lightrl.shipped import find_recipe
+
+_ENGINE_FLAGS = ("seed", "frames", "workers", "out", "accelerator")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("--recipe", metavar="FILE", help="a recipe file, or a name from `lightrl recipes`")
+    what.add_argument("--algo", metavar="NAME", help="a2c, a3c, vpg, ppo, ddpg, td3 or sac; needs --env")
+    what.add_argument("--resume", metavar="RUN", help="a run folder to continue; this executes its copy of the recipe")
+    parser.add_argument("--env", help="a Gymnasium id, module:Class, file.py:Class or envpool:Id")
+    parser.add_argument("--seed", type=parse_count, metavar="N")
+    parser.add_argument("--frames", type=parse_count, metavar="N", help="the budget in all, such as 500k or 2M")
+    parser.add_argument("--workers", type=parse_count, metavar="N", help="collecting processes; 0 collects in this one")
+    parser.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    parser.add_argument("--accelerator", metavar="DEVICE", help="the learner's: cpu, gpu, cuda:N, mps or auto")
+    parser.add_argument(
+        "--set",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="NAME=VALUE",
+        help="change any algorithm.*, engine.* or env.* setting, as in algorithm.lr=1e-3",
+    )
+
+
+def run(arguments: Namespace) -> None:
+    changes = parse_assignments(arguments.set)
+    changes |= {
+        f"engine.{flag}": getattr(arguments, flag) for flag in _ENGINE_FLAGS if getattr(arguments, flag) is not None
+    }
+    if arguments.algo is not None and arguments.env is None:
+        raise UsageError("--algo needs --env, as in --algo ppo --env CartPole-v1.")
+    if arguments.resume is not None and arguments.env is not None:
+        raise UsageError("--resume continues in the run's own environment. Leave out --env.")
+    file = None if arguments.recipe is None else find_recipe(arguments.recipe)
+    checkpoint = None if arguments.resume is None else storage.find_checkpoint(arguments.resume)
+
+    from lightrl.algorithms import METHODS
+    from lightrl.envs.factory import Env
+    from lightrl.recipe import Recipe, read_recipe
+    from lightrl.reopen import StoredRun
+
+    if checkpoint is not None:
+        recipe = StoredRun(checkpoint, trust=True).recipe()
+    elif file is not None:
+        recipe = read_recipe(file)
+        recipe.env = recipe.env if arguments.env is None else Env(arguments.env)
+    elif arguments.algo.lower() in METHODS:
+        recipe = Recipe(METHODS[arguments.algo.lower()](), arguments.env)
+    else:
+        raise UsageError(f"There is no algorithm {arguments.algo!r}. {suggest(arguments.algo, METHODS)}")
+    recipe.override(changes).fit(resume=checkpoint)

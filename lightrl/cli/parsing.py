@@ -1,0 +1,84 @@
+"""Reading the command line: one-line errors with the nearest valid name, and values as people type them."""
+
+import argparse
+import ast
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any, NoReturn
+
+from lightrl.errors import UsageError, suggest
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_abbrev=False, **kwargs)  # an abbreviation that works today could break with a new flag
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def read(self, words: Sequence[str]) -> argparse.Namespace:
+        """Looks for mistyped names first, since argparse would report a missing argument in their place."""
+        commands = next(action.choices for action in self._actions if isinstance(action.choices, dict))
+        parser: Any = self
+        if words and not words[0].startswith("-"):
+            if words[0] not in commands:
+                raise UsageError(f"There is no command {words[0]!r}. {suggest(words[0], commands)}")
+            parser = commands[words[0]]
+        options = [option for action in parser._actions for option in action.option_strings]
+        for word in words:
+            name = word.partition("=")[0]
+            if re.match(r"--?[A-Za-z]", name) and name not in options:
+                raise UsageError(f"`{parser.prog}` has no option {name}. {suggest(name, options)}")
+        return self.parse_args(words)
+
+
+def parse_value(text: str) -> Any:
+    """A Python literal; 1M or 500k; true, false or none; a,b as a tuple; Linear(...); or else the text itself."""
+    text = text.strip()
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if match := re.fullmatch(r"(\d[\d_]*\.?\d*)([kKMG])", text):
+        number = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2].lower()]
+        return int(number) if number == int(number) else float(number)
+    if re.fullmatch(r"\d+", text):
+        return int(text)
+    if text.startswith("Linear("):
+        return _parse_schedule(text)
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return tuple(map(parse_value, text.split(","))) if re.fullmatch(r"[\w:.]+(,[\w:.]+)+", text) else text
+
+
+def parse_count(text: str) -> Any:
+    """As `parse_value`, but where only one number makes sense, so that 1,000,000 is a million."""
+    return parse_value(text.replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3})+", text) else text)
+
+
+def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
+    changes = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise UsageError(f"--set needs NAME=VALUE, as in --set algorithm.lr=1e-3, got {assignment!r}.")
+        changes[key.strip()] = value if key.strip() == "engine.out" else parse_value(value)
+    return changes
+
+
+def _parse_schedule(text: str) -> Any:
+    from lightrl.schedules import Linear
+
+    try:
+        call: Any = ast.parse(text, mode="eval").body
+        named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+        return Linear(*map(ast.literal_eval, call.args), **named)
+    except UsageError:
+        raise
+    except (ValueError, SyntaxError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"Cannot read {text!r}. Write a schedule as Linear(1e-3, 0) or Linear(1e-3, 0, after=0.5)."
+        ) from error

@@ -1,0 +1,92 @@
+"""What the Engine asks of any source of batches."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from lightrl.clock import Clock
+from lightrl.collect.episodes import Episode
+from lightrl.envs.factory import Env
+from lightrl.randomness import derive_seed
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One collector's share of the environments."""
+
+    env: Env
+    first_env: int
+    num_envs: int
+    env_seed: int
+    seed: int  # for the global generators of a worker process
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The Engine's settings that a source needs."""
+
+    env: Env
+    num_envs: int
+    workers: int
+    asynchronous: bool
+    devices: tuple[torch.device, ...]
+    seed: int
+    clock: Clock
+    report_frames: int  # a source that reports in lumps should keep them below this
+    rollouts_wanted: bool = False  # whether any hook looks at rollouts
+
+    def placements(self) -> list[Placement]:
+        """One for each worker, or one for this process. Seeds move on with the clock, so a restart repeats nothing."""
+        count, frames = max(self.workers, 1), self.clock.frames
+        edges = [self.num_envs * index // count for index in range(count + 1)]
+        return [
+            Placement(
+                self.env,
+                first_env=edges[index],
+                num_envs=edges[index + 1] - edges[index],
+                env_seed=derive_seed(self.seed, "envs", frames) + edges[index],
+                seed=derive_seed(self.seed, "worker", index, frames),
+                device=self.devices[index % len(self.devices)],
+            )
+            for index in range(count)
+        ]
+
+
+@dataclass
+class Delivery:
+    """A batch, and what happened while it was made."""
+
+    batch: TensorDict = field(default_factory=TensorDict)
+    frames: int = 0
+    episodes: list[Episode] = field(default_factory=list)
+    rollouts: list[TensorDict] = field(default_factory=list)
+    updates: int = 0  # taken by the workers themselves
+    metrics: dict[str, tuple[float, int]] = field(default_factory=dict)  # sums and counts
+
+
+class Source:
+    """Nothing runs until `start`. `close` is safe at any time."""
+
+    description: str
+
+    def start(self, state: Any = None) -> str | None:
+        """Begins, from a `state_dict` if given. Returns what of that could not be restored, as a sentence."""
+        raise NotImplementedError
+
+    def fetch(self) -> Delivery:
+        """The next batch, made with the newest weights that the mode allows."""
+        raise NotImplementedError
+
+    def pause(self) -> list[Delivery]:
+        """Leaves the weights alone until the next `fetch`. Returns any work that was done but not yet delivered."""
+        return []
+
+    def state_dict(self) -> Any:
+        """Tensors and plain values."""
+        return None
+
+    def close(self) -> None:
+        raise NotImplementedError

@@ -1,0 +1,252 @@
+"""The life of a run inside the Trainer: feed it batches, and evaluate, log and save on the frame clock."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import lightning
+import torch
+from lightning import LightningModule, Trainer
+from tensordict import TensorDict
+
+from lightrl import plain, storage
+from lightrl.collect.source import Delivery, Setup, Source
+from lightrl.engine import checkpoints
+from lightrl.engine.console import Console
+from lightrl.engine.metrics import MetricsFile, Tally, column_name, columns
+from lightrl.engine.process import StopSignals
+from lightrl.engine.run import Run
+from lightrl.randomness import derive_seed, global_state, restore_globals
+
+if TYPE_CHECKING:
+    from lightrl.engine.engine import Engine
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """In frames; None is never."""
+
+    evaluation: int | None
+    checkpoint: int | None
+    log: int
+
+
+@dataclass
+class Milestones:
+    """The frame counts at which things were last done, and their results. A checkpoint holds these."""
+
+    evaluated: int = 0
+    logged: int = 0
+    numbered: int = 0
+    best_frames: int | None = None
+    best_return: float | None = None
+    evaluation: dict[str, Any] | None = None
+
+
+class Loop(lightning.Callback):
+    def __init__(
+        self, run: Run, engine: "Engine", setup: Setup, intervals: Intervals, console: Console, signals: StopSignals
+    ) -> None:
+        self.run, self.engine, self.env, self.every = run, engine, setup.env, intervals
+        self.algorithm, self.clock, self.console, self.signals = run.algorithm, run.clock, console, signals
+        self.tally, self.last = Tally(), Milestones()
+        self._resumed: dict[str, Any] = {}
+        self._started = time.perf_counter()
+        self._published: set[str] = set()
+
+    @property
+    def seconds(self) -> float:
+        return self._resumed.get("seconds", 0.0) + time.perf_counter() - self._started
+
+    def batches_from(self, source: Source) -> "Feed":
+        self.source = source
+        return Feed(self)
+
+    def next_batch(self) -> TensorDict:
+        delivery = self.source.fetch()
+        self._absorb(delivery)
+        return delivery.batch
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.signals.install()
+        self.metrics = MetricsFile(self.run.folder / storage.METRICS, self.clock.frames)
+        if lost := self.source.start(self._resumed.get("source")):
+            self.run.say(lost)
+        self._row_started, self._rate_from = time.perf_counter(), self.clock.frames
+        self._counted = trainer.global_step, self.clock.updates
+        self.console.start_progress(self.clock, self.metrics.earlier_rows)
+        if self._resumed:  # last, since starting the source draws from them
+            restore_globals(self._resumed["generators"])
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+        clock, every, last = self.clock, self.every, self.last
+        if clock.updates == self._counted[1]:  # a training_step that steps Lightning's optimisers itself
+            clock.updates += trainer.global_step - self._counted[0]
+        self._counted = trainer.global_step, clock.updates
+        if clock.crossed(every.evaluation, last.evaluated) or clock.crossed(every.checkpoint, last.numbered):
+            self._pause()
+        if clock.spent or self.signals.received:
+            trainer.should_stop = True
+        if not trainer.should_stop:
+            self._keep_books(trainer, final=False)
+        self.console.tick()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pause()
+        self._keep_books(trainer, final=True)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        assert self.algorithm.spaces is not None
+        self.tally.add_records(self.algorithm.take_records())
+        checkpoint[storage.KEY] = {
+            "format_version": storage.FORMAT_VERSION,
+            "algorithm": plain.encode(self.algorithm),
+            "env": plain.encode(self.env),
+            "spaces": self.algorithm.spaces.to_plain(),
+            "clock": asdict(self.clock),
+            "run": {
+                "seconds": self.seconds,
+                "milestones": asdict(self.last),
+                "tally": self.tally.state_dict(),
+                "source": self.source.state_dict(),
+                "generators": global_state(),
+            },
+        }
+
+    def restore(self, checkpoint: dict[str, Any], path: Path) -> list[str]:
+        """Takes back what `on_save_checkpoint` stored of the run. Returns what the user should be told."""
+        self._resumed = checkpoint[storage.KEY]["run"]
+        self.last = Milestones(**self._resumed["milestones"])
+        self.tally.load_state_dict(self._resumed["tally"])
+        if not (self.run.folder / storage.CHECKPOINTS / "best.ckpt").exists():  # continued in a new folder
+            self.last.best_frames = self.last.best_return = None
+        if (bulk := checkpoints.read_bulk(path, self.clock.frames)) is not None:
+            self.algorithm.load_bulk_state(bulk)
+        elif self.algorithm.bulk_state() is not None:
+            return ["Replay starts empty: only the last checkpoint keeps its replay file."]
+        return []
+
+    def conclude(self) -> dict[str, Any]:
+        summary = self._summary()
+        storage.write_json(self.run.folder / storage.SUMMARY, summary)
+        self.run._announce("on_finish", summary)
+        self.console.finish(summary)
+        return summary
+
+    def report_already_finished(self) -> dict[str, Any]:
+        self.run.say(f"This run has already had its {self.clock.budget:,} frames. To extend it, raise --frames.")
+        return self._summary()
+
+    def _summary(self) -> dict[str, Any]:
+        return {
+            "format_version": storage.FORMAT_VERSION,
+            "status": "finished" if self.clock.spent else "interrupted" if self.signals.received else "stopped",
+            "folder": str(self.run.folder),
+            **asdict(self.clock),
+            "seconds": round(self.seconds, 3),
+            "train_return": self.tally.recent_return,
+            "best_return": self.last.best_return,
+            "best_frames": self.last.best_frames,
+            "evaluation": self.last.evaluation,
+            "evaluation_frames": self.last.evaluated if self.last.evaluation else None,
+        }
+
+    def _absorb(self, delivery: Delivery) -> None:
+        self.clock.frames += delivery.frames
+        self.clock.updates += delivery.updates
+        self.tally.add_records(delivery.metrics)
+        self.tally.add_episodes(delivery.episodes)
+        for rollout in delivery.rollouts:
+            self.run._announce("on_rollout", rollout)
+        for episode in delivery.episodes:
+            self.clock.episodes += 1
+            self.run._announce("on_episode", episode)
+
+    def _pause(self) -> None:
+        for delivery in self.source.pause():
+            self._absorb(delivery)
+
+    def _keep_books(self, trainer: Trainer, *, final: bool) -> None:
+        """Does whatever is due. A signal wants a prompt exit, so evaluation then waits for the resumed run."""
+        clock, every, last = self.clock, self.every, self.last
+        may_evaluate = every.evaluation is not None and clock.frames > last.evaluated
+        may_evaluate &= clock.spent or not self.signals.received
+        evaluating = may_evaluate and (final or clock.crossed(every.evaluation, last.evaluated))
+        numbering = clock.crossed(every.checkpoint, last.numbered)
+        score = self._evaluate() if evaluating else None
+        if clock.frames > last.logged and (final or evaluating or clock.crossed(every.log, last.logged)):
+            self._log(trainer, evaluating)
+        if every.evaluation is None and (final or numbering):
+            score = self.tally.recent_return
+        copies = []
+        if score is not None and (last.best_return is None or score >= last.best_return):
+            last.best_frames, last.best_return = clock.frames, score
+            copies.append("best.ckpt")
+        elif final and last.best_return is None:  # nothing has been scored yet
+            copies.append("best.ckpt")
+        if evaluating and last.evaluation is not None:
+            self.console.evaluation(clock.frames, last.evaluation, is_best=bool(copies))
+        if numbering:
+            last.numbered = clock.frames
+            copies.append(checkpoints.numbered_name(clock.frames))
+        if copies or final:
+            self._save(trainer, copies)
+
+    def _evaluate(self) -> float:
+        engine, frames = self.engine, self.clock.frames
+        seed = derive_seed(engine.seed, "evaluation", frames)
+        results = self.algorithm.evaluate(
+            self.env, engine.eval_episodes, seed, greedy=True, max_steps=engine.eval_max_steps
+        )
+        self.last.evaluated, self.last.evaluation = frames, results
+        self.run._announce("on_evaluation", results)
+        return results["return_mean"]
+
+    def _log(self, trainer: Trainer, with_evaluation: bool) -> None:
+        clock, now = self.clock, time.perf_counter()
+        self.tally.add_records(self.algorithm.take_records())
+        row: dict[str, float] = {
+            "frames": clock.frames,
+            "seconds": round(self.seconds, 3),
+            "updates": clock.updates,
+            "episodes": clock.episodes,
+            "frames_per_second": round((clock.frames - self._rate_from) / (now - self._row_started)),
+            **self.tally.take(),
+            **{f"schedule/{name}": self.algorithm.now(rate) for name, rate in self.algorithm.schedules().items()},
+            **columns("eval", (with_evaluation and self.last.evaluation) or {}),
+        }
+        logged = {name: value for name, value in trainer.callback_metrics.items() if name not in self._published}
+        self._published.update(row)
+        trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in row.items()})
+        row |= {column_name(name): float(value) for name, value in logged.items()}  # those of Lightning's self.log
+        self.last.logged = self._rate_from = clock.frames
+        self._row_started = now
+        self.metrics.append(row)
+        for logger in trainer.loggers:
+            logger.log_metrics(row, step=clock.frames)
+        self.console.row(row)
+        self.run._announce("on_metrics", row)
+
+    def _save(self, trainer: Trainer, copies: list[str]) -> None:
+        folder, frames = self.run.folder / storage.CHECKPOINTS, self.clock.frames
+        paths = checkpoints.save(trainer, folder, frames, self.algorithm.bulk_state(), copies)
+        self.console.event(frames, "checkpoint", ", ".join(path.name for path in paths))
+        for path in paths:
+            self.run._announce("on_checkpoint", path)
+
+
+class Feed:
+    """The Trainer's data. It claims a length because Lightning reads ahead of one that has none, which makes on-policy
+    data stale."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+
+    def __len__(self) -> int:
+        return 2**53
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        while True:
+            yield self._loop.next_batch()

@@ -1,0 +1,1 @@
+"""The one boundary to Gymnasium, envpool and torchrl environments, and the tasks that ship with lightrl."""

@@ -1,0 +1,258 @@
+"""Every kind of environment behind one way of stepping: as arrays, with ended episodes restarted in the same step."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Number
+from typing import Any, NamedTuple
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from lightrl.envs.spaces import MASK_KEY, Spaces, Tree, map_leaves
+from lightrl.errors import UsageError
+
+OLD_API = (
+    "The environment follows the old Gym API. Gymnasium's reset(seed=...) returns (observation, info), and its step "
+    "returns (observation, reward, terminated, truncated, info); the shimmy package wraps old environments."
+)
+
+
+class Sight(NamedTuple):
+    """What the agent is shown in each environment."""
+
+    observation: Tree  # [N, ...]
+    mask: np.ndarray | None  # [N, options]
+
+    def merged(self, rows: np.ndarray, part: "Sight") -> "Sight":
+        """A copy in which `rows` come from `part`, which has just that many."""
+
+        def put(whole: np.ndarray, some: np.ndarray) -> np.ndarray:
+            whole = whole.copy()
+            whole[rows] = some
+            return whole
+
+        mask = None if self.mask is None or part.mask is None else put(self.mask, part.mask)
+        return Sight(map_leaves(put, self.observation, part.observation), mask)
+
+    def select(self, rows: np.ndarray) -> "Sight":
+        mask = None if self.mask is None else self.mask[rows]
+        return Sight(map_leaves(lambda leaf: leaf[rows], self.observation), mask)
+
+
+class Step(NamedTuple):
+    reached: Sight  # where the action led: the true last observation if the episode ended
+    sight: Sight  # what to act on next: the new episode's first observation if it ended
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    metrics: dict[int, dict[str, Any]]  # by row, for episodes that ended
+    idle: np.ndarray | None = None  # rows that spent this step resetting and ignored their action
+
+
+class BatchedEnv:
+    """`num_envs` environments. Every array it returns is new, so callers may keep them."""
+
+    size_is_fixed = False  # whether its source makes this many however many are asked for
+
+    def __init__(self, num_envs: int, observation_space: gym.Space, action_space: gym.Space) -> None:
+        self.num_envs = num_envs
+        self.spaces = Spaces(observation_space, action_space)
+
+    def reset(self, seed: int) -> Sight:
+        """Starts every episode anew; row i is seeded with seed + i. `spaces.masked` is known after this."""
+        raise NotImplementedError
+
+    def step(self, actions: np.ndarray) -> Step:
+        """Takes actions in the environment's own space."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def simulators(self) -> list[Any]:
+        """The innermost objects, which hold the state."""
+        raise NotImplementedError
+
+    def snapshot(self) -> bytes | None:
+        """The whole state mid-episode, or None if it cannot be captured."""
+        # EzPickle (MuJoCo, ALE, Box2D) pickles only the constructor's arguments and silently loses the state.
+        if any(isinstance(simulator, gym.utils.EzPickle) for simulator in self.simulators()):
+            return None
+        try:
+            return cloudpickle.dumps(self)
+        except Exception:  # handles, locks and extension types each fail in their own way
+            return None
+
+    def _look_for_masks(self, info: Mapping[str, Any]) -> None:
+        if MASK_KEY in info and not self.spaces.masked:
+            self.spaces = replace(self.spaces, masked=True)
+
+    def _see_listed(self, observations: Any, infos: Any) -> Sight:
+        count, mask = len(observations), None
+        if self.spaces.masked:
+            holders = observations if self.spaces.mask_in_observation else infos
+            anything = np.ones(self.spaces.actions.size, bool)  # a last step often leaves the mask out
+            mask = self.spaces.actions.mask([each.get(MASK_KEY, anything) for each in holders], count, listed=True)
+        return Sight(self.spaces.observations.batch(observations, count, listed=True), mask)
+
+
+class EnvList(BatchedEnv):
+    """Single Gymnasium environments, stepped one after another."""
+
+    def __init__(self, envs: list[gym.Env]) -> None:
+        super().__init__(len(envs), envs[0].observation_space, envs[0].action_space)
+        self.envs = envs
+
+    def reset(self, seed: int) -> Sight:
+        starts = [first_observation(env, seed + row) for row, env in enumerate(self.envs)]
+        self._look_for_masks(starts[0][1])
+        return self._see_listed(*zip(*starts, strict=True))
+
+    def step(self, actions: np.ndarray) -> Step:
+        results = [env.step(action) for env, action in zip(self.envs, actions, strict=True)]
+        if len(results[0]) != 5:
+            raise UsageError(OLD_API)
+        observations, rewards, terminations, truncations, infos = zip(*results, strict=True)
+        sight = reached = self._see_listed(observations, infos)
+        terminated, truncated = np.array(terminations, bool).ravel(), np.array(truncations, bool).ravel()
+        ended = np.flatnonzero(terminated | truncated)
+        metrics = {row: episode_metrics(infos[row]) for row in ended.tolist()}
+        if metrics:
+            sight = reached.merged(ended, self._see_listed(*zip(*(self.envs[r].reset() for r in ended), strict=True)))
+        return Step(reached, sight, np.array(rewards, float).reshape(self.num_envs), terminated, truncated, metrics)
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+    def simulators(self) -> list[Any]:
+        return [env.unwrapped for env in self.envs]
+
+
+class GymVector(BatchedEnv):
+    """A Gymnasium vector environment in any autoreset mode."""
+
+    def __init__(self, env: gym.vector.VectorEnv) -> None:
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
+        self.env = env
+        mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._mode = AutoresetMode(mode)
+        # Wrappers and native vector environments may ignore reset_mask and restart every row, so those are left to
+        # spend a step resetting, which is then marked idle.
+        stock = type(env) in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv)
+        self._resets_on_request = self._mode is AutoresetMode.DISABLED or stock
+        self._resetting = np.zeros(self.num_envs, bool)
+
+    def reset(self, seed: int) -> Sight:
+        observation, info = self._reset_all(seed)
+        self._resetting = np.zeros(self.num_envs, bool)
+        self._look_for_masks(info)
+        return self._see(observation, info)
+
+    def step(self, actions: np.ndarray) -> Step:
+        observation, reward, terminated, truncated, info = self.env.step(actions)
+        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        sight = reached = self._see(observation, info)
+        done = terminated | truncated
+        ended, idle = np.flatnonzero(done), None
+        if self._mode is AutoresetMode.SAME_STEP:
+            if len(ended):
+                finals, info = info["final_obs"], info.get("final_info", {})
+                reached = sight.merged(ended, self._see_final(finals, info, ended))
+        elif not self._resets_on_request:
+            idle, self._resetting = self._resetting, done
+        elif len(ended):
+            sight = reached.merged(ended, self._reset_rows(done))
+        metrics = {row: episode_metrics(_info_of(info, row)) for row in ended.tolist()}
+        return Step(reached, sight, np.array(reward, float), terminated, truncated, metrics, idle)
+
+    def close(self) -> None:
+        self.env.close()
+
+    def simulators(self) -> list[Any]:
+        inner = self.env.unwrapped
+        return [env.unwrapped for env in inner.envs] if isinstance(inner, gym.vector.SyncVectorEnv) else [inner]
+
+    def snapshot(self) -> bytes | None:
+        # Pickling the pipes to an AsyncVectorEnv's processes succeeds, and captures nothing.
+        return None if isinstance(self.env.unwrapped, gym.vector.AsyncVectorEnv) else super().snapshot()
+
+    def _reset_all(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        return self.env.reset(seed=seed)
+
+    def _reset_rows(self, done: np.ndarray) -> Sight:
+        return self._see(*self.env.reset(options={"reset_mask": done})).select(done)
+
+    def _see(self, observation: Any, info: Mapping[str, Any], count: int | None = None) -> Sight:
+        count, mask = count or self.num_envs, None
+        if self.spaces.mask_in_observation:
+            mask = self.spaces.actions.mask(observation[MASK_KEY], count)
+        elif self.spaces.masked:
+            anything = np.ones(self.spaces.actions.size, bool)
+            masks = [_info_of(info, row).get(MASK_KEY, anything) for row in range(count)]
+            mask = self.spaces.actions.mask(masks, count, listed=True)
+        return Sight(self.spaces.observations.batch(observation, count), mask)
+
+    def _see_final(self, finals: Any, info: Mapping[str, Any], ended: np.ndarray) -> Sight:
+        if isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object):
+            return self._see_listed([finals[row] for row in ended], [_info_of(info, row) for row in ended])
+        return self._see(finals, info).select(ended)
+
+
+class EnvPool(GymVector):
+    """An envpool pool. It is seeded when it is made, and cannot be snapshotted."""
+
+    def __init__(self, pool: Any) -> None:
+        super().__init__(pool)
+        self._resets_on_request = True
+
+    def snapshot(self) -> None:
+        return None
+
+    def _reset_all(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        return self.env.reset()
+
+    def _reset_rows(self, done: np.ndarray) -> Sight:
+        observation, info = self.env.reset(options={"reset_mask": done})  # answers for those rows alone
+        return self._see(observation, info, int(done.sum())).select(np.argsort(info["env_id"]))
+
+
+def first_observation(env: gym.Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
+    """`env.reset(seed=seed)`, with a clear refusal of the old Gym API."""
+    try:
+        start = env.reset(seed=seed)
+    except TypeError as error:
+        if "unexpected keyword argument" in str(error) and "reset" in str(error):
+            raise UsageError(f"{error}. {OLD_API}") from error
+        raise
+    if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], Mapping)):
+        raise UsageError(OLD_API)
+    return start
+
+
+def episode_metrics(info: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers, or lists of numbers, that an episode's last info reports under `metrics` and `is_success`."""
+    reported = dict(info["metrics"]) if isinstance(info.get("metrics"), Mapping) else {}
+    if "is_success" in info:
+        reported["success"] = info["is_success"]
+    return {
+        str(name): np.asarray(value, float).ravel().tolist() if np.ndim(value) else float(value)
+        for name, value in reported.items()
+        if isinstance(value, Number) or np.asarray(value).dtype.kind in "biuf"
+    }
+
+
+def _info_of(info: Mapping[str, Any], row: int) -> dict[str, Any]:
+    """One row's share of the entries we read in a vector info, where `_key` marks the rows that have `key`."""
+
+    def share(entries: Mapping[str, Any], keys: Any) -> dict[str, Any]:
+        present = (key for key in keys if key in entries and (f"_{key}" not in entries or entries[f"_{key}"][row]))
+        return {
+            key: share(entries[key], entries[key]) if isinstance(entries[key], Mapping) else entries[key][row]
+            for key in present
+            if not key.startswith("_")
+        }
+
+    return share(info, ("metrics", "is_success", MASK_KEY))

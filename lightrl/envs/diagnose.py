@@ -1,0 +1,160 @@
+"""Playing an environment with random actions to find its faults."""
+
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from lightrl.envs.batched import BatchedEnv, EnvList, Sight, Step
+from lightrl.envs.factory import Env
+from lightrl.envs.spaces import Spaces, follow_path, named_leaves, walk
+from lightrl.errors import UsageError
+
+SEED_STEPS = 50
+ENOUGH_STEPS, ENOUGH_SECONDS = 2000, 1.5
+MOST_STEPS, MOST_SECONDS = 50_000, 4.0  # spent only if no episode has ended
+
+
+@dataclass
+class Report:
+    problems: dict[str, str] = field(default_factory=dict)  # the first of each kind
+    spaces: Spaces | None = None
+    lengths: list[int] = field(default_factory=list)
+    steps: int = 0
+    seconds: float = 0.0  # inside the environment
+
+
+def diagnose(env: Env) -> Report:
+    env.target  # noqa: B018 (a mistyped name is a mistake in the command, not a finding)
+    report = Report()
+    try:
+        _inspect_steps(env, report)
+        _inspect_seeding(env, report)
+    except UsageError as error:
+        report.problems.setdefault("observation" if "does not fit" in str(error) else "boundary", str(error))
+    except Exception as error:
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        report.problems["raises"] = (
+            f"It raised {type(error).__name__}: {error} ({where.filename}, line {where.lineno})."
+        )
+    return report
+
+
+class _WatchObservations(gym.Wrapper):
+    """Sees observations as the environment gives them, before the boundary casts and reshapes them."""
+
+    def __init__(self, env: gym.Env, report: Report) -> None:
+        super().__init__(env)
+        self.report = report
+
+    def reset(self, **kwargs: Any) -> Any:
+        return self._watch(self.env.reset(**kwargs), 2)
+
+    def step(self, action: Any) -> Any:
+        started = time.perf_counter()
+        result = self.env.step(action)
+        self.report.seconds += time.perf_counter() - started
+        return self._watch(result, 5)
+
+    def _watch(self, result: Any, length: int) -> Any:
+        if isinstance(result, tuple) and len(result) == length and isinstance(result[-1], dict):
+            for path, space in walk(self.observation_space):
+                try:
+                    value = np.asarray(follow_path(result[0], path))
+                except (KeyError, IndexError, TypeError):
+                    continue  # the boundary reports it
+                _inspect_leaf(".".join(map(str, path)), value, space, self.report)
+        return result
+
+
+def _inspect_leaf(name: str, value: np.ndarray, space: Any, report: Report) -> None:
+    what, when = f"The observation {name}".strip(), f"at step {report.steps}"
+    if value.shape != space.shape:
+        report.problems.setdefault(
+            "observation", f"{what} has shape {value.shape} {when}, but its space {space.shape}."
+        )
+    elif value.dtype.kind == "f" and not np.isfinite(value).all():
+        report.problems.setdefault("NaN", f"{what} is NaN or infinite {when}. Training would stop there.")
+    elif value.dtype.kind == "f" and np.dtype(space.dtype).kind != "f" and (value != value.round()).any():
+        report.problems.setdefault("observation", f"{what} has fractions {when}, but its space holds {space.dtype}.")
+    elif not _within(value, space):
+        shown = np.array2string(value, threshold=8, precision=4)
+        problem = f"{what} is outside its space {when}: {shown} is not in {space}. Widen the space or clip the values."
+        report.problems.setdefault("observation", problem)
+
+
+def _within(value: np.ndarray, space: Any) -> bool:
+    """The dtype may differ, since the boundary casts it."""
+    if isinstance(space, gym.spaces.Box):
+        value = value.astype(space.dtype) if space.dtype.kind == "f" else value
+        return bool((value >= space.low).all() and (value <= space.high).all())
+    return bool(space.contains(value.astype(space.dtype)[()]))
+
+
+def _inspect_steps(env: Env, report: Report) -> None:
+    with closing(env.make(1)) as envs:
+        watched = isinstance(envs, EnvList)
+        if isinstance(envs, EnvList):
+            envs.envs = [_WatchObservations(one, report) for one in envs.envs]
+        started, length = time.perf_counter(), np.zeros(envs.num_envs, int)
+        for step, seconds in _play(envs, seed=0):
+            report.spaces = envs.spaces
+            report.steps += envs.num_envs
+            if not watched:
+                report.seconds += seconds
+                for name, leaf in named_leaves(step.reached.observation).items():
+                    for row in leaf:
+                        _inspect_leaf(name, np.asarray(row), envs.spaces.observations.leaves[name], report)
+            if not np.isfinite(step.reward).all():
+                report.problems.setdefault("reward", f"The reward is NaN or infinite at step {report.steps}.")
+            length += 1 if step.idle is None else ~step.idle
+            report.lengths += length[list(step.metrics)].tolist()
+            length[list(step.metrics)] = 0
+            steps, patience = (ENOUGH_STEPS, ENOUGH_SECONDS) if report.lengths else (MOST_STEPS, MOST_SECONDS)
+            if report.steps >= steps * envs.num_envs or time.perf_counter() - started > patience:
+                break
+    if not report.lengths:
+        report.problems["endless"] = (
+            f"No episode ended in {length.max():,} steps, so no return would be reported. If they can last for ever, "
+            "truncate them, for example with gymnasium.wrappers.TimeLimit."
+        )
+
+
+def _inspect_seeding(env: Env, report: Report) -> None:
+    def trace() -> list[bytes]:
+        seen = []
+        with closing(env.make(1, seed=1)) as envs:
+            for _, (step, _) in zip(range(min(SEED_STEPS, report.steps)), _play(envs, seed=1), strict=False):
+                seen += [leaf.tobytes() for leaf in (*named_leaves(step.sight.observation).values(), step.reward)]
+        return seen
+
+    if trace() != trace():
+        report.problems["seed"] = (
+            "It ignores its seed: the same seed and actions gave different results. Call super().reset(seed=seed) "
+            "in reset, and draw from self.np_random."
+        )
+
+
+def _play(envs: BatchedEnv, seed: int) -> Iterator[tuple[Step, float]]:
+    """Random legal steps, each with the seconds it took."""
+    rng, sight = np.random.default_rng(seed), envs.reset(seed)
+    while True:
+        actions = envs.spaces.actions.to_env(_random_actions(envs, sight, rng))
+        started = time.perf_counter()
+        step = envs.step(actions)
+        sight = step.sight
+        yield step, time.perf_counter() - started
+
+
+def _random_actions(envs: BatchedEnv, sight: Sight, rng: np.random.Generator) -> np.ndarray:
+    codec = envs.spaces.actions
+    scores = rng.uniform(-1, 1, (envs.num_envs, codec.size))
+    if codec.continuous:
+        return scores
+    scores = scores if sight.mask is None else np.where(sight.mask, scores, -2)
+    return np.stack([part.argmax(1) for part in np.split(scores, np.cumsum(codec.choices)[:-1], axis=1)], axis=1)

@@ -1,0 +1,180 @@
+"""From whatever names an environment to a batch of them."""
+
+import copy
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVector
+from lightrl.errors import UsageError, suggest
+from lightrl.settings import Configurable, SettingError
+from lightrl.usercode import run_file
+
+EnvSource: TypeAlias = "str | Callable[..., Any] | Env"
+
+
+class Env(Configurable):
+    """An environment and its constructor's arguments: `Env("Pendulum-v1", g=9.81)`. `--set env.g=3` changes them.
+
+    Args:
+        source: a Gymnasium id, "module:Name", "file.py:Name", "envpool:Id", or a callable. It gives a Gymnasium
+            environment, a Gymnasium vector environment, an envpool pool or a torchrl environment. A callable with a
+            `num_envs` parameter is told how many to make, and also given a `seed` if it has that parameter.
+        **arguments: passed to the environment's constructor.
+    """
+
+    def __init__(self, source: str | Callable[..., Any], **arguments: Any) -> None:
+        if hasattr(source, "step") and not inspect.isclass(source):
+            raise UsageError(
+                "env is an environment that is already made, but training and evaluation each need their own. Pass its "
+                "id, its class, or a function that makes one, such as `lambda: gym.make(...)`."
+            )
+        if not (isinstance(source, str) or callable(source)):
+            raise UsageError(f"env must be an id, 'module:Class', 'file.py:Class' or a callable, got {source!r}.")
+        self.file: Path | None = None
+        if isinstance(source, str) and source.rpartition(":")[0].endswith(".py"):
+            file, _, name = source.rpartition(":")
+            self.file = Path(file).expanduser().resolve()
+            source = self._given["source"] = f"{self.file}:{name}"  # a run is reopened from other folders
+        self.source, self.arguments = source, arguments
+
+    @classmethod
+    def of(cls, env: EnvSource) -> "Env":
+        return env if isinstance(env, Env) else cls(env)
+
+    def __str__(self) -> str:
+        name = self.source if isinstance(self.source, str) else getattr(self.source, "__name__", repr(self.source))
+        name = name.removeprefix(str(self.file.parent))[1:] if self.file else name
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self.arguments.items())
+        return f"{name}({arguments})" if arguments else name
+
+    def make(self, num_envs: int, seed: int = 0) -> BatchedEnv:
+        """`num_envs` environments, unless the source makes a vector environment of a fixed size."""
+        target = self.target
+        # Only our own vector forms are known to have exactly the single environment's dynamics.
+        if isinstance(target, EnvSpec) and target.namespace == "lightrl" and target.vector_entry_point:
+            if "max_episode_steps" not in self.arguments:
+                return GymVector(
+                    load_env_creator(str(target.vector_entry_point))(num_envs, **target.kwargs | self.arguments)
+                )
+        first = self.make_one(num_envs, seed)
+        vector: BatchedEnv | None = None
+        if isinstance(first, gym.vector.VectorEnv):
+            vector = EnvPool(first) if hasattr(first, "async_reset") else GymVector(first)
+        elif "torchrl" in sys.modules and isinstance(first, importlib.import_module("torchrl.envs").EnvBase):
+            from lightrl.envs.torchrl_env import TorchRLBatch
+
+            vector = TorchRLBatch(first, self.make_one, num_envs)
+            if not first.batch_size:
+                return vector
+        if vector is not None:
+            vector.size_is_fixed = "num_envs" in self.arguments or "num_envs" not in _parameter_names(target)
+            return vector
+        if not isinstance(first, gym.Env):
+            hint = OLD_API if type(first).__module__.startswith("gym.") else "Derive it from gymnasium.Env."
+            raise UsageError(f"{self} gave a {type(first).__name__}, which is not an environment. {hint}")
+        for space in ("observation_space", "action_space"):
+            if not isinstance(getattr(first, space, None), gym.Space):
+                raise UsageError(f"{self} has no Gymnasium {space}. Set self.{space} in its constructor.")
+        envs = [first, *(self.make_one() for _ in range(num_envs - 1))]
+        if len({id(env.unwrapped) for env in envs}) < num_envs:
+            raise UsageError(f"{self} returns the same environment on each call. Have it make a new one each time.")
+        return EnvList(envs)
+
+    def make_one(self, num_envs: int = 1, seed: int = 0) -> Any:
+        """Whatever the source gives, unadapted."""
+        target = self.target
+        try:
+            if isinstance(target, EnvSpec):
+                return gym.make(target, disable_env_checker=True, **self.arguments)
+            takes = _parameter_names(target)
+            batch = {name: value for name, value in (("num_envs", num_envs), ("seed", seed)) if name in takes}
+            return target(**(batch if "num_envs" in batch else {}) | self.arguments)
+        except gym.error.DependencyNotInstalled as error:
+            raise _not_installed(str(self), error) from error
+
+    @cached_property
+    def target(self) -> EnvSpec | Callable[..., Any]:
+        """What makes the environment. Found once, so workers need neither the user's registrations nor their files."""
+        target = self._find(self.source) if isinstance(self.source, str) else self.source
+        maker = target.entry_point if isinstance(target, EnvSpec) else target
+        takes = _parameter_names(maker)
+        for name in self.arguments:
+            known_to_gym = isinstance(target, EnvSpec) and name == "max_episode_steps"
+            if name not in takes and "**" not in takes and not known_to_gym:
+                raise SettingError(f"The environment {self} has no argument {name!r}. {suggest(name, takes)}")
+        return target
+
+    def _find(self, source: str) -> EnvSpec | Callable[..., Any]:
+        where, _, name = source.rpartition(":")
+        if not where:
+            if source.endswith(".py"):
+                raise UsageError(f"Name the class in that file too, as in {source}:MyEnv.")
+            return _registered(source)
+        if where == "envpool":
+            return _envpool_maker(name)
+        if self.file is None:
+            try:
+                module = importlib.import_module(where)
+            except ModuleNotFoundError as error:
+                raise UsageError(f"Cannot import {where!r} for the environment {source!r}: {error}.") from error
+        elif self.file.is_file():
+            module = run_file(self.file)
+        else:
+            siblings = [path.name for path in self.file.parent.glob("*.py")]
+            raise UsageError(f"There is no file {self.file}. {suggest(self.file.name, siblings)}")
+        if callable(getattr(module, name, None)):
+            return getattr(module, name)
+        if name in gym.registry or not name.isidentifier():
+            return _registered(name)
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise UsageError(f"{Path(where).name} defines no {name!r}. {suggest(name, defined)}")
+
+
+def _registered(name: str) -> EnvSpec:
+    if name not in gym.registry:
+        versions = [known for known, spec in gym.registry.items() if known.rpartition("-v")[0] == name]
+        raise UsageError(f"There is no environment {name!r}. {suggest(name, versions[-1:] or gym.registry)}")
+    spec = copy.copy(gym.registry[name])
+    if isinstance(spec.entry_point, str):
+        try:
+            spec.entry_point = load_env_creator(spec.entry_point)
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
+            raise _not_installed(name, error) from error
+    return spec
+
+
+def _envpool_maker(name: str) -> Callable[..., Any]:
+    try:
+        import envpool
+    except ImportError as error:
+        raise UsageError("envpool is not installed. Install it with: pip install envpool") from error
+    if name not in envpool.list_all_envs():
+        raise UsageError(f"envpool has no environment {name!r}. {suggest(name, envpool.list_all_envs())}")
+
+    def make(num_envs: int, seed: int, **arguments: Any) -> Any:
+        pool = importlib.import_module("envpool")
+        return pool.make(name, env_type="gymnasium", num_envs=num_envs, seed=seed, **{"num_threads": 1} | arguments)
+
+    return make
+
+
+def _not_installed(name: str, error: Exception) -> UsageError:
+    remedy = 'Install it with: pip install "gymnasium[mujoco]"' if "mujoco" in str(error).lower() else str(error)
+    return UsageError(f"{name} needs a package that is not installed. {remedy}")
+
+
+def _parameter_names(maker: Any) -> list[str]:
+    """With "**" among them if it takes any keyword."""
+    try:
+        parameters = inspect.signature(maker).parameters.values()
+    except (TypeError, ValueError):
+        return ["**"]
+    return ["**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in parameters]

@@ -1,0 +1,178 @@
+"""The Harlow task (Wang et al. 2018) in the one-dimensional form of BKHMSI/Meta-RL-Harlow.
+
+An episode is six trials with two objects, one of which pays. On each trial the agent walks to a fixation mark, sees
+the objects three cells to either side, and walks to one. It can only guess on the first trial.
+"""
+
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.utils import seeding
+from gymnasium.vector.utils import batch_space
+
+RING, CENTRE, SIGHT = 17, 8, 4
+REACH = 3  # cells from the mark to each object
+TRIALS, MAX_STEPS = 6, 250
+MARK, MARK_REWARD = 1.0, 0.2
+IDS = 999  # an object shows id / 1000, so never the empty cell's 0 or the mark's 1
+START_OFFSETS = (-3, -2, -1, 1, 1, 2)  # the original draws from -3..2 and turns 0 into 1
+POOL, RENEWAL = 4, 0.25  # recurring variant: the pairs in circulation, and the chance that a drawn one is replaced
+
+
+class _Deal(NamedTuple):
+    offset: int
+    paying: float
+    other: float
+    pays_left: np.ndarray  # [TRIALS]
+
+    @property
+    def cue(self) -> np.ndarray:
+        """Names the pair without telling which of the two pays."""
+        return np.array(sorted((self.paying, self.other)), dtype=np.float32)
+
+
+class _Dealer:
+    """Makes all of an episode's random draws at its start."""
+
+    def __init__(self, recurring: bool) -> None:
+        self.recurring = recurring
+        self.pool: dict[int, tuple[float, float]] = {}
+
+    def deal(self, rng: np.random.Generator) -> _Deal:
+        draws = rng.random(5 + TRIALS)
+        start, first, gap, slot, renewal = draws[:5].tolist()
+        paying = int(first * IDS)
+        other = (paying + 1 + int(gap * (IDS - 1))) % IDS
+        pair = (paying + 1) / 1000, (other + 1) / 1000
+        if self.recurring:
+            # Pairs keep being replaced, so weights cannot learn them: only a memory of earlier episodes helps.
+            if renewal < RENEWAL or int(slot * POOL) not in self.pool:
+                self.pool[int(slot * POOL)] = pair
+            pair = self.pool[int(slot * POOL)]
+        return _Deal(START_OFFSETS[int(start * len(START_OFFSETS))], *pair, draws[5:] < 0.5)
+
+
+def _observation_space(recurring: bool) -> gym.Space:
+    view = gym.spaces.Box(0.0, 1.0, (2 * SIGHT + 1,), np.float32)
+    return gym.spaces.Dict(cue=gym.spaces.Box(0.0, 1.0, (2,), np.float32), view=view) if recurring else view
+
+
+class Harlow(gym.Env):
+    """`lightrl/Harlow1D-v0`. Action 0 moves left and 1 right; the agent sees the nine cells around it.
+
+    An episode's last step reports `info["metrics"]["trial_accuracy"]`: 1 for each trial won, 0 for each lost or never
+    finished.
+
+    Args:
+        recurring: pairs come back in later episodes, and the observation is a Dict of the `view` and a `cue` that
+            identifies the pair. This is `lightrl/Harlow1DRecurring-v0`.
+    """
+
+    def __init__(self, recurring: bool = False) -> None:
+        self.recurring = recurring
+        self.observation_space = _observation_space(recurring)
+        self.action_space = gym.spaces.Discrete(2)
+        self._dealer = _Dealer(recurring)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        if seed is not None:
+            self._dealer = _Dealer(self.recurring)
+        self._deal = self._dealer.deal(self.np_random)
+        self._ring = np.zeros(RING, np.float32)
+        self._ring[CENTRE + self._deal.offset] = MARK
+        self._won = np.zeros(TRIALS)
+        self._trial = self._steps = 0
+        return self._observe(), {}
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if action not in (0, 1):
+            raise ValueError(f"Harlow's actions are 0 (left) and 1 (right), got {action!r}.")
+        self._ring = np.roll(self._ring, 1 if action == 0 else -1)
+        self._steps += 1
+        deal, reached, reward = self._deal, self._ring[CENTRE], 0.0
+        if reached == MARK:
+            reward = MARK_REWARD
+            sides = (deal.paying, deal.other) if deal.pays_left[self._trial] else (deal.other, deal.paying)
+            self._ring[:] = 0
+            self._ring[[CENTRE - REACH, CENTRE + REACH]] = sides
+        elif reached:
+            self._won[self._trial] = won = reached == np.float32(deal.paying)
+            reward = 1.0 if won else -1.0
+            self._trial += 1
+            self._ring[:] = 0
+            self._ring[CENTRE + (REACH if action == 0 else -REACH)] = MARK
+        terminated = self._trial == TRIALS
+        truncated = not terminated and self._steps >= MAX_STEPS
+        info = {"metrics": {"trial_accuracy": self._won.copy()}} if terminated or truncated else {}
+        return self._observe(), reward, terminated, truncated, info
+
+    def _observe(self) -> Any:
+        view = self._ring[CENTRE - SIGHT : CENTRE + SIGHT + 1].copy()
+        return {"cue": self._deal.cue, "view": view} if self.recurring else view
+
+
+class BatchedHarlow(gym.vector.VectorEnv):
+    """Many `Harlow` environments stepped as arrays. Seeded with s, row i equals a single one seeded with s + i.
+
+    Each ring stands still here, with the mark at cell 0, and the agent's position on it moves.
+    """
+
+    def __init__(self, num_envs: int = 1, recurring: bool = False) -> None:
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+        self.num_envs, self.recurring = num_envs, recurring
+        self.single_observation_space = _observation_space(recurring)
+        self.single_action_space = gym.spaces.Discrete(2)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+        self._rows = np.arange(num_envs)
+        self._cells_seen = (np.arange(RING)[:, None] + np.arange(-SIGHT, SIGHT + 1)) % RING
+        self._rings = np.zeros((num_envs, 2 * TRIALS + 1, RING), np.float32)  # for each stage: mark, objects, mark...
+        self._rings[:, ::2, 0] = MARK
+        self._rewards = np.zeros(self._rings.shape)
+        self._rewards[:, ::2, 0] = MARK_REWARD
+        self._cues = np.zeros((num_envs, 2), np.float32)
+        self._won = np.zeros((num_envs, TRIALS))
+        self._position, self._stage, self._steps = np.zeros((3, num_envs), np.int64)
+        self._rngs: list[np.random.Generator] = []
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None or not self._rngs:
+            self._rngs = [seeding.np_random(None if seed is None else seed + row)[0] for row in range(self.num_envs)]
+            self._dealers = [_Dealer(self.recurring) for _ in self._rngs]
+        for row in range(self.num_envs):
+            self._begin(row)
+        return self._observe(), {}
+
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        self._position = (self._position + 2 * np.asarray(actions) - 1) % RING
+        self._steps = self._steps + 1
+        reward = self._rewards[self._rows, self._stage, self._position]
+        winners = np.flatnonzero(reward == 1.0)
+        self._won[winners, self._stage[winners] // 2] = 1.0
+        self._stage = self._stage + (reward != 0)
+        terminated = self._stage == 2 * TRIALS
+        truncated = (self._steps >= MAX_STEPS) & ~terminated
+        done = terminated | truncated
+        info: dict[str, Any] = {}
+        if done.any():
+            final_info = {"metrics": {"trial_accuracy": self._won.copy()}}
+            info = {"final_obs": self._observe(), "_final_obs": done, "final_info": final_info, "_final_info": done}
+            for row in np.flatnonzero(done).tolist():
+                self._begin(row)
+        return self._observe(), reward, terminated, truncated, info
+
+    def _begin(self, row: int) -> None:
+        deal = self._dealers[row].deal(self._rngs[row])
+        for cell, pays in ((-REACH, deal.pays_left), (REACH, ~deal.pays_left)):
+            self._rings[row, 1::2, cell] = np.where(pays, deal.paying, deal.other)
+            self._rewards[row, 1::2, cell] = 2.0 * pays - 1.0
+        if self.recurring:
+            self._cues[row] = deal.cue
+        self._position[row] = -deal.offset % RING
+        self._stage[row] = self._steps[row] = self._won[row] = 0
+
+    def _observe(self) -> Any:
+        view = self._rings[self._rows[:, None], self._stage[:, None], self._cells_seen[self._position]]
+        return {"cue": self._cues.copy(), "view": view} if self.recurring else view

@@ -1,0 +1,15 @@
+"""Gymnasium ids for the environments that ship with lightrl."""
+
+import gymnasium as gym
+
+
+def register_environments() -> None:
+    for name, recurring in (("Harlow1D-v0", False), ("Harlow1DRecurring-v0", True)):
+        gym.register(
+            f"lightrl/{name}",
+            entry_point="lightrl.envs.harlow:Harlow",
+            vector_entry_point="lightrl.envs.harlow:BatchedHarlow",
+            kwargs={"recurring": recurring},
+        )
+    gym.register("lightrl/CartPoleNoVelocity-v0", entry_point="lightrl.envs.partial:cartpole_without_velocity")
+    gym.register("lightrl/PendulumNoVelocity-v0", entry_point="lightrl.envs.partial:pendulum_without_velocity")

@@ -1,0 +1,25 @@
+"""The two ways a run can fail, and the wording of "did you mean"."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """A mistake the user can correct. The message names the cause and the remedy; the command line exits with 2."""
+
+
+class RunError(RuntimeError):
+    """A failure while running, such as a dead worker or a NaN. The command line exits with 1."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence naming the nearest valid name, or listing a few when none is near."""
+    by_lower_case = {option.lower(): option for option in valid}
+    close = get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5)
+    close = close or [option for option in by_lower_case if name and name.lower() in option]
+    if close:
+        return f"Did you mean {by_lower_case[close[0]]!r}?"
+    options = sorted(by_lower_case.values())
+    if not options:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(options[:24])}{', ...' if len(options) > 24 else '.'}"

@@ -1,0 +1,5 @@
+"""Figures made from finished runs."""
+
+from lightrl.experiments.harlow import TrialAccuracyPlot
+
+__all__ = ["TrialAccuracyPlot"]

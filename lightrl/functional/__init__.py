@@ -1,0 +1,16 @@
+"""Pure tensor maths. Functions take [B, T] tensors, refuse to broadcast, and leave masking and averaging to the caller."""
+
+from lightrl.functional.losses import clipped_policy_loss, policy_gradient_loss, value_loss
+from lightrl.functional.returns import generalized_advantages, td_target
+from lightrl.functional.statistics import explained_variance, standardize, weighted_mean
+
+__all__ = [
+    "clipped_policy_loss",
+    "explained_variance",
+    "generalized_advantages",
+    "policy_gradient_loss",
+    "standardize",
+    "td_target",
+    "value_loss",
+    "weighted_mean",
+]

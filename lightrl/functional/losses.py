@@ -1,0 +1,38 @@
+"""Losses for each step, signed for minimising. Only the first argument of each is given a gradient."""
+
+import torch
+from torch import Tensor
+
+from lightrl.functional.shapes import same_shape
+
+
+def policy_gradient_loss(log_prob: Tensor, advantage: Tensor) -> Tensor:
+    """The surrogate whose gradient is the policy gradient (Williams 1992). All [B, T]."""
+    same_shape(log_prob=log_prob, advantage=advantage)
+    return -log_prob * advantage.detach()
+
+
+def clipped_policy_loss(log_prob: Tensor, behaviour_log_prob: Tensor, advantage: Tensor, *, clip: float) -> Tensor:
+    """PPO's pessimistic surrogate (Schulman et al. 2017, eq. 7).
+
+    Args:
+        log_prob: [B, T], of the taken actions under the current policy.
+        behaviour_log_prob: [B, T], of the same actions under the policy that took them.
+        advantage: [B, T].
+        clip: how far from 1 the probability ratio may move and still gain.
+    """
+    same_shape(log_prob=log_prob, behaviour_log_prob=behaviour_log_prob, advantage=advantage)
+    ratio, advantage = (log_prob - behaviour_log_prob.detach()).exp(), advantage.detach()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def value_loss(value: Tensor, target: Tensor, *, old_value: Tensor | None = None, clip: float | None = None) -> Tensor:
+    """The squared error. With `clip`, moving further than that from `old_value` gains nothing. All [B, T]."""
+    same_shape(value=value, target=target, old_value=value if old_value is None else old_value)
+    error = (value - target.detach()).square()
+    if clip is None:
+        return error
+    if old_value is None:
+        raise ValueError("Clipping the value loss needs old_value")
+    clipped = old_value.detach() + (value - old_value.detach()).clamp(-clip, clip)
+    return torch.maximum(error, (clipped - target.detach()).square())

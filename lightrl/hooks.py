@@ -1,0 +1,32 @@
+"""The events of a run. A `Callback`, an `Engine` subclass and an algorithm can each define any of these methods."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+    from lightrl.collect.episodes import Episode
+    from lightrl.engine.run import Run
+
+
+class Hooks:
+    """All of them are called in the main process."""
+
+    def on_rollout(self, run: "Run", batch: "TensorDict") -> None:
+        """A [B, T] rollout has arrived. It is not yet learned from, except under A3C, whose workers send a copy."""
+
+    def on_episode(self, run: "Run", episode: "Episode") -> None:
+        """A training episode has ended. `episode` has `total_reward`, `length` and the task's `metrics`."""
+
+    def on_evaluation(self, run: "Run", results: dict[str, Any]) -> None:
+        """An evaluation has ended, with what `Engine.evaluate` would return."""
+
+    def on_metrics(self, run: "Run", row: dict[str, float]) -> None:
+        """A row has been added to metrics.csv."""
+
+    def on_checkpoint(self, run: "Run", path: Path) -> None:
+        """A checkpoint file is complete. One save can write several: last, best and a numbered one."""
+
+    def on_finish(self, run: "Run", summary: dict[str, Any]) -> None:
+        """The run has ended or been stopped, and everything is saved."""

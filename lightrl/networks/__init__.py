@@ -1,0 +1,1 @@
+"""Encoders, recurrent cores, action distributions and the policies built from them."""

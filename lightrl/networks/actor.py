@@ -1,0 +1,77 @@
+"""A policy at work in a batch of environments. Training, evaluation and `Policy.act` all act through this."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from lightrl.envs.batched import Sight, Step
+from lightrl.errors import RunError
+from lightrl.networks.trunk import Percept
+
+if TYPE_CHECKING:
+    from lightrl.networks.policy import Policy
+
+
+class Actor:
+    """Holds what each environment's agent remembers.
+
+    Attributes:
+        percept: what the policy acts on next, as [N, ...] arrays.
+        state: [N, state_size], the recurrent state before that. The core clears it where an episode starts.
+    """
+
+    def __init__(self, policy: "Policy", sight: Sight, num_envs: int) -> None:
+        self.policy, self.num_envs = policy, num_envs
+        self.device = next(policy.parameters()).device
+        self.state = torch.zeros(num_envs, policy.trunk.state_size, device=self.device)
+        self._recurrent = policy.trunk.core is not None
+        self.begin(sight)
+
+    def begin(self, sight: Sight) -> None:
+        """Starts an episode in every environment."""
+        feedback = np.zeros((self.num_envs, self.policy.trunk.feedback_size), np.float32) if self._recurrent else None
+        observation = self.policy.trunk.history.begin(sight.observation)
+        self.percept = Percept(observation, np.ones(self.num_envs, bool), feedback, sight.mask)
+
+    def act(self, *, greedy: bool) -> tuple[np.ndarray, np.ndarray]:
+        """[N, ...] actions in the policy's form, and their [N] log-probabilities. Call it in `policy.acting()`."""
+        tensors = self.percept.map(lambda array: torch.from_numpy(array[:, None]))
+        if self.device.type != "cpu":
+            tensors = tensors.map(lambda tensor: tensor.to(self.device))
+        action, log_prob, self.state = self.policy(tensors, self.state, greedy=greedy)
+        self._action = action.numpy(force=True)[:, 0]
+        return self._action, log_prob.numpy(force=True)[:, 0]
+
+    def advance(self, sight: Sight, reward: np.ndarray) -> None:
+        """Takes in where the last action led, within the same episodes."""
+        trunk, feedback = self.policy.trunk, None
+        if self._recurrent:
+            feedback = np.empty((self.num_envs, trunk.feedback_size), np.float32)
+            if "action" in trunk.core_inputs:
+                feedback[:, : self.policy.spaces.actions.size] = self.policy.spaces.actions.features(self._action)
+            if "reward" in trunk.core_inputs:
+                feedback[:, -1] = np.arcsinh(reward)  # near the identity for small rewards, and tames large ones
+        observation = trunk.history.advance(self.percept.observation, sight.observation)
+        self.percept = Percept(observation, np.zeros(self.num_envs, bool), feedback, sight.mask)
+
+    def observe(self, step: Step) -> Percept:
+        """Takes in a step of the environments. Returns what the action led to, before any reset."""
+        self.advance(step.reached, step.reward)
+        reached, starts = self.percept, step.terminated | step.truncated
+        if step.idle is not None:
+            starts = starts | step.idle
+        if starts.any():
+            self.begin(step.sight)
+            self.percept = self.percept.map(lambda new, old: np.where(starts, new.T, old.T).T.copy(), reached)
+        if step.sight.mask is not None:
+            # An environment that resets on its next step still shows the last mask, which may well be empty.
+            self._check_mask(
+                step.sight.mask if step.idle is None else step.sight.mask[~(step.terminated | step.truncated)]
+            )
+        return reached
+
+    def _check_mask(self, mask: np.ndarray) -> None:
+        parts = np.split(mask, np.cumsum(self.policy.spaces.actions.choices)[:-1], axis=1)
+        if not all(part.any(1).all() for part in parts):
+            raise RunError("action_mask forbids every action in an episode that has not ended. End it, or allow one.")

@@ -1,0 +1,84 @@
+"""Action distributions over [..., _] parameters, without torch.distributions' cost of checking every call."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_FORBIDDEN = -1e9  # not -inf, whose product with a probability of 0 is NaN
+
+
+class Distribution(Protocol):
+    def sample(self) -> Tensor: ...
+    def mode(self) -> Tensor: ...
+    def log_prob(self, action: Tensor) -> Tensor: ...
+    def entropy(self) -> Tensor: ...
+
+
+class Categorical:
+    def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:
+        self.log_probs = (logits if mask is None else logits.where(mask, _FORBIDDEN)).log_softmax(-1)
+
+    def sample(self) -> Tensor:
+        # Gumbel-max. A uniform draw of 0 would give infinite noise, and could then select a forbidden action.
+        noise = torch.rand_like(self.log_probs).clamp_(min=1e-20).log_().neg_().log_()
+        return (self.log_probs - noise).argmax(-1)
+
+    def mode(self) -> Tensor:
+        return self.log_probs.argmax(-1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.log_probs.gather(-1, action.unsqueeze(-1)).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).sum(-1)
+
+
+class MultiCategorical:
+    """Independent choices, whose logits and masks lie end to end."""
+
+    def __init__(self, logits: Tensor, choices: Sequence[int], mask: Tensor | None = None) -> None:
+        logits = logits if mask is None else logits.where(mask, _FORBIDDEN)
+        self.parts = [Categorical(part) for part in logits.split_with_sizes(choices, -1)]
+
+    def sample(self) -> Tensor:
+        return torch.stack([part.sample() for part in self.parts], -1)
+
+    def mode(self) -> Tensor:
+        return torch.stack([part.mode() for part in self.parts], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return torch.stack([part.log_prob(a) for part, a in zip(self.parts, action.unbind(-1), strict=True)]).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+
+class Gaussian:
+    """Diagonal. Samples are reparameterised, so they carry gradients."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean, self.log_std = mean, log_std.expand_as(mean)
+
+    def sample(self) -> Tensor:
+        return torch.addcmul(self.mean, self.log_std.exp(), torch.randn_like(self.mean))
+
+    def mode(self) -> Tensor:
+        return self.mean
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        deviation = (action - self.mean) / self.log_std.exp()
+        return (-0.5 * deviation.square() - self.log_std - _HALF_LOG_TWO_PI).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1)
+
+    def sample_squashed(self) -> tuple[Tensor, Tensor]:
+        """tanh of a sample, and its log-probability (Haarnoja et al. 2018, appendix C) in a form that cannot overflow."""
+        sample = self.sample()
+        log_slope = 2 * (math.log(2) - sample - softplus(-2 * sample))
+        return sample.tanh(), self.log_prob(sample) - log_slope.sum(-1)

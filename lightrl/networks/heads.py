@@ -1,0 +1,101 @@
+"""The three kinds of policy: a distribution for policy gradients, a deterministic action, and a squashed Gaussian."""
+
+import math
+
+import torch
+from gymnasium.spaces import Discrete
+from torch import Tensor, nn
+
+from lightrl.envs.spaces import Spaces
+from lightrl.networks.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from lightrl.networks.layers import mlp
+from lightrl.networks.policy import Policy
+from lightrl.networks.trunk import Architecture, Trunk
+
+
+class StochasticPolicy(Policy):
+    """Categorical choices, or a Gaussian whose deviation is learned but the same in every state.
+
+    With a core the `hidden` layers come before it and the head is linear. Without one they are the head's own, so a
+    value head built on the same trunk shares no layers with it but the encoder's.
+    """
+
+    def __init__(self, spaces: Spaces, architecture: Architecture, initial_std: float) -> None:
+        super().__init__(spaces, Trunk(spaces, architecture, architecture.hidden))
+        self.head_widths = () if architecture.core else architecture.hidden
+        self.head = mlp(self.trunk.size, self.head_widths, spaces.actions.size, architecture.activation, 0.01)
+        if spaces.actions.continuous:
+            self.log_std = nn.Parameter(torch.full((spaces.actions.size,), math.log(initial_std)))
+
+    def distribution(self, logits: Tensor, mask: Tensor | None) -> Distribution:
+        """From the head's output, which for continuous actions is the mean."""
+        if self.spaces.actions.continuous:
+            return Gaussian(logits, self.log_std)
+        if isinstance(self.spaces.action, Discrete):
+            return Categorical(logits, mask)
+        return MultiCategorical(logits, self.spaces.actions.choices, mask)
+
+    def choose(self, features: Tensor, mask: Tensor | None, greedy: bool) -> tuple[Tensor, Tensor]:
+        distribution = self.distribution(self.head(features), mask)
+        action = distribution.mode() if greedy else distribution.sample()
+        return action, distribution.log_prob(action)
+
+
+class BoundedPolicy(Policy):
+    """Continuous actions from -1 to 1, uniformly random while `warming_up`. The `hidden` layers follow the core."""
+
+    warming_up: Tensor
+
+    def __init__(self, spaces: Spaces, architecture: Architecture, outputs: int) -> None:
+        super().__init__(spaces, Trunk(spaces, architecture, (architecture.core_size,), skip_core=True))
+        self.head = mlp(self.trunk.size, architecture.hidden, outputs, architecture.activation, None)
+        self.register_buffer("warming_up", torch.tensor(False))
+
+    def choose(self, features: Tensor, mask: Tensor | None, greedy: bool) -> tuple[Tensor, Tensor]:
+        if greedy:
+            action = self.best(features)
+        elif self.warming_up:
+            action = features.new_empty(*features.shape[:2], self.spaces.actions.size).uniform_(-1, 1)
+        else:
+            action = self.explore(features)
+        return action, action.new_zeros(action.shape[:2])
+
+    def best(self, features: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def explore(self, features: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class DeterministicPolicy(BoundedPolicy):
+    """Explores by adding Gaussian noise of deviation `noise`."""
+
+    noise: Tensor
+
+    def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
+        super().__init__(spaces, architecture, spaces.actions.size)
+        self.register_buffer("noise", torch.tensor(0.0))
+
+    def best(self, features: Tensor) -> Tensor:
+        return self.head(features).tanh()
+
+    def explore(self, features: Tensor) -> Tensor:
+        action = self.best(features)
+        return action.addcmul(self.noise, torch.randn_like(action)).clamp(-1, 1)
+
+
+class SquashedPolicy(BoundedPolicy):
+    """tanh of a Gaussian whose deviation depends on the state, and starts near 1."""
+
+    def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
+        super().__init__(spaces, architecture, 2 * spaces.actions.size)
+
+    def gaussian(self, features: Tensor) -> Gaussian:
+        mean, log_std = self.head(features).chunk(2, -1)
+        return Gaussian(mean, log_std.clamp(-20, 2))
+
+    def best(self, features: Tensor) -> Tensor:
+        return self.gaussian(features).mean.tanh()
+
+    def explore(self, features: Tensor) -> Tensor:
+        return self.gaussian(features).sample().tanh()

@@ -1,0 +1,73 @@
+"""Running moments. The learner updates them from every worker's data, and they travel with the weights."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from lightrl.envs.spaces import Tree, named_leaves
+
+CLIP = 10.0
+
+
+class RunningMoments(nn.Module):
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("var", torch.ones(shape))
+
+    @torch.no_grad()
+    def update(self, samples: Tensor) -> None:
+        """Merges in [N, *shape] samples (Chan et al. 1979)."""
+        if not len(samples):
+            return
+        samples = samples.float()
+        mean = samples.mean(0)
+        var, shift = (samples - mean).square().mean(0), mean - self.mean
+        share = len(samples) / (self.count + len(samples))
+        self.var.copy_(self.var.lerp(var, share) + share * (1 - share) * shift.square())
+        self.mean.add_(share * shift)
+        self.count.add_(len(samples))
+
+    def standardize(self, x: Tensor) -> Tensor:
+        return self.rescale(x - self.mean)
+
+    def rescale(self, x: Tensor) -> Tensor:
+        return (x * (self.var + 1e-8).rsqrt()).clamp(-CLIP, CLIP)
+
+
+class ObservationScaler(nn.Module):
+    """Makes every Box leaf a float: 8-bit images run from 0 to 1, and the rest is standardised if `normalize`."""
+
+    def __init__(self, leaves: Mapping[str, Space], images: set[str], normalize: bool) -> None:
+        super().__init__()
+        boxes = {name: space for name, space in leaves.items() if isinstance(space, Box)}
+        self.pixel_range = {n: float(boxes[n].high.max()) or 1.0 for n in images if boxes[n].dtype == np.uint8}
+        self.bytes = {name for name, space in boxes.items() if space.dtype == np.uint8}
+        self.tracked = [name for name in boxes if normalize and name not in self.pixel_range]
+        self.moments = nn.ModuleList(RunningMoments(boxes[name].shape) for name in self.tracked)
+
+    def forward(self, observation: Tree) -> Tree:
+        leaves = named_leaves(observation)
+        for name in self.bytes:
+            leaves[name] = leaves[name] / self.pixel_range.get(name, 1.0)
+        for name, moments in self._named_moments():
+            leaves[name] = moments.standardize(leaves[name])
+        return leaves.get("", leaves)
+
+    def update(self, observation: Tree, counted: Tensor) -> None:
+        """Takes raw [B, T, ...] leaves, and [B, T] booleans for the steps to count."""
+        leaves = named_leaves(observation)
+        for name, moments in self._named_moments():
+            moments.update(leaves[name][counted])
+
+    def _named_moments(self) -> list[tuple[str, RunningMoments]]:
+        return list(zip(self.tracked, self.moments, strict=True)) if self.tracked else []  # type: ignore[arg-type]

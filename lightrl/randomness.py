@@ -1,0 +1,47 @@
+"""Seeds for each part of a run, and the state of the global generators (Python, NumPy, torch)."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def derive_seed(seed: int, purpose: str, *indices: int) -> int:
+    """A seed unrelated to that of any other run, purpose or index. Adding an environment's index keeps it in int32."""
+    return int(np.random.SeedSequence(seed, spawn_key=(*purpose.encode(), *indices)).generate_state(1)[0] >> 2)
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def global_state() -> dict[str, Any]:
+    """Tensors and plain values only, so that a checkpoint can hold it."""
+    numpy_state: Any = np.random.get_state(legacy=False)
+    numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return {"python": random.getstate(), "numpy": numpy_state, "torch": torch.get_rng_state(), "cuda": cuda}
+
+
+def restore_globals(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"].cpu())
+    for device, cuda_state in enumerate(state["cuda"][: torch.cuda.device_count()]):
+        torch.cuda.set_rng_state(cuda_state.cpu(), device)
+
+
+@contextmanager
+def borrowed_globals(seed: int) -> Iterator[None]:
+    """Seeds the global generators for a while, and leaves no trace on them."""
+    state = global_state()
+    seed_globals(seed)
+    try:
+        yield
+    finally:
+        restore_globals(state)

@@ -1,0 +1,1 @@
+"""Experience replay: uniform or prioritised, with n-step returns and sequences."""

@@ -1,0 +1,42 @@
+"""Rates that change over a run. A schedule is any function of progress, which goes from 0 to 1 over the frame budget."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from lightrl import checks
+from lightrl.errors import UsageError
+from lightrl.plain import Missing
+from lightrl.settings import Configurable
+
+Rate: TypeAlias = float | Callable[[float], float]
+
+
+class Linear(Configurable):
+    """Holds `start` until progress `after`, moves in a straight line to `end` at progress `until`, then holds that."""
+
+    def __init__(self, start: float, end: float = 0.0, *, after: float = 0.0, until: float = 1.0) -> None:
+        self.start = checks.number("start", start, -math.inf)
+        self.end = checks.number("end", end, -math.inf)
+        self.after = checks.fraction("after", after)
+        self.until = checks.fraction("until", until)
+        if self.after >= self.until:
+            raise UsageError(f"A Linear schedule needs after < until, got after={after} and until={until}.")
+
+    def __call__(self, progress: float) -> float:
+        share = min(max((progress - self.after) / (self.until - self.after), 0.0), 1.0)
+        return self.start + share * (self.end - self.start)
+
+    def __repr__(self) -> str:
+        named = "".join(f", {name}={value:g}" for name, value in self._given.items() if name in ("after", "until"))
+        return f"Linear({self.start:g}, {self.end:g}{named})"
+
+
+def check_rate(name: str, value: Any, high: float = math.inf) -> Rate:
+    """A number from 0 to `high`, or a schedule that starts and ends on one."""
+    if not callable(value):
+        return checks.number(name, value, high=high)
+    if not isinstance(value, Missing):
+        for progress in (0.0, 1.0):
+            checks.number(f"{name} at progress {progress:g}", value(progress), high=high)
+    return value

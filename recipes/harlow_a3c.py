@@ -1,0 +1,24 @@
+"""Meta-RL on the Harlow task, by A3C: right from the second trial on."""
+
+from lightrl import Engine, Linear, Recipe
+from lightrl.algorithms import A3C
+from lightrl.experiments import TrialAccuracyPlot
+
+recipe = Recipe(
+    algorithm=A3C(
+        core="lstm",
+        core_size=64,
+        hidden=(64, 64),
+        activation="relu",
+        rollout_steps=20,
+        gamma=0.8,
+        gae_lambda=0.9,
+        value_lambda=None,
+        entropy_cost=0.01,
+        lr=Linear(3e-3, 0, after=0.6),
+        betas=(0.9, 0.99),
+        max_grad_norm=1.0,
+    ),
+    env="lightrl/Harlow1D-v0",
+    engine=Engine(frames=3_000_000, workers=2, num_envs=64, eval_episodes=1000, callbacks=[TrialAccuracyPlot()]),
+)
