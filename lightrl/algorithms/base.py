@@ -3,9 +3,9 @@
 import inspect
 import math
 import os
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, ClassVar, Self
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightrl import plain, storage
+from lightrl.algorithms.records import Records
 from lightrl.clock import Clock
 from lightrl.collect.source import Setup, Source
 from lightrl.envs.factory import Env
@@ -37,6 +38,23 @@ class Loss:
     terms: dict[str, Tensor]
     outputs: dict[str, Tensor] = field(default_factory=dict)
 
+    def total(self, weight: Tensor | None) -> Tensor:
+        """The scalar that is minimised, given the batch's [B, T] `weight` if it has one."""
+        scalars, steps = [], []
+        for name, term in self.terms.items():
+            if not isinstance(term, Tensor):
+                raise UsageError(f"The loss term {name!r} must be a tensor, got a {type(term).__name__}.")
+            if term.ndim == 0 or weight is None:
+                scalars.append(term.mean() if term.ndim else term)
+            elif term.shape == weight.shape:
+                steps.append(term)
+            else:
+                shapes = f"a scalar or {tuple(weight.shape)}, one value a step, not {tuple(term.shape)}"
+                raise UsageError(f"The loss term {name!r} must be {shapes}. Sum or average its other dimensions.")
+        if steps and weight is not None:
+            scalars.append(weighted_mean(reduce(torch.add, steps), weight))
+        return reduce(torch.add, scalars)
+
 
 class Algorithm(Configurable, Hooks, LightningModule):
     """A LightningModule fed by a stream of TensorDict batches. One Trainer step is one batch and all its updates."""
@@ -51,7 +69,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
         self.automatic_optimization = False
         self.clock = Clock()
         self.spaces: Spaces | None = None
-        self._records: dict[str, list[Any]] = defaultdict(list)
+        self._records = Records()
         self._detached_optimizers: list[Optimizer] = []
 
     def build(self, spaces: Spaces) -> None:
@@ -92,25 +110,26 @@ class Algorithm(Configurable, Hooks, LightningModule):
         rates = {name for name, each in parameters.items() if each.annotation in (Rate, Rate | None)}
         return {name: value for name, value in self._given.items() if name in rates and callable(value)}
 
-    def record(self, name: str, value: Tensor | float) -> None:
-        """Logs a scalar, averaged over each logging interval. It is cheaper than `self.log`, and works in workers."""
-        self._records[name].append(value.detach() if isinstance(value, Tensor) else value)
+    def record(self, name: str, values: Tensor | float, weight: Tensor | None = None) -> None:
+        """Logs the mean of `values` over each logging interval, leaving out steps whose `weight` is 0.
+
+        It is cheaper than `self.log`, and works in workers.
+        """
+        self._records.add(name, values, weight)
 
     def optimize(
         self, loss: Loss, batch: TensorDict, optimizer: int = 0, *, max_grad_norm: float | None = None
     ) -> None:
         """One step of the optimiser with this index, on the sum of the terms. Only its own parameters get gradients."""
-        weight = batch.get("weight", None)
-        terms = {name: self._average(name, term, weight) for name, term in loss.terms.items()}
-        for name, term in terms.items():
-            self.record(f"loss/{name}", term)
-        total = torch.stack(list(terms.values())).sum()
+        total = loss.total(weight := batch.get("weight", None))
         if not math.isfinite(total.item()):
-            names = ", ".join(repr(name) for name, term in terms.items() if not term.isfinite()) or "sum"
+            names = ", ".join(repr(name) for name, term in loss.terms.items() if not term.isfinite().all()) or "sum"
             raise RunError(
                 f"The loss term {names} became NaN or infinite at frame {self.clock.frames:,}; the step was not taken. "
                 "Try a lower lr, or normalize_observations and normalize_rewards."
             )
+        for name, term in loss.terms.items():
+            self.record(f"loss/{name}", term, weight if term.ndim else None)
         stepper = self.all_optimizers()[optimizer]
         parameters = []
         for group in stepper.param_groups:
@@ -139,11 +158,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
 
     def take_records(self) -> dict[str, tuple[float, int]]:
         """The sum and count of each recorded value since the last call."""
-        records, self._records = self._records, defaultdict(list)
-        return {
-            name: (float(torch.stack(values).sum() if isinstance(values[0], Tensor) else sum(values)), len(values))
-            for name, values in records.items()
-        }
+        return self._records.take()
 
     def ensure_built(self, spaces: Spaces) -> None:
         """Builds for these spaces, or keeps the weights if it already was."""
@@ -196,17 +211,6 @@ class Algorithm(Configurable, Hooks, LightningModule):
             raise UsageError(
                 f"The stored weights do not fit these settings; keep the run's own network. {detail}"
             ) from error
-
-    @staticmethod
-    def _average(name: str, term: Tensor, weight: Tensor | None) -> Tensor:
-        if not isinstance(term, Tensor):
-            raise UsageError(f"The loss term {name!r} must be a tensor, got a {type(term).__name__}.")
-        if term.ndim == 0 or weight is None:
-            return term.mean() if term.ndim else term
-        if term.shape != weight.shape:
-            shapes = f"a scalar or {tuple(weight.shape)}, one value a step, not {tuple(term.shape)}"
-            raise UsageError(f"The loss term {name!r} must be {shapes}. Sum or average its other dimensions.")
-        return weighted_mean(term, weight)
 
 
 def _optimizers_in(configured: Any) -> list[Optimizer]:

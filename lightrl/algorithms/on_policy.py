@@ -12,7 +12,7 @@ from lightrl.algorithms.agent import Agent
 from lightrl.algorithms.base import Loss
 from lightrl.collect.source import Setup
 from lightrl.envs.spaces import MASK_KEY, Spaces
-from lightrl.functional import explained_variance, generalized_advantages, standardize, value_loss, weighted_mean
+from lightrl.functional import explained_variance, generalized_advantages, standardize, value_loss
 from lightrl.networks.heads import StochasticPolicy
 from lightrl.networks.layers import mlp
 from lightrl.networks.trunk import Percept
@@ -87,7 +87,7 @@ class OnPolicy(Agent):
         log_prob, entropy = distribution.log_prob(batch["action"]), distribution.entropy()
         if "advantage" not in batch:
             self.add_targets(batch, value.detach())
-        self.record("entropy", weighted_mean(entropy.detach(), batch["weight"]))
+        self.record("entropy", entropy, batch["weight"])
         terms = {
             "policy": self.policy_loss(batch, log_prob),
             "value": self.now(self.value_cost) * self.value_loss(batch, value),

@@ -74,7 +74,7 @@ class PPO(OnPolicy):
         for minibatch in self.minibatches(batch):
             loss = self.loss(minibatch)
             kl = self._record_drift(minibatch, loss.outputs["log_prob"].detach())
-            if self.target_kl is not None and kl > self.target_kl:
+            if self.target_kl is not None and weighted_mean(kl, minibatch["weight"]) > self.target_kl:
                 return
             self.optimize(loss, minibatch, max_grad_norm=self.max_grad_norm)
 
@@ -95,7 +95,7 @@ class PPO(OnPolicy):
     def _record_drift(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
         log_ratio, weight = log_prob - batch["action_log_prob"], batch["weight"]
         change = log_ratio.expm1()
-        kl = weighted_mean(change - log_ratio, weight)  # unbiased and never negative (Schulman 2020)
-        self.record("kl", kl)
-        self.record("clip_fraction", weighted_mean(change.abs() > self.now(self.clip), weight))
+        kl = change - log_ratio  # an estimate that is unbiased and never negative (Schulman 2020)
+        self.record("kl", kl, weight)
+        self.record("clip_fraction", change.abs() > self.now(self.clip), weight)
         return kl

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightrl.algorithms.base import Loss
 from lightrl.algorithms.off_policy import OffPolicy, follow, lagged_copy
 from lightrl.envs.spaces import Spaces
-from lightrl.functional import td_target, weighted_mean
+from lightrl.functional import td_target
 from lightrl.networks.heads import BoundedPolicy
 from lightrl.networks.layers import QEnsemble
 from lightrl.schedules import Rate, check_rate
@@ -84,7 +84,7 @@ class QActorCritic(OffPolicy):
             target = td_target(reward, batch["next", "discount"], self.next_value(next_features))
         q = self.critics(features, batch["action"])
         error = q - target
-        self.record("q", weighted_mean(q.detach().mean(0), batch["weight"] > 0))
+        self.record("q", q.detach()[0], batch["weight"])
         outputs = {"features": features, "q": q, "target": target, "error": error.detach().abs().mean(0)}
         return Loss({"critic": error.square().sum(0)}, outputs)
 

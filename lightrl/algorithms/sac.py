@@ -11,7 +11,6 @@ from lightrl import checks
 from lightrl.algorithms.base import Loss
 from lightrl.algorithms.q_actor_critic import QActorCritic
 from lightrl.envs.spaces import Spaces
-from lightrl.functional import weighted_mean
 from lightrl.networks.heads import SquashedPolicy
 
 
@@ -60,6 +59,6 @@ class SAC(QActorCritic):
         if self.log_temperature.requires_grad:
             target = -action.shape[-1] if self.target_entropy is None else self.target_entropy
             terms["temperature"] = self.log_temperature * (entropy - target)
-        self.record("entropy", weighted_mean(entropy, batch["weight"] > 0))
+        self.record("entropy", entropy, batch["weight"])
         self.record("temperature", temperature)
         return Loss(terms, {"action": action, "log_prob": log_prob})

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,21 +32,29 @@ def mlp(inputs: int, widths: Sequence[int], outputs: int, activation: str, outpu
     return layers.append(dense((inputs, *widths)[-1], outputs, output_gain))
 
 
+class _EnsembleLayer(nn.Module):
+    def __init__(self, count: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # as nn.Linear starts
+        self.weight = nn.Parameter(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-bound, bound))
+
+
 class QEnsemble(nn.Module):
     """Several independent Q networks, evaluated in one batched product a layer."""
 
     def __init__(self, count: int, inputs: int, widths: Sequence[int], activation: str) -> None:
         super().__init__()
-        sizes = list(pairwise((inputs, *widths, 1)))
         self.count = count
-        self.weights = nn.ParameterList(torch.empty(count, i, o).uniform_(-(i**-0.5), i**-0.5) for i, o in sizes)
-        self.biases = nn.ParameterList(torch.empty(count, 1, o).uniform_(-(i**-0.5), i**-0.5) for i, o in sizes)
-        self.activation = ACTIVATIONS[activation]()
+        self.layers = nn.ModuleList(_EnsembleLayer(count, *sizes) for sizes in pairwise((inputs, *widths, 1)))
+        self.activation = torch.relu_ if activation == "relu" else ACTIVATIONS[activation]()
 
     def forward(self, features: Tensor, action: Tensor, *, first: int | None = None) -> Tensor:
         """[count, B, T] values of [B, T, _] inputs; from only the `first` so many networks if given."""
         x = torch.cat([features, action], -1).flatten(0, 1).expand(first or self.count, -1, -1)
-        for depth, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+        layer: Any
+        for depth, layer in enumerate(self.layers):
+            weight, bias = layer.weight, layer.bias
             if first not in (None, self.count):
                 weight, bias = weight[:first], bias[:first]
             x = torch.baddbmm(bias, self.activation(x) if depth else x, weight)

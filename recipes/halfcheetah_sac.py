@@ -1,0 +1,10 @@
+"""SAC on HalfCheetah-v5. Needs the mujoco extra."""
+
+from lightrl import Engine, Recipe
+from lightrl.algorithms import SAC
+
+recipe = Recipe(
+    algorithm=SAC(lr=3e-4, hidden=(256, 256), batch_size=256, warmup_frames=10_000),
+    env="HalfCheetah-v5",
+    engine=Engine(frames=1_000_000),
+)
