@@ -1,4 +1,4 @@
-"""Meta-RL on the Harlow task, by A3C: right from the second trial on."""
+"""Meta-RL on the Harlow task by A3C: right from the second trial on."""
 
 from lightrl import Engine, Linear, Recipe
 from lightrl.algorithms import A3C
@@ -15,10 +15,10 @@ recipe = Recipe(
         gae_lambda=0.9,
         value_lambda=None,
         entropy_cost=0.01,
-        lr=Linear(3e-3, 0, after=0.6),
+        lr=Linear(1e-2, 0, after=0.5),  # a high rate carries it off the plateau at 75 %
         betas=(0.9, 0.99),
         max_grad_norm=1.0,
     ),
     env="lightrl/Harlow1D-v0",
-    engine=Engine(frames=3_000_000, workers=2, num_envs=64, eval_episodes=1000, callbacks=[TrialAccuracyPlot()]),
+    engine=Engine(frames=3_000_000, workers=2, num_envs=128, eval_episodes=1000, callbacks=[TrialAccuracyPlot()]),
 )

@@ -21,15 +21,22 @@ class A3C(A2C):
     Args:
         update_at_episode_end: also update as soon as an episode ends, as the paper does with its one environment a
             worker. With many, it makes most rollouts short.
+        sum_losses: sum each step's loss over the rollout, as the paper does, and not average it.
         **settings: those of `A2C`.
     """
 
     default_num_envs = 32
     default_workers = 2
 
-    def __init__(self, *, update_at_episode_end: bool = False, **settings: Any) -> None:
+    def __init__(self, *, update_at_episode_end: bool = False, sum_losses: bool = False, **settings: Any) -> None:
         super().__init__(**settings)
         self.update_at_episode_end = checks.flag("update_at_episode_end", update_at_episode_end)
+        self.sum_losses = checks.flag("sum_losses", sum_losses)
+
+    def learn(self, batch: TensorDict) -> None:
+        if self.sum_losses:
+            batch["weight"] = batch["weight"] * batch["weight"].count_nonzero()
+        super().learn(batch)
 
     def make_source(self, setup: Setup) -> Source:
         plan = replace(self.rollout_plan(), stop_at_episode_end=self.update_at_episode_end)

@@ -111,7 +111,7 @@ class OnPolicy(Agent):
     @torch.no_grad()
     def add_targets(self, rollout: TensorDict, value: Tensor) -> None:
         """Adds `state_value`, `advantage` and `value_target` to a whole rollout."""
-        after, weight = rollout["next"], rollout["weight"]
+        after, weight = rollout["next"], rollout["weight"] > 0
         reward, discount = self.scale_rewards(after["reward"]), self.gamma * ~after["terminated"]
         steps = (reward, discount, value, self._next_values(after, value), after["done"])
         advantage = surplus = generalized_advantages(*steps, gae_lambda=self.gae_lambda)

@@ -55,6 +55,7 @@ class Loop(lightning.Callback):
         self._resumed: dict[str, Any] = {}
         self._started = time.perf_counter()
         self._published: set[str] = set()
+        self._books_closed = False
 
     @property
     def seconds(self) -> float:
@@ -87,15 +88,13 @@ class Loop(lightning.Callback):
         self._counted = trainer.global_step, clock.updates
         if clock.crossed(every.evaluation, last.evaluated) or clock.crossed(every.checkpoint, last.numbered):
             self._pause()
-        if clock.spent or self.signals.received:
-            trainer.should_stop = True
-        if not trainer.should_stop:
-            self._keep_books(trainer, final=False)
+        trainer.should_stop = trainer.should_stop or clock.spent or self.signals.received is not None
+        self._keep_books(trainer, final=trainer.should_stop)
         self.console.tick()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._pause()
-        self._keep_books(trainer, final=True)
+        if not self._books_closed:  # a callback stopped the run between batches
+            self._keep_books(trainer, final=True)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         assert self.algorithm.spaces is not None
@@ -171,6 +170,9 @@ class Loop(lightning.Callback):
     def _keep_books(self, trainer: Trainer, *, final: bool) -> None:
         """Does whatever is due. A signal wants a prompt exit, so evaluation then waits for the resumed run."""
         clock, every, last = self.clock, self.every, self.last
+        if final:
+            self._pause()
+            self._books_closed = True
         may_evaluate = every.evaluation is not None and clock.frames > last.evaluated
         may_evaluate &= clock.spent or not self.signals.received
         evaluating = may_evaluate and (final or clock.crossed(every.evaluation, last.evaluated))
@@ -238,8 +240,10 @@ class Loop(lightning.Callback):
 
 
 class Feed:
-    """The Trainer's data. It claims a length because Lightning reads ahead of one that has none, which makes on-policy
-    data stale."""
+    """The Trainer's data. An epoch lasts until the next evaluation, so EarlyStopping and ModelCheckpoint act on each.
+
+    It claims a length because Lightning reads ahead of data that has none, which would make on-policy batches stale.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
@@ -248,5 +252,6 @@ class Feed:
         return 2**53
 
     def __iter__(self) -> Iterator[TensorDict]:
-        while True:
+        evaluated = self._loop.last.evaluated
+        while self._loop.last.evaluated == evaluated:
             yield self._loop.next_batch()

@@ -1,0 +1,43 @@
+"""Trains a recipe on several seeds, and scores each final policy on fresh episodes.
+
+python benchmarks/learning.py cartpole_ppo --seeds 0 1 2 3 4
+python benchmarks/learning.py harlow_a3c --seeds 0 --episodes 1000 --set algorithm.core=gru
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+from lightrl import Recipe
+from lightrl.cli.parsing import parse_assignments
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("recipe")
+    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(5)))
+    parser.add_argument("--episodes", type=int, default=20)
+    parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE")
+    parser.add_argument("--out", type=Path, help="keep the runs here")
+    args = parser.parse_args()
+    returns = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for seed in args.seeds:
+            settings = {
+                "engine.seed": seed,
+                "engine.out": Path(args.out or scratch, str(seed)),
+                "engine.console": False,
+            }
+            recipe = Recipe.load(args.recipe).override(parse_assignments(args.set) | settings)
+            summary = recipe.fit()
+            results = recipe.engine.evaluate(recipe.algorithm, recipe.env, episodes=args.episodes)
+            returns.append(results["return_mean"])
+            cost = {"frames": summary["frames"], "seconds": round(summary["seconds"])}
+            print(json.dumps({"recipe": args.recipe, "set": args.set, "seed": seed, **cost, **results}), flush=True)
+    print(f"median return {statistics.median(returns):.1f}, mean {statistics.mean(returns):.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import settings
+
+from lightrl import Engine
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def engine(tmp_path):
+    """Makes quiet Engines, each with a folder of its own, that neither evaluate nor number checkpoints unless told."""
+    numbers = itertools.count()
+
+    def make(frames, **settings):
+        quiet = {"console": False, "eval_every": None, "checkpoint_every": None, "log_every": frames}
+        return Engine(frames=frames, **{"out": tmp_path / f"run{next(numbers)}", **quiet, **settings})
+
+    return make

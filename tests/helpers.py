@@ -1,0 +1,143 @@
+"""Environments, callbacks and small algorithms that several test files use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+
+from lightrl import Callback, Env
+from lightrl.algorithms import A2C, A3C, DDPG, PPO, SAC, TD3, VPG, OffPolicy
+from lightrl.collect.collector import ArrayCollector, RolloutPlan
+from lightrl.collect.source import Placement
+
+ROOT = Path(__file__).parent.parent
+_REPLAY = {"batch_size": 32, "warmup_frames": 64, "sequence_length": 8, "burn_in": 2}
+
+# An algorithm joins the probe, resume and device tests with one line here.
+SMALL = {
+    A2C: {"rollout_steps": 8},
+    A3C: {"rollout_steps": 8},
+    VPG: {"rollout_steps": 16},
+    PPO: {"rollout_steps": 16, "epochs": 2, "batch_size": 64},
+    DDPG: _REPLAY,
+    TD3: _REPLAY,
+    SAC: _REPLAY,
+}
+
+
+def small(method, **settings):
+    return method(**{"hidden": (32,), "core_size": 16, **SMALL[method], **settings})
+
+
+def uses_replay(method):
+    return issubclass(method, OffPolicy)
+
+
+def task_for(method):
+    return "Pendulum-v1" if uses_replay(method) else "CartPole-v1"
+
+
+def built(algorithm, env):
+    envs = Env.of(env).make(1)
+    envs.reset(0)
+    algorithm.ensure_built(envs.spaces)
+    envs.close()
+    return algorithm
+
+
+def collector_for(algorithm, env, num_envs, steps, seed=0, **plan):
+    placement = Placement(Env.of(env), 0, num_envs, seed, seed, torch.device("cpu"))
+    return ArrayCollector(built(algorithm, env).policy, RolloutPlan(steps, **plan), placement)
+
+
+def same_weights(one, other):
+    one, other = (each if isinstance(each, dict) else each.state_dict() for each in (one, other))
+    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+
+
+def checkpoint_of(run, name="last.ckpt"):
+    return torch.load(Path(run, "checkpoints", name), weights_only=True)
+
+
+def lightrl_command(*words, cwd=None, **variables):
+    command = [sys.executable, "-m", "lightrl", *map(str, words)]
+    return subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, timeout=300)
+
+
+class Witness(Callback):
+    """Keeps everything that the hooks are given."""
+
+    def __init__(self):
+        self.rollouts, self.episodes, self.evaluations, self.rows, self.paths = [], [], [], [], []
+
+    def on_rollout(self, run, batch):
+        self.rollouts.append(batch.clone())
+
+    def on_episode(self, run, episode):
+        self.episodes.append(episode)
+
+    def on_evaluation(self, run, results):
+        self.evaluations.append((run.clock.frames, results))
+
+    def on_metrics(self, run, row):
+        self.rows.append(row)
+
+    def on_checkpoint(self, run, path):
+        assert path.is_file()
+        self.paths.append(path.name)
+
+
+class StopAt(Callback):
+    def __init__(self, frames):
+        self.frames = frames
+
+    def on_rollout(self, run, batch):
+        if run.clock.frames >= self.frames:
+            run.stop()
+
+
+class Counting(gym.Env):
+    """The observation counts the episode's steps, and each pays 1. A seed picks among `lengths`."""
+
+    def __init__(self, lengths=(5,), truncate=True, continuous=False):
+        self.observation_space = Box(0, 1000, (1,), np.float32)
+        self.action_space = Box(-1, 1, (1,)) if continuous else Discrete(2)
+        self.lengths, self.truncate = lengths, truncate
+        self.length, self.count = lengths[0], np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.length = self.lengths[seed % len(self.lengths)]
+        self.count[:] = 0
+        return self.count, {}  # always the same array, which the boundary must copy
+
+    def step(self, action):
+        self.count += 1
+        ended = bool(self.count[0] == self.length)
+        observation = self.count.copy() if ended else self.count  # Gymnasium's own vector environments keep this one
+        return observation, 1.0, ended and not self.truncate, ended and self.truncate, {}
+
+
+class Strict(gym.Env):
+    """Shows random members of any observation space, and raises at any action outside its action space."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.time = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        self.time = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(np.asarray(action)) and action.dtype == self.action_space.dtype, action
+        self.time += 1
+        return self.observation_space.sample(), float(np.sum(action)), False, self.time == 6, {}

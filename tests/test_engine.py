@@ -1,0 +1,269 @@
+import csv
+import json
+import random
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from helpers import SMALL, Counting, StopAt, Witness, checkpoint_of, same_weights, small, task_for
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.loggers import CSVLogger
+
+from lightrl import Engine, Env, Linear, RunError, UsageError, load_policy
+from lightrl.algorithms import A2C, A3C, PPO, SAC
+from lightrl.engine.metrics import read_rows
+from lightrl.envs.probes import RememberCue
+
+
+class Noisy(gym.ObservationWrapper):
+    """Draws from all three global generators."""
+
+    def observation(self, observation):
+        return observation + np.float32(0.01 * (np.random.rand() + random.random() + torch.rand(()).item()))
+
+
+def noisy(name="CartPole-v1"):
+    return Noisy(gym.make(name, max_episode_steps=30))
+
+
+def learning_columns(run):
+    rows = read_rows(run / "metrics.csv")
+    return [{name: value for name, value in row.items() if "second" not in name} for row in rows]
+
+
+def test_a_run_folder_holds_what_the_contract_says(engine):
+    trainer, witness = engine(1000, num_envs=4, eval_every=400, checkpoint_every=300, log_every=200), Witness()
+    algorithm = A2C(core="gru", rollout_steps=25)
+    summary = trainer.replace(callbacks=[witness]).fit(algorithm, "CartPole-v1")
+    assert json.loads((trainer.out / "summary.json").read_text()) == summary
+    assert (summary["frames"], summary["updates"], summary["status"]) == (1000, 10, "finished")
+    assert summary["episodes"] == len(witness.episodes) > 0 and summary["seconds"] > 0
+    config = json.loads((trainer.out / "config.json").read_text())
+    assert config["format_version"] == 1 and config["versions"]["torch"] == torch.__version__
+    assert config["algorithm"]["settings"]["gamma"] == 0.99 and config["engine"]["settings"]["workers"] == 0
+    with (trainer.out / "metrics.csv").open() as file:
+        assert [int(row["frames"]) for row in csv.DictReader(file)] == [200, 400, 600, 800, 1000]
+    assert [frames for frames, _ in witness.evaluations] == [400, 800, 1000]
+    names = {"last.ckpt", "best.ckpt", *(f"frames-{frames:010d}.ckpt" for frames in (300, 600, 900))}
+    assert {path.name for path in (trainer.out / "checkpoints").iterdir()} == names == set(witness.paths)
+    assert same_weights(checkpoint_of(trainer.out)["state_dict"], algorithm)
+    assert same_weights(A2C.load_from_checkpoint(trainer.out / "checkpoints/last.ckpt"), algorithm)
+
+
+def test_best_is_the_checkpoint_with_the_highest_evaluation(engine):
+    class Scripted(A2C):
+        def evaluate(self, *args, **kwargs):
+            return super().evaluate(*args, **kwargs) | {"return_mean": -abs(self.clock.frames - 512.0)}
+
+    trainer = engine(1024, eval_every=256, eval_episodes=1)
+    assert trainer.fit(Scripted(), Counting)["best_frames"] == 512
+    assert checkpoint_of(trainer.out, "best.ckpt")["lightrl"]["clock"]["frames"] == 512
+
+
+def test_subclasses_of_the_engine_and_of_an_algorithm_get_the_hooks(engine, tmp_path):
+    heard = []
+
+    class Listening(Engine):
+        def on_evaluation(self, run, results):
+            heard.append(("engine", results["episodes"]))
+
+    class Attentive(A2C):
+        def on_episode(self, run, episode):
+            heard.append(("algorithm", episode.length))
+
+    Listening(frames=16, num_envs=1, out=tmp_path, console=False, eval_episodes=7).fit(Attentive(), Counting)
+    assert heard == [("algorithm", 5)] * 3 + [("engine", 7)]
+
+
+def test_each_rollout_comes_from_the_newest_weights(engine):
+    witness = Witness()
+    engine(1280, callbacks=[witness]).fit(A2C(), "CartPole-v1")
+    assert [batch["collector", "policy_version"].unique().item() for batch in witness.rollouts] == [0, 1, 2, 3, 4]
+
+
+def test_the_seed_decides_the_weights_and_evaluation_does_not_disturb_them(engine):
+    runs = [small(PPO, core="lstm") for _ in range(3)]
+    engine(768, seed=0).fit(runs[0], noisy)
+    engine(768, seed=0, eval_every=128, checkpoint_every=128, log_every=1).fit(runs[1], noisy)
+    engine(768, seed=1).fit(runs[2], noisy)
+    assert same_weights(runs[0], runs[1]) and not same_weights(runs[0], runs[2])
+
+
+@pytest.mark.parametrize("extras", [{}, {"core": "episodic", "frame_stack": 2}], ids=["plain", "recurrent"])
+@pytest.mark.parametrize("method", SMALL)
+def test_a_stopped_and_resumed_run_equals_an_unbroken_one(engine, method, extras):
+    def fit(**settings):
+        replay = {"prioritized": True, "n_step": 2, "buffer_size": 80} if "buffer_size" in method().settings else {}
+        algorithm = small(method, lr=Linear(1e-2), normalize_rewards=True, **extras, **(replay if extras else {}))
+        trainer = engine(192, workers=0, num_envs=2, eval_every=64, eval_episodes=2, log_every=32, **settings)
+        trainer.fit(algorithm, Env(noisy, name=task_for(method)), resume=settings.get("out"))
+        return trainer.out
+
+    whole, broken = fit(), fit(callbacks=[StopAt(128)])
+    assert checkpoint_of(broken)["lightrl"]["clock"]["frames"] == 128
+    fit(out=broken)
+    assert same_weights(checkpoint_of(whole)["state_dict"], checkpoint_of(broken)["state_dict"])
+    assert learning_columns(whole) == learning_columns(broken)
+
+
+def test_a_run_that_crashed_resumes_from_its_checkpoint_with_no_row_doubled(engine):
+    class Crash(StopAt):
+        def on_rollout(self, run, batch):
+            if run.clock.frames > self.frames:
+                raise ZeroDivisionError
+
+    settings = {"checkpoint_every": 768, "log_every": 512}
+    whole, broken = engine(2048, **settings), engine(2048, **settings)
+    whole.fit(A2C(), noisy)
+    with pytest.raises(ZeroDivisionError):
+        broken.replace(callbacks=[Crash(1280)]).fit(A2C(), noisy)
+    broken.fit(A2C(), noisy, resume=broken.out)
+    assert same_weights(checkpoint_of(whole.out)["state_dict"], checkpoint_of(broken.out)["state_dict"])
+    assert learning_columns(whole.out) == learning_columns(broken.out)
+
+
+def test_a_finished_run_trains_again_only_with_a_larger_budget(engine, capsys):
+    first, make = engine(512, console=True), lambda: A2C(lr=Linear(1e-3))
+    first.fit(make(), Counting)
+    before = (first.out / "checkpoints/last.ckpt").read_bytes()
+    assert first.fit(make(), Counting, resume=first.out)["frames"] == 512
+    assert (first.out / "checkpoints/last.ckpt").read_bytes() == before
+    assert first.replace(frames=1024).fit(make(), Counting, resume=first.out)["updates"] == 4
+    output = capsys.readouterr().out
+    assert "already had its 512 frames" in output and "from 100% to 50% of its course: lr 0 to 0.0005" in output
+
+
+def test_an_earlier_checkpoint_continues_in_a_new_folder_only(engine):
+    first, fork = engine(1024, checkpoint_every=512), engine(1024)
+    first.fit(A2C(), noisy)
+    earlier = first.out / "checkpoints/frames-0000000512.ckpt"
+    with pytest.raises(UsageError, match="set --out"):
+        first.fit(A2C(), noisy, resume=earlier)
+    fork.fit(A2C(), noisy, resume=earlier)
+    assert same_weights(checkpoint_of(first.out)["state_dict"], checkpoint_of(fork.out)["state_dict"])
+
+
+def test_an_environment_that_pickles_without_its_state_is_announced(engine, capsys):
+    class Forgetful(Counting, gym.utils.EzPickle):
+        def __init__(self):
+            Counting.__init__(self)
+            gym.utils.EzPickle.__init__(self)
+
+    first = engine(256, console=True)
+    first.fit(A2C(), Forgetful)
+    first.replace(frames=512).fit(A2C(), Forgetful, resume=first.out)
+    assert "start new episodes, because they could not be saved" in capsys.readouterr().out
+
+
+def test_a_new_run_never_overwrites(engine, tmp_path, monkeypatch):
+    trainer = engine(16)
+    trainer.fit(A2C(), Counting)
+    with pytest.raises(UsageError, match="already holds a run"):
+        trainer.fit(A2C(), Counting)
+    with pytest.raises(UsageError, match="not an empty folder"):
+        trainer.replace(out=tmp_path).fit(A2C(), Counting)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("time.strftime", lambda _: "-now")
+    assert len({trainer.replace(out=None).fit(A2C(), Counting)["folder"] for _ in range(2)}) == 2
+
+
+def test_a_loaded_policy_plays_as_evaluation_does(engine):
+    trainer, algorithm = (
+        engine(6000),
+        A2C(core="lstm", lr=1e-2, hidden=(16,), core_size=16, rollout_steps=6, frame_stack=2),
+    )
+    trainer.fit(algorithm, RememberCue)
+    policy, env = load_policy(trainer.out), RememberCue()
+    for seed in range(10):
+        policy.reset()
+        observation, reward, done = env.reset(seed=seed)[0], 0.0, False
+        while not done:
+            observation, reward, done, *_ = env.step(policy.act(observation, reward))
+        assert reward == 1
+
+
+def test_evaluation_does_not_favour_short_episodes_and_cuts_endless_ones(engine):
+    results = engine(1).evaluate(A2C(), Env(Counting, lengths=(2, 10)), episodes=16)
+    assert results == {"episodes": 16, "return_mean": 6.0, "return_std": 4.0, "length_mean": 6.0}
+    results = engine(1, eval_max_steps=50).evaluate(A2C(), Env(Counting, lengths=(-1,)), episodes=3)
+    assert (results["length_mean"], results["cut_episodes"]) == (50, 3)
+
+
+def test_a_nan_observation_stops_the_run_and_leaves_the_checkpoint_clean(engine):
+    def make():
+        calls = iter(range(10**6))
+        env = Counting(lengths=(1000,))
+        space = gym.spaces.Dict(speed=env.observation_space)
+        return gym.wrappers.TransformObservation(
+            env, lambda o: {"speed": o * (np.nan if next(calls) == 300 else 1)}, space
+        )
+
+    trainer = engine(1000, num_envs=1, checkpoint_every=100)
+    with pytest.raises(RunError, match=r"environment 0\) gave a NaN or infinite observation speed at its step 300\."):
+        trainer.fit(small(PPO), make)
+    assert all(tensor.isfinite().all() for tensor in checkpoint_of(trainer.out)["state_dict"].values())
+
+
+def test_lightnings_own_loggers_callbacks_and_training_step_work(engine, tmp_path):
+    class Native(A2C):
+        def __init__(self, **settings):
+            super().__init__(**settings)
+            self.automatic_optimization = True
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+        def training_step(self, batch, batch_idx):
+            self.log("mine", 7.0)
+            return self.loss(batch).total(batch["weight"])
+
+    stopper = EarlyStopping("eval/return_mean", patience=2, mode="max")
+    logger, witness = CSVLogger(tmp_path / "logs"), Witness()
+    trainer = engine(5000, log_every=256, eval_every=256, loggers=[logger], callbacks=[witness, stopper])
+    summary = trainer.fit(Native(), Counting)
+    assert (summary["updates"], summary["status"], witness.rows[-1]["stats/mine"]) == (3, "stopped", 7)
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        assert [row["step"] for row in csv.DictReader(file) if row["frames"]] == ["256", "512", "768"]
+
+
+def test_fitting_again_starts_from_the_trained_weights(engine):
+    algorithm = small(SAC)
+    engine(80).fit(algorithm, "Pendulum-v1")
+    trained = {name: tensor.clone() for name, tensor in algorithm.policy.head.state_dict().items()}
+    assert engine(8).fit(algorithm, "Pendulum-v1")["frames"] == 8
+    assert same_weights(trained, algorithm.policy.head)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "message"),
+    [
+        (A3C(), {"accelerator": "gpu"}, "For a GPU use A2C"),
+        (A2C(), {"accelerator": "cuda:99"}, "'cuda:99' was asked for"),
+        (A2C(), {"worker_devices": ["cuda:99"]}, "'cuda:99' was asked for"),
+        (A2C(), {"asynchronous": True}, "needs worker processes"),
+        (A2C(), {"workers": 3, "num_envs": 2}, "at least 3 environments"),
+        (A2C, {}, "must be an instance"),
+        (SAC(), {}, r"needs continuous \(Box\) actions.*a2c, a3c, vpg, ppo"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused_before_anything_is_written(engine, algorithm, settings, message):
+    trainer = engine(100, **settings)
+    with pytest.raises(UsageError, match=message):
+        trainer.fit(algorithm, "CartPole-v1")
+    assert not trainer.out.exists()
+
+
+def test_a_newer_format_or_a_damaged_file_is_refused(engine):
+    trainer = engine(16)
+    trainer.fit(A2C(), Counting)
+    path, checkpoint = trainer.out / "checkpoints/last.ckpt", checkpoint_of(trainer.out)
+    with pytest.raises(UsageError, match=r"holds a A2C, not a PPO"):
+        PPO.load_from_checkpoint(path)
+    checkpoint["lightrl"]["format_version"] += 1
+    torch.save(checkpoint, path)
+    with pytest.raises(UsageError, match="Upgrade lightrl"):
+        load_policy(trainer.out)
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(UsageError, match="damaged"):
+        load_policy(trainer.out)

@@ -1,0 +1,54 @@
+"""Every algorithm in `helpers.SMALL` must find these environments' known values."""
+
+import pytest
+import torch
+from helpers import SMALL, small, uses_replay
+
+from lightrl import Env, Linear
+from lightrl.algorithms import SAC
+from lightrl.envs import probes
+from lightrl.networks.trunk import Percept
+
+pytestmark = pytest.mark.parametrize("method", SMALL)
+
+
+def train(engine, method, probe, effort=1.0, **settings):
+    settings = {"lr": Linear(1e-2, after=0.5), "gamma": 0.9, "normalize_rewards": False, **settings}
+    if uses_replay(method):
+        frames, settings = 1400, {"tau": 0.5, "updates_per_frame": 0.25, **settings}
+    else:
+        frames = 80 * 8 * SMALL[method]["rollout_steps"]
+    if method is SAC:  # its values would otherwise include the entropy bonus
+        settings |= {"temperature": 1e-3, "learn_temperature": False}
+    algorithm, env = small(method, **settings), Env(probe, continuous=uses_replay(method))
+    trainer = engine(int(frames * effort), workers=0, num_envs=8)
+    trainer.fit(algorithm, env)
+    return algorithm, env, trainer
+
+
+@torch.no_grad()
+def first_value(algorithm, env):
+    observation = torch.from_numpy(env.make(1).reset(0).observation)[None]
+    features = algorithm.policy.trunk.unroll(Percept(observation), torch.empty(0))
+    if uses_replay(type(algorithm)):
+        return algorithm.critics(features, algorithm.policy.best(features)).mean().item()
+    return algorithm.critic(features).item()
+
+
+@pytest.mark.parametrize(
+    ("probe", "value", "effort"),
+    [(probes.ConstantReward, 1.0, 1), (probes.DelayedReward, 0.81, 1), (probes.TimeLimited, 10.0, 2)],
+)
+def test_it_finds_the_true_value(engine, method, probe, value, effort):
+    algorithm, env, _ = train(engine, method, probe, effort)
+    assert first_value(algorithm, env) == pytest.approx(value, rel=0.04)
+
+
+def test_it_acts_on_what_it_sees(engine, method):
+    algorithm, env, trainer = train(engine, method, probes.MatchCue, 0.5)
+    assert trainer.evaluate(algorithm, env)["return_mean"] > 0.9
+
+
+def test_a_core_remembers_a_cue(engine, method):
+    algorithm, env, trainer = train(engine, method, probes.RememberCue, 2, core="lstm")
+    assert trainer.evaluate(algorithm, env, episodes=50)["return_mean"] > 0.9
