@@ -1,5 +1,6 @@
 """A recipe: an algorithm, an environment and an Engine, usually kept in a Python file."""
 
+import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,6 +28,7 @@ class Recipe:
             raise UsageError(f"A recipe's engine must be an instance, such as Engine(), got {engine!r}.")
         self.algorithm, self.env, self.engine = algorithm, Env.of(env), engine or Engine()
         self._origin = Origin()
+        self._pretrained = algorithm.spaces is not None
 
     @classmethod
     def load(cls, recipe: str | os.PathLike[str]) -> "Recipe":
@@ -34,7 +36,10 @@ class Recipe:
         return read_recipe(find_recipe(recipe))
 
     def override(self, changes: Mapping[str, Any]) -> Self:
-        """A copy with new objects where `changes` such as {"algorithm.lr": 1e-3, "engine.seed": 2} apply."""
+        """A copy with `changes` such as {"algorithm.lr": 1e-3, "engine.seed": 2}, and an algorithm of its own.
+
+        That is untrained, unless this recipe was made with a trained one, whose weights it then takes.
+        """
         parts = {name: getattr(self, name) for name in PARTS}
         for key in changes:
             part, dot, _ = key.partition(".")
@@ -42,7 +47,12 @@ class Recipe:
                 known = [f"{name}.{setting}" for name in PARTS for setting in parts[name].settings]
                 same = [candidate for candidate in known if candidate.endswith(f".{key}")]
                 raise UsageError(f"{key!r} must start with algorithm., engine. or env. {suggest(key, same or known)}")
-        changed = type(self)(**_apply(parts, changes))
+        parts = _apply(parts, changes)
+        if parts["algorithm"] is self.algorithm:  # or a loop over seeds would go on training one set of weights
+            parts["algorithm"] = self.algorithm.replace() if self.algorithm.spaces else copy.deepcopy(self.algorithm)
+        if self._pretrained:
+            parts["algorithm"].take_weights(self.algorithm.spaces, self.algorithm.state_dict())
+        changed = type(self)(**parts)
         changed._origin = self._origin
         return changed
 

@@ -1,8 +1,10 @@
 """Opening a stored run. Nothing in its folder is executed unless the caller trusts it."""
 
+import importlib
 import inspect
 import os
 import pickle
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +52,9 @@ class StoredRun:
         try:
             target = env.target
         except UsageError as error:
-            if self.folder is not None and (self.folder / storage.RECIPE).is_file():
+            if self.folder and any((self.folder / own).is_file() for own in (storage.RECIPE, storage.OBJECTS)):
                 raise UsageError(
-                    f"{error} If the run's recipe provides it and you trust the run, add --trust."
+                    f"{error} If the run's own code provides it and you trust the run, add --trust."
                 ) from error
             raise
         # A stored name with stored arguments could otherwise call any function at all.
@@ -82,16 +84,21 @@ class StoredRun:
             return read_recipe(self.folder / storage.RECIPE, original=Path(storage.read_config(self.folder)["recipe"]))
         if self.folder is not None and (self.folder / storage.OBJECTS).is_file():
             try:
-                parts = pickle.loads((self.folder / storage.OBJECTS).read_bytes())
+                pickled = pickle.loads((self.folder / storage.OBJECTS).read_bytes())
             except Exception as error:
                 raise UsageError(
                     f"The run's own classes cannot be loaded here ({error}). Open it from the script that made it."
                 ) from error
-            return Recipe(**{name: kind(**given) for name, (kind, given) in parts.items()})
+            if pickled["registration"] is not None:
+                gym.registry.setdefault(pickled["registration"].id, pickled["registration"])
+            return Recipe(**{name: kind(**given) for name, (kind, given) in pickled["parts"].items()})
         return None
 
     def _rebuild(self, part: str, stored: dict[str, Any]) -> Any:
         """From the stored settings; the user's own code among them comes from the recipe copy, or else by import."""
+        if part == "env" and (package := self.checkpoint[storage.KEY]["env_package"]):
+            with suppress(ImportError):  # the id is then reported as unknown
+                importlib.import_module(package)
         if self._original is not None and plain.mentions_user_code(stored):
             settings = {
                 name: value for name, value in stored["settings"].items() if not plain.mentions_user_code(value)

@@ -1,4 +1,4 @@
-"""Rates that change over a run. A schedule is any function of progress, which goes from 0 to 1 over the frame budget."""
+"""Rates that change over a run. A schedule is any function of progress, which goes from 0 to 1 over the budget."""
 
 import math
 from collections.abc import Callable

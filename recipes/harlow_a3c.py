@@ -20,5 +20,5 @@ recipe = Recipe(
         max_grad_norm=1.0,
     ),
     env="lightrl/Harlow1D-v0",
-    engine=Engine(frames=3_000_000, workers=2, num_envs=128, eval_episodes=1000, callbacks=[TrialAccuracyPlot()]),
+    engine=Engine(frames=2_500_000, workers=2, num_envs=128, eval_episodes=1000, callbacks=[TrialAccuracyPlot()]),
 )

@@ -7,7 +7,9 @@ import sys
 import time
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
+import torch
 from helpers import checkpoint_of, lightrl_command, same_weights
 
 from lightrl import UsageError, load_policy
@@ -135,8 +137,6 @@ def test_opening_a_run_executes_none_of_its_code_without_trust(capsys):
 
 
 def test_a_stored_environment_cannot_name_just_any_function(capsys):
-    import torch
-
     assert main(["fit", "--algo", "a2c", "--env", "CartPole-v1", "--frames", "1", "--out", "run", *QUICK]) == 0
     checkpoint = checkpoint_of("run")
     checkpoint["lightrl"]["env"]["settings"] = {"source": "os:makedirs", "name": "executed"}
@@ -155,6 +155,18 @@ def test_a_script_with_no_main_guard_runs_workers_once_and_can_be_resumed_by_the
     assert (script.returncode, script.stdout, script.stderr) == (0, "script ran\n", "")
     assert main(["fit", "--resume", "run", "--frames", "768", "--workers", "0"]) == 0
     assert json.loads(Path("run/summary.json").read_text())["frames"] == 768
+
+
+def test_eval_imports_the_package_that_registers_the_runs_environment(capsys):
+    source = (
+        "import gymnasium as gym, helpers\nclass Maze(helpers.Counting):\n    pass\ngym.register('Maze-v0', Maze)\n"
+    )
+    Path("mazes.py").write_text(source)
+    Path("mine.py").write_text(HEADER + "import mazes\nrecipe = Recipe(A2C(), 'Maze-v0')\n")
+    assert main(["fit", "--recipe", "mine.py", "--frames", "1", "--out", "run", *QUICK, "engine.console=False"]) == 0
+    del sys.modules["mazes"], gym.registry["Maze-v0"]
+    assert main(["eval", "run", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["return_mean"] == 5
 
 
 def group_is_gone(process):

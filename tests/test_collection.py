@@ -60,7 +60,8 @@ def test_every_worker_of_every_seed_has_a_stream_of_its_own():
 
 @pytest.mark.parametrize(("method", "asynchronous"), [(PPO, False), (PPO, True), (A3C, False)])
 def test_workers_carry_recurrent_state_and_learn_a_cue(engine, method, asynchronous):
-    algorithm, witness = small(method, core="lstm", lr=Linear(1e-2, after=0.5), rollout_steps=8), Witness()
+    settings = {"core": "lstm", "core_inputs": (), "gamma": 0.8, "normalize_advantages": True, "rollout_steps": 8}
+    algorithm, witness = small(method, lr=Linear(1e-2, after=0.5), **settings), Witness()
     trainer = engine(16_000, workers=2, num_envs=16, asynchronous=asynchronous, callbacks=[witness])
     summary = trainer.fit(algorithm, RememberCue)
     assert trainer.evaluate(algorithm, RememberCue, episodes=50)["return_mean"] == 1

@@ -5,7 +5,7 @@ import torch
 from helpers import SMALL, small, uses_replay
 
 from lightrl import Env, Linear
-from lightrl.algorithms import SAC
+from lightrl.algorithms import DDPG, SAC
 from lightrl.envs import probes
 from lightrl.networks.trunk import Percept
 
@@ -16,6 +16,8 @@ def train(engine, method, probe, effort=1.0, **settings):
     settings = {"lr": Linear(1e-2, after=0.5), "gamma": 0.9, "normalize_rewards": False, **settings}
     if uses_replay(method):
         frames, settings = 1400, {"tau": 0.5, "updates_per_frame": 0.25, **settings}
+    if issubclass(method, DDPG):  # at this rate the actor saturates early, and only wide noise shows it the other side
+        settings |= {"exploration_noise": 1.0, "lr": Linear(3e-3, after=0.5), "critic_lr": settings["lr"]}
     else:
         frames = 80 * 8 * SMALL[method]["rollout_steps"]
     if method is SAC:  # its values would otherwise include the entropy bonus

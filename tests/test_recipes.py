@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from helpers import same_weights
 from lightrl import Engine, Env, Linear, Recipe, UsageError, plain
 from lightrl.algorithms import PPO
 from lightrl.cli.parsing import parse_count, parse_value
@@ -35,6 +36,14 @@ def test_an_override_rebuilds_from_the_recorded_arguments_of_a_subclass():
     assert {"logit_cost", "gamma", "clip"} <= inspect.signature(Calm).parameters.keys()
     with pytest.raises(UsageError, match="Calm fixes 'epochs'"):
         recipe.override({"algorithm.epochs": 3})
+
+
+def test_an_override_starts_untrained_unless_the_recipe_was_given_trained_weights(engine):
+    recipe = Recipe(PPO(rollout_steps=4), "CartPole-v1", engine(32))
+    recipe.fit()
+    assert recipe.override({"engine.seed": 1}).algorithm.spaces is None
+    tuned = Recipe(recipe.algorithm, recipe.env).override({"algorithm.lr": 0.1}).algorithm
+    assert tuned.lr == 0.1 and same_weights(tuned, recipe.algorithm)
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()

@@ -200,12 +200,15 @@ class Algorithm(Configurable, Hooks, LightningModule):
     def restore(self, checkpoint: dict[str, Any]) -> None:
         """Builds from the stored spaces if need be, and takes the stored weights and clock."""
         stored = checkpoint[storage.KEY]
-        with torch.random.fork_rng(devices=[]):  # loading a policy in the middle of a run must not change the run
-            self.ensure_built(Spaces.from_plain(stored["spaces"]))
+        self.take_weights(Spaces.from_plain(stored["spaces"]), checkpoint["state_dict"])
         self.clock = Clock(**stored["clock"])
         self.on_load_checkpoint(checkpoint)
+
+    def take_weights(self, spaces: Spaces, state_dict: dict[str, Any]) -> None:
+        with torch.random.fork_rng(devices=[]):  # loading a policy in the middle of a run must not change the run
+            self.ensure_built(spaces)
         try:
-            self.load_state_dict(checkpoint["state_dict"])
+            self.load_state_dict(state_dict)
         except RuntimeError as error:
             detail = str(error).splitlines()[1].strip()[:200]
             raise UsageError(

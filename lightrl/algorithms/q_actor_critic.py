@@ -77,7 +77,7 @@ class QActorCritic(OffPolicy):
             self.move_lagged(self.now(self.tau))
 
     def loss(self, batch: TensorDict) -> Loss:
-        """The term `critic`, summed over the critics. Outputs `features`, `q` ([critics, B, L]), `target` and `error`."""
+        """The term `critic`, summed over critics. Outputs `features`, `q` ([critics, B, L]), `target` and `error`."""
         features, next_features = self.features(batch)
         with torch.no_grad():
             reward = self.scale_rewards(batch["next", "reward"])

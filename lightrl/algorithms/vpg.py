@@ -7,14 +7,18 @@ from lightrl.schedules import Rate
 
 
 class VPG(A2C):
-    """A2C's loss on long rollouts, with observations, rewards and advantages standardised."""
+    """A2C's loss on long rollouts, with observations, rewards and advantages standardised.
+
+    The baseline gets only one step a rollout, so it has a higher rate than the policy.
+    """
 
     default_num_envs = 8
 
     def __init__(
         self,
         *,
-        lr: Rate = 3e-3,
+        lr: Rate = 1e-3,
+        critic_lr: Rate | None = 1e-2,
         rollout_steps: int = 128,
         gae_lambda: float = 0.97,
         normalize_observations: bool = True,
@@ -24,6 +28,7 @@ class VPG(A2C):
     ) -> None:
         super().__init__(
             lr=lr,
+            critic_lr=critic_lr,
             rollout_steps=rollout_steps,
             gae_lambda=gae_lambda,
             normalize_observations=normalize_observations,

@@ -33,7 +33,9 @@ class RolloutPlan:
 
 
 class ArrayCollector(Collector):
-    """Yields [B, T] batches; docs/architecture.md lists their keys. It replaces all of `Collector` but its interface."""
+    """Yields [B, T] batches; docs/architecture.md lists their keys. Of `Collector` it keeps only the interface."""
+
+    _open = False
 
     def __init__(self, policy: Policy, plan: RolloutPlan, placement: Placement) -> None:
         BaseCollector.__init__(self)
@@ -41,6 +43,7 @@ class ArrayCollector(Collector):
         self.version = 0  # the learner's count of updates when these weights were made
         self.episodes: list[Episode] = []  # those that ended in the latest rollout
         self.envs = placement.env.make(placement.num_envs, placement.env_seed)
+        self._open = True
         self.set_seed(placement.env_seed)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
@@ -143,8 +146,9 @@ class ArrayCollector(Collector):
         vars(self.counter).update(counter)
 
     def shutdown(self, *args: Any, **kwargs: Any) -> None:
-        if envs := vars(self).pop("envs", None):
-            envs.close()
+        if self._open:  # torchrl calls this more than once, and after a constructor that failed
+            self._open = False
+            self.envs.close()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.placement.env}, num_envs={self.placement.num_envs})"

@@ -105,7 +105,7 @@ class Engine(Configurable, Hooks):
         Args:
             algorithm: an instance, such as `PPO()`.
             env: an id, "module:Class", "file.py:Class", a callable that makes an environment, or a `lightrl.Env`.
-            resume: a run folder to continue in place. With a different `out`, that or any checkpoint is continued there.
+            resume: a run folder, continued in place. With another `out`, it or any checkpoint is continued there.
         """
         return self._fit(algorithm, Env.of(env), resume, folder.Origin())
 
@@ -158,7 +158,7 @@ class Engine(Configurable, Hooks):
                 with loop.signals, closing(console), closing(source):
                     trainer.fit(algorithm, loop.batches_from(source), ckpt_path=resume, weights_only=True)
             finally:
-                algorithm.trainer = None  # type: ignore[assignment]
+                algorithm.trainer = None
             summary = loop.conclude()
         loop.signals.pass_on()
         return summary
@@ -179,7 +179,7 @@ class Engine(Configurable, Hooks):
             num_envs = fixed_size * max(workers, 1)
             if self.num_envs not in (None, num_envs):
                 raise UsageError(
-                    f"{env} always makes {fixed_size} environments, {num_envs} in all, but num_envs is {self.num_envs}. "
+                    f"{env} always makes {fixed_size} environments, {num_envs} in all, not {self.num_envs}. "
                     "Leave num_envs out, or give the function a num_envs parameter."
                 )
         seed_globals(derive_seed(self.seed, "weights"))

@@ -74,18 +74,19 @@ def write_config(path: Path, algorithm: Any, env: Any, engine: Any, resolved: di
         (path / storage.RECIPE).write_bytes(origin.text)
     elif (path / storage.RECIPE).is_file():  # resumed from Python
         recipe = storage.read_config(path)["recipe"]
-    elif plain.mentions_user_code(parts) and not (path / storage.OBJECTS).exists():
-        _pickle_user_code(path, algorithm=algorithm, env=env, engine=engine)
+    elif (plain.mentions_user_code(parts) or env.registration) and not (path / storage.OBJECTS).exists():
+        _pickle_user_code(path, env.registration, algorithm=algorithm, env=env, engine=engine)
     versions = {"lightrl": lightrl.__version__, "python": platform.python_version()}
     versions |= {package: version(package) for package in _PACKAGES}
     config = {"format_version": storage.FORMAT_VERSION, **parts, "recipe": recipe, "versions": versions}
     storage.write_json(path / storage.CONFIG, config)
 
 
-def _pickle_user_code(path: Path, **parts: Any) -> None:
+def _pickle_user_code(path: Path, registration: Any, **parts: Any) -> None:
     """Takes the place of the recipe copy for a run started from a script or a notebook."""
     try:
-        pickled = cloudpickle.dumps({name: (type(part), vars(part).get("_given", {})) for name, part in parts.items()})
+        makers = {name: (type(part), vars(part).get("_given", {})) for name, part in parts.items()}
+        pickled = cloudpickle.dumps({"parts": makers, "registration": registration})
     except Exception:  # a callback holding an open file, say: the script itself can still resume the run
         return
     (path / storage.OBJECTS).write_bytes(pickled)

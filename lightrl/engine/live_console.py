@@ -30,7 +30,7 @@ class LiveConsole(Console):
         self._live = Live(Spinner("line", "starting"), console=terminal, auto_refresh=False)
         self._drawn_at: float | None = None
 
-    def begin(self, *plan: Any) -> None:  # type: ignore[override]
+    def begin(self, *plan: Any) -> None:
         super().begin(*plan)
         self._live.start(refresh=True)
 

@@ -103,6 +103,7 @@ class Loop(lightning.Callback):
             "format_version": storage.FORMAT_VERSION,
             "algorithm": plain.encode(self.algorithm),
             "env": plain.encode(self.env),
+            "env_package": self.env.package,
             "spaces": self.algorithm.spaces.to_plain(),
             "clock": asdict(self.clock),
             "run": {

@@ -56,7 +56,7 @@ def column_name(name: str) -> str:
 
 def columns(group: str, results: Mapping[str, Any]) -> dict[str, float]:
     """A list becomes columns numbered from 1."""
-    row = {}
+    row: dict[str, float] = {}
     for name, value in results.items():
         if isinstance(value, list):
             row |= {f"{group}/{name}_{number}": entry for number, entry in enumerate(value, 1)}

@@ -57,13 +57,12 @@ class Env(Configurable):
 
     def make(self, num_envs: int, seed: int = 0) -> BatchedEnv:
         """`num_envs` environments, unless the source makes a vector environment of a fixed size."""
-        target = self.target
+        target: Any = self.target
         # Only our own vector forms are known to have exactly the single environment's dynamics.
-        if isinstance(target, EnvSpec) and target.namespace == "lightrl" and target.vector_entry_point:
-            if "max_episode_steps" not in self.arguments:
-                return GymVector(
-                    load_env_creator(str(target.vector_entry_point))(num_envs, **target.kwargs | self.arguments)
-                )
+        is_ours = isinstance(target, EnvSpec) and target.namespace == "lightrl"
+        if is_ours and target.vector_entry_point and "max_episode_steps" not in self.arguments:
+            make_vector: Any = load_env_creator(target.vector_entry_point)
+            return GymVector(make_vector(num_envs, **target.kwargs | self.arguments))
         first = self.make_one(num_envs, seed)
         vector: BatchedEnv | None = None
         if isinstance(first, gym.vector.VectorEnv):
@@ -87,6 +86,18 @@ class Env(Configurable):
         if len({id(env.unwrapped) for env in envs}) < num_envs:
             raise UsageError(f"{self} returns the same environment on each call. Have it make a new one each time.")
         return EnvList(envs)
+
+    @property
+    def registration(self) -> EnvSpec | None:
+        """Its entry in Gymnasium's registry, if it is there only because the user's code or a package put it there."""
+        spec = self.target
+        return spec if isinstance(spec, EnvSpec) and self.package not in ("gymnasium", "lightrl") else None
+
+    @property
+    def package(self) -> str | None:
+        """The top-level package that implements a registered id. Importing it usually registers the id."""
+        maker = self.target.entry_point if isinstance(self.target, EnvSpec) else None
+        return getattr(maker, "__module__", "").partition(".")[0] or None
 
     def make_one(self, num_envs: int = 1, seed: int = 0) -> Any:
         """Whatever the source gives, unadapted."""
@@ -142,7 +153,7 @@ def _registered(name: str) -> EnvSpec:
     if name not in gym.registry:
         versions = [known for known, spec in gym.registry.items() if known.rpartition("-v")[0] == name]
         raise UsageError(f"There is no environment {name!r}. {suggest(name, versions[-1:] or gym.registry)}")
-    spec = copy.copy(gym.registry[name])
+    spec: Any = copy.copy(gym.registry[name])
     if isinstance(spec.entry_point, str):
         try:
             spec.entry_point = load_env_creator(spec.entry_point)

@@ -87,4 +87,5 @@ class History:
             )
         if self.frame_stack == 1:
             return space
+        assert isinstance(space, Discrete | MultiDiscrete)
         return MultiDiscrete(stacked(np.asarray(space.n) if isinstance(space, Discrete) else space.nvec))

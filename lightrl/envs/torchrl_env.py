@@ -30,6 +30,7 @@ class _AsGymnasium(gym.vector.VectorEnv):
     def __init__(self, env: EnvBase) -> None:
         self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.DISABLED}
         self._env = env
+        self._now: Any = None
         self.num_envs = env.batch_size[0]
         observation_spec = env.observation_spec[0]
         self._key = "observation" if list(observation_spec.keys()) == ["observation"] else None

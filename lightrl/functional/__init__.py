@@ -1,4 +1,4 @@
-"""Pure tensor maths. Functions take [B, T] tensors, refuse to broadcast, and leave masking and averaging to the caller."""
+"""Pure tensor maths. Functions take [B, T] tensors, refuse to broadcast, and leave averaging to the caller."""
 
 from lightrl.functional.losses import clipped_policy_loss, policy_gradient_loss, value_loss
 from lightrl.functional.returns import generalized_advantages, td_target

@@ -78,7 +78,7 @@ class Gaussian:
         return (self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1)
 
     def sample_squashed(self) -> tuple[Tensor, Tensor]:
-        """tanh of a sample, and its log-probability (Haarnoja et al. 2018, appendix C) in a form that cannot overflow."""
+        """tanh of a sample, and its log-probability (Haarnoja et al. 2018, appendix C) without overflow."""
         sample = self.sample()
         log_slope = 2 * (math.log(2) - sample - softplus(-2 * sample))
         return sample.tanh(), self.log_prob(sample) - log_slope.sum(-1)

@@ -79,7 +79,7 @@ class Trunk(nn.Module):
             features = (self.size, *before_core)[-1]
             self.has_cue = CUE_KEY in leaves
             cue = int(np.prod(leaves[CUE_KEY].shape or ())) if self.has_cue else features
-            self.core = CORES[plan.core](Sizes(features, self.feedback_size, cue, plan.core_size))  # type: ignore[call-arg]
+            self.core = CORES[plan.core](Sizes(features, self.feedback_size, cue, plan.core_size))
             self.state_size = sum(self.core.widths)
             self.size = plan.core_size + skip_core * self.size
 
