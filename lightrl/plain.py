@@ -101,6 +101,25 @@ def decode(plain: Any) -> Any:
     return {key: decode(item) for key, item in plain.items()}
 
 
+def as_source(plain: Any) -> str:
+    """A Python expression for encoded settings that mention no user code. Names in it are fully dotted."""
+    if isinstance(plain, list):
+        return f"[{', '.join(map(as_source, plain))}]"
+    if not isinstance(plain, dict):
+        return repr(plain)
+    if "$float" in plain:
+        return f"float({plain['$float']!r})"
+    if "$tuple" in plain:
+        return f"({', '.join(map(as_source, plain['$tuple']))}{',' * (len(plain['$tuple']) == 1)})"
+    if "$array" in plain:
+        return f"numpy.array({as_source(plain['$array'])}, {plain['dtype']!r})"
+    if "$code" in plain or "$class" in plain:
+        name = (plain.get("$code") or plain["$class"]).replace(":", ".")
+        arguments = ", ".join(f"{key}={as_source(value)}" for key, value in plain.get("settings", {}).items())
+        return name if "$code" in plain else f"{name}({arguments})"
+    return "{" + ", ".join(f"{key!r}: {as_source(value)}" for key, value in plain.items()) + "}"
+
+
 def mentions_user_code(plain: Any) -> bool:
     """Whether encoded settings hold anything that lightrl alone could not rebuild."""
     if isinstance(plain, list):

@@ -80,9 +80,12 @@ class StoredRun:
         return recipe
 
     def _run_own_code(self) -> Recipe | None:
-        if self.folder is not None and (self.folder / storage.RECIPE).is_file():
-            return read_recipe(self.folder / storage.RECIPE, original=Path(storage.read_config(self.folder)["recipe"]))
-        if self.folder is not None and (self.folder / storage.OBJECTS).is_file():
+        if self.folder is None:
+            return None
+        original = storage.read_config(self.folder)["recipe"]
+        if original is not None and (self.folder / storage.RECIPE).is_file():
+            return read_recipe(self.folder / storage.RECIPE, original=Path(original))
+        if (self.folder / storage.OBJECTS).is_file():
             try:
                 pickled = pickle.loads((self.folder / storage.OBJECTS).read_bytes())
             except Exception as error:

@@ -127,6 +127,7 @@ def test_opening_a_run_executes_none_of_its_code_without_trust(capsys):
     source = "open('executed', 'w').close()\nclass Mine(A2C):\n    pass\nrecipe = Recipe(Mine(), 'CartPole-v1')\n"
     Path("mine.py").write_text(HEADER + source)
     assert main(["fit", "--recipe", "mine.py", "--frames", "1", "--out", "run", *QUICK]) == 0
+    assert capsys.readouterr().out.endswith("Next: lightrl eval run --episodes 100 --trust\n")
     Path("executed").unlink()
     for name in [name for name in sys.modules if name.startswith("lightrl_file_")]:  # as in a new process
         del sys.modules[name]

@@ -10,10 +10,11 @@ from helpers import SMALL, Counting, StopAt, Witness, checkpoint_of, same_weight
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger
 
-from lightrl import Engine, Env, Linear, RunError, UsageError, load_policy
+from lightrl import Engine, Env, Linear, Recipe, RunError, UsageError, load_policy
 from lightrl.algorithms import A2C, A3C, PPO, SAC
 from lightrl.engine.metrics import read_rows
 from lightrl.envs.probes import RememberCue
+from lightrl.experiments import TrialAccuracyPlot
 
 
 class Noisy(gym.ObservationWrapper):
@@ -132,6 +133,25 @@ def test_a_finished_run_trains_again_only_with_a_larger_budget(engine, capsys):
     assert first.replace(frames=1024).fit(make(), Counting, resume=first.out)["updates"] == 4
     output = capsys.readouterr().out
     assert "already had its 512 frames" in output and "from 100% to 50% of its course: lr 0 to 0.0005" in output
+
+
+def test_a_setting_changed_on_resuming_takes_effect_or_is_refused(engine):
+    first, witness = engine(256), Witness()
+    first.fit(A2C(), Counting)
+    longer = first.replace(frames=512, callbacks=[witness])
+    for trainer, algorithm, name in ((longer.replace(seed=1), A2C(), "seed"), (longer, A2C(betas=(0, 0.5)), "betas")):
+        with pytest.raises(UsageError, match=f"{name} cannot change on resuming"):
+            trainer.fit(algorithm, Counting, resume=first.out)
+    longer.fit(A2C(lr=0.25), Env(Counting, lengths=(3,)), resume=first.out)
+    assert {episode.length for episode in witness.episodes} == {3}
+    assert checkpoint_of(first.out)["optimizer_states"][0]["param_groups"][0]["lr"] == 0.25
+
+
+def test_a_run_without_a_recipe_file_is_given_one_that_repeats_it(engine):
+    first, again = engine(64, seed=3, callbacks=[TrialAccuracyPlot()]), engine(64)
+    first.fit(small(PPO, lr=Linear(1 / 3e3)), Env("Pendulum-v1", g=np.array(2.0)))
+    Recipe.load(first.out / "recipe.py").override({"engine.out": again.out}).fit()
+    assert same_weights(checkpoint_of(first.out)["state_dict"], checkpoint_of(again.out)["state_dict"])
 
 
 def test_an_earlier_checkpoint_continues_in_a_new_folder_only(engine):

@@ -3,10 +3,10 @@ import json
 import sys
 
 import pytest
+from helpers import same_weights
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import same_weights
 from lightrl import Engine, Env, Linear, Recipe, UsageError, plain
 from lightrl.algorithms import PPO
 from lightrl.cli.parsing import parse_count, parse_value

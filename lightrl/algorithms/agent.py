@@ -109,6 +109,14 @@ class Agent(Algorithm):
         """Why this method cannot act in these spaces, if it cannot."""
         return None
 
+    @classmethod
+    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        names = ("optimizer", "initial_std", "temperature", "learn_temperature")
+        return {name: settings.get(name) for name in names} | {
+            "betas": checks.several(settings.get("betas")),
+            "Whether there is a critic_lr": settings.get("critic_lr") is not None,
+        }
+
     def ensure_built(self, spaces: Spaces) -> None:
         if objection := self.objection(spaces):
             from lightrl.algorithms import METHODS

@@ -90,6 +90,11 @@ class Algorithm(Configurable, Hooks, LightningModule):
         """Readies whatever lasts for one run, or refuses the setup. Returns anything the user should be told."""
         return None
 
+    @classmethod
+    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Those of these settings whose effect a checkpoint would overwrite, and so cannot change on resuming."""
+        return {}
+
     def why_cpu_only(self, workers: int) -> str | None:
         return None
 

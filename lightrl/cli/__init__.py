@@ -9,6 +9,7 @@ import lightrl
 from lightrl.cli import check, evaluate, fit, recipes
 from lightrl.cli.parsing import Parser
 from lightrl.errors import RunError, UsageError
+from lightrl.storage import CHECKPOINTS, CONFIG
 
 
 def make_parser() -> Parser:
@@ -30,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "handler" not in arguments:
             parser.print_help()
             return 0
-        if os.getcwd() not in sys.path:  # for `--env module:Class`, and runs made with the project's own classes
+        # For `--env module:Class` and a project's own classes; but nothing is ever imported from a run folder.
+        if os.getcwd() not in sys.path and not (os.path.isfile(CONFIG) and os.path.isdir(CHECKPOINTS)):
             sys.path.append(os.getcwd())
         return arguments.handler(arguments) or 0
     except (UsageError, RunError) as error:

@@ -86,7 +86,7 @@ class Console:
         score = f"return {text.figure(results['return_mean'])} (sd {text.figure(results['return_std'])})"
         self.event(frames, "evaluation", f"{score}{cut}{', new best' * is_best}")
 
-    def finish(self, summary: Mapping[str, Any]) -> None:
+    def finish(self, summary: Mapping[str, Any], *, needs_trust: bool) -> None:
         folder, seconds = text.quoted(summary["folder"]), summary["seconds"]
         work = f"{summary['frames']:,} frames, {summary['updates']:,} updates, {summary['episodes']:,} episodes"
         lines = [
@@ -100,8 +100,10 @@ class Console:
         if summary["best_return"] is not None:
             lines.append(("best", f"{text.figure(summary['best_return'])} at {summary['best_frames']:,} frames"))
         self.block(summary["status"].capitalize(), lines)
-        interrupted = summary["status"] == "interrupted"
-        self.command(f"lightrl fit --resume {folder}" if interrupted else f"lightrl eval {folder} --episodes 100")
+        if summary["status"] == "interrupted":
+            self.command(f"lightrl fit --resume {folder}")
+        else:
+            self.command(f"lightrl eval {folder} --episodes 100{' --trust' * needs_trust}")
 
     def block(self, title: str, lines: Lines) -> None:
         width = max(len(name) for name, _ in lines)

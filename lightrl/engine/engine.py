@@ -152,8 +152,8 @@ class Engine(Configurable, Hooks):
             path = run.folder = folder.create(path, fresh_name=self.out is None and resume is None, resume=resume)
             folder.write_config(path, algorithm, env, self, resolved | {"out": path}, origin)
             source = algorithm.make_source(setup)
-            console.begin(algorithm, setup, source.description, learner, path, notices)
             trainer = self._make_trainer(learner, loop, path)
+            console.begin(algorithm, setup, source.description, learner, path, notices)
             try:
                 with loop.signals, closing(console), closing(source):
                     trainer.fit(algorithm, loop.batches_from(source), ckpt_path=resume, weights_only=True)
@@ -189,6 +189,7 @@ class Engine(Configurable, Hooks):
         algorithm.clock = Clock()
         notices = []
         if checkpoint is not None:
+            _refuse_changes_without_effect(algorithm, self.seed, checkpoint[storage.KEY])
             algorithm.restore(checkpoint)
         budget = self.frames or (algorithm.default_frames if checkpoint is None else algorithm.clock.budget)
         if checkpoint is not None and budget != algorithm.clock.budget and algorithm.clock.frames < budget:
@@ -230,6 +231,15 @@ def _survey(env: Env) -> tuple[Spaces, int | None]:
     with borrowed_globals(0), closing(env.make(1)) as envs:
         envs.reset(0)
         return envs.spaces, envs.num_envs if envs.size_is_fixed else None
+
+
+def _refuse_changes_without_effect(algorithm: Algorithm, seed: int, stored: dict[str, Any]) -> None:
+    before = {"seed": stored["run"]["seed"], **algorithm.fixed_at_start(plain.decode(stored["algorithm"]["settings"]))}
+    for name, value in {"seed": seed, **algorithm.fixed_at_start(algorithm.settings)}.items():
+        if value != before[name]:
+            raise UsageError(
+                f"{name} cannot change on resuming: the run's is {before[name]!r}. Start a new run for that."
+            )
 
 
 def _budget_notice(algorithm: Algorithm, budget: int) -> str:

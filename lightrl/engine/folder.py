@@ -41,7 +41,9 @@ def choose(out: Path | None, resume: Path | None, name: str) -> Path:
     if out is None:
         return Path("runs", re.sub(r"[^\w.]+", "-", name).strip("-.").lower()[:60] + time.strftime("-%Y%m%d-%H%M%S"))
     if (out / storage.CONFIG).exists():
-        raise UsageError(f"{out} already holds a run. Choose another --out, or continue it with --resume {out}.")
+        can_resume = (out / storage.CHECKPOINTS / "last.ckpt").exists()
+        otherwise = f"continue it with --resume {out}" if can_resume else "delete it, as it has no checkpoint"
+        raise UsageError(f"{out} already holds a run. Choose another --out, or {otherwise}.")
     if out.exists() and (not out.is_dir() or any(not entry.name.startswith(".") for entry in out.iterdir())):
         raise UsageError(f"{out} exists and is not an empty folder. Choose another --out.")
     return out
@@ -72,14 +74,24 @@ def write_config(path: Path, algorithm: Any, env: Any, engine: Any, resolved: di
     recipe = origin.path and str(origin.path)
     if origin.path is not None:
         (path / storage.RECIPE).write_bytes(origin.text)
-    elif (path / storage.RECIPE).is_file():  # resumed from Python
+    elif (path / storage.CONFIG).is_file():  # resumed, and the first copy stands
         recipe = storage.read_config(path)["recipe"]
-    elif (plain.mentions_user_code(parts) or env.registration) and not (path / storage.OBJECTS).exists():
+    elif plain.mentions_user_code(parts) or env.registration:
         _pickle_user_code(path, env.registration, algorithm=algorithm, env=env, engine=engine)
+    else:
+        (path / storage.RECIPE).write_text(_recipe_text(parts), encoding="utf-8")
     versions = {"lightrl": lightrl.__version__, "python": platform.python_version()}
     versions |= {package: version(package) for package in _PACKAGES}
     config = {"format_version": storage.FORMAT_VERSION, **parts, "recipe": recipe, "versions": versions}
     storage.write_json(path / storage.CONFIG, config)
+
+
+def _recipe_text(parts: dict[str, Any]) -> str:
+    """For a run that had no recipe file, one that repeats it in a new folder."""
+    engine = parts["engine"] | {"settings": parts["engine"]["settings"] | {"out": None}}
+    body = "".join(f"    {name}={plain.as_source(part)},\n" for name, part in (parts | {"engine": engine}).items())
+    modules = {"lightrl", *re.findall(r"\b(numpy(?=\.array\()|lightrl(?:\.[a-z_]+)+(?=\.\w+[(,]))", body)}
+    return "".join(f"import {module}\n" for module in sorted(modules)) + f"\nrecipe = lightrl.Recipe(\n{body})\n"
 
 
 def _pickle_user_code(path: Path, registration: Any, **parts: Any) -> None:

@@ -107,6 +107,7 @@ class Loop(lightning.Callback):
             "spaces": self.algorithm.spaces.to_plain(),
             "clock": asdict(self.clock),
             "run": {
+                "seed": self.engine.seed,
                 "seconds": self.seconds,
                 "milestones": asdict(self.last),
                 "tally": self.tally.state_dict(),
@@ -122,22 +123,30 @@ class Loop(lightning.Callback):
         self.tally.load_state_dict(self._resumed["tally"])
         if not (self.run.folder / storage.CHECKPOINTS / "best.ckpt").exists():  # continued in a new folder
             self.last.best_frames = self.last.best_return = None
+        notices = []
+        if plain.encode(self.env) != checkpoint[storage.KEY]["env"]:
+            self._resumed["source"] = None
+            notices.append("The environments start new episodes, because their settings changed.")
         if (bulk := checkpoints.read_bulk(path, self.clock.frames)) is not None:
             self.algorithm.load_bulk_state(bulk)
         elif self.algorithm.bulk_state() is not None:
-            return ["Replay starts empty: only the last checkpoint keeps its replay file."]
-        return []
+            notices.append("Replay starts empty: only the last checkpoint keeps its replay file.")
+        return notices
 
     def conclude(self) -> dict[str, Any]:
         summary = self._summary()
         storage.write_json(self.run.folder / storage.SUMMARY, summary)
         self.run._announce("on_finish", summary)
-        self.console.finish(summary)
+        self.console.finish(summary, needs_trust=self._needs_trust())
         return summary
 
     def report_already_finished(self) -> dict[str, Any]:
         self.run.say(f"This run has already had its {self.clock.budget:,} frames. To extend it, raise --frames.")
         return self._summary()
+
+    def _needs_trust(self) -> bool:
+        """Whether opening the run may take code that only its recipe or script has."""
+        return plain.mentions_user_code(plain.encode([self.algorithm, self.env])) or bool(self.env.registration)
 
     def _summary(self) -> dict[str, Any]:
         return {

@@ -110,6 +110,8 @@ class Env(Configurable):
             return target(**(batch if "num_envs" in batch else {}) | self.arguments)
         except gym.error.DependencyNotInstalled as error:
             raise _not_installed(str(self), error) from error
+        except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:  # from gym.make in the user's function
+            raise UsageError(f"{self}: {error}") from error
 
     @cached_property
     def target(self) -> EnvSpec | Callable[..., Any]:
