@@ -176,6 +176,14 @@ def test_an_environment_that_pickles_without_its_state_is_announced(engine, caps
     assert "start new episodes, because they could not be saved" in capsys.readouterr().out
 
 
+def test_saved_environments_that_no_longer_load_cost_only_their_episodes(engine, capsys, monkeypatch):
+    first = engine(256, console=True)
+    first.fit(A2C(), Counting)
+    monkeypatch.setattr(Counting, "__setstate__", lambda self, state: 1 / 0, raising=False)
+    assert first.replace(frames=512).fit(A2C(), Counting, resume=first.out)["updates"] == 2
+    assert "their saved state does not load" in capsys.readouterr().out
+
+
 def test_a_new_run_never_overwrites(engine, tmp_path, monkeypatch):
     trainer = engine(16)
     trainer.fit(A2C(), Counting)

@@ -154,6 +154,15 @@ class ArrayCollector(Collector):
         return f"{type(self).__name__}({self.placement.env}, num_envs={self.placement.num_envs})"
 
 
+def can_restore(state: dict[str, Any]) -> bool:
+    """Whether a collector's saved environments still unpickle, which another version of their code can prevent."""
+    try:
+        pickle.loads(pickle.loads(state["pickle"].numpy(force=True))[0]).close()
+    except Exception:  # whatever the environment's own classes raise
+        return False
+    return True
+
+
 def count_frames(batch: TensorDict) -> int:
     return int(batch.get("weight").count_nonzero())
 

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
 
 from lightrl.collect import processes
-from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
+from lightrl.collect.collector import ArrayCollector, RolloutPlan, can_restore, count_frames
 from lightrl.collect.source import Delivery, Setup, Source
 from lightrl.collect.weights import SharedWeights
 from lightrl.errors import RunError
@@ -29,6 +29,8 @@ def _why_not_restored(state: Any, setup: Setup) -> str | None:
         reason = "they could not be saved mid-episode"
     elif state["layout"] != [setup.workers, setup.num_envs, setup.asynchronous]:
         reason = "the workers or the number of environments changed"
+    elif not can_restore(state["collectors"][0]):
+        reason = "their saved state does not load with the packages installed here"
     else:
         return None
     return f"The environments start new episodes, because {reason}."
