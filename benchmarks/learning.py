@@ -21,6 +21,7 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=20)
     parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE")
     parser.add_argument("--out", type=Path, help="keep the runs here")
+    parser.add_argument("--best", action="store_true", help="score the best checkpoint instead")
     args = parser.parse_args()
     returns = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -32,7 +33,10 @@ def main() -> None:
             }
             recipe = Recipe.load(args.recipe).override(parse_assignments(args.set) | settings)
             summary = recipe.fit()
-            results = recipe.engine.evaluate(recipe.algorithm, recipe.env, episodes=args.episodes)
+            scored = recipe.algorithm
+            if args.best:
+                scored = scored.load_from_checkpoint(Path(summary["folder"], "checkpoints", "best.ckpt"))
+            results = recipe.engine.evaluate(scored, recipe.env, episodes=args.episodes)
             returns.append(results["return_mean"])
             cost = {"frames": summary["frames"], "seconds": round(summary["seconds"])}
             print(json.dumps({"recipe": args.recipe, "set": args.set, "seed": seed, **cost, **results}), flush=True)

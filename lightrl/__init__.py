@@ -12,15 +12,17 @@ if TYPE_CHECKING:
     from lightrl.engine import Callback, Engine
     from lightrl.envs.factory import Env
     from lightrl.errors import RunError, UsageError
+    from lightrl.networks.encoders import Convolutions
     from lightrl.recipe import Recipe
     from lightrl.reopen import load_policy
     from lightrl.schedules import Linear
 
 __version__ = "0.1.0"
-__all__ = ["Callback", "Engine", "Env", "Linear", "Recipe", "RunError", "UsageError", "load_policy"]
+__all__ = ["Callback", "Convolutions", "Engine", "Env", "Linear", "Recipe", "RunError", "UsageError", "load_policy"]
 
 _HOMES = {
     "Callback": "lightrl.engine",
+    "Convolutions": "lightrl.networks.encoders",
     "Engine": "lightrl.engine",
     "Env": "lightrl.envs.factory",
     "Linear": "lightrl.schedules",
@@ -34,13 +36,13 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
-    if name == "algorithms":
-        return import_module("lightrl.algorithms")
+    if name in ("algorithms", "exploration"):
+        return import_module(f"lightrl.{name}")
     raise AttributeError(f"module 'lightrl' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "algorithms"]
+    return [*__all__, "__version__", "algorithms", "exploration"]
 
 
 register_environments()

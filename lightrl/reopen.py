@@ -59,7 +59,7 @@ class StoredRun:
             raise
         # A stored name with stored arguments could otherwise call any function at all.
         is_env_class = inspect.isclass(target) and issubclass(target, gym.Env | gym.vector.VectorEnv)
-        if env.arguments and callable(target) and not is_env_class and not str(env.source).startswith("envpool:"):
+        if env.arguments and callable(target) and not is_env_class and not env.is_made_by_lightrl:
             raise UsageError(f"This run makes its environment by calling {env}. If you trust the run, add --trust.")
         return env
 

@@ -1,7 +1,8 @@
 """Rates that change over a run. A schedule is any function of progress, which goes from 0 to 1 over the budget."""
 
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from lightrl import checks
@@ -30,6 +31,17 @@ class Linear(Configurable):
     def __repr__(self) -> str:
         named = "".join(f", {name}={value:g}" for name, value in self._given.items() if name in ("after", "until"))
         return f"Linear({self.start:g}, {self.end:g}{named})"
+
+
+def value_at(rate: Rate, progress: float) -> float:
+    return float(rate(progress)) if callable(rate) else rate
+
+
+def schedules_in(owner: Configurable, settings: Mapping[str, Any]) -> dict[str, Callable[[float], float]]:
+    """Those of its `settings` that the owner's constructor annotates as a `Rate`, and that are schedules."""
+    parameters = inspect.signature(type(owner)).parameters
+    rates = {name for name, each in parameters.items() if each.annotation in (Rate, Rate | None)}
+    return {name: value for name, value in settings.items() if name in rates and callable(value)}
 
 
 def check_rate(name: str, value: Any, high: float = math.inf) -> Rate:

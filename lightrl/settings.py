@@ -34,6 +34,10 @@ class Configurable:
         """Every constructor argument, defaults included."""
         return {**vars(self).get("_defaults", {}), **vars(self).get("_given", {})}
 
+    def __repr__(self) -> str:
+        given = ", ".join(f"{name}={value!r}" for name, value in vars(self).get("_given", {}).items())
+        return f"{type(self).__name__}({given})"
+
     def replace(self, **changes: Any) -> Self:
         """A fresh object built from the same arguments, with these changed."""
         fixed = [name for name in changes if name in vars(self).get("_fixed", ())]

@@ -57,3 +57,7 @@ def describe_results(results: Mapping[str, Any]) -> list[tuple[str, str]]:
             )
             lines.append((name.replace("_", " "), shown))
     return lines
+
+
+def size(byte_count: int) -> str:
+    return f"{byte_count / 1e9:,.2f} GB" if byte_count >= 1e9 else f"{byte_count / 1e6:.1f} MB"

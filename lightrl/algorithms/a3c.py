@@ -10,6 +10,7 @@ from lightrl.algorithms.a2c import A2C
 from lightrl.collect.hogwild import Hogwild
 from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
+from lightrl.errors import UsageError
 
 
 class A3C(A2C):
@@ -46,10 +47,11 @@ class A3C(A2C):
         if "action" in batch:  # workers deliver only reports of what they have learned
             self.update(batch)
 
-    def begin_run(self, setup: Setup) -> str | None:
-        notice = super().begin_run(replace(setup, asynchronous=False))
-        alone = None if setup.workers else "With workers=0 nothing is asynchronous: this run is A2C."
-        return " ".join(filter(None, (notice, alone))) or None
+    def begin_run(self, setup: Setup) -> list[str]:
+        if setup.publish_every > 1:
+            raise UsageError("A3C's workers share the weights and see every update. Leave publish_every out.")
+        notices = super().begin_run(replace(setup, asynchronous=False))
+        return notices if setup.workers else [*notices, "With workers=0 nothing is asynchronous: this run is A2C."]
 
     def why_cpu_only(self, workers: int) -> str | None:
         return "A3C's workers share their weights in CPU memory. For a GPU use A2C or PPO." if workers else None

@@ -47,6 +47,7 @@ class Agent(Algorithm):
         channels, or "flat" to convolve nothing.
     optimizer: "adam" or "rmsprop".
     betas: Adam's decay rates for its two moments. RMSprop uses the second.
+    optimizer_eps: what either adds to the denominator of a step.
     max_grad_norm: the limit on the gradient's norm, or None.
     """
 
@@ -72,6 +73,7 @@ class Agent(Algorithm):
         image_layout: str = "auto",
         optimizer: str = "adam",
         betas: Sequence[float] = (0.9, 0.999),
+        optimizer_eps: float = 1e-8,
         max_grad_norm: float | None = None,
     ) -> None:
         super().__init__()
@@ -102,6 +104,7 @@ class Agent(Algorithm):
         self.betas = tuple(checks.number("Each of betas", beta, 0, 0.999999) for beta in checks.several(betas))
         if len(self.betas) != 2:
             raise UsageError(f"betas must be two numbers, such as (0.9, 0.999), got {betas!r}.")
+        self.optimizer_eps = checks.positive("optimizer_eps", optimizer_eps)
         self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
 
     @classmethod
@@ -111,7 +114,7 @@ class Agent(Algorithm):
 
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        names = ("optimizer", "initial_std", "temperature", "learn_temperature")
+        names = ("optimizer", "optimizer_eps", "initial_std", "temperature", "learn_temperature")
         return {name: settings.get(name) for name in names} | {
             "betas": checks.several(settings.get("betas")),
             "Whether there is a critic_lr": settings.get("critic_lr") is not None,
@@ -125,11 +128,14 @@ class Agent(Algorithm):
             raise UsageError(f"{type(self).__name__} {objection} These fit the environment as it is: {fitting}.")
         super().ensure_built(spaces)
 
-    def begin_run(self, setup: Setup) -> str | None:
+    def begin_run(self, setup: Setup) -> list[str]:
         layouts = self.policy.trunk.history.layouts
         shapes = self.policy.spaces.observations.leaves
         images = ", ".join(f"{name or 'observation'} {shapes[name].shape} as {way}" for name, way in layouts.items())
-        return f"Reading {images}; image_layout changes that." if images else None
+        notices = [f"Reading {images}; image_layout changes that."] if images else []
+        if setup.env.is_atari and self.architecture.frame_stack == 1 and not self.core:
+            notices.append("One Atari frame shows no motion. The usual setting is frame_stack=4.")
+        return notices
 
     def rollout_plan(self) -> RolloutPlan:
         return RolloutPlan(self.rollout_steps, None if self.reward_moments is None else self.gamma)
@@ -145,8 +151,8 @@ class Agent(Algorithm):
         rates = ((list(actor), "lr"), (list(critic), "lr" if self.critic_lr is None else "critic_lr"))
         groups = [{"params": some, "rate": name, "lr": self.now(getattr(self, name))} for some, name in rates if some]
         if self.optimizer_name == "rmsprop":
-            return torch.optim.RMSprop(groups, alpha=self.betas[1], foreach=True)
-        return torch.optim.Adam(groups, betas=(self.betas[0], self.betas[1]), fused=True)
+            return torch.optim.RMSprop(groups, alpha=self.betas[1], eps=self.optimizer_eps, foreach=True)
+        return torch.optim.Adam(groups, betas=(self.betas[0], self.betas[1]), eps=self.optimizer_eps, fused=True)
 
     def scale_rewards(self, reward: Tensor) -> Tensor:
         return reward if self.reward_moments is None else self.reward_moments.rescale(reward)

@@ -1,6 +1,5 @@
 """What the Engine asks of every method, and the bookkeeping that they all share."""
 
-import inspect
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -23,7 +22,7 @@ from lightrl.envs.spaces import Spaces
 from lightrl.errors import RunError, UsageError
 from lightrl.functional import weighted_mean
 from lightrl.hooks import Hooks
-from lightrl.schedules import Rate
+from lightrl.schedules import Rate, schedules_in, value_at
 from lightrl.settings import Configurable
 
 
@@ -64,6 +63,8 @@ class Algorithm(Configurable, Hooks, LightningModule):
     default_num_envs: ClassVar[int] = 8
     default_workers: ClassVar[int] = 0
 
+    __repr__ = LightningModule.__repr__  # the networks, not the settings
+
     def __init__(self) -> None:
         super().__init__()
         self.automatic_optimization = False
@@ -86,9 +87,9 @@ class Algorithm(Configurable, Hooks, LightningModule):
     def evaluate(self, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
         raise NotImplementedError
 
-    def begin_run(self, setup: Setup) -> str | None:
+    def begin_run(self, setup: Setup) -> list[str]:
         """Readies whatever lasts for one run, or refuses the setup. Returns anything the user should be told."""
-        return None
+        return []
 
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
@@ -107,13 +108,11 @@ class Algorithm(Configurable, Hooks, LightningModule):
 
     def now(self, rate: Rate) -> float:
         """The present value of a number or a schedule."""
-        return float(rate(self.clock.progress)) if callable(rate) else rate
+        return value_at(rate, self.clock.progress)
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
         """The settings that are annotated as a `Rate` and were given a schedule."""
-        parameters = inspect.signature(type(self)).parameters
-        rates = {name for name, each in parameters.items() if each.annotation in (Rate, Rate | None)}
-        return {name: value for name, value in self._given.items() if name in rates and callable(value)}
+        return schedules_in(self, {"lr": self.settings.get("lr"), **self._given})
 
     def record(self, name: str, values: Tensor | float, weight: Tensor | None = None) -> None:
         """Logs the mean of `values` over each logging interval, leaving out steps whose `weight` is 0.

@@ -1,20 +1,29 @@
 """The replay loop: store each rollout, then take the updates that are due on samples from the store."""
 
 import copy
+import os
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightrl import checks
+from lightrl import checks, devices, text
 from lightrl.algorithms.agent import Agent
-from lightrl.collect.source import Setup
+from lightrl.collect.source import Setup, Source
 from lightrl.errors import UsageError
-from lightrl.networks.trunk import Percept
+from lightrl.networks.trunk import Percept, Trunk
 from lightrl.randomness import derive_seed
 from lightrl.replay.buffer import Replay, SamplePlan
+from lightrl.replay.shelf import Shelf
+from lightrl.replay.store import Key
 from lightrl.schedules import Linear, Rate, check_rate
+
+_SIZE_WORTH_SAYING = 10**8
 
 
 class OffPolicy(Agent):
@@ -24,13 +33,16 @@ class OffPolicy(Agent):
         buffer_size: the frames that replay holds, shared equally among the environments.
         batch_size: frames in an update. With a core they come as `batch_size / sequence_length` sequences.
         warmup_frames: frames of uniformly random actions before the first update.
-        updates_per_frame: updates for each frame after that.
+        updates_per_frame: updates for each frame after that. Asynchronous workers wait for a slower learner, and it
+            for them; with None neither waits, and the hardware decides the ratio.
         n_step: rewards summed before a target bootstraps.
         prioritized: draw samples in proportion to their error (Schaul et al. 2016).
         priority_exponent: how strongly; 0 is uniform.
         importance_exponent: how much of the resulting bias to correct; 1 is all of it.
         sequence_length: with a core, the steps that gradients flow through.
         burn_in: with a core, earlier steps replayed first to refresh the stored state (Kapturowski et al. 2019).
+        replay_device: where replay keeps its observations: "cpu", or a GPU such as "cuda:0".
+        replay_folder: keep replay in files there instead of in memory. They vanish when the process ends.
         **settings: those of `Agent`.
     """
 
@@ -43,13 +55,15 @@ class OffPolicy(Agent):
         buffer_size: int = 1_000_000,
         batch_size: int = 256,
         warmup_frames: int = 1000,
-        updates_per_frame: float = 1.0,
+        updates_per_frame: float | None = 1.0,
         n_step: int = 1,
         prioritized: bool = False,
         priority_exponent: float = 0.6,
         importance_exponent: Rate = Linear(0.4, 1.0),  # noqa: B008 (it is never changed)
         sequence_length: int = 16,
         burn_in: int = 4,
+        replay_device: str = "cpu",
+        replay_folder: str | os.PathLike[str] | None = None,
         rollout_steps: int = 8,
         **settings: Any,
     ) -> None:
@@ -59,37 +73,70 @@ class OffPolicy(Agent):
         if self.buffer_size < self.batch_size:
             raise UsageError(f"buffer_size ({self.buffer_size}) must be at least batch_size ({self.batch_size}).")
         self.warmup_frames = checks.whole("warmup_frames", warmup_frames, 0)
-        self.updates_per_frame = checks.positive("updates_per_frame", updates_per_frame)
+        self.updates_per_frame = (
+            None if updates_per_frame is None else checks.positive("updates_per_frame", updates_per_frame)
+        )
+        self.replay_device = devices.check_name("replay_device", replay_device)
+        self.replay_folder = None if replay_folder is None else Path(str(replay_folder)).expanduser()
+        if self.replay_folder is not None and self.replay_device != "cpu":
+            raise UsageError("Replay is either on a GPU or on disk. Set one of replay_device and replay_folder.")
         self.prioritized = checks.flag("prioritized", prioritized)
         self.priority_exponent = checks.fraction("priority_exponent", priority_exponent)
         self.importance_exponent = check_rate("importance_exponent", importance_exponent, 1.0)
         sequences = checks.whole("sequence_length", sequence_length), checks.whole("burn_in", burn_in, 0)
         self.sample_plan = SamplePlan(self.gamma, checks.whole("n_step", n_step), *(sequences if self.core else ()))
 
-    def begin_run(self, setup: Setup) -> str | None:
+    def begin_run(self, setup: Setup) -> list[str]:
         if self.buffer_size < setup.num_envs * self.rollout_steps:
             rollout = f"{setup.num_envs} environments x {self.rollout_steps} rollout_steps"
             raise UsageError(f"buffer_size ({self.buffer_size}) cannot hold one rollout ({rollout}). Raise it.")
+        if self.updates_per_frame is None and not setup.asynchronous:
+            raise UsageError("updates_per_frame=None needs an Engine with asynchronous=True. Or give it a number.")
+        shelf = Shelf(devices.find(self.replay_device), self.replay_folder)
+        step_bytes = self._bytes_per_step()
+        held = min(self.buffer_size, self.clock.budget)
+        shelf.require(step_bytes * self.buffer_size, step_bytes * held)
         exponent = self.priority_exponent if self.prioritized else None
         seed = derive_seed(setup.seed, "replay", self.clock.frames)
-        self.replay = Replay(self.buffer_size, setup.num_envs, self.sample_plan, exponent, seed)
-        self._frames_learned = self.clock.frames
+        stacks = self.policy.trunk.history.depths.items()
+        depths: dict[Key, int] = {("observation", name) if name else ("observation",): depth for name, depth in stacks}
+        self.replay = Replay(self.buffer_size, setup.num_envs, self.sample_plan, exponent, seed, depths, shelf)
+        self._frames_learned, self._lagging = self.clock.frames, setup.asynchronous
         self.set_exploration()
-        notice = super().begin_run(setup)
+        notices = super().begin_run(setup)
+        if step_bytes * held >= _SIZE_WORTH_SAYING:
+            notices.append(f"Replay will grow to {text.size(step_bytes * held)} {shelf}, and so will its checkpoint.")
         if self.clock.budget <= self.warmup_frames:
-            return f"The budget ends within warmup_frames ({self.warmup_frames:,}), so nothing will be learned."
-        return notice
+            notices.append(
+                f"The budget ends within warmup_frames ({self.warmup_frames:,}), so nothing will be learned."
+            )
+        return notices
+
+    def make_source(self, setup: Setup) -> Source:
+        source = super().make_source(setup)
+        if self.updates_per_frame is None:
+            self._source = weakref.proxy(source)
+        return source
 
     def update(self, batch: TensorDict) -> None:
-        self.replay.add(batch)
         self.track_rewards(batch)
         self.track_observations(batch)
+        self.replay.add(self.annotate(batch))
+        if self._lagging:
+            self.record("policy_lag", self.clock.updates - batch["collector", "policy_version"].float().mean())
         samples = max(self.batch_size // self.sample_plan.sequence_length, 1)
-        for _ in range(self._updates_due(self.clock.frames) - self._updates_due(self._frames_learned)):
+        on_the_cpu = self.device.type == self.replay.store.shelf.device.type == "cpu"
+        for _ in self._updates_due():
             sample = self.replay.sample(samples, self.now(self.importance_exponent))
-            self.learn(self.transfer_batch_to_device(sample, self.device, 0))
+            self.learn(sample if on_the_cpu else sample.to(self.device))
+        if self._lagging and (frames := self.clock.frames - self.warmup_frames) > 0:
+            self.record("samples_per_frame", self.clock.updates * samples * self.sample_plan.sequence_length / frames)
         self._frames_learned = self.clock.frames
         self.set_exploration()
+
+    def annotate(self, rollout: TensorDict) -> TensorDict:
+        """The rollout as replay is to store it."""
+        return rollout
 
     def learn(self, batch: TensorDict) -> None:
         """One update on a sample; `Replay` lists its keys."""
@@ -98,19 +145,30 @@ class OffPolicy(Agent):
     def set_exploration(self) -> None:
         """Writes the present exploration settings into the policy's buffers, which travel with its weights."""
 
-    def features(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
-        """[B, L, _] features of the sample's steps, and without gradient those of the observations they lead to."""
-        trunk = self.policy.trunk
-        if not self.core:
-            with torch.no_grad():
-                next_features = trunk.unroll(Percept.of(batch["next"]), torch.empty(0))
-            return trunk.unroll(Percept.of(batch), torch.empty(0)), next_features
-        state = batch["state"]
+    def features(self, batch: TensorDict, trunk: Trunk | None = None, offset: int = 0) -> tuple[Tensor, Tensor]:
+        """[B, L, _] features of the sample's steps, and without gradient those of the observations they lead to.
+
+        Args:
+            trunk: if not the policy's.
+            offset: where its recurrent state begins within the policy's.
+        """
+        trunk = trunk or self.policy.trunk
+        if trunk.core is None:
+            return trunk.unroll(Percept.of(batch), torch.empty(0)), self.next_features(batch, trunk)
+        own = slice(offset, offset + trunk.state_size)
+        state = batch["state"][:, own]
         if (before := batch.get("burn_in", None)) is not None:
             with torch.no_grad():
-                state = trunk(Percept.of(before), before["state"])[1].where(before["held"], state)
+                state = trunk(Percept.of(before), before["state"][:, own])[1].where(before["held"], state)
         window, index = trunk.unroll(Percept.of(batch["window"]), state), batch["next", "index"]
         return window[:, : index.shape[1]], window.detach().take_along_dim(index.unsqueeze(-1), 1)
+
+    @torch.no_grad()
+    def next_features(self, batch: TensorDict, trunk: Trunk, offset: int = 0) -> Tensor:
+        """The second of `features`, which costs less alone."""
+        if trunk.core is not None:
+            return self.features(batch, trunk, offset)[1]
+        return trunk.unroll(Percept.of(batch["next"]), torch.empty(0))
 
     def prioritize(self, batch: TensorDict, error: Tensor) -> None:
         """Takes the [B, L] absolute errors of a sample's steps."""
@@ -124,8 +182,24 @@ class OffPolicy(Agent):
     def load_bulk_state(self, state: dict[str, Any]) -> None:
         self.replay.load_state_dict(state)
 
-    def _updates_due(self, frames: int) -> int:
-        return int(max(frames - self.warmup_frames, 0) * self.updates_per_frame)
+    def _updates_due(self) -> Iterator[None]:
+        """Paced by counters, not by clocks, so the ratio is exact whichever side is slower."""
+        if (ratio := self.updates_per_frame) is not None:
+            done, due = (int(max(n - self.warmup_frames, 0) * ratio) for n in (self._frames_learned, self.clock.frames))
+            yield from [None] * (due - done)
+        elif self.clock.frames > self.warmup_frames:
+            yield None
+            while not self._source.is_ready():
+                yield None
+
+    def _bytes_per_step(self) -> int:
+        """What replay holds of a step, but for the first frame of each episode."""
+        history, actions = self.policy.trunk.history, self.policy.spaces.actions
+        leaves = history.leaves.items()
+        frames = sum(np.zeros(s.shape or (), s.dtype).nbytes // history.depths.get(name, 1) + 4 for name, s in leaves)
+        recurrent = 4 * (self.policy.state_size + 2 * self.policy.trunk.feedback_size) if self.core else 0
+        action = 4 * actions.size if actions.continuous else 8 + 2 * actions.size * self.policy.spaces.masked
+        return frames + recurrent + action + 10 + 32 * self.prioritized  # 10: reward, weight and two flags
 
 
 def lagged_copy(module: nn.Module) -> Any:
@@ -134,5 +208,9 @@ def lagged_copy(module: nn.Module) -> Any:
 
 @torch.no_grad()
 def follow(lagged: nn.Module, online: nn.Module, tau: float) -> None:
-    """Moves a lagged copy the share `tau` of the way to its original."""
-    torch._foreach_lerp_(list(lagged.parameters()), list(online.parameters()), tau)
+    """Moves a lagged copy the share `tau` of the way to its original. Buffers are copied."""
+    parameters: list[Tensor] = list(lagged.parameters())
+    if parameters:
+        torch._foreach_lerp_(parameters, list(online.parameters()), tau)
+    for buffer, original in zip(lagged.buffers(), online.buffers(), strict=True):
+        buffer.copy_(original)

@@ -65,7 +65,7 @@ class OnPolicy(Agent):
             return self.make_optimizer(self.parameters())
         return self.make_optimizer((p for p in self.parameters() if p not in critic), self.critic.parameters())
 
-    def begin_run(self, setup: Setup) -> str | None:
+    def begin_run(self, setup: Setup) -> list[str]:
         self._lagging = setup.asynchronous
         return super().begin_run(setup)
 

@@ -14,7 +14,7 @@ from lightrl.collect.episodes import Episode, EpisodeCounter
 from lightrl.collect.source import Placement
 from lightrl.envs.spaces import MASK_KEY, named_leaves
 from lightrl.errors import RunError
-from lightrl.networks.actor import Actor
+from lightrl.networks.actor import Actor, Habits
 from lightrl.networks.policy import Policy
 from lightrl.networks.trunk import Percept
 
@@ -54,6 +54,7 @@ class ArrayCollector(Collector):
     def reset(self, *args: Any, **kwargs: Any) -> None:
         count = self.envs.num_envs
         self.actor = Actor(self.policy, self.envs.reset(self._seed), count)
+        self.actor.habits = Habits(self.placement.first_env + np.arange(count), self.placement.all_envs or count)
         self.counter = EpisodeCounter(count)
         self.running_return = np.zeros(count)
         self.steps_taken = 0
@@ -71,7 +72,7 @@ class ArrayCollector(Collector):
                 percept = actor.percept
                 action, log_prob = actor.act(greedy=False)
                 step = envs.step(to_env(action))
-                rows.append((percept, action, log_prob, step, actor.observe(step)))
+                rows.append((percept, action, log_prob, step, actor.observe(step), actor.habits.option))
                 states.append(actor.state)
                 self.episodes.extend(self.counter.count(step).values())
                 if self.episodes and self.plan.stop_at_episode_end:
@@ -79,13 +80,16 @@ class ArrayCollector(Collector):
         return self._assemble(rows, states)
 
     def _assemble(self, rows: list[tuple[Any, ...]], states: list[torch.Tensor]) -> TensorDict:
-        percepts, actions, log_probs, steps, reached = zip(*rows, strict=True)
-        reward, terminated = _stack(*(s.reward for s in steps)), _stack(*(s.terminated for s in steps))
+        percepts, actions, log_probs, steps, reached, options = zip(*rows, strict=True)
+        lessons = [step.lesson or (step.reward, step.terminated) for step in steps]
+        reward, terminated = (_stack(*part) for part in zip(*lessons, strict=True))
         done = terminated | _stack(*(s.truncated for s in steps))
         shape = done.shape
         now = _keyed(percepts[0].map(_stack, *percepts[1:]))
         now["action"], now["action_log_prob"] = _stack(*actions), _stack(*log_probs)
         now["weight"] = np.ones(shape, np.float32)
+        if options[0] is not None:
+            now["option"] = _stack(*options)
         after = _keyed(reached[0].map(_stack, *reached[1:]))
         if steps[0].idle is not None:
             # A step spent resetting becomes an episode of its own, which pays nothing and counts for nothing.
@@ -96,7 +100,7 @@ class ArrayCollector(Collector):
         self.steps_taken += shape[1]
         if self.plan.return_gamma is not None:
             after["running_return"] = self._running_returns(reward, done, self.plan.return_gamma)
-        if self.policy.trunk.state_size:
+        if self.policy.state_size:
             state = torch.stack(states, 1).cpu()
             now["state"], after["state"] = state[:, :-1], state[:, 1:]
         env_ids = np.arange(shape[0])[:, None].repeat(shape[1], 1) + self.placement.first_env
@@ -131,17 +135,19 @@ class ArrayCollector(Collector):
         envs = self.envs.snapshot()
         if envs is None:
             return {}
-        mid_episode = (envs, self.actor.percept._asdict(), vars(self.counter), self.running_return, self.steps_taken)
+        acting = (self.actor.percept._asdict(), vars(self.actor.habits))
+        mid_episode = (envs, acting, vars(self.counter), self.running_return, self.steps_taken)
         return {
             "pickle": torch.frombuffer(bytearray(pickle.dumps(mid_episode)), dtype=torch.uint8),
             "recurrent_state": self.actor.state.cpu().clone(),
         }
 
     def load_state_dict(self, state: dict[str, Any], **kwargs: Any) -> None:
-        envs, percept, counter, self.running_return, self.steps_taken = pickle.loads(state["pickle"].numpy(force=True))
+        envs, acting, counter, self.running_return, self.steps_taken = pickle.loads(state["pickle"].numpy(force=True))
         self.envs.close()
         self.envs = pickle.loads(envs)
-        self.actor.percept = Percept(**percept)
+        self.actor.percept = Percept(**acting[0])
+        vars(self.actor.habits).update(acting[1])
         self.actor.state = state["recurrent_state"].to(self.actor.device)
         vars(self.counter).update(counter)
 

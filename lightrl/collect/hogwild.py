@@ -194,7 +194,7 @@ def _work(index: int, pipe: Connection, shared: dict[str, Any], report_frames: i
             send("paused")
     except Exception as error:
         try:
-            send(processes.describe_failure(error, index))
+            send(processes.describe_failure(error, f"Worker {index}"))
         except OSError:
             return  # the parent has closed the pipe, which is how a run ends
     finally:

@@ -50,9 +50,8 @@ def spawning() -> Iterator[None]:
 
 
 def become_worker(seed: int) -> None:
-    for (
-        stop_signal
-    ) in STOP_SIGNALS:  # terminals and schedulers signal the whole group; the parent ends us in good order
+    # Terminals and schedulers signal the whole group; the parent ends us in good order.
+    for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)
     torch.set_num_threads(1)
     seed_globals(seed)
@@ -65,11 +64,11 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def describe_failure(error: Exception, worker: int) -> Exception:
+def describe_failure(error: Exception, who: str) -> Exception:
     """An error that survives the trip to the parent. Ours already say all there is; others bring their traceback."""
     if isinstance(error, RunError | UsageError):
         return (RunError if isinstance(error, RunError) else UsageError)(str(error))
-    return RunError(f"Worker {worker} failed:\n\n{''.join(traceback.format_exception(error)).rstrip()}")
+    return RunError(f"{who} failed:\n\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 
 def end_processes(processes: Iterable[BaseProcess], patience: float) -> None:

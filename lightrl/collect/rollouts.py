@@ -91,6 +91,7 @@ class WorkerRollouts(Source):
         self.description = f"in {setup.workers} {mode} worker{'s' * (setup.workers > 1)}"
         self.collector: Any = None
         self._outboxes: list[Any] = []
+        self._published = 0
 
     def start(self, state: Any = None) -> str | None:
         setup, placements = self.setup, self.setup.placements()
@@ -124,7 +125,11 @@ class WorkerRollouts(Source):
         return lost
 
     def fetch(self) -> Delivery:
-        self._weights.publish(self.policy, self.setup.clock.updates)
+        updates, every = self.setup.clock.updates, self.setup.publish_every
+        # Exploration settings travel with the weights, and change during warm-up too.
+        if every == 1 or not self._published or updates // every > self._published // every:
+            self._weights.publish(self.policy, updates)
+            self._published = updates
         try:
             batch = next(self._batches)
         except (RuntimeError, ValueError, OSError) as error:
@@ -135,6 +140,10 @@ class WorkerRollouts(Source):
         episodes = [episode for outbox in senders for episode in self._receive(outbox)]
         batch = batch.unlock_().clear_device_()
         return Delivery(batch, count_frames(batch), episodes, [batch])
+
+    def is_ready(self) -> bool:
+        waiting = any(not outbox.empty() for outbox in self._outboxes)
+        return waiting or not all(process.is_alive() for process in self.collector.procs)
 
     def state_dict(self) -> Any:
         # Asking a busy asynchronous worker makes it drop its batch and wait for ever.
@@ -219,7 +228,7 @@ class _WorkerCollector(ArrayCollector):
         super().shutdown()
 
     def _fail(self, error: Exception) -> NoReturn:
-        self._outbox.put(processes.describe_failure(error, self._index))
+        self._outbox.put(processes.describe_failure(error, f"Worker {self._index}"))
         self._outbox.close()
         self._outbox.join_thread()
         os._exit(1)

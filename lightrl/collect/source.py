@@ -22,6 +22,7 @@ class Placement:
     env_seed: int
     seed: int  # for the global generators of a worker process
     device: torch.device
+    all_envs: int | None = None  # in the whole run, if there are others
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Setup:
     clock: Clock
     report_frames: int  # a source that reports in lumps should keep them below this
     rollouts_wanted: bool = False  # whether any hook looks at rollouts
+    publish_every: int = 1  # updates between the weights that asynchronous workers get
 
     def placements(self) -> list[Placement]:
         """One for each worker, or one for this process. Seeds move on with the clock, so a restart repeats nothing."""
@@ -50,6 +52,7 @@ class Setup:
                 env_seed=derive_seed(self.seed, "envs", frames) + edges[index],
                 seed=derive_seed(self.seed, "worker", index, frames),
                 device=self.devices[index % len(self.devices)],
+                all_envs=self.num_envs,
             )
             for index in range(count)
         ]
@@ -79,6 +82,10 @@ class Source:
     def fetch(self) -> Delivery:
         """The next batch, made with the newest weights that the mode allows."""
         raise NotImplementedError
+
+    def is_ready(self) -> bool:
+        """False while `fetch` would only wait for work that is going on elsewhere."""
+        return True
 
     def pause(self) -> list[Delivery]:
         """Leaves the weights alone until the next `fetch`. Returns any work that was done but not yet delivered."""

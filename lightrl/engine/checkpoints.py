@@ -27,6 +27,18 @@ def save(trainer: Trainer, folder: Path, frames: int, bulk: Any, copies: Sequenc
     return [folder / "last.ckpt", *paths]
 
 
+def save_snapshot(trainer: Trainer, folder: Path, frames: int) -> Path:
+    """A checkpoint for an evaluator to score, which becomes best.ckpt if it wins."""
+    path = folder / f".snapshot-{frames:010d}.ckpt"
+    trainer.save_checkpoint(path, weights_only=False)
+    return path
+
+
+def remove_snapshots(folder: Path) -> None:
+    for left_by_a_killed_run in folder.glob(".snapshot-*.ckpt"):
+        left_by_a_killed_run.unlink()
+
+
 def read_bulk(checkpoint: Path, frames: int) -> Any:
     """None if it is gone: only the last checkpoint keeps its side file."""
     path = _bulk_path(checkpoint.parent, frames)

@@ -12,12 +12,13 @@ import torch
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from lightrl import checks, plain, storage
+from lightrl import checks, devices, plain, storage
 from lightrl.algorithms.base import Algorithm
 from lightrl.clock import Clock
 from lightrl.collect.source import Setup
-from lightrl.engine import devices, folder
+from lightrl.engine import folder
 from lightrl.engine.console import make_console
+from lightrl.engine.evaluators import Evaluators
 from lightrl.engine.loop import Intervals, Loop
 from lightrl.engine.process import StopSignals, quiet_lightning, torch_threads
 from lightrl.engine.run import Run
@@ -42,6 +43,7 @@ class Engine(Configurable, Hooks):
         workers: processes that collect; 0 collects in this one.
         num_envs: environments in all, shared among the workers.
         asynchronous: workers collect while the learner learns, so batches come from slightly older weights.
+        publish_every: updates between the weights that asynchronous workers get. Each takes them between rollouts.
         accelerator: the learner's device: "cpu", "gpu", "cuda:1", "mps", or "auto" for a GPU if there is one.
         worker_devices: where policies act, one for each worker or fewer to be used in turn. By default workers use
             the CPU, and collection in this process uses the learner's device.
@@ -49,6 +51,8 @@ class Engine(Configurable, Hooks):
         eval_every: frames between evaluations; "auto" is a tenth of the budget, and None turns them off.
         eval_episodes: episodes in each, played greedily.
         eval_max_steps: where an evaluation episode is cut if it has not ended.
+        evaluators: processes that evaluate while training goes on; with 0 it waits for each evaluation.
+        evaluator_devices: theirs, used in turn. The default is the CPU.
         checkpoint_every: frames between numbered checkpoints, likewise. The last and the best are always saved.
         log_every: frames between rows of metrics.csv; "auto" is a two-hundredth of the budget.
         callbacks: `lightrl.Callback`s and Lightning's own.
@@ -65,12 +69,15 @@ class Engine(Configurable, Hooks):
         workers: int | None = None,
         num_envs: int | None = None,
         asynchronous: bool = False,
+        publish_every: int = 1,
         accelerator: str = "cpu",
         worker_devices: Sequence[str] = (),
         threads: int = 1,
         eval_every: Interval = "auto",
         eval_episodes: int = 20,
         eval_max_steps: int = 30_000,
+        evaluators: int = 0,
+        evaluator_devices: Sequence[str] = (),
         checkpoint_every: Interval = "auto",
         log_every: int | Literal["auto"] = "auto",
         callbacks: Sequence[lightning.Callback] = (),
@@ -83,12 +90,15 @@ class Engine(Configurable, Hooks):
         self.workers = None if workers is None else checks.whole("workers", workers, 0)
         self.num_envs = None if num_envs is None else checks.whole("num_envs", num_envs)
         self.asynchronous = checks.flag("asynchronous", asynchronous)
+        self.publish_every = checks.whole("publish_every", publish_every)
         self.accelerator = devices.check_name("accelerator", accelerator)
-        self.worker_devices = tuple(devices.check_name("worker_devices", d) for d in checks.several(worker_devices))
+        self.worker_devices = devices.check_names("worker_devices", worker_devices)
         self.threads = checks.whole("threads", threads)
         self.eval_every = _check_interval("eval_every", eval_every)
         self.eval_episodes = checks.whole("eval_episodes", eval_episodes)
         self.eval_max_steps = checks.whole("eval_max_steps", eval_max_steps)
+        self.evaluators = checks.whole("evaluators", evaluators, 0)
+        self.evaluator_devices = devices.check_names("evaluator_devices", evaluator_devices)
         self.checkpoint_every = _check_interval("checkpoint_every", checkpoint_every)
         self.log_every = log_every if log_every == "auto" else checks.whole("log_every", log_every)
         self.callbacks = _check_instances("callbacks", callbacks, lightning.Callback)
@@ -143,7 +153,8 @@ class Engine(Configurable, Hooks):
             console = make_console(self.console)
             run = Run(algorithm, path, console, [algorithm, self, *self.callbacks])
             setup = replace(setup, rollouts_wanted=run._is_heard("on_rollout"))
-            loop = Loop(run, self, setup, self._intervals(setup.clock.budget), console, StopSignals())
+            evaluators = self._make_evaluators(algorithm, env)
+            loop = Loop(run, self, setup, self._intervals(setup.clock.budget), console, StopSignals(), evaluators)
             if resume is not None and checkpoint is not None:
                 notices += loop.restore(checkpoint, resume)
                 if setup.clock.spent:
@@ -155,7 +166,7 @@ class Engine(Configurable, Hooks):
             trainer = self._make_trainer(learner, loop, path)
             console.begin(algorithm, setup, source.description, learner, path, notices)
             try:
-                with loop.signals, closing(console), closing(source):
+                with loop.signals, closing(console), closing(source), closing(evaluators):
                     trainer.fit(algorithm, loop.batches_from(source), ckpt_path=resume, weights_only=True)
             finally:
                 algorithm.trainer = None
@@ -168,6 +179,8 @@ class Engine(Configurable, Hooks):
         workers = algorithm.default_workers if self.workers is None else self.workers
         if self.asynchronous and not workers:
             raise UsageError("asynchronous collection needs worker processes. Set workers to 1 or more.")
+        if self.publish_every > 1 and not self.asynchronous:
+            raise UsageError("publish_every needs asynchronous=True. Synchronous workers get the newest weights.")
         if self.num_envs is not None and self.num_envs < workers:
             raise UsageError(
                 f"{workers} workers need at least {workers} environments. Raise num_envs from {self.num_envs}."
@@ -197,9 +210,16 @@ class Engine(Configurable, Hooks):
         algorithm.clock.budget = budget
         report_frames = self._intervals(budget).log
         setup = Setup(env, num_envs, workers, self.asynchronous, acting, self.seed, algorithm.clock, report_frames)
-        if notice := algorithm.begin_run(setup):
-            notices.append(notice)
-        return learner, setup, notices
+        setup = replace(setup, publish_every=self.publish_every)
+        return learner, setup, notices + algorithm.begin_run(setup)
+
+    def _make_evaluators(self, algorithm: Algorithm, env: Env) -> Evaluators:
+        if self.evaluator_devices and not self.evaluators:
+            raise UsageError("evaluator_devices needs evaluator processes. Set evaluators to 1 or more.")
+        found = [devices.find(name) for name in self.evaluator_devices or ("cpu",)]
+        count = 0 if self.eval_every is None else self.evaluators
+        placed = [found[index % len(found)] for index in range(count)]
+        return Evaluators(algorithm, env, placed, self.eval_episodes, self.eval_max_steps)
 
     def _intervals(self, budget: int) -> Intervals:
         def resolve(interval: Any, parts: int) -> Any:

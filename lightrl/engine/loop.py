@@ -15,6 +15,7 @@ from lightrl import plain, storage
 from lightrl.collect.source import Delivery, Setup, Source
 from lightrl.engine import checkpoints
 from lightrl.engine.console import Console
+from lightrl.engine.evaluators import Evaluators, Snapshot
 from lightrl.engine.metrics import MetricsFile, Tally, column_name, columns
 from lightrl.engine.process import StopSignals
 from lightrl.engine.run import Run
@@ -37,18 +38,33 @@ class Intervals:
 class Milestones:
     """The frame counts at which things were last done, and their results. A checkpoint holds these."""
 
-    evaluated: int = 0
+    evaluated: int = 0  # whose result is `evaluation`
+    submitted: int = 0  # ahead of that while evaluators are at work
     logged: int = 0
     numbered: int = 0
     best_frames: int | None = None
     best_return: float | None = None
     evaluation: dict[str, Any] | None = None
 
+    def note_score(self, frames: int, score: float) -> bool:
+        """Returns whether it is the best so far."""
+        if is_best := self.best_return is None or score >= self.best_return:
+            self.best_frames, self.best_return = frames, score
+        return is_best
+
 
 class Loop(lightning.Callback):
     def __init__(
-        self, run: Run, engine: "Engine", setup: Setup, intervals: Intervals, console: Console, signals: StopSignals
+        self,
+        run: Run,
+        engine: "Engine",
+        setup: Setup,
+        intervals: Intervals,
+        console: Console,
+        signals: StopSignals,
+        evaluators: Evaluators,
     ) -> None:
+        self.evaluators = evaluators
         self.run, self.engine, self.env, self.every = run, engine, setup.env, intervals
         self.algorithm, self.clock, self.console, self.signals = run.algorithm, run.clock, console, signals
         self.tally, self.last = Tally(), Milestones()
@@ -73,6 +89,8 @@ class Loop(lightning.Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.signals.install()
         self.metrics = MetricsFile(self.run.folder / storage.METRICS, self.clock.frames)
+        checkpoints.remove_snapshots(self.run.folder / storage.CHECKPOINTS)
+        self.evaluators.start()
         if lost := self.source.start(self._resumed.get("source")):
             self.run.say(lost)
         self._row_started, self._rate_from = time.perf_counter(), self.clock.frames
@@ -86,7 +104,7 @@ class Loop(lightning.Callback):
         if clock.updates == self._counted[1]:  # a training_step that steps Lightning's optimisers itself
             clock.updates += trainer.global_step - self._counted[0]
         self._counted = trainer.global_step, clock.updates
-        if clock.crossed(every.evaluation, last.evaluated) or clock.crossed(every.checkpoint, last.numbered):
+        if clock.crossed(every.evaluation, last.submitted) or clock.crossed(every.checkpoint, last.numbered):
             self._pause()
         trainer.should_stop = trainer.should_stop or clock.spent or self.signals.received is not None
         self._keep_books(trainer, final=trainer.should_stop)
@@ -183,38 +201,60 @@ class Loop(lightning.Callback):
         if final:
             self._pause()
             self._books_closed = True
-        may_evaluate = every.evaluation is not None and clock.frames > last.evaluated
+        may_evaluate = every.evaluation is not None and clock.frames > last.submitted
         may_evaluate &= clock.spent or not self.signals.received
-        evaluating = may_evaluate and (final or clock.crossed(every.evaluation, last.evaluated))
+        evaluating = may_evaluate and (final or clock.crossed(every.evaluation, last.submitted))
+        evaluating_here = evaluating and not self.evaluators
         numbering = clock.crossed(every.checkpoint, last.numbered)
-        score = self._evaluate() if evaluating else None
+        last.submitted = clock.frames if evaluating else last.submitted
+        score = self._evaluate() if evaluating_here else None
         if clock.frames > last.logged and (final or evaluating or clock.crossed(every.log, last.logged)):
-            self._log(trainer, evaluating)
+            self._log(trainer, evaluating_here)
+        late_best = bool(self.evaluators) and self._meet_evaluators(trainer, submit=evaluating, final=final)
         if every.evaluation is None and (final or numbering):
             score = self.tally.recent_return
         copies = []
-        if score is not None and (last.best_return is None or score >= last.best_return):
-            last.best_frames, last.best_return = clock.frames, score
+        if (score is not None and last.note_score(clock.frames, score)) or (final and last.best_return is None):
             copies.append("best.ckpt")
-        elif final and last.best_return is None:  # nothing has been scored yet
-            copies.append("best.ckpt")
-        if evaluating and last.evaluation is not None:
+        if evaluating_here and last.evaluation is not None:
             self.console.evaluation(clock.frames, last.evaluation, is_best=bool(copies))
         if numbering:
             last.numbered = clock.frames
             copies.append(checkpoints.numbered_name(clock.frames))
-        if copies or final:
+        if copies or final or late_best:  # last.ckpt records which is best
             self._save(trainer, copies)
 
     def _evaluate(self) -> float:
-        engine, frames = self.engine, self.clock.frames
-        seed = derive_seed(engine.seed, "evaluation", frames)
+        engine = self.engine
         results = self.algorithm.evaluate(
-            self.env, engine.eval_episodes, seed, greedy=True, max_steps=engine.eval_max_steps
+            self.env, engine.eval_episodes, self._evaluation_seed(), greedy=True, max_steps=engine.eval_max_steps
         )
+        return self._take_results(self.clock.frames, results)
+
+    def _evaluation_seed(self) -> int:
+        return derive_seed(self.engine.seed, "evaluation", self.clock.frames)
+
+    def _take_results(self, frames: int, results: dict[str, Any]) -> float:
         self.last.evaluated, self.last.evaluation = frames, results
         self.run._announce("on_evaluation", results)
         return results["return_mean"]
+
+    def _meet_evaluators(self, trainer: Trainer, *, submit: bool, final: bool) -> bool:
+        """Hands them a snapshot, and books their results at the frames of theirs. Returns whether any was the best."""
+        folder, any_best = self.run.folder / storage.CHECKPOINTS, False
+        if submit:
+            path = checkpoints.save_snapshot(trainer, folder, self.clock.frames)
+            self.evaluators.submit(Snapshot(self.clock.frames, path, self._evaluation_seed()))
+        for snapshot, results in self.evaluators.results(all_of_them=final, unless=lambda: self.signals.received):
+            is_best = self.last.note_score(snapshot.frames, self._take_results(snapshot.frames, results))
+            cells = columns("eval", results)
+            self.metrics.amend(snapshot.frames, cells)
+            self._publish(trainer, cells, snapshot.frames)
+            self.console.evaluation(snapshot.frames, results, is_best=is_best)
+            if is_best:
+                self.run._announce("on_checkpoint", snapshot.path.replace(folder / "best.ckpt"))
+                any_best = True
+        return any_best
 
     def _log(self, trainer: Trainer, with_evaluation: bool) -> None:
         clock, now = self.clock, time.perf_counter()
@@ -230,16 +270,23 @@ class Loop(lightning.Callback):
             **columns("eval", (with_evaluation and self.last.evaluation) or {}),
         }
         logged = {name: value for name, value in trainer.callback_metrics.items() if name not in self._published}
-        self._published.update(row)
-        trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in row.items()})
-        row |= {column_name(name): float(value) for name, value in logged.items()}  # those of Lightning's self.log
+        by_self_log = {column_name(name): float(value) for name, value in logged.items()}
         self.last.logged = self._rate_from = clock.frames
         self._row_started = now
-        self.metrics.append(row)
+        self.metrics.append(row | by_self_log)
+        self._publish(trainer, row, clock.frames, by_self_log)
+        self.run._announce("on_metrics", row | by_self_log)
+
+    def _publish(
+        self, trainer: Trainer, cells: dict[str, float], frames: int, by_self_log: dict[str, float] | None = None
+    ) -> None:
+        """To Lightning's callbacks, which already have what came by `self.log`, its loggers, and the console."""
+        self._published.update(cells)
+        trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in cells.items()})
+        cells = cells | (by_self_log or {})
         for logger in trainer.loggers:
-            logger.log_metrics(row, step=clock.frames)
-        self.console.row(row)
-        self.run._announce("on_metrics", row)
+            logger.log_metrics(cells, step=frames)
+        self.console.row(cells)
 
     def _save(self, trainer: Trainer, copies: list[str]) -> None:
         folder, frames = self.run.folder / storage.CHECKPOINTS, self.clock.frames

@@ -91,6 +91,10 @@ class MetricsFile:
         with self.path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
 
+    def amend(self, frames: int, cells: dict[str, float]) -> None:
+        """Adds results that came late to the row of these frames."""
+        self._rewrite([row | cells if row["frames"] == frames else row for row in read_rows(self.path)])
+
     def _rewrite(self, rows: list[dict[str, float]]) -> None:
         self._columns |= dict.fromkeys(name for row in rows for name in row)
         with storage.replacing(self.path) as draft, draft.open("w", newline="", encoding="utf-8") as file:

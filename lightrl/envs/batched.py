@@ -49,6 +49,7 @@ class Step(NamedTuple):
     truncated: np.ndarray
     metrics: dict[int, dict[str, Any]]  # by row, for episodes that ended
     idle: np.ndarray | None = None  # rows that spent this step resetting and ignored their action
+    lesson: tuple[np.ndarray, np.ndarray] | None = None  # the reward and termination to learn from, if not the above
 
 
 class BatchedEnv:
@@ -132,7 +133,7 @@ class EnvList(BatchedEnv):
 
 
 class GymVector(BatchedEnv):
-    """A Gymnasium vector environment in any autoreset mode."""
+    """A Gymnasium vector environment in any autoreset mode. `info` is that of its latest step."""
 
     def __init__(self, env: gym.vector.VectorEnv) -> None:
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
@@ -154,6 +155,7 @@ class GymVector(BatchedEnv):
     def step(self, actions: np.ndarray) -> Step:
         observation, reward, terminated, truncated, info = self.env.step(actions)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        self.info = info
         sight = reached = self._see(observation, info)
         done = terminated | truncated
         ended, idle = np.flatnonzero(done), None

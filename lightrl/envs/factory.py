@@ -3,16 +3,19 @@
 import copy
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from lightrl.envs.atari import Atari
 from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVector
+from lightrl.envs.minigrid import make_minigrid
 from lightrl.errors import UsageError, suggest
 from lightrl.settings import Configurable, SettingError
 from lightrl.usercode import run_file
@@ -24,9 +27,9 @@ class Env(Configurable):
     """An environment and its constructor's arguments: `Env("Pendulum-v1", g=9.81)`. `--set env.g=3` changes them.
 
     Args:
-        source: a Gymnasium id, "module:Name", "file.py:Name", "envpool:Id", or a callable. It gives a Gymnasium
-            environment, a Gymnasium vector environment, an envpool pool or a torchrl environment. A callable with a
-            `num_envs` parameter is told how many to make, and also given a `seed` if it has that parameter.
+        source: a Gymnasium id, "module:Name", "file.py:Name", "envpool:Id", "atari:Game", or a callable. It gives a
+            Gymnasium environment, a Gymnasium vector environment, an envpool pool or a torchrl environment. A callable
+            with a `num_envs` parameter is told how many to make, and also given a `seed` if it has that parameter.
         **arguments: passed to the environment's constructor.
     """
 
@@ -64,6 +67,8 @@ class Env(Configurable):
             make_vector: Any = load_env_creator(target.vector_entry_point)
             return GymVector(make_vector(num_envs, **target.kwargs | self.arguments))
         first = self.make_one(num_envs, seed)
+        if isinstance(first, BatchedEnv):
+            return first
         vector: BatchedEnv | None = None
         if isinstance(first, gym.vector.VectorEnv):
             vector = EnvPool(first) if hasattr(first, "async_reset") else GymVector(first)
@@ -86,6 +91,14 @@ class Env(Configurable):
         if len({id(env.unwrapped) for env in envs}) < num_envs:
             raise UsageError(f"{self} returns the same environment on each call. Have it make a new one each time.")
         return EnvList(envs)
+
+    @property
+    def is_atari(self) -> bool:
+        return getattr(self.target, "func", None) is Atari
+
+    @property
+    def is_made_by_lightrl(self) -> bool:
+        return isinstance(self.source, str) and (self.source.startswith("envpool:") or bool(_prepared(self.source)))
 
     @property
     def registration(self) -> EnvSpec | None:
@@ -126,6 +139,8 @@ class Env(Configurable):
         return target
 
     def _find(self, source: str) -> EnvSpec | Callable[..., Any]:
+        if maker := _prepared(source):
+            return maker
         where, _, name = source.rpartition(":")
         if not where:
             if source.endswith(".py"):
@@ -149,6 +164,17 @@ class Env(Configurable):
             return _registered(name)
         defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise UsageError(f"{Path(where).name} defines no {name!r}. {suggest(name, defined)}")
+
+
+def _prepared(source: str) -> Callable[..., Any] | None:
+    """The maker of an environment that lightrl preprocesses."""
+    if source.startswith("atari:"):
+        return partial(Atari, source.removeprefix("atari:"))
+    if game := re.fullmatch(r"ALE/(\w+)-v5", source):
+        return partial(Atari, game[1], sticky_actions=0.25)  # as that id has
+    if task := re.fullmatch(r"(?:minigrid:)?(MiniGrid-[\w-]+)", source):
+        return partial(make_minigrid, task[1])
+    return None
 
 
 def _registered(name: str) -> EnvSpec:

@@ -34,6 +34,7 @@ class History:
     Attributes:
         leaves: the space of each leaf that the policy sees.
         layouts: the layout in the environment of each leaf that is an image.
+        depths: how many frames each stacked leaf holds.
     """
 
     def __init__(self, leaves: dict[str, Space], frame_stack: int, time_aware: bool, layout: str) -> None:
@@ -44,6 +45,7 @@ class History:
         self._time_key = TIME_KEY if TIME_KEY not in leaves else f"episode_{TIME_KEY}"
         self.leaves = {name or self._lone_name: self._space(name, space) for name, space in leaves.items()}
         self.images = {name or self._lone_name for name in self.layouts}
+        self.depths = dict.fromkeys(self.leaves, frame_stack)
         if time_aware:
             self.leaves[self._time_key] = Box(0.0, np.inf, (1,), np.float32)
 

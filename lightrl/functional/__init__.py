@@ -1,16 +1,20 @@
 """Pure tensor maths. Functions take [B, T] tensors, refuse to broadcast, and leave averaging to the caller."""
 
-from lightrl.functional.losses import clipped_policy_loss, policy_gradient_loss, value_loss
+from lightrl.functional.losses import clipped_policy_loss, huber_loss, policy_gradient_loss, value_loss
 from lightrl.functional.returns import generalized_advantages, td_target
 from lightrl.functional.statistics import explained_variance, standardize, weighted_mean
+from lightrl.functional.values import greedy_value, value_of
 
 __all__ = [
     "clipped_policy_loss",
     "explained_variance",
     "generalized_advantages",
+    "greedy_value",
+    "huber_loss",
     "policy_gradient_loss",
     "standardize",
     "td_target",
     "value_loss",
+    "value_of",
     "weighted_mean",
 ]

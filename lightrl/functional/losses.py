@@ -36,3 +36,9 @@ def value_loss(value: Tensor, target: Tensor, *, old_value: Tensor | None = None
         raise ValueError("Clipping the value loss needs old_value")
     clipped = old_value.detach() + (value - old_value.detach()).clamp(-clip, clip)
     return torch.maximum(error, (clipped - target.detach()).square())
+
+
+def huber_loss(value: Tensor, target: Tensor, *, delta: float) -> Tensor:
+    """Half the squared error up to `delta`, and a straight line beyond. All [B, T]."""
+    same_shape(value=value, target=target)
+    return torch.nn.functional.huber_loss(value, target.detach(), reduction="none", delta=delta)

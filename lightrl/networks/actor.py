@@ -1,5 +1,6 @@
 """A policy at work in a batch of environments. Training, evaluation and `Policy.act` all act through this."""
 
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,27 @@ if TYPE_CHECKING:
     from lightrl.networks.policy import Policy
 
 
+@dataclass
+class Habits:
+    """What exploration keeps for each of N environments from step to step.
+
+    Attributes:
+        rank: [N], each one's number among all the run's `total` environments.
+        action: [N], a random action that is being repeated.
+        steps_left: [N], for how much longer.
+        option: [N], the option that chose the last action, for a policy that has options.
+    """
+
+    rank: np.ndarray
+    total: int
+    action: np.ndarray = field(init=False)
+    steps_left: np.ndarray = field(init=False)
+    option: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        self.action, self.steps_left = np.zeros((2, len(self.rank)), np.int64)
+
+
 class Actor:
     """Holds what each environment's agent remembers.
 
@@ -24,7 +46,8 @@ class Actor:
     def __init__(self, policy: "Policy", sight: Sight, num_envs: int) -> None:
         self.policy, self.num_envs = policy, num_envs
         self.device = next(policy.parameters()).device
-        self.state = torch.zeros(num_envs, policy.trunk.state_size, device=self.device)
+        self.state = torch.zeros(num_envs, policy.state_size, device=self.device)
+        self.habits = Habits(np.arange(num_envs), num_envs)
         self._recurrent = policy.trunk.core is not None
         self.begin(sight)
 
@@ -39,7 +62,10 @@ class Actor:
         tensors = self.percept.map(lambda array: torch.from_numpy(array[:, None]))
         if self.device.type != "cpu":
             tensors = tensors.map(lambda tensor: tensor.to(self.device))
-        action, log_prob, self.state = self.policy(tensors, self.state, greedy=greedy)
+        if not greedy:
+            self._action, log_probs, self.state = self.policy.behave(tensors, self.state, self.habits)
+            return self._action, log_probs
+        action, log_prob, self.state = self.policy(tensors, self.state, greedy=True)
         self._action = action.numpy(force=True)[:, 0]
         return self._action, log_prob.numpy(force=True)[:, 0]
 

@@ -1,7 +1,7 @@
 """The default encoder, chosen from the observation space: [N, ...] observations to [N, features]."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -9,7 +9,10 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
+from lightrl import checks
 from lightrl.envs.spaces import Tree, named_leaves
+from lightrl.errors import UsageError
+from lightrl.settings import Configurable
 
 
 class SpaceEncoder(nn.Module):
@@ -44,23 +47,47 @@ class _OneHot(nn.Module):
         return zeros.scatter_(1, indices.reshape(len(indices), -1) + self.offsets, 1.0)
 
 
-def _convolutions(channels: int, height: int, width: int) -> nn.Sequential:
-    """The network of Mnih et al. (2015), or a lighter one for images too small for its strides."""
-    large = min(height, width) >= 36
-    layers = nn.Sequential()
-    for filters, kernel, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)) if large else ((16, 3, 1), (32, 3, 2)):
-        padding = 0 if large else 1
-        layers.extend([nn.Conv2d(channels, filters, kernel, stride, padding), nn.ReLU()])
-        channels, height, width = filters, *((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
-    layers.extend([nn.Flatten(), nn.Linear(channels * height * width, 512 if large else 128), nn.ReLU()])
-    for layer in layers:
-        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-            nn.init.orthogonal_(layer.weight, math.sqrt(2))
-            nn.init.zeros_(layer.bias)
-    return layers
+class Convolutions(Configurable):
+    """An `encoder` for one image: ReLU convolutions and a dense layer. The defaults are those of Mnih et al. (2015).
+
+    Args:
+        layers: the filters, kernel size and stride of each convolution.
+        width: of the dense layer.
+        padding: on each side, in every convolution.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[Sequence[int]] = ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+        width: int = 512,
+        padding: int = 0,
+    ) -> None:
+        if not all(len(checks.several(layer)) == 3 for layer in checks.several(layers)):
+            raise UsageError(f"layers must be (filters, kernel, stride) triples, as in [(32, 8, 4)], got {layers!r}.")
+        self.layers = [[checks.whole("Each number in layers", n) for n in layer] for layer in checks.several(layers)]
+        self.width, self.padding = checks.whole("width", width), checks.whole("padding", padding, 0)
+
+    def __call__(self, space: Space) -> nn.Module:
+        if len(space.shape or ()) != 3:
+            raise UsageError(f"Convolutions needs one image, not {space}. The default encoder takes any observation.")
+        network, (channels, *sides) = nn.Sequential(), space.shape or ()
+        for filters, kernel, stride in self.layers:
+            network.extend([nn.Conv2d(channels, filters, kernel, stride, self.padding), nn.ReLU()])
+            channels, sides = filters, [(side + 2 * self.padding - kernel) // stride + 1 for side in sides]
+            if min(sides) < 1:
+                raise UsageError(f"An image of {space.shape} is too small for these layers. Use fewer, or padding.")
+        network.extend([nn.Flatten(), nn.Linear(channels * math.prod(sides), self.width), nn.ReLU()])
+        for layer in network:
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                nn.init.orthogonal_(layer.weight, math.sqrt(2))
+                nn.init.zeros_(layer.bias)
+        return network
 
 
 def _encoder_for(space: Space, is_image: bool) -> nn.Module:
     if isinstance(space, Discrete | MultiDiscrete):
         return _OneHot(np.ravel(space.n if isinstance(space, Discrete) else space.nvec))
-    return _convolutions(*space.shape or ()) if is_image else _Flatten()
+    if not is_image:
+        return _Flatten()
+    too_small_for_the_default = min((space.shape or ())[1:]) < 36
+    return (Convolutions(((16, 3, 1), (32, 3, 2)), 128, 1) if too_small_for_the_default else Convolutions())(space)

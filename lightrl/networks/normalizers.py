@@ -58,7 +58,7 @@ class ObservationScaler(nn.Module):
     def forward(self, observation: Tree) -> Tree:
         leaves = named_leaves(observation)
         for name in self.bytes:
-            leaves[name] = leaves[name] / self.pixel_range.get(name, 1.0)
+            leaves[name] = leaves[name].to(torch.float32, copy=True).div_(self.pixel_range.get(name, 1.0))
         for name, moments in self._named_moments():
             leaves[name] = moments.standardize(leaves[name])
         return leaves.get("", leaves)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightrl.envs.batched import Sight
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.errors import UsageError
-from lightrl.networks.actor import Actor
+from lightrl.networks.actor import Actor, Habits
 from lightrl.networks.trunk import Percept, Trunk
 
 
@@ -28,6 +28,15 @@ class Policy(nn.Module):
         """[B, T, ...] actions, their [B, T] log-probabilities, and the state after the last step."""
         features, state = self.trunk(percept, state)
         return *self.choose(features, percept.mask, greedy), state
+
+    @property
+    def state_size(self) -> int:
+        return self.trunk.state_size
+
+    def behave(self, percept: Percept, state: Tensor, habits: Habits) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        """One exploring step: [N, ...] actions, their [N] log-probabilities, and the state. It may change `habits`."""
+        action, log_prob, state = self(percept, state)
+        return action.numpy(force=True)[:, 0], log_prob.numpy(force=True)[:, 0], state
 
     def choose(self, features: Tensor, mask: Tensor | None, greedy: bool) -> tuple[Tensor, Tensor]:
         """Actions and their log-probabilities, which are 0 for a policy that has none."""

@@ -1,5 +1,6 @@
 """Drawing training samples from stored steps."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,13 +8,17 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from lightrl.envs.spaces import MASK_KEY
 from lightrl.errors import UsageError
+from lightrl.replay.shelf import Shelf
 from lightrl.replay.store import Key, StepStore, arrays_of
 from lightrl.replay.sum_tree import SumTree
 
-_PERCEIVED = ("observation", "feedback")
-_KEPT = {*_PERCEIVED, "is_init", "state", "action", "weight"}
-_KEPT_OF_NEXT = {*_PERCEIVED, "reward", "terminated"}
+_OF_THE_STEP = (("action",), ("option",), (MASK_KEY,))
+_OF_THE_REACHED = (("next", MASK_KEY),)
+_SUMMED = (("next", "reward"), ("next", "novelty"))
+_KEPT = {"observation", "feedback", "is_init", "state", "weight", *(key[0] for key in _OF_THE_STEP)}
+_KEPT_OF_NEXT = {"observation", "feedback", "terminated", *(key[1] for key in (*_OF_THE_REACHED, *_SUMMED))}
 _PRIORITY_FLOOR = 1e-6
 
 
@@ -32,6 +37,7 @@ class Replay:
         observation, action, weight: [B, L, ...].
         next.reward, next.discount, next.observation: [B, L, ...], over `n_step` steps or as many as the episode has.
         slot: [B], for `prioritize`.
+        action_mask, next.action_mask, option, next.novelty: if the rollouts have them. Novelty is summed like reward.
     and for a recurrent policy:
         window: [B, L + n_step] percepts from the drawn step on, ending with the true last observation.
         next.index: [B, L], where in the window each next observation is.
@@ -40,12 +46,21 @@ class Replay:
 
     Args:
         priority_exponent: alpha of Schaul et al. (2016), or None for uniform sampling.
+        depths: by key, the frames that each stacked leaf of the observation holds.
     """
 
     def __init__(
-        self, capacity: int, num_envs: int, plan: SamplePlan, priority_exponent: float | None, seed: int
+        self,
+        capacity: int,
+        num_envs: int,
+        plan: SamplePlan,
+        priority_exponent: float | None,
+        seed: int,
+        depths: Mapping[Key, int] | None = None,
+        shelf: Shelf | None = None,
     ) -> None:
-        self.store, self.plan, self.priority_exponent = StepStore(capacity, num_envs), plan, priority_exponent
+        self.store = StepStore(capacity, num_envs, depths or {}, shelf or Shelf())
+        self.plan, self.priority_exponent = plan, priority_exponent
         self.tree = None if priority_exponent is None else SumTree(capacity)
         self.top_priority = 1.0
         self.rng = np.random.default_rng(seed)
@@ -83,57 +98,64 @@ class Replay:
         store, plan = self.store, self.plan
         envs, times = (first_slots // store.length)[:, None], store.times(first_slots)[:, None]
         offsets = np.arange(plan.sequence_length + plan.n_step - 1)
-        ends = store.read(("is_init",), store.slots(envs, times + offsets)) | (times + offsets >= store.written[envs])
+        ahead = store.slots(envs, times + offsets)
+        ends = store.read(("is_init",), ahead) | (times + offsets >= store.written[envs])
+        ends[:, 1:] |= store.read(("next", "terminated"), ahead[:, :-1])  # a lost life ends a sample within an episode
         ends[:, 0] = False
         real = ~np.logical_or.accumulate(ends, axis=1)
         final = real.sum(1, keepdims=True) - 1
-        slots = store.slots(envs, times + np.minimum(offsets, final))  # padding repeats the last real step
+        spanned = times + np.minimum(offsets, final)  # padding repeats the last real step
+        slots = store.slots(envs, spanned)
 
         trained = offsets[: plan.sequence_length]
         reached = np.minimum(trained + plan.n_step - 1, final)
         own_slots, reached_slots = slots[:, : len(trained)], store.slots(envs, times + reached)
-        rewards = store.read(("next", "reward"), slots) * real
-        reward = sum(plan.gamma**ahead * rewards[:, ahead : ahead + len(trained)] for ahead in range(plan.n_step))
-        discount = plan.gamma ** np.maximum(reached - trained + 1, 1) * ~store.read(
-            ("next", "terminated"), reached_slots
-        )
+        goes_on = ~store.read(("next", "terminated"), reached_slots)
         weight = store.read(("weight",), own_slots) * real[:, : len(trained)]
         sample: dict[Key, Any] = {
-            **self._read_all(("observation",), own_slots),
-            **self._read_all(("next", "observation"), reached_slots),
-            ("action",): store.read(("action",), own_slots),
+            **{key: leaf.before(envs, spanned[:, : len(trained)]) for key, leaf in store.frames.items()},
+            **{("next", *key): leaf.after(envs, times + reached) for key, leaf in store.frames.items()},
+            **{key: store.read(key, own_slots) for key in _OF_THE_STEP if key in store.fields},
+            **{key: store.read(key, reached_slots) for key in _OF_THE_REACHED if key in store.fields},
+            **{key: self._discounted_sums(store.read(key, slots) * real) for key in _SUMMED if key in store.fields},
             ("weight",): weight if importance is None else weight * importance[:, None],
-            ("next", "reward"): reward,
-            ("next", "discount"): discount.astype(np.float32),
+            ("next", "discount"): (plan.gamma ** np.maximum(reached - trained + 1, 1) * goes_on).astype(np.float32),
             ("slot",): first_slots,
         }
         if ("state",) in store.fields:
-            sample |= {("next", "index"): reached + 1, **self._window(slots), **self._burn_in(envs, times)}
-        return TensorDict({key: torch.from_numpy(values) for key, values in sample.items()}, [len(first_slots)])
+            sample |= {("next", "index"): reached + 1, **self._window(envs, spanned), **self._burn_in(envs, times)}
+        return TensorDict({key: torch.as_tensor(values) for key, values in sample.items()}, [len(first_slots)])
 
-    def _window(self, slots: np.ndarray) -> dict[Key, np.ndarray]:
-        read, first = self.store.read, slots[:, :1]
-        window = {
-            ("window", *key): np.concatenate([read(key, first), read(("next", *key), slots)], axis=1)
-            for key in self.store.fields
-            if key[0] in _PERCEIVED
+    def _discounted_sums(self, rewards: np.ndarray) -> Any:
+        plan = self.plan
+        return sum(plan.gamma**step * rewards[:, step : step + plan.sequence_length] for step in range(plan.n_step))
+
+    def _window(self, envs: np.ndarray, times: np.ndarray) -> dict[Key, Any]:
+        read, slots = self.store.read, self.store.slots(envs, times)
+        first = slots[:, :1]
+        observations = {
+            ("window", *key): torch.cat([leaf.before(envs, times[:, :1]), leaf.after(envs, times)], 1)
+            for key, leaf in self.store.frames.items()
         }
-        window["window", "is_init"] = np.concatenate([read(("is_init",), first), np.zeros(slots.shape, bool)], axis=1)
-        return window | {("state",): read(("state",), first[:, 0])}
+        return {
+            **observations,
+            ("window", "feedback"): np.concatenate([read(("feedback",), first), read(("next", "feedback"), slots)], 1),
+            ("window", "is_init"): np.concatenate([read(("is_init",), first), np.zeros(slots.shape, bool)], 1),
+            ("state",): read(("state",), first[:, 0]),
+        }
 
-    def _burn_in(self, envs: np.ndarray, times: np.ndarray) -> dict[Key, np.ndarray]:
+    def _burn_in(self, envs: np.ndarray, times: np.ndarray) -> dict[Key, Any]:
         store, steps = self.store, self.plan.burn_in
         if not steps:
             return {}
-        slots = store.slots(envs, times + np.arange(-steps, 0))
+        earlier = times + np.arange(-steps, 0)
+        slots = store.slots(envs, earlier)
         return {
-            **{("burn_in", *k): store.read(k, slots) for k in store.fields if k[0] in (*_PERCEIVED, "is_init")},
+            **{("burn_in", *key): leaf.before(envs, earlier) for key, leaf in store.frames.items()},
+            **{("burn_in", name): store.read((name,), slots) for name in ("feedback", "is_init")},
             ("burn_in", "state"): store.read(("state",), slots[:, 0]),
             ("burn_in", "held"): times - steps >= (store.written - store.sizes)[envs],
         }
-
-    def _read_all(self, prefix: Key, slots: np.ndarray) -> dict[Key, np.ndarray]:
-        return {key: self.store.read(key, slots) for key in self.store.fields if key[: len(prefix)] == prefix}
 
     def state_dict(self) -> dict[str, Any]:
         priorities = None if self.tree is None else torch.from_numpy(self.tree[self.store.held_slots()])

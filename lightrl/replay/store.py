@@ -1,10 +1,14 @@
 """The storage under replay: a ring of steps for each environment."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
+
+from lightrl.replay.frames import Frames
+from lightrl.replay.shelf import Shelf
 
 Key = tuple[str, ...]
 
@@ -14,10 +18,14 @@ class StepStore:
 
     Attributes:
         written: [num_envs], how many steps each environment has added in all.
+        frames: the leaves of the observation, whose next observations they also give.
+        fields: everything else, by slot.
     """
 
-    def __init__(self, capacity: int, num_envs: int) -> None:
-        self.length = capacity // num_envs
+    def __init__(self, capacity: int, num_envs: int, depths: Mapping[Key, int], shelf: Shelf) -> None:
+        """`depths` is how many frames each leaf stacks, where that is more than one."""
+        self.length, self.depths, self.shelf = capacity // num_envs, depths, shelf
+        self.frames: dict[Key, Frames] = {}
         self.written = np.zeros(num_envs, np.int64)
         self.fields: dict[Key, np.ndarray] = {}
 
@@ -39,9 +47,14 @@ class StepStore:
     def add(self, envs: np.ndarray, steps: dict[Key, np.ndarray]) -> np.ndarray:
         """Takes [B] distinct environments and their [B, T, ...] steps, T at most `length`. Returns the slots."""
         count = next(iter(steps.values())).shape[1]
-        slots = self.slots(envs[:, None], self.written[envs, None] + np.arange(count))
+        times = self.written[envs, None] + np.arange(count)
+        slots = self.slots(envs[:, None], times)
         for key, values in steps.items():
-            self._field(key, values.shape[2:], values.dtype)[slots] = values
+            if key[0] == "observation":
+                frames = self._frames(key, values.shape[2:], values.dtype)
+                frames.add(envs[:, None], times, values, steps[("next", *key)], steps["is_init",])
+            elif key[:2] != ("next", "observation"):
+                self._field(key, values.shape[2:], values.dtype)[slots] = values
         self.written[envs] += count
         return slots
 
@@ -51,7 +64,8 @@ class StepStore:
     def state_dict(self) -> dict[str, Any]:
         slots = self.held_slots()
         fields = [[list(key), torch.from_numpy(self.read(key, slots))] for key in self.fields]
-        return {"length": self.length, "written": self.written.tolist(), "fields": fields}
+        frames = [[list(key), list(leaf.shape), leaf.state_dict()] for key, leaf in self.frames.items()]
+        return {"length": self.length, "written": self.written.tolist(), "fields": fields, "frames": frames}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.written = np.array(state["written"], np.int64)
@@ -59,10 +73,17 @@ class StepStore:
         for key, tensor in state["fields"]:
             values = tensor.numpy()
             self._field(tuple(key), values.shape[1:], values.dtype)[slots] = values
+        for key, shape, saved in state["frames"]:
+            self._frames(tuple(key), tuple(shape), saved["ring"].numpy().dtype).load_state_dict(saved)
+
+    def _frames(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> Frames:
+        if key not in self.frames:
+            self.frames[key] = Frames(self.length, len(self.written), self.depths.get(key, 1), shape, dtype, self.shelf)
+        return self.frames[key]
 
     def _field(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        if key not in self.fields:  # the system commits the memory only as it is written
-            self.fields[key] = np.zeros((len(self.written) * self.length, *shape), dtype)
+        if key not in self.fields:
+            self.fields[key] = self.shelf.array((len(self.written) * self.length, *shape), dtype)
         return self.fields[key]
 
 

@@ -1,4 +1,4 @@
-"""Choosing a device for the learner and for each worker."""
+"""Checking the names of devices, and finding them."""
 
 import re
 from collections.abc import Sequence
@@ -20,6 +20,10 @@ def check_name(setting: str, name: Any) -> str:
     )
 
 
+def check_names(setting: str, names: Any) -> tuple[str, ...]:
+    return tuple(check_name(setting, name) for name in checks.several(names))
+
+
 def place(
     accelerator: str, worker_devices: Sequence[str], workers: int, why_cpu_only: str | None
 ) -> tuple[torch.device, tuple[torch.device, ...]]:
@@ -28,11 +32,11 @@ def place(
         if {accelerator, *worker_devices} - {"cpu", "auto"}:
             raise UsageError(why_cpu_only)
         return _CPU, (_CPU,)
-    learner = _find(accelerator)
-    return learner, tuple(map(_find, worker_devices)) or (_CPU if workers else learner,)
+    learner = find(accelerator)
+    return learner, tuple(map(find, worker_devices)) or (_CPU if workers else learner,)
 
 
-def _find(name: str) -> torch.device:
+def find(name: str) -> torch.device:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count() if name != "cpu" else 0)]
     present += ["mps:0"] * torch.backends.mps.is_available()
     matching = [device for device in present if name in ("auto", "gpu", device, device.partition(":")[0])]

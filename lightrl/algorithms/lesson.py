@@ -1,0 +1,115 @@
+"""Learning which exploration strategy to use: Kim et al. (2023), https://arxiv.org/abs/2310.03342."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from lightrl import checks
+from lightrl.algorithms.base import Loss
+from lightrl.algorithms.off_policy import lagged_copy
+from lightrl.algorithms.q_learning import QLearning
+from lightrl.envs.spaces import Spaces
+from lightrl.errors import UsageError
+from lightrl.exploration.policies import OPTIONS, OptionPolicy, option_outputs
+from lightrl.functional import td_target, value_loss, value_of
+from lightrl.functional.options import end_probability, termination_loss, value_on_arrival
+from lightrl.networks.layers import mlp
+from lightrl.networks.trunk import Percept, Trunk
+from lightrl.networks.values import QNetwork, q_network
+from lightrl.schedules import Rate, check_rate
+
+
+class LESSON(QLearning):
+    """Q-learning whose data comes from an option-critic. Only the task's values act in evaluation.
+
+    The options act from the first frame, so `warmup_frames` only delays learning.
+
+    Args:
+        options: any of "random" (anew each step), "repeat" (one random action throughout), "novelty" (greedy for
+            novelty) and "greedy" (for the task).
+        rnd_scale: the weight of novelty in the reward by which options are judged.
+        novelty_scale: multiplies the novelty that the novelty option's values predict.
+        novelty_lr: of the RND predictor that scores novelty.
+        inverse_temperature: of the softmax over the options' values; 0 chooses among them evenly.
+        **settings: those of `QLearning`, `OffPolicy` and `Agent`.
+    """
+
+    policy: OptionPolicy
+
+    def __init__(
+        self,
+        *,
+        options: Sequence[str] = OPTIONS,
+        rnd_scale: Rate = 0.01,
+        novelty_scale: float = 10.0,
+        novelty_lr: Rate = 1e-4,
+        inverse_temperature: float = 50.0,
+        **settings: Any,
+    ) -> None:
+        super().__init__(**settings)
+        self.options = tuple(checks.one_of("options", name, OPTIONS) for name in checks.several(options))
+        if not self.options or len(set(self.options)) < len(self.options):
+            raise UsageError(f"options must name one or more of {', '.join(OPTIONS)}, each once.")
+        self.rnd_scale = check_rate("rnd_scale", rnd_scale)
+        self.novelty_scale = checks.positive("novelty_scale", novelty_scale)
+        self.novelty_lr = check_rate("novelty_lr", novelty_lr)
+        self.inverse_temperature = checks.number("inverse_temperature", inverse_temperature)
+
+    @classmethod
+    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return super().fixed_at_start(settings) | {"options": checks.several(settings.get("options"))}
+
+    def make_policy(self, spaces: Spaces, network: QNetwork) -> OptionPolicy:
+        plan = self.architecture
+        novelty_q = q_network(spaces, plan, self.dueling)
+        trunk = Trunk(spaces, replace(plan, core=None), ())
+        option_net = QNetwork(trunk, mlp(trunk.size, plan.hidden, 2 * len(self.options), plan.activation, None))
+        trunk.scaler = novelty_q.trunk.scaler = network.trunk.scaler
+        return OptionPolicy(spaces, network, novelty_q, option_net, self.options, self.inverse_temperature)
+
+    def build(self, spaces: Spaces) -> None:
+        super().build(spaces)
+        self.lagged_novelty_q: QNetwork = lagged_copy(self.policy.novelty_q)
+        self.lagged_option_net: QNetwork = lagged_copy(self.policy.option_net)
+
+    def lagged_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        own = [(self.lagged_novelty_q, self.policy.novelty_q), (self.lagged_option_net, self.policy.option_net)]
+        return [*super().lagged_pairs(), *own]
+
+    def annotate(self, rollout: TensorDict) -> TensorDict:
+        """Also logs each option's share of the steps, and its chance of ending after one."""
+        with torch.no_grad():
+            ends = end_probability(option_outputs(self.policy.option_net, Percept.of(rollout["next"]))[1])
+        for index, name in enumerate(self.options):
+            active = (rollout["option"] == index).float()
+            self.record(f"share/{name}", active, rollout["weight"])
+            self.record(f"termination/{name}", ends[..., index], active * rollout["weight"])
+        return super().annotate(rollout)
+
+    def loss(self, batch: TensorDict) -> Loss:
+        """Adds the terms `novelty_q`, `option_value` and `termination`."""
+        loss, reward = super().loss(batch), self.novelty_scale * batch["next", "novelty"]
+        novel = self.backup(batch, reward, self.policy.novelty_q, self.lagged_novelty_q, self.policy.trunk.state_size)
+        loss.terms |= {"novelty_q": self.td_loss(novel["q"], novel["target"]), **self.option_terms(batch)}
+        return loss
+
+    def option_terms(self, batch: TensorDict) -> dict[str, Tensor]:
+        online, lagged = self.policy.option_net, self.lagged_option_net
+        now, after = Percept.of(batch), Percept.of(batch["next"])
+        option, discount = batch["option"], batch["next", "discount"]
+        with torch.no_grad():
+            reward = self.reward(batch) + self.now(self.rnd_scale) * batch["next", "novelty"]
+            arrival = value_on_arrival(option_outputs(lagged, after)[0], option_outputs(online, after)[1], option)
+            lagged_values = option_outputs(lagged, now)[0]
+            advantage = value_of(lagged_values, option) - lagged_values.amax(-1)
+        values, end_logits = option_outputs(online, now)
+        ends = value_of(end_logits, option).sigmoid()
+        self.record("option_advantage", advantage, batch["weight"])
+        return {
+            "option_value": value_loss(value_of(values, option), td_target(reward, discount, arrival)) / 2,
+            "termination": termination_loss(ends, advantage, discount > 0, batch["weight"] > 0),
+        }

@@ -1,0 +1,152 @@
+"""What DQN and LESSON share: action values trained towards a lagged copy's, and a novelty bonus if one is wanted."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium.spaces import Discrete
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightrl import checks
+from lightrl.algorithms.base import Loss
+from lightrl.algorithms.off_policy import OffPolicy, follow, lagged_copy
+from lightrl.envs.spaces import MASK_KEY, Spaces
+from lightrl.exploration.novelty import Novelty
+from lightrl.exploration.policies import QPolicy
+from lightrl.functional import greedy_value, huber_loss, td_target, value_loss, value_of
+from lightrl.networks.trunk import Percept
+from lightrl.networks.values import QNetwork, q_network
+from lightrl.schedules import Linear, Rate, check_rate
+
+VALUES, NOVELTY = 0, 1  # the optimisers
+_FADING = Linear(2e-3, 0.0, after=0.3)
+
+
+class QLearning(OffPolicy):
+    """Args:
+    double: the online network picks the next action, and the lagged one values it.
+    dueling: values are a state's value plus each action's advantage.
+    huber: the error beyond which the loss grows linearly, or None for the squared error.
+    target_every: updates between moves of the lagged network.
+    tau: the share of the way that it moves: 1 is a copy, and a small one with `target_every=1` a soft target.
+    reward_scale: multiplies the rewards that are learned from.
+    **settings: those of `OffPolicy` and `Agent`.
+    """
+
+    default_frames = 60_000
+    default_num_envs = 8
+    policy: QPolicy
+    novelty_lr: Rate | None = None  # a subclass that sets it gets `next.novelty` in its samples
+
+    def __init__(
+        self,
+        *,
+        double: bool = False,
+        dueling: bool = False,
+        huber: float | None = 1.0,
+        target_every: int = 50,
+        tau: Rate = 1.0,
+        reward_scale: float = 1.0,
+        lr: Rate = _FADING,
+        hidden: Sequence[int] = (128, 128),
+        batch_size: int = 64,
+        updates_per_frame: float | None = 0.125,
+        n_step: int = 5,
+        **settings: Any,
+    ) -> None:
+        super().__init__(
+            lr=lr, hidden=hidden, batch_size=batch_size, updates_per_frame=updates_per_frame, n_step=n_step, **settings
+        )
+        self.double_q = checks.flag("double", double)  # `double` is a method of torch's modules
+        self.dueling = checks.flag("dueling", dueling)
+        self.huber = None if huber is None else checks.positive("huber", huber)
+        self.target_every = checks.whole("target_every", target_every)
+        self.tau = check_rate("tau", tau, 1.0)
+        self.reward_scale = checks.positive("reward_scale", reward_scale)
+
+    @classmethod
+    def objection(cls, spaces: Spaces) -> str | None:
+        if not isinstance(spaces.action, Discrete):
+            return f"needs Discrete actions, and this environment's are {spaces.action}."
+        return None
+
+    def build(self, spaces: Spaces) -> None:
+        network = q_network(spaces, self.architecture, self.dueling)
+        self.policy = self.make_policy(spaces, network)
+        self.lagged: QNetwork = lagged_copy(network)
+        if self.novelty_lr is not None:
+            self.novelty = Novelty(spaces, self.architecture)
+            self.novelty.trunk.scaler = network.trunk.scaler
+
+    def make_policy(self, spaces: Spaces, network: QNetwork) -> QPolicy:
+        raise NotImplementedError
+
+    def configure_optimizers(self) -> list[Optimizer]:
+        predictor = [] if self.novelty_lr is None else list(self.novelty.predictor.parameters())
+        others = [p for p in self.parameters() if p.requires_grad and all(p is not own for own in predictor)]
+        optimizers = [self.make_optimizer(critic=others)]
+        if predictor:
+            optimizers.append(torch.optim.Adam([{"params": predictor, "rate": "novelty_lr"}], fused=True))
+        return optimizers
+
+    def annotate(self, rollout: TensorDict) -> TensorDict:
+        """Novelty is scored once, on arrival, and never refreshed."""
+        if self.novelty_lr is None:
+            return rollout
+        with torch.no_grad():
+            errors = self.novelty.error(Percept.of(rollout["next"])).cpu().T  # in the order that they happened
+        counted, bonus = rollout["weight"].cpu().T > 0, torch.zeros_like(errors)
+        bonus[counted] = torch.from_numpy(self.novelty.standardize(errors[counted].numpy())).float()
+        return rollout.copy().set(("next", "novelty"), bonus.T)
+
+    def learn(self, batch: TensorDict) -> None:
+        loss = self.loss(batch)
+        self.optimize(loss, batch, VALUES, max_grad_norm=self.max_grad_norm)
+        self.prioritize(batch, loss.outputs["error"])
+        if self.novelty_lr is not None:
+            self.optimize(Loss({"rnd": self.novelty.error(Percept.of(batch["next"]))}), batch, NOVELTY)
+        if self.clock.updates % self.target_every == 0:
+            self.move_lagged(self.now(self.tau))
+
+    def loss(self, batch: TensorDict) -> Loss:
+        """The term `q`. Outputs `features`, `values` ([B, L, actions]), and the [B, L] `q`, `target` and `error`."""
+        outputs = self.backup(batch, self.reward(batch), self.policy, self.lagged)
+        self.record("q", outputs["q"], batch["weight"])
+        return Loss({"q": self.td_loss(outputs["q"], outputs["target"])}, outputs)
+
+    def reward(self, batch: TensorDict) -> Tensor:
+        """[B, L], what the task's values are to predict."""
+        return self.reward_scale * self.scale_rewards(batch["next", "reward"])
+
+    def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        return value_loss(q, target) if self.huber is None else huber_loss(q, target, delta=self.huber)
+
+    def backup(
+        self, batch: TensorDict, reward: Tensor, online: QPolicy | QNetwork, lagged: QNetwork, offset: int = 0
+    ) -> dict[str, Tensor]:
+        """The outputs of `loss` for any pair of networks, whose recurrent state starts at `offset` in the policy's."""
+        if self.double_q or self.core:
+            features, next_features = self.features(batch, online.trunk, offset)
+        else:
+            features = online.trunk.unroll(Percept.of(batch), torch.empty(0))
+        with torch.no_grad():
+            next_values = lagged.head(self.next_features(batch, lagged.trunk, offset))
+            chooser = online.head(next_features) if self.double_q else next_values
+            next_value = greedy_value(next_values, chooser, batch.get(("next", MASK_KEY), None))
+            target = td_target(reward, batch["next", "discount"], next_value)
+        values = online.head(features)
+        q = value_of(values, batch["action"])
+        return {"features": features, "values": values, "q": q, "target": target, "error": (q.detach() - target).abs()}
+
+    def lagged_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        return [(self.lagged.trunk, self.policy.trunk), (self.lagged.head, self.policy.head)]
+
+    def move_lagged(self, tau: float) -> None:
+        for lagged, online in self.lagged_pairs():
+            follow(lagged, online, tau)
+
+    def set_exploration(self) -> None:
+        self.policy.warming_up.fill_(self.clock.frames < self.warmup_frames)
+        self.policy.progress.fill_(self.clock.progress)

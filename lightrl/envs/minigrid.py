@@ -1,0 +1,41 @@
+"""MiniGrid, with observations that a network can read."""
+
+from typing import Any
+
+import gymnasium as gym
+
+from lightrl import checks
+from lightrl.errors import UsageError, suggest
+
+_MISSION_WORDS = 24  # LockedRoom's, the longest, has 21
+
+
+class _ReportSuccess(gym.Wrapper):
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated, truncated, info | {"is_success": terminated and float(reward) > 0}
+
+
+def make_minigrid(name: str, *, mission: bool | None = None, **arguments: Any) -> gym.Env:
+    """The 7 x 7 x 3 view of unscaled integers, without the direction.
+
+    Args:
+        name: a MiniGrid id.
+        mission: also show the mission, as word ids padded with 0. None shows it where it varies.
+        **arguments: for `gymnasium.make`, such as `max_episode_steps`.
+    """
+    try:
+        from minigrid.wrappers import DictObservationSpaceWrapper, ImgObsWrapper
+    except ImportError as error:
+        raise UsageError(f"{name} needs lightrl's minigrid extra. Install it with: pip install minigrid") from error
+    if name not in gym.registry:
+        raise UsageError(f"There is no environment {name!r}. {suggest(name, gym.registry)}")
+    try:
+        env: Any = gym.make(name, disable_env_checker=True, **arguments)
+    except TypeError as error:
+        raise UsageError(f"{name} does not take these arguments: {str(error).partition(' was raised')[0]}.") from error
+    varies = env.observation_space["mission"].ordered_placeholders is not None
+    env = _ReportSuccess(env)
+    if not (varies if mission is None else checks.flag("mission", mission)):
+        return ImgObsWrapper(env)
+    return gym.wrappers.FilterObservation(DictObservationSpaceWrapper(env, _MISSION_WORDS), ["image", "mission"])

@@ -1,0 +1,24 @@
+"""Reading [B, T, actions] tables of values."""
+
+import torch
+from torch import Tensor
+
+from lightrl.functional.shapes import same_shape
+
+
+def value_of(q: Tensor, action: Tensor) -> Tensor:
+    """[B, T], the values of these [B, T] actions."""
+    same_shape(q=q[..., 0], action=action)
+    return q.gather(-1, action.unsqueeze(-1)).squeeze(-1)
+
+
+def greedy_value(q: Tensor, chooser: Tensor, mask: Tensor | None = None) -> Tensor:
+    """[B, T], what `q` gives the allowed action that `chooser` rates highest.
+
+    With `q` as its own chooser this is Q-learning's maximum, and with another network's values double Q-learning's
+    (van Hasselt et al. 2016). A mask that allows nothing, as an episode's last may, counts as none.
+    """
+    same_shape(q=q, chooser=chooser)
+    if mask is not None:
+        chooser = chooser.where(mask | ~mask.any(-1, keepdim=True), -torch.inf)
+    return value_of(q, chooser.argmax(-1)).detach()

@@ -1,0 +1,6 @@
+"""DQN on CartPole-v1."""
+
+from lightrl import Engine, Recipe
+from lightrl.algorithms import DQN
+
+recipe = Recipe(algorithm=DQN(), env="CartPole-v1", engine=Engine(frames=60_000, num_envs=8))
