@@ -11,12 +11,14 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from lightrl import Callback, Env
-from lightrl.algorithms import A2C, A3C, DDPG, PPO, SAC, TD3, VPG, OffPolicy
+from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, LESSON, PPO, SAC, TD3, VPG, OffPolicy
 from lightrl.collect.collector import ArrayCollector, RolloutPlan
 from lightrl.collect.source import Placement
+from lightrl.replay.buffer import Replay
 
 ROOT = Path(__file__).parent.parent
 _REPLAY = {"batch_size": 32, "warmup_frames": 64, "sequence_length": 8, "burn_in": 2}
+_VALUES = {**_REPLAY, "target_every": 4, "n_step": 2, "updates_per_frame": 0.5}
 
 # An algorithm joins the probe, resume and device tests with one line here.
 SMALL = {
@@ -24,6 +26,10 @@ SMALL = {
     A3C: {"rollout_steps": 8},
     VPG: {"rollout_steps": 16},
     PPO: {"rollout_steps": 16, "epochs": 2, "batch_size": 64},
+    DQN: _VALUES,
+    DDQN: _VALUES,
+    DRQN: _VALUES,
+    LESSON: _VALUES,
     DDPG: _REPLAY,
     TD3: _REPLAY,
     SAC: _REPLAY,
@@ -38,8 +44,12 @@ def uses_replay(method):
     return issubclass(method, OffPolicy)
 
 
+def is_continuous(method):
+    return issubclass(method, DDPG | SAC)
+
+
 def task_for(method):
-    return "Pendulum-v1" if uses_replay(method) else "CartPole-v1"
+    return "Pendulum-v1" if is_continuous(method) else "CartPole-v1"
 
 
 def built(algorithm, env):
@@ -53,6 +63,18 @@ def built(algorithm, env):
 def collector_for(algorithm, env, num_envs, steps, seed=0, **plan):
     placement = Placement(Env.of(env), 0, num_envs, seed, seed, torch.device("cpu"))
     return ArrayCollector(built(algorithm, env).policy, RolloutPlan(steps, **plan), placement)
+
+
+def replayed(algorithm, env, count):
+    """A sample of its own exploring play. Its weights are then shaken, so that no two networks are equal."""
+    torch.manual_seed(0)
+    np.random.seed(0)
+    rollout = collector_for(algorithm, env, 4, 40).rollout()
+    replay = Replay(160, 4, algorithm.sample_plan, None, 0)
+    replay.add(algorithm.annotate(rollout))
+    for parameter in algorithm.parameters():
+        parameter.data.add_(0.3 * torch.randn_like(parameter))
+    return replay.sample(count)
 
 
 def same_weights(one, other):

@@ -3,13 +3,24 @@ import inspect
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, Counting, Witness, built, collector_for, same_weights, small, task_for, uses_replay
+from helpers import (
+    SMALL,
+    Counting,
+    Witness,
+    built,
+    collector_for,
+    is_continuous,
+    replayed,
+    same_weights,
+    small,
+    task_for,
+    uses_replay,
+)
 from torch import nn
 
 from lightrl import Env, Linear, RunError, UsageError, load_policy
-from lightrl.algorithms import A2C, A3C, DDPG, PPO, SAC, TD3, VPG
+from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, LESSON, PPO, SAC, TD3, VPG
 from lightrl.networks.cores import CORES
-from lightrl.replay.buffer import Replay
 
 
 class Squash(nn.Tanh):
@@ -24,25 +35,29 @@ CHANGES = {
     "optimizer": "rmsprop", "betas": (0.5, 0.9), "max_grad_norm": 1e-3, "gae_lambda": 0.3, "value_lambda": 0.3,
     "entropy_cost": 0.5, "value_cost": 5.0, "initial_std": 0.1, "epochs": 3, "batch_size": 16, "clip": 1e-4,
     "value_clip": 1e-4, "target_kl": 1e-9, "sequence_length": 4, "buffer_size": 40, "warmup_frames": 70,
-    "updates_per_frame": 0.5, "n_step": 3, "priority_exponent": 0.1, "importance_exponent": 0.0, "burn_in": 6,
+    "updates_per_frame": 0.4, "n_step": 3, "priority_exponent": 0.1, "importance_exponent": 0.0, "burn_in": 6,
     "tau": 0.3, "exploration_noise": 0.5, "policy_delay": 3, "target_noise": 0.05, "target_noise_clip": 0.01,
-    "temperature": 0.1, "target_entropy": 5.0,
+    "temperature": 0.1, "target_entropy": 5.0, "optimizer_eps": 0.1, "huber": None, "target_every": 3,
+    "reward_scale": 0.1, "exploration": "epsilon_z", "options": ("greedy", "random"), "rnd_scale": 5.0,
+    "novelty_scale": 0.01, "novelty_lr": 0.1, "inverse_temperature": 0.0,
 }  # fmt: skip
+TESTED_ELSEWHERE = {"image_layout", "replay_device", "replay_folder"}
 NEEDS = {
+    "exploration": {"warmup_frames": 0},
     **{name: {"core": "lstm"} for name in ("core_size", "core_inputs", "sequence_length", "burn_in")},
     **{name: {"prioritized": True} for name in ("priority_exponent", "importance_exponent")},
 }
 
 
-@pytest.mark.parametrize("method", [A3C, PPO, TD3, SAC])  # between them they have every setting
+@pytest.mark.parametrize("method", [A3C, PPO, TD3, SAC, DQN, LESSON])  # between them they have every setting
 def test_every_setting_changes_what_is_learned(engine, method):
     def weights(**settings):
-        algorithm = small(method, **settings)
-        engine(96, workers=0, num_envs=2).fit(algorithm, Env("Pendulum-v1", max_episode_steps=11))
+        algorithm, task = small(method, **settings), task_for(method) if uses_replay(method) else "Pendulum-v1"
+        engine(96, workers=0, num_envs=2).fit(algorithm, Env(task, max_episode_steps=11))
         return algorithm.state_dict()
 
     baselines, defaults = {}, small(method).settings
-    for name in set(inspect.signature(method).parameters) - {"image_layout"}:  # test_boundary covers that one
+    for name in set(inspect.signature(method).parameters) - TESTED_ELSEWHERE:
         needs = NEEDS.get(name, {})
         if str(needs) not in baselines:
             baselines[str(needs)] = weights(**needs)
@@ -53,7 +68,7 @@ def test_every_setting_changes_what_is_learned(engine, method):
 
 
 @pytest.mark.parametrize("core", CORES)
-@pytest.mark.parametrize("method", [VPG, PPO, DDPG, TD3, SAC])
+@pytest.mark.parametrize("method", [VPG, PPO, DDPG, TD3, SAC, DRQN, LESSON])
 def test_every_core_is_trained_by_every_method(engine, method, core):
     algorithm = built(small(method, core=core), task_for(method))
     before = [parameter.clone() for parameter in algorithm.policy.parameters()]
@@ -62,24 +77,21 @@ def test_every_core_is_trained_by_every_method(engine, method, core):
 
 
 @pytest.mark.parametrize("core", [None, *CORES])
-@pytest.mark.parametrize("method", [A2C, PPO, TD3, SAC])
+@pytest.mark.parametrize("method", [A2C, PPO, TD3, SAC, DDQN, LESSON])
 def test_losses_make_no_tensor_on_another_device(method, core):
     algorithm = small(method, core=core, normalize_observations=True, normalize_rewards=True)
-    batch = collector_for(algorithm, task_for(method), 2, 16).rollout()
-    if uses_replay(method):
-        replay = Replay(64, 2, algorithm.sample_plan, None, 0)
-        replay.add(batch)
-        batch = replay.sample(4)
+    env = task_for(method)
+    batch = replayed(algorithm, env, 4) if uses_replay(method) else collector_for(algorithm, env, 2, 16).rollout()
     algorithm, batch = algorithm.to("meta"), batch.to("meta")
     losses = [algorithm.loss(batch)]
-    if uses_replay(method):
+    if is_continuous(method):
         losses.append(algorithm.actor_loss(batch, losses[0].outputs["features"]))
     assert all(loss.total(batch["weight"]).is_meta for loss in losses)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("workers", "worker_devices"), [(0, ()), (0, ("cpu",)), (2, ("cpu", "cuda"))])
-@pytest.mark.parametrize("method", [PPO, SAC])
+@pytest.mark.parametrize("method", [PPO, SAC, LESSON])
 def test_training_and_resuming_on_a_gpu(engine, method, workers, worker_devices):
     settings = {
         "accelerator": "gpu",

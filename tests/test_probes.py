@@ -2,27 +2,28 @@
 
 import pytest
 import torch
-from helpers import SMALL, small, uses_replay
+from helpers import SMALL, is_continuous, small, uses_replay
 
 from lightrl import Env, Linear
-from lightrl.algorithms import DDPG, SAC
+from lightrl.algorithms import DDPG, LESSON, SAC
 from lightrl.envs import probes
-from lightrl.networks.trunk import Percept
+from lightrl.networks.actor import Actor
 
 pytestmark = pytest.mark.parametrize("method", SMALL)
 
 
 def train(engine, method, probe, effort=1.0, **settings):
     settings = {"lr": Linear(1e-2, after=0.5), "gamma": 0.9, "normalize_rewards": False, **settings}
+    frames = 80 * 8 * SMALL[method].get("rollout_steps", 0)
     if uses_replay(method):
-        frames, settings = 1400, {"tau": 0.5, "updates_per_frame": 0.25, **settings}
+        frames, settings = 1400, {"tau": 0.5 if is_continuous(method) else 1, "updates_per_frame": 0.25, **settings}
     if issubclass(method, DDPG):  # at this rate the actor saturates early, and only wide noise shows it the other side
         settings |= {"exploration_noise": 1.0, "lr": Linear(3e-3, after=0.5), "critic_lr": settings["lr"]}
-    else:
-        frames = 80 * 8 * SMALL[method]["rollout_steps"]
+    if method is LESSON:  # its updates cost the most
+        settings |= {"updates_per_frame": 0.15, "target_every": 2}
     if method is SAC:  # its values would otherwise include the entropy bonus
         settings |= {"temperature": 1e-3, "learn_temperature": False}
-    algorithm, env = small(method, **settings), Env(probe, continuous=uses_replay(method))
+    algorithm, env = small(method, **settings), Env(probe, continuous=is_continuous(method))
     trainer = engine(int(frames * effort), workers=0, num_envs=8)
     trainer.fit(algorithm, env)
     return algorithm, env, trainer
@@ -30,10 +31,12 @@ def train(engine, method, probe, effort=1.0, **settings):
 
 @torch.no_grad()
 def first_value(algorithm, env):
-    observation = torch.from_numpy(env.make(1).reset(0).observation)[None]
-    features = algorithm.policy.trunk.unroll(Percept(observation), torch.empty(0))
-    if uses_replay(type(algorithm)):
+    actor = Actor(algorithm.policy, env.make(1).reset(0), 1)
+    features = algorithm.policy.trunk.unroll(actor.percept.map(lambda leaf: torch.from_numpy(leaf)[None]), actor.state)
+    if is_continuous(type(algorithm)):
         return algorithm.critics(features, algorithm.policy.best(features)).mean().item()
+    if uses_replay(type(algorithm)):
+        return algorithm.policy.head(features).max().item()
     return algorithm.critic(features).item()
 
 

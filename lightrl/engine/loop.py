@@ -210,6 +210,8 @@ class Loop(lightning.Callback):
         score = self._evaluate() if evaluating_here else None
         if clock.frames > last.logged and (final or evaluating or clock.crossed(every.log, last.logged)):
             self._log(trainer, evaluating_here)
+        if final and self.evaluators:  # before a wait that may be long, or end in an error
+            self._save(trainer, [])
         late_best = bool(self.evaluators) and self._meet_evaluators(trainer, submit=evaluating, final=final)
         if every.evaluation is None and (final or numbering):
             score = self.tally.recent_return

@@ -31,6 +31,8 @@ class Report:
 
 def diagnose(env: Env) -> Report:
     env.target  # noqa: B018 (a mistyped name is a mistake in the command, not a finding)
+    if env.is_made_by_lightrl:  # so is a mistyped game, or a missing extra
+        env.make(1).close()
     report = Report()
     try:
         _inspect_steps(env, report)

@@ -52,7 +52,7 @@ class Shelf:
             needed, free = reserved, torch.cuda.mem_get_info(self.device)[0]
             remedy = "Lower buffer_size, or set replay_device='cpu'."
         elif self.folder is not None:
-            needed, free = written, self._free_disk(self.folder)
+            needed, free = reserved, self._free_disk(self.folder)
             remedy = "Lower buffer_size, or choose another replay_folder."
         else:
             needed, free = written if _can_reserve(reserved) else reserved, _free_memory()
