@@ -11,7 +11,6 @@ recipe = Recipe(
         hidden=(),  # the default encoder ends in the 512-unit layer
         frame_stack=4,
         n_step=1,
-        huber=None,
         lr=Linear(6.25e-5, 6.25e-5 / 3, until=15_000_000 / FRAMES),
         optimizer_eps=1.5e-4,
         max_grad_norm=40,

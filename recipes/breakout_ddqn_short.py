@@ -10,6 +10,7 @@ recipe = Recipe(
         hidden=(),
         frame_stack=4,
         dueling=True,
+        huber=1.0,
         n_step=10,
         gamma=0.97,
         lr=Linear(4e-4, 1e-4, after=0.5),

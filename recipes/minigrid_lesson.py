@@ -13,6 +13,8 @@ recipe = Recipe(
         warmup_frames=256,
         n_step=3,
         double=True,
+        huber=1.0,
+        normalize_observations=False,
         target_every=100,
         reward_scale=10,
     ),

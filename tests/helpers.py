@@ -18,7 +18,7 @@ from lightrl.replay.buffer import Replay
 
 ROOT = Path(__file__).parent.parent
 _REPLAY = {"batch_size": 32, "warmup_frames": 64, "sequence_length": 8, "burn_in": 2}
-_VALUES = {**_REPLAY, "target_every": 4, "n_step": 2, "updates_per_frame": 0.5}
+_VALUES = {**_REPLAY, "target_every": 4, "n_step": 2, "updates_per_frame": 0.5, "lr": 2e-3}
 
 # An algorithm joins the probe, resume and device tests with one line here.
 SMALL = {

@@ -37,7 +37,7 @@ def test_the_option_target_and_the_termination_loss_on_worked_examples():
 
 
 def test_the_losses_equal_a_sample_by_sample_reference():
-    agent = LESSON(hidden=(8,), n_step=1, gamma=0.9, reward_scale=10, rnd_scale=0.3, novelty_scale=2)
+    agent = LESSON(hidden=(8,), n_step=1, gamma=0.9, huber=1, reward_scale=10, rnd_scale=0.3, novelty_scale=2)
     batch = replayed(agent, Env("CartPole-v1", max_episode_steps=15), 100)
     policy, rows, gaps = agent.policy, [], []
 

@@ -45,7 +45,7 @@ class QLearning(OffPolicy):
         *,
         double: bool = False,
         dueling: bool = False,
-        huber: float | None = 1.0,
+        huber: float | None = None,
         target_every: int = 50,
         tau: Rate = 1.0,
         reward_scale: float = 1.0,
@@ -54,10 +54,17 @@ class QLearning(OffPolicy):
         batch_size: int = 64,
         updates_per_frame: float | None = 0.125,
         n_step: int = 5,
+        normalize_observations: bool = True,
         **settings: Any,
     ) -> None:
         super().__init__(
-            lr=lr, hidden=hidden, batch_size=batch_size, updates_per_frame=updates_per_frame, n_step=n_step, **settings
+            lr=lr,
+            hidden=hidden,
+            batch_size=batch_size,
+            updates_per_frame=updates_per_frame,
+            n_step=n_step,
+            normalize_observations=normalize_observations,
+            **settings,
         )
         self.double_q = checks.flag("double", double)  # `double` is a method of torch's modules
         self.dueling = checks.flag("dueling", dueling)
