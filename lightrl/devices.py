@@ -1,7 +1,9 @@
-"""Checking the names of devices, and finding them."""
+"""Checking the names of devices, finding them, and the CPU's floating-point mode."""
 
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -46,3 +48,14 @@ def find(name: str) -> torch.device:
         return _CPU
     found = f"only {', '.join(present)}" if present else f"no GPU (torch {torch.__version__})"
     raise UsageError(f"The device {name!r} was asked for, but torch finds {found}. Use 'cpu' or 'auto'.")
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """Kept brief, since the mode also reaches NumPy's and Python's floats in this thread."""
+    was_on = sys.float_info.min / 2 == 0  # torch has no getter
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_on)

@@ -56,6 +56,7 @@ def test_evaluators_give_the_results_and_the_best_checkpoint_that_waiting_would(
     for name in ("best.ckpt", "last.ckpt"):
         assert same_weights(checkpoint_of(waited, name)["state_dict"], checkpoint_of(background, name)["state_dict"])
     assert not list(background.glob("checkpoints/.*"))
+    assert (background / "checkpoints/replay-0000000640.pt").is_file()
 
 
 def test_an_evaluator_that_fails_gives_its_cause_and_leaves_a_checkpoint(engine):

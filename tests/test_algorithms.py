@@ -20,6 +20,7 @@ from torch import nn
 
 from lightrl import Env, Linear, RunError, UsageError, load_policy
 from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, LESSON, PPO, SAC, TD3, VPG
+from lightrl.algorithms.base import Loss
 from lightrl.networks.cores import CORES
 
 
@@ -221,3 +222,21 @@ def test_nonsense_settings_are_refused(method, settings, message):
 def test_every_setting_is_documented(method):
     manual = "\n".join(cls.__doc__ or "" for cls in method.__mro__ if cls.__module__.startswith("lightrl"))
     assert [name for name in inspect.signature(method).parameters if f"{name}: " not in manual] == []
+
+
+@pytest.mark.parametrize("users_mode", [False, True])
+def test_a_step_clears_denormal_momentum_and_leaves_the_cpus_mode_as_it_was(users_mode):
+    if not torch.set_flush_denormal(False):
+        pytest.skip("this CPU has no such mode")
+    algorithm = small(DQN)
+    batch = replayed(algorithm, "CartPole-v1", 4)
+    loss = algorithm.loss(batch)
+    algorithm.optimize(Loss({"tiny": 1e-39 * loss.outputs["q"]}), batch)
+    momenta = [state["exp_avg"] for state in algorithm.all_optimizers()[0].state.values()]
+    assert momenta and not any(momentum.view(torch.int32).bitwise_and(2**31 - 1).any() for momentum in momenta)
+    torch.set_flush_denormal(users_mode)
+    try:
+        algorithm.learn(batch)
+        assert (torch.tensor(2e-38) / 4 == 0).item() == users_mode
+    finally:
+        torch.set_flush_denormal(False)

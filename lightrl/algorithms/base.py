@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightrl import plain, storage
+from lightrl import devices, plain, storage
 from lightrl.algorithms.records import Records
 from lightrl.clock import Clock
 from lightrl.collect.source import Setup, Source
@@ -149,7 +149,8 @@ class Algorithm(Configurable, Hooks, LightningModule):
             stepper = self._trainer.strategy._lightning_optimizers[optimizer]  # type: ignore[assignment]
         if max_grad_norm is not None:
             self.record("grad_norm", torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True))
-        stepper.step()
+        with devices.flushing_denormals():  # an idle unit's momentum decays into them, and some CPUs then crawl
+            stepper.step()
         self.clock.updates += optimizer == 0
 
     def all_optimizers(self) -> Sequence[Optimizer]:

@@ -72,6 +72,7 @@ class Loop(lightning.Callback):
         self._started = time.perf_counter()
         self._published: set[str] = set()
         self._books_closed = False
+        self._saved_frames: int | None = None
 
     @property
     def seconds(self) -> float:
@@ -210,7 +211,7 @@ class Loop(lightning.Callback):
         score = self._evaluate() if evaluating_here else None
         if clock.frames > last.logged and (final or evaluating or clock.crossed(every.log, last.logged)):
             self._log(trainer, evaluating_here)
-        if final and self.evaluators:  # before a wait that may be long, or end in an error
+        if final and self.evaluators and not self.signals.received:  # before a wait that may be long, or end in an error
             self._save(trainer, [])
         late_best = bool(self.evaluators) and self._meet_evaluators(trainer, submit=evaluating, final=final)
         if every.evaluation is None and (final or numbering):
@@ -292,7 +293,9 @@ class Loop(lightning.Callback):
 
     def _save(self, trainer: Trainer, copies: list[str]) -> None:
         folder, frames = self.run.folder / storage.CHECKPOINTS, self.clock.frames
-        paths = checkpoints.save(trainer, folder, frames, self.algorithm.bulk_state(), copies)
+        bulk = None if frames == self._saved_frames else self.algorithm.bulk_state()  # it may be gigabytes
+        paths = checkpoints.save(trainer, folder, frames, bulk, copies)
+        self._saved_frames = frames
         self.console.event(frames, "checkpoint", ", ".join(path.name for path in paths))
         for path in paths:
             self.run._announce("on_checkpoint", path)

@@ -47,6 +47,13 @@ class _OneHot(nn.Module):
         return zeros.scatter_(1, indices.reshape(len(indices), -1) + self.offsets, 1.0)
 
 
+class _ConvolutionStack(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled():  # the backward pass repays the copy; a forward one alone does not
+            x = x.contiguous(memory_format=torch.channels_last)
+        return super().forward(x)
+
+
 class Convolutions(Configurable):
     """An `encoder` for one image: ReLU convolutions and a dense layer. The defaults are those of Mnih et al. (2015).
 
@@ -70,7 +77,7 @@ class Convolutions(Configurable):
     def __call__(self, space: Space) -> nn.Module:
         if len(space.shape or ()) != 3:
             raise UsageError(f"Convolutions needs one image, not {space}. The default encoder takes any observation.")
-        network, (channels, *sides) = nn.Sequential(), space.shape or ()
+        network, (channels, *sides) = _ConvolutionStack(), space.shape or ()
         for filters, kernel, stride in self.layers:
             network.extend([nn.Conv2d(channels, filters, kernel, stride, self.padding), nn.ReLU()])
             channels, sides = filters, [(side + 2 * self.padding - kernel) // stride + 1 for side in sides]
