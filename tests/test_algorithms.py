@@ -240,3 +240,9 @@ def test_a_step_clears_denormal_momentum_and_leaves_the_cpus_mode_as_it_was(user
         assert (torch.tensor(2e-38) / 4 == 0).item() == users_mode
     finally:
         torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize(("prioritized", "extra"), [(False, set()), (True, {"importance_exponent"})])
+def test_the_schedules_in_use_are_logged_however_the_settings_were_given(prioritized, extra):
+    algorithm = DQN(prioritized=prioritized)
+    assert set(algorithm.schedules()) == set(DQN(**algorithm.settings).schedules()) == {"lr", "epsilon", *extra}

@@ -111,8 +111,8 @@ class Algorithm(Configurable, Hooks, LightningModule):
         return value_at(rate, self.clock.progress)
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
-        """The settings that are annotated as a `Rate` and were given a schedule."""
-        return schedules_in(self, {"lr": self.settings.get("lr"), **self._given})
+        """The settings that are annotated as a `Rate` and that are schedules."""
+        return schedules_in(self, self.settings)
 
     def record(self, name: str, values: Tensor | float, weight: Tensor | None = None) -> None:
         """Logs the mean of `values` over each logging interval, leaving out steps whose `weight` is 0.

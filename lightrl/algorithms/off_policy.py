@@ -3,7 +3,7 @@
 import copy
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -175,6 +175,10 @@ class OffPolicy(Agent):
         if self.prioritized:
             real = batch["weight"] > 0
             self.replay.prioritize(batch["slot"], (error * real).sum(1) / real.sum(1).clamp(min=1))
+
+    def schedules(self) -> dict[str, Callable[[float], float]]:
+        idle = () if self.prioritized else ("importance_exponent",)
+        return {name: rate for name, rate in super().schedules().items() if name not in idle}
 
     def bulk_state(self) -> dict[str, Any]:
         return self.replay.state_dict()
