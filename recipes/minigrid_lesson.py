@@ -5,19 +5,21 @@ from lightrl.algorithms import LESSON
 
 recipe = Recipe(
     algorithm=LESSON(
-        lr=Linear(5e-4, 0, after=0.5),
+        lr=Linear(1e-3, 0, after=0.5),
         gamma=0.95,
-        hidden=(73, 36, 64, 64),
-        batch_size=128,
+        hidden=(64, 64),
+        batch_size=64,
         updates_per_frame=0.1,
         warmup_frames=256,
         n_step=3,
         double=True,
-        huber=1.0,
+        dueling=True,
+        prioritized=True,  # or the few early rewards are seldom drawn
         normalize_observations=False,
-        target_every=100,
+        target_every=25,
         reward_scale=10,
     ),
-    env=Env("MiniGrid-Empty-8x8-v0", max_episode_steps=100),
-    engine=Engine(frames=40_000, num_envs=16, eval_episodes=5),
+    # Without the direction two corners look alike, and a greedy policy can turn to and fro for ever.
+    env=Env("MiniGrid-Empty-8x8-v0", max_episode_steps=100, direction=True),
+    engine=Engine(frames=30_000, num_envs=16, eval_episodes=5),
 )

@@ -74,6 +74,7 @@ def test_minigrid_pays_and_reports_success_and_keeps_both_step_limits():
     pytest.importorskip("minigrid")
     envs = Env("MiniGrid-Empty-8x8-v0", max_episode_steps=100).make(1)
     assert envs.reset(0).observation.shape == (1, 7, 7, 3)
+    assert set(Env("MiniGrid-Empty-8x8-v0", direction=True).make(1).reset(0).observation) == {"image", "direction"}
     last = [envs.step(np.array([action])) for action in [2] * 5 + [1] + [2] * 5][-1]
     assert (last.reward.item(), last.metrics) == (pytest.approx(0.961328), {0: {"success": 1.0}})
     for limits in ({"max_episode_steps": 3}, {"max_episode_steps": 100, "max_steps": 3}):

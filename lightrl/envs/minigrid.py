@@ -16,11 +16,12 @@ class _ReportSuccess(gym.Wrapper):
         return observation, reward, terminated, truncated, info | {"is_success": terminated and float(reward) > 0}
 
 
-def make_minigrid(name: str, *, mission: bool | None = None, **arguments: Any) -> gym.Env:
-    """The 7 x 7 x 3 view of unscaled integers, without the direction.
+def make_minigrid(name: str, *, direction: bool = False, mission: bool | None = None, **arguments: Any) -> gym.Env:
+    """The 7 x 7 x 3 view of unscaled integers; with either of the other parts, a Dict.
 
     Args:
         name: a MiniGrid id.
+        direction: also show which way the agent faces. Without it, different places can look alike.
         mission: also show the mission, as word ids padded with 0. None shows it where it varies.
         **arguments: for `gymnasium.make`, such as `max_episode_steps`.
     """
@@ -36,6 +37,7 @@ def make_minigrid(name: str, *, mission: bool | None = None, **arguments: Any) -
         raise UsageError(f"{name} does not take these arguments: {str(error).partition(' was raised')[0]}.") from error
     varies = env.observation_space["mission"].ordered_placeholders is not None
     env = _ReportSuccess(env)
-    if not (varies if mission is None else checks.flag("mission", mission)):
-        return ImgObsWrapper(env)
-    return gym.wrappers.FilterObservation(DictObservationSpaceWrapper(env, _MISSION_WORDS), ["image", "mission"])
+    parts = ["image", "direction"] if checks.flag("direction", direction) else ["image"]
+    if varies if mission is None else checks.flag("mission", mission):
+        env, parts = DictObservationSpaceWrapper(env, _MISSION_WORDS), [*parts, "mission"]
+    return gym.wrappers.FilterObservation(env, parts) if len(parts) > 1 else ImgObsWrapper(env)
