@@ -180,6 +180,7 @@ class Episodic(Core):
         self.recurrent = nn.Linear(sizes.units, 5 * sizes.units, bias=False)
         _favour_feedback(self.drive.weight, sizes)
         _open_forget_gate(self.drive.bias, sizes)
+        nn.init.constant_(self.drive.bias[3 * sizes.units : 4 * sizes.units], -3.0)  # or recall swamps the cell
 
     def project(self, inputs: CoreInput) -> Tensor:
         return self.drive(inputs.joined())
