@@ -211,7 +211,7 @@ class Loop(lightning.Callback):
         score = self._evaluate() if evaluating_here else None
         if clock.frames > last.logged and (final or evaluating or clock.crossed(every.log, last.logged)):
             self._log(trainer, evaluating_here)
-        if final and self.evaluators and not self.signals.received:  # before a wait that may be long, or end in an error
+        if final and self.evaluators and not self.signals.received:  # before a wait that may be long, or may fail
             self._save(trainer, [])
         late_best = bool(self.evaluators) and self._meet_evaluators(trainer, submit=evaluating, final=final)
         if every.evaluation is None and (final or numbering):
