@@ -81,7 +81,8 @@ def test_asynchronous_workers_lose_no_step_while_the_learner_pauses(engine, caps
     assert trainer.fit(algorithm, env)["updates"] == 17
     store = algorithm.replay.store
     for index, size in enumerate(store.sizes):
-        assert store.read(("observation",), store.slots(index, np.arange(size)))[:, 0].tolist() == list(range(size))
+        seen = store.frames[("observation",)].before(np.full(size, index), np.arange(size))
+        assert seen[:, 0].tolist() == list(range(size))
     trainer.replace(frames=320, workers=0, asynchronous=False, console=True).fit(algorithm, env, resume=trainer.out)
     assert len(algorithm.replay) >= 320 and "start new episodes" in capsys.readouterr().out
 
