@@ -126,7 +126,7 @@ class RGU(Core):
         self.gates_from_c = nn.Linear(sizes.units, 2 * sizes.units)  # on c's past, then on h's input
         _favour_feedback(self.drive.weight, sizes)
         for gates in (self.gates_from_h, self.gates_from_c):
-            nn.init.constant_(gates.bias[: sizes.units], -2.0)  # start by keeping most of the past
+            nn.init.constant_(gates.bias[: sizes.units], -4.0)  # start by keeping nearly all of the past
 
     def project(self, inputs: CoreInput) -> Tensor:
         return self.drive(inputs.joined())
