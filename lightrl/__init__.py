@@ -15,10 +15,21 @@ if TYPE_CHECKING:
     from lightrl.networks.encoders import Convolutions
     from lightrl.recipe import Recipe
     from lightrl.reopen import load_policy
-    from lightrl.schedules import Linear
+    from lightrl.schedules import Linear, Polynomial
 
 __version__ = "0.1.0"
-__all__ = ["Callback", "Convolutions", "Engine", "Env", "Linear", "Recipe", "RunError", "UsageError", "load_policy"]
+__all__ = [
+    "Callback",
+    "Convolutions",
+    "Engine",
+    "Env",
+    "Linear",
+    "Polynomial",
+    "Recipe",
+    "RunError",
+    "UsageError",
+    "load_policy",
+]
 
 _HOMES = {
     "Callback": "lightrl.engine",
@@ -26,6 +37,7 @@ _HOMES = {
     "Engine": "lightrl.engine",
     "Env": "lightrl.envs.factory",
     "Linear": "lightrl.schedules",
+    "Polynomial": "lightrl.schedules",
     "Recipe": "lightrl.recipe",
     "RunError": "lightrl.errors",
     "UsageError": "lightrl.errors",
@@ -36,13 +48,13 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
-    if name in ("algorithms", "exploration"):
+    if name in ("algorithms", "exploration", "replay"):
         return import_module(f"lightrl.{name}")
     raise AttributeError(f"module 'lightrl' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "algorithms", "exploration"]
+    return [*__all__, "__version__", "algorithms", "exploration", "replay"]
 
 
 register_environments()

@@ -2,16 +2,18 @@
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import psutil
 import torch
 
 from lightrl import checks
 from lightrl.errors import UsageError
 
-_CPU = torch.device("cpu")
+_PROCESS_BYTES = 20 * 10**6  # the least that a forked worker takes
+CPU = torch.device("cpu")
 
 
 def check_name(setting: str, name: Any) -> str:
@@ -26,18 +28,6 @@ def check_names(setting: str, names: Any) -> tuple[str, ...]:
     return tuple(check_name(setting, name) for name in checks.several(names))
 
 
-def place(
-    accelerator: str, worker_devices: Sequence[str], workers: int, why_cpu_only: str | None
-) -> tuple[torch.device, tuple[torch.device, ...]]:
-    """The learner's device, and those that collectors take in turn."""
-    if why_cpu_only:
-        if {accelerator, *worker_devices} - {"cpu", "auto"}:
-            raise UsageError(why_cpu_only)
-        return _CPU, (_CPU,)
-    learner = find(accelerator)
-    return learner, tuple(map(find, worker_devices)) or (_CPU if workers else learner,)
-
-
 def find(name: str) -> torch.device:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count() if name != "cpu" else 0)]
     present += ["mps:0"] * torch.backends.mps.is_available()
@@ -45,9 +35,27 @@ def find(name: str) -> torch.device:
     if matching:
         return torch.device(matching[0])
     if name in ("cpu", "auto"):
-        return _CPU
+        return CPU
     found = f"only {', '.join(present)}" if present else f"no GPU (torch {torch.__version__})"
     raise UsageError(f"The device {name!r} was asked for, but torch finds {found}. Use 'cpu' or 'auto'.")
+
+
+def find_several(name: str, count: int) -> tuple[torch.device, ...]:
+    """The CPU for each, or consecutive GPUs from the one named."""
+    first = find(name)
+    if first.type == "mps" and count > 1:
+        raise UsageError("Several learners need CUDA or the CPU, not mps. Set learners to 1, or accelerator to 'cpu'.")
+    return tuple(find(f"cuda:{first.index + step}") if first.type == "cuda" else first for step in range(count))
+
+
+def elsewhere(name: str) -> torch.device:
+    """A device of another machine, which is taken on trust. "auto" cannot look there, and means the CPU."""
+    return CPU if name in ("cpu", "auto") else torch.device("cuda:0" if name in ("gpu", "cuda") else name)
+
+
+def require_room_for(processes: int) -> None:
+    if processes * _PROCESS_BYTES > psutil.virtual_memory().total:
+        raise UsageError(f"{processes:,} processes cannot fit in this machine's memory. Lower workers, or use Ray.")
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import os
 import pickle
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,14 +27,17 @@ def load_policy(run: str | os.PathLike[str], *, trust: bool = False) -> Policy:
         trust: let the run's copy of its recipe be executed. That is needed only if the run uses classes of its own
             that cannot be imported.
     """
-    return StoredRun(run, trust=trust).algorithm().policy.eval()
+    stored = StoredRun(run, trust=trust)
+    for notice in stored.notices:
+        warnings.warn(notice, stacklevel=2)
+    return stored.algorithm().policy.eval()
 
 
 class StoredRun:
     def __init__(self, run: str | os.PathLike[str], *, trust: bool) -> None:
         self.path = storage.find_checkpoint(run)
         self.folder, self.trust = storage.run_folder_of(self.path), trust
-        self.checkpoint = storage.read_checkpoint(self.path)
+        self.checkpoint, self.notices = storage.read_newest_whole(self.path)[1:]
         self._original = self._run_own_code() if trust else None
 
     def algorithm(self) -> Agent:

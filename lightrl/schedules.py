@@ -25,12 +25,25 @@ class Linear(Configurable):
             raise UsageError(f"A Linear schedule needs after < until, got after={after} and until={until}.")
 
     def __call__(self, progress: float) -> float:
-        share = min(max((progress - self.after) / (self.until - self.after), 0.0), 1.0)
-        return self.start + share * (self.end - self.start)
+        return self.start + self._share(progress) * (self.end - self.start)
+
+    def _share(self, progress: float) -> float:
+        return min(max((progress - self.after) / (self.until - self.after), 0.0), 1.0)
 
     def __repr__(self) -> str:
-        named = "".join(f", {name}={value:g}" for name, value in self._given.items() if name in ("after", "until"))
-        return f"Linear({self.start:g}, {self.end:g}{named})"
+        named = "".join(f", {name}={value:g}" for name, value in self._given.items() if name not in ("start", "end"))
+        return f"{type(self).__name__}({self.start:g}, {self.end:g}{named})"
+
+
+class Polynomial(Linear):
+    """As `Linear`, but what is left of the way is raised to `power`, so that above 1 it moves fast at first."""
+
+    def __init__(self, start: float, end: float = 0.0, *, power: float = 2.0, **span: float) -> None:
+        super().__init__(start, end, **span)
+        self.power = checks.positive("power", power)
+
+    def __call__(self, progress: float) -> float:
+        return self.end + (1 - self._share(progress)) ** self.power * (self.start - self.end)
 
 
 def value_at(rate: Rate, progress: float) -> float:

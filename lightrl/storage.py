@@ -2,17 +2,23 @@
 
 import json
 import os
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lightrl.errors import UsageError, suggest
+from lightrl.errors import RunError, UsageError, suggest
 
 FORMAT_VERSION = 1
 KEY = "lightrl"  # our entry in a Lightning checkpoint
 CONFIG, METRICS, SUMMARY, CHECKPOINTS = "config.json", "metrics.csv", "summary.json", "checkpoints"
 RECIPE, OBJECTS = "recipe.py", "objects.pkl"
+
+
+class Damaged(UsageError):
+    """A file that cannot be read as a checkpoint."""
 
 
 def find_checkpoint(run: str | os.PathLike[str]) -> Path:
@@ -25,10 +31,13 @@ def find_checkpoint(run: str | os.PathLike[str]) -> Path:
         hint = suggest(str(path), neighbours) if neighbours else "Give a run folder or a .ckpt file."
         raise UsageError(f"There is no run at {path}. {hint}")
     last = path / CHECKPOINTS / "last.ckpt"
-    if last.is_file():
+    if last.is_file() or any(last.parent.glob("[!.]*.ckpt")):  # see `read_newest_whole`
         return last
     if (path / CONFIG).is_file():
-        raise UsageError(f"The run in {path} has no checkpoint: it has not reached its first, or ended before it.")
+        raise UsageError(
+            f"The run in {path} has no checkpoint: it has not reached its first, or ended before it. To start it "
+            "again there, repeat its command with --resume auto."
+        )
     runs = [str(config.parent) for config in path.glob(f"*/{CONFIG}")]
     raise UsageError(f"{path} is not a run folder: it has no {CONFIG}. {suggest('', runs) if runs else ''}".strip())
 
@@ -43,9 +52,11 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     import torch
 
     try:
+        if not is_whole(path):
+            raise zipfile.BadZipFile
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file fails in the zip reader, the unpickler or the storage loader
-        raise UsageError(
+        raise Damaged(
             f"{path} is damaged or is not a checkpoint ({type(error).__name__}). Try another file from the run's "
             f"{CHECKPOINTS} folder."
         ) from error
@@ -53,6 +64,41 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} was not written by lightrl. Give a run folder or one of its .ckpt files.")
     _check_version(checkpoint[KEY], path)
     return checkpoint
+
+
+def read_newest_whole(path: Path) -> tuple[Path, dict[str, Any], list[str]]:
+    """The path read, its checkpoint, and what to tell the user. A damaged last.ckpt gives way to the newest other."""
+    try:
+        return path, read_checkpoint(path), []
+    except Damaged:
+        whole = []
+        numbered = sorted(path.parent.glob("frames-*.ckpt"), reverse=True)
+        for others in (numbered, [path.with_name("best.ckpt")]) if path.name == "last.ckpt" else ():
+            whole += [(other, read_checkpoint(other)) for other in islice(filter(is_whole, others), 1)]
+        if not whole:
+            raise
+    other, checkpoint = max(whole, key=lambda found: found[1][KEY]["clock"]["frames"])
+    frames = checkpoint[KEY]["clock"]["frames"]
+    return other, checkpoint, [f"last.ckpt is damaged or missing, so {other.name}, of frame {frames:,}, is used."]
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a file from `write_tensors` matches its checksums, which torch does not look at."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # damage takes many forms in the zip reader
+        return False
+
+
+def write_tensors(path: Path, content: Any) -> None:
+    import torch
+
+    with replacing(path) as draft, draft.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch wraps what the file raised
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -75,10 +121,24 @@ def replacing(path: Path) -> Iterator[Path]:
     """Gives a draft to write. It takes the file's place only when whole, so a crash leaves the old one."""
     draft = path.with_name(f".{path.name}.draft")
     try:
-        yield draft
-        draft.replace(path)
+        with writing(path):
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write in {path.parent}: {error.strerror or error}. The last checkpoint is unharmed. "
+            "Make room, then continue with --resume."
+        ) from error
 
 
 def _check_version(stored: Any, path: Path) -> None:

@@ -1,4 +1,5 @@
 import itertools
+import socket
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("ray") and [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.skip("run these as: .ci/with-local-ray pytest -m ray")
 
 
 @pytest.fixture

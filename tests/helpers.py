@@ -11,7 +11,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from lightrl import Callback, Env
-from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, LESSON, PPO, SAC, TD3, VPG, OffPolicy
+from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, IMPALA, LESSON, PPO, SAC, TD3, VPG, OffPolicy
 from lightrl.collect.collector import ArrayCollector, RolloutPlan
 from lightrl.collect.source import Placement
 from lightrl.replay.buffer import Replay
@@ -26,6 +26,7 @@ SMALL = {
     A3C: {"rollout_steps": 8},
     VPG: {"rollout_steps": 16},
     PPO: {"rollout_steps": 16, "epochs": 2, "batch_size": 64},
+    IMPALA: {"rollout_steps": 8, "batch_size": 64, "replay": "elite", "warmup_frames": 0},
     DQN: _VALUES,
     DDQN: _VALUES,
     DRQN: _VALUES,

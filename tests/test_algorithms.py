@@ -19,7 +19,7 @@ from helpers import (
 from torch import nn
 
 from lightrl import Env, Linear, RunError, UsageError, load_policy
-from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, LESSON, PPO, SAC, TD3, VPG
+from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, IMPALA, LESSON, PPO, SAC, TD3, VPG
 from lightrl.algorithms.base import Loss
 from lightrl.networks.cores import CORES
 
@@ -40,9 +40,11 @@ CHANGES = {
     "tau": 0.3, "exploration_noise": 0.5, "policy_delay": 3, "target_noise": 0.05, "target_noise_clip": 0.01,
     "temperature": 0.1, "target_entropy": 5.0, "optimizer_eps": 0.1, "huber": 0.1, "target_every": 3,
     "reward_scale": 0.1, "exploration": "epsilon_z", "options": ("greedy", "random"), "rnd_scale": 5.0,
-    "novelty_scale": 0.01, "novelty_lr": 0.1, "inverse_temperature": 0.0,
+    "novelty_scale": 0.01, "novelty_lr": 0.1, "inverse_temperature": 0.0, "rho_max": 0.5, "trace_max": 0.5,
+    "replay": "attentive", "feature_size": 1, "policy_cloning_cost": 5.0, "value_cloning_cost": 5.0,
+    "trust_region": 1e-6, "clip_rewards": "sign",
 }  # fmt: skip
-TESTED_ELSEWHERE = {"image_layout", "replay_device", "replay_folder"}
+TESTED_ELSEWHERE = {"image_layout", "replay_device", "replay_folder", "compress"}
 NEEDS = {
     "exploration": {"warmup_frames": 0},
     "sum_losses": {"max_grad_norm": None, "optimizer_eps": 0.1},  # clipping and Adam both undo a loss's scale
@@ -51,11 +53,11 @@ NEEDS = {
 }
 
 
-@pytest.mark.parametrize("method", [A3C, PPO, TD3, SAC, DQN, LESSON])  # between them they have every setting
+@pytest.mark.parametrize("method", [A3C, PPO, IMPALA, TD3, SAC, DQN, LESSON])  # between them they have every setting
 def test_every_setting_changes_what_is_learned(engine, method):
     def weights(**settings):
         algorithm, task = small(method, **settings), task_for(method) if uses_replay(method) else "Pendulum-v1"
-        engine(96, workers=0, num_envs=2).fit(algorithm, Env(task, max_episode_steps=11))
+        engine(256 if method is IMPALA else 96, workers=0, num_envs=2).fit(algorithm, Env(task, max_episode_steps=11))
         return algorithm.state_dict()
 
     baselines, defaults = {}, small(method).settings
@@ -70,11 +72,11 @@ def test_every_setting_changes_what_is_learned(engine, method):
 
 
 @pytest.mark.parametrize("core", CORES)
-@pytest.mark.parametrize("method", [VPG, PPO, DDPG, TD3, SAC, DRQN, LESSON])
+@pytest.mark.parametrize("method", [VPG, PPO, IMPALA, DDPG, TD3, SAC, DRQN, LESSON])
 def test_every_core_is_trained_by_every_method(engine, method, core):
     algorithm = built(small(method, core=core), task_for(method))
     before = [parameter.clone() for parameter in algorithm.policy.parameters()]
-    engine(80, num_envs=2).fit(algorithm, task_for(method))
+    engine(80, workers=0, num_envs=2).fit(algorithm, task_for(method))
     assert not any(map(torch.equal, before, algorithm.policy.parameters()))
 
 
@@ -93,7 +95,7 @@ def test_losses_make_no_tensor_on_another_device(method, core):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("workers", "worker_devices"), [(0, ()), (0, ("cpu",)), (2, ("cpu", "cuda"))])
-@pytest.mark.parametrize("method", [PPO, SAC, LESSON])
+@pytest.mark.parametrize("method", [PPO, IMPALA, SAC, LESSON])
 def test_training_and_resuming_on_a_gpu(engine, method, workers, worker_devices):
     settings = {
         "accelerator": "gpu",
@@ -101,6 +103,7 @@ def test_training_and_resuming_on_a_gpu(engine, method, workers, worker_devices)
         "worker_devices": worker_devices,
         "num_envs": 2,
         "eval_every": 64,
+        "asynchronous": False,
     }
     first = engine(128, **settings)
     first.fit(small(method, core="lstm"), task_for(method))

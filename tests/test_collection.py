@@ -152,4 +152,4 @@ class Failing(Counting):
 @pytest.mark.parametrize("method", [A2C, A3C])
 def test_a_failing_worker_ends_the_run_with_its_cause(engine, method, how, message):
     with pytest.raises(RunError, match=message):
-        engine(10_000, workers=1, num_envs=2).fit(method(), Env(Failing, how=how))
+        engine(10_000, workers=1, num_envs=2, max_restarts=1).fit(method(), Env(Failing, how=how))

@@ -6,6 +6,7 @@ from lightrl.algorithms.agent import Agent
 from lightrl.algorithms.base import Algorithm, Loss
 from lightrl.algorithms.ddpg import DDPG
 from lightrl.algorithms.dqn import DDQN, DQN, DRQN
+from lightrl.algorithms.impala import IMPALA
 from lightrl.algorithms.lesson import LESSON
 from lightrl.algorithms.off_policy import OffPolicy
 from lightrl.algorithms.on_policy import OnPolicy
@@ -21,6 +22,7 @@ __all__ = [
     "DDQN",
     "DQN",
     "DRQN",
+    "IMPALA",
     "LESSON",
     "PPO",
     "SAC",
@@ -33,5 +35,5 @@ __all__ = [
 ]
 
 METHODS: dict[str, type[Agent]] = {
-    cls.__name__.lower(): cls for cls in (A2C, A3C, VPG, PPO, DQN, DDQN, DRQN, LESSON, DDPG, TD3, SAC)
+    cls.__name__.lower(): cls for cls in (A2C, A3C, VPG, PPO, IMPALA, DQN, DDQN, DRQN, LESSON, DDPG, TD3, SAC)
 }

@@ -41,6 +41,8 @@ class A3C(A2C):
 
     def make_source(self, setup: Setup) -> Source:
         plan = replace(self.rollout_plan(), stop_at_episode_end=self.update_at_episode_end)
+        if setup.backend == "ray":
+            return rollout_source(self.policy, plan, replace(setup, asynchronous=True))
         return Hogwild(self, plan, setup) if setup.workers else rollout_source(self.policy, plan, setup)
 
     def training_step(self, batch: TensorDict, batch_idx: int) -> None:
@@ -50,7 +52,13 @@ class A3C(A2C):
     def begin_run(self, setup: Setup) -> list[str]:
         if setup.publish_every > 1:
             raise UsageError("A3C's workers share the weights and see every update. Leave publish_every out.")
-        notices = super().begin_run(replace(setup, asynchronous=False))
+        if setup.learners > 1 and setup.workers:
+            raise UsageError("A3C's workers are its learners already. Leave learners out, or use A2C or IMPALA.")
+        if setup.precision != "32-true" and setup.workers and setup.backend == "local":
+            raise UsageError("A3C's workers learn in full precision. Leave precision out, or use A2C or IMPALA.")
+        notices = super().begin_run(replace(setup, asynchronous=setup.backend == "ray"))
+        if setup.backend == "ray":
+            return [*notices, "Ray's actors share no memory, so they only collect: this run is asynchronous A2C."]
         return notices if setup.workers else [*notices, "With workers=0 nothing is asynchronous: this run is A2C."]
 
     def why_cpu_only(self, workers: int) -> str | None:

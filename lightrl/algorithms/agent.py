@@ -52,6 +52,7 @@ class Agent(Algorithm):
     """
 
     policy: Policy
+    _lagging = False
 
     def __init__(
         self,
@@ -129,6 +130,7 @@ class Agent(Algorithm):
         super().ensure_built(spaces)
 
     def begin_run(self, setup: Setup) -> list[str]:
+        self._lagging = setup.asynchronous
         layouts = self.policy.trunk.history.layouts
         shapes = self.policy.spaces.observations.leaves
         images = ", ".join(f"{name or 'observation'} {shapes[name].shape} as {way}" for name, way in layouts.items())
@@ -157,9 +159,13 @@ class Agent(Algorithm):
     def scale_rewards(self, reward: Tensor) -> Tensor:
         return reward if self.reward_moments is None else self.reward_moments.rescale(reward)
 
+    def track_lag(self, rollout: TensorDict) -> None:
+        if self._lagging:
+            self.record("policy_lag", self.clock.updates - rollout["collector", "policy_version"][:, 0])
+
     def track_rewards(self, rollout: TensorDict) -> None:
         if self.reward_moments is not None:
-            self.reward_moments.update(rollout["next", "running_return"][rollout["weight"] > 0])
+            self.reward_moments.update(rollout["next", "running_return"][rollout["weight"] > 0].to(self.device))
 
     def track_observations(self, rollout: TensorDict) -> None:
         if self.policy.trunk.scaler.tracked:

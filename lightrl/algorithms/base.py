@@ -2,7 +2,9 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, ClassVar, Self
@@ -22,6 +24,7 @@ from lightrl.envs.spaces import Spaces
 from lightrl.errors import RunError, UsageError
 from lightrl.functional import weighted_mean
 from lightrl.hooks import Hooks
+from lightrl.randomness import borrowed_globals
 from lightrl.schedules import Rate, schedules_in, value_at
 from lightrl.settings import Configurable
 
@@ -62,6 +65,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
     default_frames: ClassVar[int] = 100_000
     default_num_envs: ClassVar[int] = 8
     default_workers: ClassVar[int] = 0
+    default_asynchronous: ClassVar[bool] = False  # given that there are workers
 
     __repr__ = LightningModule.__repr__  # the networks, not the settings
 
@@ -72,6 +76,16 @@ class Algorithm(Configurable, Hooks, LightningModule):
         self.spaces: Spaces | None = None
         self._records = Records()
         self._detached_optimizers: list[Optimizer] = []
+
+    def survey(self, env: Env) -> tuple[Any, int | None]:
+        """What `build` is to be given, and the number of environments if `env` makes that many whatever it is asked."""
+        with borrowed_globals(0), closing(env.make(1)) as envs:
+            envs.reset(0)
+            return envs.spaces, envs.num_envs if envs.size_is_fixed else None
+
+    def choose_budget(self, frames: int | None, *, resuming: bool) -> int:
+        """From the Engine's `frames`."""
+        return frames or (self.clock.budget if resuming else self.default_frames)
 
     def build(self, spaces: Spaces) -> None:
         """Makes the networks. Called once, before any checkpoint is restored."""
@@ -147,11 +161,25 @@ class Algorithm(Configurable, Hooks, LightningModule):
         else:  # through Lightning, so that its hooks and precision plugins see the step
             self.manual_backward(total, inputs=parameters)
             stepper = self._trainer.strategy._lightning_optimizers[optimizer]  # type: ignore[assignment]
-        if max_grad_norm is not None:
-            self.record("grad_norm", torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True))
+        self._limit_gradients([each for each in parameters if each.grad is not None], max_grad_norm)
         with devices.flushing_denormals():  # an idle unit's momentum decays into them, and some CPUs then crawl
             stepper.step()
         self.clock.updates += optimizer == 0
+
+    def _limit_gradients(self, parameters: list[Any], max_norm: float | None) -> None:
+        if not parameters:
+            return
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([each.grad for each in parameters])))
+        if not math.isfinite(norm.item()):
+            worst = max(parameters, key=lambda each: each.grad.abs().nan_to_num(math.inf, math.inf).max())
+            name = next((name for name, each in self.named_parameters() if each is worst), "a parameter")
+            raise RunError(
+                f"The gradient of {name} became NaN or infinite at frame {self.clock.frames:,}, though the loss is "
+                "finite; the step was not taken. Look for a square root, logarithm or norm at 0."
+            )
+        if max_norm is not None:
+            self.record("grad_norm", norm)
+            torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm, foreach=True)
 
     def all_optimizers(self) -> Sequence[Optimizer]:
         """The Trainer's; or, in a worker or a plain loop, those that `configure_optimizers` makes on first use."""
@@ -178,14 +206,22 @@ class Algorithm(Configurable, Hooks, LightningModule):
         self.update(batch)
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
-        return batch if device.type == "cpu" else batch.to(device)
+        return self.to_learner(batch)
+
+    def to_learner(self, batch: TensorDict) -> TensorDict:
+        """From the CPU to this module's device. A copy to a GPU is pinned, and overlaps with the work queued there."""
+        if self.device.type == "cuda":
+            return batch.apply(lambda leaf: leaf.contiguous().pin_memory()).to(self.device, non_blocking=True)
+        return batch if self.device.type == "cpu" else batch.to(self.device)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | os.PathLike[str], map_location: Any = None, **changes: Any
     ) -> Self:
         """The trained algorithm, from a checkpoint or a run folder. `changes` replace stored settings."""
-        checkpoint = storage.read_checkpoint(storage.find_checkpoint(checkpoint_path))
+        _, checkpoint, notices = storage.read_newest_whole(storage.find_checkpoint(checkpoint_path))
+        for notice in notices:
+            warnings.warn(notice, stacklevel=2)
         stored = checkpoint[storage.KEY]["algorithm"]
         changes.pop("weights_only", None)  # Lightning's argument; we never load any other way
         name = stored["$class"].rpartition(":")[2].rpartition(".")[2]

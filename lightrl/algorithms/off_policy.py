@@ -92,6 +92,8 @@ class OffPolicy(Agent):
             raise UsageError(f"buffer_size ({self.buffer_size}) cannot hold one rollout ({rollout}). Raise it.")
         if self.updates_per_frame is None and not setup.asynchronous:
             raise UsageError("updates_per_frame=None needs an Engine with asynchronous=True. Or give it a number.")
+        if self.updates_per_frame is None and setup.learners > 1:
+            raise UsageError("Several learners must take the same updates. Give updates_per_frame a number.")
         shelf = Shelf(devices.find(self.replay_device), self.replay_folder)
         step_bytes = self._bytes_per_step()
         held = min(self.buffer_size, self.clock.budget)
@@ -101,7 +103,7 @@ class OffPolicy(Agent):
         stacks = self.policy.trunk.history.depths.items()
         depths: dict[Key, int] = {("observation", name) if name else ("observation",): depth for name, depth in stacks}
         self.replay = Replay(self.buffer_size, setup.num_envs, self.sample_plan, exponent, seed, depths, shelf)
-        self._frames_learned, self._lagging = self.clock.frames, setup.asynchronous
+        self._frames_learned = self.clock.frames
         self.set_exploration()
         notices = super().begin_run(setup)
         if step_bytes * held >= _SIZE_WORTH_SAYING:
@@ -122,13 +124,12 @@ class OffPolicy(Agent):
         self.track_rewards(batch)
         self.track_observations(batch)
         self.replay.add(self.annotate(batch))
-        if self._lagging:
-            self.record("policy_lag", self.clock.updates - batch["collector", "policy_version"].float().mean())
+        self.track_lag(batch)
         samples = max(self.batch_size // self.sample_plan.sequence_length, 1)
-        on_the_cpu = self.device.type == self.replay.store.shelf.device.type == "cpu"
+        on_the_cpu = self.replay.store.shelf.device.type == "cpu"
         for _ in self._updates_due():
             sample = self.replay.sample(samples, self.now(self.importance_exponent))
-            self.learn(sample if on_the_cpu else sample.to(self.device))
+            self.learn(self.to_learner(sample) if on_the_cpu else sample.to(self.device))
         if self._lagging and (frames := self.clock.frames - self.warmup_frames) > 0:
             self.record("samples_per_frame", self.clock.updates * samples * self.sample_plan.sequence_length / frames)
         self._frames_learned = self.clock.frames

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightrl import checks
+from lightrl import checks, peers
 from lightrl.algorithms.on_policy import OnPolicy
 from lightrl.errors import UsageError
 from lightrl.functional import clipped_policy_loss, value_loss, weighted_mean
@@ -74,8 +74,10 @@ class PPO(OnPolicy):
         for minibatch in self.minibatches(batch):
             loss = self.loss(minibatch)
             kl = self._record_drift(minibatch, loss.outputs["log_prob"].detach())
-            if self.target_kl is not None and weighted_mean(kl, minibatch["weight"]) > self.target_kl:
-                return
+            if self.target_kl is not None:
+                peers.average([mean_kl := weighted_mean(kl, minibatch["weight"])])
+                if mean_kl > self.target_kl:
+                    return
             self.optimize(loss, minibatch, max_grad_norm=self.max_grad_norm)
 
     def policy_loss(self, batch: TensorDict, log_prob: Tensor) -> Tensor:

@@ -29,6 +29,8 @@ def run(arguments: Namespace) -> None:
 
     with redirect_stdout(sys.stderr):  # whatever an environment prints must stay out of the JSON
         stored = StoredRun(checkpoint, trust=arguments.trust)
+        for notice in stored.notices:
+            print(notice)
         algorithm, env = stored.algorithm(), stored.env()
         engine = Engine(seed=arguments.seed, **stored.evaluation_settings())
         results = engine.evaluate(algorithm, env, episodes=episodes, greedy=not arguments.sample)

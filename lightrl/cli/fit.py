@@ -1,5 +1,6 @@
 """Train from a recipe or with an algorithm's defaults, or continue a run."""
 
+import os
 from argparse import ArgumentParser, Namespace
 
 from lightrl import storage
@@ -11,10 +12,15 @@ _ENGINE_FLAGS = ("seed", "frames", "workers", "out", "accelerator")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    what = parser.add_mutually_exclusive_group(required=True)
+    what = parser.add_mutually_exclusive_group()
     what.add_argument("--recipe", metavar="FILE", help="a recipe file, or a name from `lightrl recipes`")
-    what.add_argument("--algo", metavar="NAME", help="a2c, a3c, vpg, ppo, ddpg, td3 or sac; needs --env")
-    what.add_argument("--resume", metavar="RUN", help="a run folder to continue; this executes its copy of the recipe")
+    what.add_argument("--algo", metavar="NAME", help="a class name in lower case, such as ppo; needs --env")
+    parser.add_argument(
+        "--resume",
+        metavar="RUN",
+        help="a run folder to continue, which executes its copy of the recipe; or auto, beside --recipe or --algo, "
+        "to start the run or continue it",
+    )
     parser.add_argument("--env", help="a Gymnasium id, module:Class, file.py:Class or envpool:Id")
     parser.add_argument("--seed", type=parse_count, metavar="N")
     parser.add_argument("--frames", type=parse_count, metavar="N", help="the budget in all, such as 500k or 2M")
@@ -36,12 +42,21 @@ def run(arguments: Namespace) -> None:
     changes |= {
         f"engine.{flag}": getattr(arguments, flag) for flag in _ENGINE_FLAGS if getattr(arguments, flag) is not None
     }
+    described = arguments.recipe is not None or arguments.algo is not None
+    if not described and arguments.resume is None:
+        raise UsageError("One of --recipe, --algo and --resume is required. See `lightrl fit --help`.")
+    if described and arguments.resume not in (None, "auto"):
+        raise UsageError(
+            "--resume RUN takes the run's own recipe. Leave out --recipe and --algo, or use --resume auto."
+        )
+    if not described and arguments.resume == "auto" and not os.path.exists("auto"):
+        raise UsageError("--resume auto goes beside the run's own --recipe or --algo, and its --out.")
     if arguments.algo is not None and arguments.env is None:
         raise UsageError("--algo needs --env, as in --algo ppo --env CartPole-v1.")
-    if arguments.resume is not None and arguments.env is not None:
+    if not described and arguments.env is not None:
         raise UsageError("--resume continues in the run's own environment. Leave out --env.")
     file = None if arguments.recipe is None else find_recipe(arguments.recipe)
-    checkpoint = None if arguments.resume is None else storage.find_checkpoint(arguments.resume)
+    checkpoint = None if described else storage.find_checkpoint(arguments.resume)
 
     from lightrl.algorithms import METHODS
     from lightrl.envs.factory import Env
@@ -57,4 +72,4 @@ def run(arguments: Namespace) -> None:
         recipe = Recipe(METHODS[arguments.algo.lower()](), arguments.env)
     else:
         raise UsageError(f"There is no algorithm {arguments.algo!r}. {suggest(arguments.algo, METHODS)}")
-    recipe.override(changes).fit(resume=checkpoint)
+    recipe.override(changes).fit(resume=checkpoint or arguments.resume)

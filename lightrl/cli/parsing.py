@@ -46,7 +46,7 @@ def parse_value(text: str) -> Any:
         return int(number) if number == int(number) else float(number)
     if re.fullmatch(r"\d+", text):
         return int(text)
-    if text.startswith("Linear("):
+    if text.startswith(("Linear(", "Polynomial(")):
         return _parse_schedule(text)
     try:
         return ast.literal_eval(text)
@@ -70,12 +70,12 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
 
 
 def _parse_schedule(text: str) -> Any:
-    from lightrl.schedules import Linear
+    from lightrl import schedules
 
     try:
         call: Any = ast.parse(text, mode="eval").body
         named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-        return Linear(*map(ast.literal_eval, call.args), **named)
+        return getattr(schedules, call.func.id)(*map(ast.literal_eval, call.args), **named)
     except UsageError:
         raise
     except (ValueError, SyntaxError, TypeError, AttributeError) as error:

@@ -65,14 +65,15 @@ class ArrayCollector(Collector):
 
     def rollout(self) -> TensorDict:
         actor, envs, to_env = self.actor, self.envs, self.policy.spaces.actions.to_env
-        rows, states = [], [actor.state]
+        rows, states, habits = [], [actor.state], actor.habits
         self.episodes = []
         with self.policy.acting():
             for _ in range(self.plan.steps):
                 percept = actor.percept
                 action, log_prob = actor.act(greedy=False)
                 step = envs.step(to_env(action))
-                rows.append((percept, action, log_prob, step, actor.observe(step), actor.habits.option))
+                notes = habits.notes if habits.option is None else habits.notes | {"option": habits.option}
+                rows.append((percept, action, log_prob, step, actor.observe(step), notes))
                 states.append(actor.state)
                 self.episodes.extend(self.counter.count(step).values())
                 if self.episodes and self.plan.stop_at_episode_end:
@@ -80,7 +81,7 @@ class ArrayCollector(Collector):
         return self._assemble(rows, states)
 
     def _assemble(self, rows: list[tuple[Any, ...]], states: list[torch.Tensor]) -> TensorDict:
-        percepts, actions, log_probs, steps, reached, options = zip(*rows, strict=True)
+        percepts, actions, log_probs, steps, reached, notes = zip(*rows, strict=True)
         lessons = [step.lesson or (step.reward, step.terminated) for step in steps]
         reward, terminated = (_stack(*part) for part in zip(*lessons, strict=True))
         done = terminated | _stack(*(s.truncated for s in steps))
@@ -88,8 +89,7 @@ class ArrayCollector(Collector):
         now = _keyed(percepts[0].map(_stack, *percepts[1:]))
         now["action"], now["action_log_prob"] = _stack(*actions), _stack(*log_probs)
         now["weight"] = np.ones(shape, np.float32)
-        if options[0] is not None:
-            now["option"] = _stack(*options)
+        now |= {name: _stack(*(note[name] for note in notes)) for name in notes[0]}
         after = _keyed(reached[0].map(_stack, *reached[1:]))
         if steps[0].idle is not None:
             # A step spent resetting becomes an episode of its own, which pays nothing and counts for nothing.

@@ -1,23 +1,20 @@
-"""Rollouts for one learner, collected in this process or by torchrl's multi-process collectors."""
+"""Rollouts for one learner, collected in this process or by workers."""
 
 import copy
-import os
-import pickle
-import queue
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import torch
-from tensordict import TensorDict
-from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
 
-from lightrl.collect import processes
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, can_restore, count_frames
-from lightrl.collect.source import Delivery, Setup, Source
-from lightrl.collect.weights import SharedWeights
-from lightrl.errors import RunError
+from lightrl.collect.crew import Crew, Interrupted, Reply
+from lightrl.collect.source import Delivery, Placement, Setup, Source
+from lightrl.collect.weights import CopiedWeights, SharedWeights
 from lightrl.networks.policy import Policy
 from lightrl.randomness import global_state, restore_globals
+
+_SAVE = "save"
 
 
 def rollout_source(policy: Policy, plan: RolloutPlan, setup: Setup) -> Source:
@@ -50,6 +47,7 @@ class LocalRollouts(Source):
     def __init__(self, policy: Policy, plan: RolloutPlan, setup: Setup) -> None:
         self.policy, self.plan, self.setup = policy, plan, setup
         self.collector: ArrayCollector | None = None
+        self._mid_rollout = False  # stays true if an environment raises
 
     def start(self, state: Any = None) -> str | None:
         (placement,) = self.setup.placements()
@@ -68,11 +66,15 @@ class LocalRollouts(Source):
         if acting is not self.policy:
             acting.load_state_dict(self.policy.state_dict())
         self.collector.version = self.setup.clock.updates
+        self._mid_rollout = True
         batch = next(self._batches)
+        self._mid_rollout = False
         return Delivery(batch, count_frames(batch), self.collector.episodes, [batch])
 
     def state_dict(self) -> Any:
-        return _source_state([] if self.collector is None else [self.collector.state_dict()], self.setup)
+        return _source_state(
+            [] if self.collector is None or self._mid_rollout else [self.collector.state_dict()], self.setup
+        )
 
     def close(self) -> None:
         if self.collector is not None:
@@ -87,148 +89,75 @@ class WorkerRollouts(Source):
 
     def __init__(self, policy: Policy, plan: RolloutPlan, setup: Setup) -> None:
         self.policy, self.plan, self.setup = policy, plan, setup
-        mode = "asynchronous" if setup.asynchronous else "synchronous"
-        self.description = f"in {setup.workers} {mode} worker{'s' * (setup.workers > 1)}"
-        self.collector: Any = None
-        self._outboxes: list[Any] = []
+        self.description = setup.describe_workers("asynchronous" if setup.asynchronous else "synchronous")
+        self._shared = SharedWeights(policy) if setup.backend == "local" else None
+        self.crew = Crew(setup, self._brief, self._shared)
+        self._states: list[Any] | None = None
+        self._order: Any = None
         self._published = 0
 
     def start(self, state: Any = None) -> str | None:
-        setup, placements = self.setup, self.setup.placements()
-        lost = None if state is None else _why_not_restored(state, setup)
-        states = [None] * setup.workers if state is None or lost else state["collectors"]
-        self._weights = SharedWeights(self.policy)
-        self._first_envs = [placement.first_env for placement in placements]
-        # Episodes and errors have no fixed shape, so they travel beside torchrl's shared buffers.
-        self._outboxes = [torch.multiprocessing.get_context("spawn").Queue() for _ in placements]
-        policy = copy.deepcopy(self.policy).cpu()
-        jobs = [
-            {"job": processes.pack((policy, self.plan, placement, saved)), "weights": self._weights, "outbox": outbox}
-            for placement, saved, outbox in zip(placements, states, self._outboxes, strict=True)
-        ]
-        kind = _AsyncWorkers if setup.asynchronous else MultiSyncCollector
-        threads = torch.get_num_threads()
-        try:
-            with processes.spawning():
-                self.collector = kind(
-                    [_no_env] * setup.workers,
-                    create_env_kwargs=jobs,
-                    collector_class=_WorkerCollector,
-                    frames_per_batch=setup.workers,  # unused: each worker follows the plan
-                    use_buffers=True,
-                    cat_results=None if setup.asynchronous else 0,
-                    num_threads=threads,
-                )
-        except RuntimeError as error:
-            self._raise_cause(error)
-        self._batches = self.collector.iterator()
+        lost = None if state is None else _why_not_restored(state, self.setup)
+        self._states = None if state is None or lost else state["collectors"]
+        self.crew.start()
         return lost
 
+    def _brief(self, index: int, placement: Placement, replacing: bool) -> Any:
+        state = None if replacing or self._states is None else self._states[index]
+        return partial(_Collecting, copy.deepcopy(self.policy).cpu(), self.plan, placement, state)
+
     def fetch(self) -> Delivery:
+        self._publish()
+        if self.setup.asynchronous:
+            self.crew.send_to_idle(self._order)
+            index, (batch, episodes) = self.crew.next_reply()
+            self.crew.send(index, self._order)  # so each worker is at most one rollout ahead of the learner
+        else:
+            batches, news = zip(*self.crew.ask_all([self._order] * self.setup.workers), strict=True)
+            batch, episodes = torch.cat(batches), [episode for some in news for episode in some]
+        return Delivery(batch, count_frames(batch), episodes, [batch])
+
+    def _publish(self) -> None:
         updates, every = self.setup.clock.updates, self.setup.publish_every
         # Exploration settings travel with the weights, and change during warm-up too.
         if every == 1 or not self._published or updates // every > self._published // every:
-            self._weights.publish(self.policy, updates)
+            if self._shared is None:
+                self._order = self.crew.transport.broadcast(CopiedWeights(self.policy, updates))
+            else:
+                self._shared.publish(self.policy, updates)
             self._published = updates
-        try:
-            batch = next(self._batches)
-        except (RuntimeError, ValueError, OSError) as error:
-            self._raise_cause(error)
-        senders = self._outboxes
-        if self.setup.asynchronous:
-            senders = [senders[self._first_envs.index(int(batch["collector", "traj_ids"][0, 0]))]]
-        episodes = [episode for outbox in senders for episode in self._receive(outbox)]
-        batch = batch.unlock_().clear_device_()
-        return Delivery(batch, count_frames(batch), episodes, [batch])
 
     def is_ready(self) -> bool:
-        waiting = any(not outbox.empty() for outbox in self._outboxes)
-        return waiting or not all(process.is_alive() for process in self.collector.procs)
+        return self.crew.is_ready()
 
     def state_dict(self) -> Any:
-        # Asking a busy asynchronous worker makes it drop its batch and wait for ever.
-        saved = [] if self.setup.asynchronous else self.collector.map_fn("pickled_state")
-        return _source_state([pickle.loads(each) for each in saved], self.setup)
+        saved: list[Reply] = []
+        if not (self.setup.asynchronous or self.crew.broken):
+            with suppress(Interrupted):
+                saved = self.crew.ask_all([_SAVE] * self.setup.workers)
+        return _source_state([state for _, state in saved], self.setup)
 
     def close(self) -> None:
-        if self.collector is not None:
-            threads = torch.get_num_threads()
-            self.collector.shutdown(timeout=3.0, raise_on_error=False)
-            processes.end_processes(self.collector.procs, patience=0.0)
-            torch.set_num_threads(threads)
-            self.collector = None
-        for outbox in self._outboxes:
-            outbox.close()
-
-    def _receive(self, outbox: Any) -> list[Any]:
-        try:
-            message = outbox.get(timeout=60)
-        except queue.Empty:
-            raise RunError("A worker delivered a rollout and then stopped answering.") from None
-        if isinstance(message, Exception):
-            raise message
-        return message
-
-    def _raise_cause(self, error: Exception) -> NoReturn:
-        """torchrl says only that a process failed; the worker has said why."""
-        for outbox in self._outboxes:
-            while not outbox.empty():
-                if isinstance(message := outbox.get(), Exception):
-                    raise message from None
-        raise RunError(
-            f"A worker process died, as when it runs out of memory or a simulator crashes: {error}"
-        ) from error
+        self.crew.close()
 
 
-class _AsyncWorkers(MultiAsyncCollector):
-    @property
-    def _queue_len(self) -> int:
-        return self.num_workers  # with torchrl's single slot, workers discard rollouts while the learner is busy
+class _Collecting:
+    """A worker's job. An order is the weights to use, None for those in shared memory, or `_SAVE`."""
 
+    def __init__(
+        self, policy: Policy, plan: RolloutPlan, placement: Placement, state: Any, shared: SharedWeights | None
+    ) -> None:
+        self.collector, self.shared = ArrayCollector(policy.to(placement.device), plan, placement), shared
+        if state is not None:
+            self.collector.load_state_dict(state)
+            restore_globals(state["generators"])
 
-def _no_env() -> None:
-    """torchrl wants a factory for each worker; ours make their environments from their placement."""
+    def work(self, order: Any) -> Reply:
+        collector = self.collector
+        if order == _SAVE:
+            return None, {**collector.state_dict(), "generators": global_state()}
+        collector.version = (order or self.shared).copy_into(collector.policy)
+        return collector.rollout(), collector.episodes
 
-
-class _WorkerCollector(ArrayCollector):
-    """An `ArrayCollector` as torchrl constructs and drives one inside a worker process."""
-
-    _use_buffers = True
-
-    def __init__(self, _env: Any, *, create_env_kwargs: dict[str, Any], worker_idx: int, **_ignored: Any) -> None:
-        self._weights, self._outbox, self._index = create_env_kwargs["weights"], create_env_kwargs["outbox"], worker_idx
-        try:
-            policy, plan, placement, state = pickle.loads(create_env_kwargs["job"])
-            processes.become_worker(placement.seed)
-            super().__init__(policy.to(placement.device), plan, placement)
-            if state is not None:
-                self.load_state_dict(state)
-                restore_globals(state["generators"])
-        except Exception as error:
-            self._fail(error)
-
-    def iterator(self) -> Iterator[TensorDict]:
-        shared = None
-        while True:
-            try:
-                self.version = self._weights.copy_into(self.policy)
-                batch = self.rollout()
-            except Exception as error:
-                self._fail(error)
-            shared = batch.clone() if shared is None else shared.update_(batch)  # torchrl shares the first one's memory
-            self._outbox.put(self.episodes)
-            yield shared
-
-    def pickled_state(self) -> bytes:
-        """As bytes, since each tensor sent as such would hold a shared-memory file open."""
-        return pickle.dumps({**self.state_dict(), "generators": global_state()})
-
-    def shutdown(self, *args: Any, **kwargs: Any) -> None:
-        self._outbox.cancel_join_thread()  # the parent will not read what is left
-        super().shutdown()
-
-    def _fail(self, error: Exception) -> NoReturn:
-        self._outbox.put(processes.describe_failure(error, f"Worker {self._index}"))
-        self._outbox.close()
-        self._outbox.join_thread()
-        os._exit(1)
+    def close(self) -> None:
+        self.collector.shutdown()

@@ -1,5 +1,6 @@
 """What the Engine asks of any source of batches."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,17 @@ class Placement:
     all_envs: int | None = None  # in the whole run, if there are others
 
 
+@dataclass
+class Supervision:
+    """The limits on lost workers, and the run's ways to hear of them and to end a wait."""
+
+    timeout: float = 600.0
+    max_restarts: int = 10
+    restarts: int = 0
+    say: Callable[[str], None] = print
+    stopping: Callable[[], bool] = field(default=lambda: False)
+
+
 @dataclass(frozen=True)
 class Setup:
     """The Engine's settings that a source needs."""
@@ -39,18 +51,27 @@ class Setup:
     report_frames: int  # a source that reports in lumps should keep them below this
     rollouts_wanted: bool = False  # whether any hook looks at rollouts
     publish_every: int = 1  # updates between the weights that asynchronous workers get
+    backend: str = "local"
+    ray_address: str | None = None
+    learners: int = 1
+    precision: str = "32-true"
+    supervision: Supervision = field(default_factory=Supervision)
 
-    def placements(self) -> list[Placement]:
+    def describe_workers(self, kind: str = "") -> str:
+        noun = "Ray actor" if self.backend == "ray" else "worker"
+        return " ".join(filter(None, ("in", str(self.workers), kind, noun + "s" * (self.workers > 1))))
+
+    def placements(self, attempt: int = 0) -> list[Placement]:
         """One for each worker, or one for this process. Seeds move on with the clock, so a restart repeats nothing."""
-        count, frames = max(self.workers, 1), self.clock.frames
+        count, when = max(self.workers, 1), (self.clock.frames, *[attempt] * bool(attempt))
         edges = [self.num_envs * index // count for index in range(count + 1)]
         return [
             Placement(
                 self.env,
                 first_env=edges[index],
                 num_envs=edges[index + 1] - edges[index],
-                env_seed=derive_seed(self.seed, "envs", frames) + edges[index],
-                seed=derive_seed(self.seed, "worker", index, frames),
+                env_seed=derive_seed(self.seed, "envs", *when) + edges[index],
+                seed=derive_seed(self.seed, "worker", index, *when),
                 device=self.devices[index % len(self.devices)],
                 all_envs=self.num_envs,
             )

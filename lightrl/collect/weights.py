@@ -1,4 +1,4 @@
-"""Handing the learner's weights to workers through shared memory."""
+"""Handing the learner's weights to workers: through shared memory, or as a copy."""
 
 import time
 
@@ -35,6 +35,19 @@ class SharedWeights:
                 if self._counters.tolist() == [writes, version]:
                     return version
             time.sleep(1e-4)
+
+
+class CopiedWeights:
+    """For workers on other machines. Arrays, which Ray sends without pickling them."""
+
+    def __init__(self, module: nn.Module, version: int) -> None:
+        self._arrays, self._version = [tensor.numpy(force=True).copy() for tensor in tensors_of(module)], version
+
+    @torch.no_grad()
+    def copy_into(self, module: nn.Module) -> int:
+        for tensor, array in zip(tensors_of(module), self._arrays, strict=True):
+            tensor.copy_(torch.tensor(array))
+        return self._version
 
 
 def tensors_of(module: nn.Module) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Writing checkpoint files, and the side file that holds state too large for them."""
+"""Writing checkpoint files, and the side files that hold state too large for them."""
 
 import shutil
 from collections.abc import Sequence
@@ -8,22 +8,27 @@ from typing import Any
 import torch
 from lightning import Trainer
 
-from lightrl import storage
+from lightrl import peers, storage
 
 
 def save(trainer: Trainer, folder: Path, frames: int, bulk: Any, copies: Sequence[str]) -> list[Path]:
-    """Writes last.ckpt and its named copies. The side file comes first, so last.ckpt never lacks its own."""
+    """Writes last.ckpt and its named copies. It comes last, so it never lacks a file that it speaks of."""
     if bulk is not None:
-        with storage.replacing(_bulk_path(folder, frames)) as draft:
-            torch.save(bulk, draft)
-    paths = [folder / name for name in copies]
-    with storage.replacing(folder / "last.ckpt") as last:
-        trainer.save_checkpoint(last, weights_only=False)  # which here means: keep the optimisers
-        for path in paths:
-            with storage.replacing(path) as draft:
-                shutil.copyfile(last, draft)
-    for outdated in set(folder.glob("replay-*.pt")) - {_bulk_path(folder, frames)}:
-        outdated.unlink()
+        storage.write_tensors(_bulk_path(folder, frames, peers.rank), bulk)
+    paths, staged = [folder / name for name in copies], folder / ".next.draft"
+    try:
+        trainer.save_checkpoint(staged, weights_only=False)  # which here means: keep the optimisers
+        if peers.rank == 0:
+            for path in paths:
+                with storage.replacing(path) as draft:
+                    shutil.copyfile(staged, draft)
+            staged.replace(folder / "last.ckpt")
+            for outdated in set(folder.glob("replay-*.pt")) - set(folder.glob(f"replay-{frames:010d}*.pt")):
+                outdated.unlink()
+    finally:
+        if peers.rank == 0:
+            staged.unlink(missing_ok=True)
+    peers.gather(None)  # or another learner could start its next side file while we clear old ones
     return [folder / "last.ckpt", *paths]
 
 
@@ -34,20 +39,21 @@ def save_snapshot(trainer: Trainer, folder: Path, frames: int) -> Path:
     return path
 
 
-def remove_snapshots(folder: Path) -> None:
-    for left_by_a_killed_run in folder.glob(".snapshot-*.ckpt"):
+def remove_leftovers(folder: Path) -> None:
+    for left_by_a_killed_run in (*folder.glob(".snapshot-*.ckpt"), *folder.glob(".*.draft")):
         left_by_a_killed_run.unlink()
 
 
-def read_bulk(checkpoint: Path, frames: int) -> Any:
-    """None if it is gone: only the last checkpoint keeps its side file."""
-    path = _bulk_path(checkpoint.parent, frames)
-    return torch.load(path, weights_only=True, mmap=True) if path.is_file() else None
+def read_bulk(checkpoint: Path, frames: int, learners: int) -> list[Any] | None:
+    """Each learner's. None if any is damaged, or gone: only the last checkpoint keeps its side files."""
+    paths = [_bulk_path(checkpoint.parent, frames, rank) for rank in range(learners)]
+    whole = all(map(storage.is_whole, paths))
+    return [torch.load(path, weights_only=True, mmap=True) for path in paths] if whole else None
 
 
 def numbered_name(frames: int) -> str:
     return f"frames-{frames:010d}.ckpt"
 
 
-def _bulk_path(folder: Path, frames: int) -> Path:
-    return folder / f"replay-{frames:010d}.pt"
+def _bulk_path(folder: Path, frames: int, rank: int) -> Path:
+    return folder / f"replay-{frames:010d}{f'-learner{rank}' if rank else ''}.pt"

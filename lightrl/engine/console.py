@@ -37,18 +37,20 @@ class Console:
         self._marks: deque[tuple[float, int]] = deque(maxlen=40)
 
     def begin(
-        self, algorithm: Any, setup: Setup, collection: str, learner: Any, folder: Path, notices: list[str]
+        self, algorithm: Any, setup: Setup, collection: str, learners: Any, folder: Path, notices: list[str]
     ) -> None:
         clock = setup.clock
         given = ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in algorithm._given.items())
         weights = sum(parameter.numel() for parameter in algorithm.parameters() if parameter.requires_grad)
         acting = ", ".join(dict.fromkeys(map(str, setup.devices)))
+        each = ", for each learner" * (setup.learners > 1)
+        mixed = f", {setup.precision}" * (setup.precision != "32-true")
         resuming = f", resuming at {clock.frames:,}" if clock.frames else ""
         lines = [
             ("spaces", str(algorithm.spaces)),
             ("settings", given or "defaults"),
-            ("learner", f"{weights:,} parameters on {learner}"),
-            ("collection", f"{setup.num_envs} environment{'s' * (setup.num_envs > 1)} {collection}, on {acting}"),
+            ("learner", f"{weights:,} parameters on {', '.join(map(str, learners))}{mixed}"),
+            ("collection", f"{setup.num_envs} environment{'s' * (setup.num_envs > 1)} {collection}, on {acting}{each}"),
             ("budget", f"{clock.budget:,} frames{resuming}, seed {setup.seed}"),
             ("folder", str(folder)),
         ]

@@ -1,5 +1,6 @@
 """Processes that score checkpoints while training goes on."""
 
+import os
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -38,6 +39,7 @@ class Evaluators:
         self, algorithm: Algorithm, env: Env, devices: Sequence[torch.device], episodes: int, max_steps: int
     ) -> None:
         self._jobs = [processes.pack((algorithm.replace(), env, device, episodes, max_steps)) for device in devices]
+        self._devices = devices
         self._processes: list[Any] = []
         self._pipes: deque[Connection] = deque()
         self._waiting: deque[tuple[Snapshot, Connection]] = deque()
@@ -48,11 +50,10 @@ class Evaluators:
     def start(self) -> None:
         if not self._jobs:
             return
-        context = torch.multiprocessing.get_context("spawn")
-        with processes.spawning():
+        with processes.spawning(self._devices) as context:
             for index, job in enumerate(self._jobs):
                 ours, theirs = context.Pipe()
-                self._processes.append(context.Process(target=_work, args=(index, theirs, job)))
+                self._processes.append(context.Process(target=_work, args=(index, theirs, job, dict(os.environ))))
                 self._processes[-1].start()
                 theirs.close()
                 self._pipes.append(ours)
@@ -89,13 +90,13 @@ def _receive(pipe: Connection) -> dict[str, Any]:
     except (EOFError, OSError):
         raise RunError("An evaluator process died, as when it runs out of memory or a simulator crashes.") from None
     if isinstance(message, Exception):
-        raise message
+        raise processes.fatal(message, "An evaluator")
     return message
 
 
-def _work(index: int, pipe: Connection, job: bytes) -> None:
+def _work(index: int, pipe: Connection, job: bytes, environ: dict[str, str]) -> None:
     try:
-        processes.become_worker(index)
+        processes.become_worker(index, environ)
         algorithm, env, device, episodes, max_steps = pickle.loads(job)
         while True:
             snapshot = pipe.recv()
@@ -104,4 +105,4 @@ def _work(index: int, pipe: Connection, job: bytes) -> None:
     except EOFError:
         return
     except Exception as error:
-        pipe.send(processes.describe_failure(error, f"Evaluator {index}"))
+        pipe.send(processes.describe_failure(error))

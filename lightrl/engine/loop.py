@@ -1,8 +1,9 @@
 """The life of a run inside the Trainer: feed it batches, and evaluate, log and save on the frame clock."""
 
+import json
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,27 +12,21 @@ import torch
 from lightning import LightningModule, Trainer
 from tensordict import TensorDict
 
-from lightrl import plain, storage
+from lightrl import peers, plain, storage, text
+from lightrl.collect.crew import Interrupted
 from lightrl.collect.source import Delivery, Setup, Source
 from lightrl.engine import checkpoints
 from lightrl.engine.console import Console
 from lightrl.engine.evaluators import Evaluators, Snapshot
 from lightrl.engine.metrics import MetricsFile, Tally, column_name, columns
+from lightrl.engine.preparation import Intervals
 from lightrl.engine.process import StopSignals
 from lightrl.engine.run import Run
+from lightrl.errors import RunError
 from lightrl.randomness import derive_seed, global_state, restore_globals
 
 if TYPE_CHECKING:
     from lightrl.engine.engine import Engine
-
-
-@dataclass(frozen=True)
-class Intervals:
-    """In frames; None is never."""
-
-    evaluation: int | None
-    checkpoint: int | None
-    log: int
 
 
 @dataclass
@@ -54,6 +49,8 @@ class Milestones:
 
 
 class Loop(lightning.Callback):
+    """Several learners each run one, on the same clock and to the same decisions. Only the first writes files."""
+
     def __init__(
         self,
         run: Run,
@@ -61,18 +58,22 @@ class Loop(lightning.Callback):
         setup: Setup,
         intervals: Intervals,
         console: Console,
-        signals: StopSignals,
         evaluators: Evaluators,
+        rank: int,
     ) -> None:
-        self.evaluators = evaluators
+        self.evaluators, self.rank, self.supervision = evaluators, rank, setup.supervision
         self.run, self.engine, self.env, self.every = run, engine, setup.env, intervals
-        self.algorithm, self.clock, self.console, self.signals = run.algorithm, run.clock, console, signals
+        self.algorithm, self.clock, self.console, self.signals = run.algorithm, run.clock, console, StopSignals()
+        self.supervision.say, self.supervision.stopping = run.say, lambda: self.signals.received is not None
         self.tally, self.last = Tally(), Milestones()
         self._resumed: dict[str, Any] = {}
         self._started = time.perf_counter()
         self._published: set[str] = set()
         self._books_closed = False
         self._saved_frames: int | None = None
+        self._restarts = 0
+        self._hurried = False  # by a signal or a failure, so that evaluation waits for the resumed run
+        self._failure: Exception | None = None
 
     @property
     def seconds(self) -> float:
@@ -82,22 +83,51 @@ class Loop(lightning.Callback):
         self.source = source
         return Feed(self)
 
-    def next_batch(self) -> TensorDict:
-        delivery = self.source.fetch()
-        self._absorb(delivery)
-        return delivery.batch
+    def next_batch(self) -> TensorDict | None:
+        """None ends the run: a source has failed, or a signal came while it was stuck."""
+        own = None
+        try:
+            own = self.source.fetch()
+        except Interrupted:
+            pass
+        except Exception as error:
+            self._failure = error
+        news = own and replace(own, batch=None, rollouts=[])
+        everyones, failed, restarts = zip(
+            *peers.gather((news, bool(self._failure), self.supervision.restarts)), strict=True
+        )
+        self._restarts = sum(restarts)
+        if own is None or None in everyones:
+            self._failure = self._failure or (
+                RunError("Another learner failed.") if any(failed) and not self.rank else None
+            )
+            self._hurried = self.algorithm.trainer.should_stop = True
+            self._books_closed = self.clock.frames == (self._saved_frames or self._first_frames)  # nothing to add
+            return None
+        for rank, delivery in enumerate(everyones):
+            self._absorb(own if rank == self.rank else delivery)
+        return own.batch
+
+    def raise_any_failure(self) -> None:
+        if self._failure is not None:
+            if self._saved_frames is not None:
+                self.console.command(f"lightrl fit --resume {text.quoted(str(self.run.folder))}")
+            raise self._failure
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.signals.install()
-        self.metrics = MetricsFile(self.run.folder / storage.METRICS, self.clock.frames)
-        checkpoints.remove_snapshots(self.run.folder / storage.CHECKPOINTS)
+        if not self.rank:
+            self.metrics = MetricsFile(self.run.folder / storage.METRICS, self.clock.frames)
+            checkpoints.remove_leftovers(self.run.folder / storage.CHECKPOINTS)
         self.evaluators.start()
-        if lost := self.source.start(self._resumed.get("source")):
+        for lost in dict.fromkeys(filter(None, peers.gather(self.source.start(self._resumed.get("source"))))):
             self.run.say(lost)
+        self.signals.install()  # Ray puts in its own
+        self._first_frames = self.clock.frames
         self._row_started, self._rate_from = time.perf_counter(), self.clock.frames
         self._counted = trainer.global_step, self.clock.updates
-        self.console.start_progress(self.clock, self.metrics.earlier_rows)
-        if self._resumed:  # last, since starting the source draws from them
+        self.console.start_progress(self.clock, [] if self.rank else self.metrics.earlier_rows)
+        if "generators" in self._resumed:  # last, since starting the source draws from them
             restore_globals(self._resumed["generators"])
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
@@ -107,7 +137,9 @@ class Loop(lightning.Callback):
         self._counted = trainer.global_step, clock.updates
         if clock.crossed(every.evaluation, last.submitted) or clock.crossed(every.checkpoint, last.numbered):
             self._pause()
-        trainer.should_stop = trainer.should_stop or clock.spent or self.signals.received is not None
+        stopping, signalled = zip(*peers.gather((trainer.should_stop, self.signals.received)), strict=True)
+        self._hurried = any(signalled)
+        trainer.should_stop = any(stopping) or clock.spent or self._hurried
         self._keep_books(trainer, final=trainer.should_stop)
         self.console.tick()
 
@@ -118,6 +150,7 @@ class Loop(lightning.Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         assert self.algorithm.spaces is not None
         self.tally.add_records(self.algorithm.take_records())
+        first, *others = peers.gather({"source": self.source.state_dict(), "generators": global_state()})
         checkpoint[storage.KEY] = {
             "format_version": storage.FORMAT_VERSION,
             "algorithm": plain.encode(self.algorithm),
@@ -130,26 +163,34 @@ class Loop(lightning.Callback):
                 "seconds": self.seconds,
                 "milestones": asdict(self.last),
                 "tally": self.tally.state_dict(),
-                "source": self.source.state_dict(),
-                "generators": global_state(),
+                **first,
+                "other_learners": others,
             },
         }
 
     def restore(self, checkpoint: dict[str, Any], path: Path) -> list[str]:
         """Takes back what `on_save_checkpoint` stored of the run. Returns what the user should be told."""
-        self._resumed = checkpoint[storage.KEY]["run"]
+        self._resumed = dict(checkpoint[storage.KEY]["run"])
+        others, notices = self._resumed.get("other_learners", []), []
+        if self.rank:
+            del self._resumed["source"], self._resumed["generators"]
+            self._resumed |= others[self.rank - 1] if self.rank <= len(others) else {}
+        if len(others) + 1 != self.engine.learners:
+            notices.append("The number of learners has changed, so their episodes and replay start afresh.")
+            self._resumed["source"] = None
         self.last = Milestones(**self._resumed["milestones"])
         self.tally.load_state_dict(self._resumed["tally"])
         if not (self.run.folder / storage.CHECKPOINTS / "best.ckpt").exists():  # continued in a new folder
             self.last.best_frames = self.last.best_return = None
-        notices = []
         if plain.encode(self.env) != checkpoint[storage.KEY]["env"]:
             self._resumed["source"] = None
             notices.append("The environments start new episodes, because their settings changed.")
-        if (bulk := checkpoints.read_bulk(path, self.clock.frames)) is not None:
-            self.algorithm.load_bulk_state(bulk)
-        elif self.algorithm.bulk_state() is not None:
-            notices.append("Replay starts empty: only the last checkpoint keeps its replay file.")
+        if len(others) + 1 == self.engine.learners and self.algorithm.bulk_state() is not None:
+            bulks = checkpoints.read_bulk(path, self.clock.frames, self.engine.learners)
+            if bulks is None:
+                notices.append("Replay starts empty: its file is damaged, or gone, as for all but the last checkpoint.")
+            else:
+                self.algorithm.load_bulk_state(bulks[self.rank])
         return notices
 
     def conclude(self) -> dict[str, Any]:
@@ -161,7 +202,13 @@ class Loop(lightning.Callback):
 
     def report_already_finished(self) -> dict[str, Any]:
         self.run.say(f"This run has already had its {self.clock.budget:,} frames. To extend it, raise --frames.")
+        if storage.run_folder_of(self.run.folder / storage.CHECKPOINTS / "last.ckpt") and self._summary_is_stale():
+            return self.conclude()  # it was killed between its last checkpoint and its summary
         return self._summary()
+
+    def _summary_is_stale(self) -> bool:
+        path = self.run.folder / storage.SUMMARY
+        return not path.is_file() or json.loads(path.read_bytes())["frames"] != self.clock.frames
 
     def _needs_trust(self) -> bool:
         """Whether opening the run may take code that only its recipe or script has."""
@@ -197,13 +244,13 @@ class Loop(lightning.Callback):
             self._absorb(delivery)
 
     def _keep_books(self, trainer: Trainer, *, final: bool) -> None:
-        """Does whatever is due. A signal wants a prompt exit, so evaluation then waits for the resumed run."""
+        """Does whatever is due."""
         clock, every, last = self.clock, self.every, self.last
         if final:
             self._pause()
             self._books_closed = True
         may_evaluate = every.evaluation is not None and clock.frames > last.submitted
-        may_evaluate &= clock.spent or not self.signals.received
+        may_evaluate &= clock.spent or not self._hurried
         evaluating = may_evaluate and (final or clock.crossed(every.evaluation, last.submitted))
         evaluating_here = evaluating and not self.evaluators
         numbering = clock.crossed(every.checkpoint, last.numbered)
@@ -211,7 +258,7 @@ class Loop(lightning.Callback):
         score = self._evaluate() if evaluating_here else None
         if clock.frames > last.logged and (final or evaluating or clock.crossed(every.log, last.logged)):
             self._log(trainer, evaluating_here)
-        if final and self.evaluators and not self.signals.received:  # before a wait that may be long, or may fail
+        if final and self.evaluators and not self._hurried:  # before a wait that may be long, or may fail
             self._save(trainer, [])
         late_best = bool(self.evaluators) and self._meet_evaluators(trainer, submit=evaluating, final=final)
         if every.evaluation is None and (final or numbering):
@@ -228,11 +275,12 @@ class Loop(lightning.Callback):
             self._save(trainer, copies)
 
     def _evaluate(self) -> float:
-        engine = self.engine
-        results = self.algorithm.evaluate(
-            self.env, engine.eval_episodes, self._evaluation_seed(), greedy=True, max_steps=engine.eval_max_steps
-        )
-        return self._take_results(self.clock.frames, results)
+        engine, results = self.engine, {}
+        if not self.rank:
+            results = self.algorithm.evaluate(
+                self.env, engine.eval_episodes, self._evaluation_seed(), greedy=True, max_steps=engine.eval_max_steps
+            )
+        return self._take_results(self.clock.frames, peers.gather(results)[0])
 
     def _evaluation_seed(self) -> int:
         return derive_seed(self.engine.seed, "evaluation", self.clock.frames)
@@ -248,7 +296,9 @@ class Loop(lightning.Callback):
         if submit:
             path = checkpoints.save_snapshot(trainer, folder, self.clock.frames)
             self.evaluators.submit(Snapshot(self.clock.frames, path, self._evaluation_seed()))
-        for snapshot, results in self.evaluators.results(all_of_them=final, unless=lambda: self.signals.received):
+        for snapshot, results in self.evaluators.results(
+            all_of_them=final, unless=lambda: self._hurried or self.signals.received
+        ):
             is_best = self.last.note_score(snapshot.frames, self._take_results(snapshot.frames, results))
             cells = columns("eval", results)
             self.metrics.amend(snapshot.frames, cells)
@@ -269,6 +319,7 @@ class Loop(lightning.Callback):
             "episodes": clock.episodes,
             "frames_per_second": round((clock.frames - self._rate_from) / (now - self._row_started)),
             **self.tally.take(),
+            **({"workers/restarts": self._restarts} if self._restarts else {}),
             **{f"schedule/{name}": self.algorithm.now(rate) for name, rate in self.algorithm.schedules().items()},
             **columns("eval", (with_evaluation and self.last.evaluation) or {}),
         }
@@ -276,7 +327,8 @@ class Loop(lightning.Callback):
         by_self_log = {column_name(name): float(value) for name, value in logged.items()}
         self.last.logged = self._rate_from = clock.frames
         self._row_started = now
-        self.metrics.append(row | by_self_log)
+        if not self.rank:
+            self.metrics.append(row | by_self_log)
         self._publish(trainer, row, clock.frames, by_self_log)
         self.run._announce("on_metrics", row | by_self_log)
 
@@ -315,5 +367,5 @@ class Feed:
 
     def __iter__(self) -> Iterator[TensorDict]:
         evaluated = self._loop.last.evaluated
-        while self._loop.last.evaluated == evaluated:
-            yield self._loop.next_batch()
+        while self._loop.last.evaluated == evaluated and (batch := self._loop.next_batch()) is not None:
+            yield batch

@@ -88,7 +88,7 @@ class MetricsFile:
         if row.keys() - self._columns.keys():
             self._rewrite([*read_rows(self.path), row])
             return
-        with self.path.open("a", newline="", encoding="utf-8") as file:
+        with storage.writing(self.path), self.path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
 
     def amend(self, frames: int, cells: dict[str, float]) -> None:

@@ -11,17 +11,18 @@ from lightrl import checks
 from lightrl.envs.batched import BatchedEnv, EnvPool, GymVector, Sight, Step
 from lightrl.errors import UsageError, suggest
 
-_FRAME_SKIP = 4
-
 
 class Atari(BatchedEnv):
-    """One grey 84 x 84 frame a step. An episode is a whole game with its raw score, whatever the learner is told.
+    """One grey frame a step. An episode is a whole game with its raw score, whatever the learner is told.
 
     Args:
         clip_rewards: the learner sees only the sign of each reward.
         life_loss_ends: the learner sees a lost life as a termination.
         sticky_actions: the chance that the emulator repeats the previous action (Machado et al. 2018 use 0.25).
         full_action_space: all 18 actions, not just the game's own.
+        frame_skip: emulator frames in a step, of which the last two are merged.
+        noops: the most idle frames with which a game starts.
+        screen_size: the side of a frame.
         max_episode_steps: where a game is cut.
         backend: "envpool", "ale", or "auto" for the first of them that is installed.
         threads: the emulator's, for each collector.
@@ -37,6 +38,9 @@ class Atari(BatchedEnv):
         life_loss_ends: bool = True,
         sticky_actions: float = 0.0,
         full_action_space: bool = False,
+        frame_skip: int = 4,
+        noops: int = 30,
+        screen_size: int = 84,
         max_episode_steps: int = 27_000,
         backend: str = "auto",
         threads: int = 1,
@@ -48,6 +52,10 @@ class Atari(BatchedEnv):
             "num_envs": num_envs,
             "num_threads": checks.whole("threads", threads),
             "stack_num": 1,
+            "frame_skip": checks.whole("frame_skip", frame_skip),
+            "noop_max": checks.whole("noops", noops),
+            "img_height": (side := checks.whole("screen_size", screen_size, 8)),
+            "img_width": side,
             "repeat_action_probability": checks.fraction("sticky_actions", sticky_actions),
             "full_action_space": checks.flag("full_action_space", full_action_space),
         }
@@ -97,8 +105,9 @@ def _through_ale(game: str, seed: int, steps: int, settings: Mapping[str, Any]) 
     from ale_py.vector_env import AtariVectorEnv
 
     rom = _find_game(game, roms.get_all_rom_ids())[1]
-    raw = {"reward_clipping": False, "autoreset_mode": "SameStep", "max_num_frames_per_episode": steps * _FRAME_SKIP}
-    return GymVector(AtariVectorEnv(rom, **{**raw, **settings}))
+    own = {**settings, "reward_clipping": False, "autoreset_mode": "SameStep"}
+    skip = own.pop("frame_skip")
+    return GymVector(AtariVectorEnv(rom, frameskip=skip, max_num_frames_per_episode=steps * skip, **own))
 
 
 def _find_game(game: str, roms: list[str]) -> tuple[str, str]:

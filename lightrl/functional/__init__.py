@@ -1,7 +1,7 @@
 """Pure tensor maths. Functions take [B, T] tensors, refuse to broadcast, and leave averaging to the caller."""
 
 from lightrl.functional.losses import clipped_policy_loss, huber_loss, policy_gradient_loss, value_loss
-from lightrl.functional.returns import generalized_advantages, td_target
+from lightrl.functional.returns import generalized_advantages, td_target, vtrace
 from lightrl.functional.statistics import explained_variance, standardize, weighted_mean
 from lightrl.functional.values import greedy_value, value_of
 
@@ -16,5 +16,6 @@ __all__ = [
     "td_target",
     "value_loss",
     "value_of",
+    "vtrace",
     "weighted_mean",
 ]

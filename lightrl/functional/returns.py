@@ -1,9 +1,17 @@
 """Targets for value functions, and advantages. None of them carries a gradient."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from lightrl.functional.shapes import same_shape
+
+REWARD_CLIPS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sign": torch.sign,
+    "clamp": lambda reward: reward.clamp(-1, 1),
+    "soft_asymmetric": lambda reward: (reward / 5).tanh() * torch.where(reward < 0, 1.5, 5.0),
+}
 
 
 def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
@@ -35,6 +43,40 @@ def generalized_advantages(
     same_shape(reward=reward, value=value, done=done)
     error = td_target(reward, discount, next_value) - value.detach()
     return _sum_backwards(error, discount * gae_lambda * ~done)
+
+
+@torch.no_grad()
+def vtrace(
+    log_ratio: Tensor,
+    reward: Tensor,
+    discount: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    done: Tensor,
+    *,
+    rho_max: float = 1.0,
+    trace_max: float = 1.0,
+    trusted: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """V-trace (Espeholt et al. 2018, eq. 1), with each sum stopped at its episode's end.
+
+    Args:
+        log_ratio: [B, T], of the taken action's probability now to that when it was taken.
+        reward, discount, value, next_value, done: [B, T], as in `generalized_advantages`.
+        rho_max: the limit on the ratio that weighs a step's own error.
+        trace_max: the limit on the ratio that passes later errors back.
+        trusted: [B, T] booleans. A step that is not keeps its value, has no advantage and passes nothing back.
+
+    Returns:
+        The [B, T] value targets, and the [B, T] advantages for the policy gradient, weighted by the ratio.
+    """
+    same_shape(log_ratio=log_ratio, reward=reward, value=value, done=done, trusted=done if trusted is None else trusted)
+    ratio = log_ratio.exp() if trusted is None else log_ratio.exp().where(trusted, 0.0)
+    rho, onward = ratio.clamp(max=rho_max), discount * ~done
+    error = td_target(reward, discount, next_value) - value
+    surplus = _sum_backwards(rho * error, onward * ratio.clamp(max=trace_max))
+    error[:, :-1] += onward[:, :-1] * surplus[:, 1:]
+    return value + surplus, rho * error
 
 
 def _sum_backwards(term: Tensor, carry: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ class Habits:
         action: [N], a random action that is being repeated.
         steps_left: [N], for how much longer.
         option: [N], the option that chose the last action, for a policy that has options.
+        notes: [N, ...] arrays about the last action, which become keys of the rollout.
     """
 
     rank: np.ndarray
@@ -30,6 +31,7 @@ class Habits:
     action: np.ndarray = field(init=False)
     steps_left: np.ndarray = field(init=False)
     option: np.ndarray | None = None
+    notes: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.action, self.steps_left = np.zeros((2, len(self.rank)), np.int64)

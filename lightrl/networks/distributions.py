@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ class Distribution(Protocol):
     def mode(self) -> Tensor: ...
     def log_prob(self, action: Tensor) -> Tensor: ...
     def entropy(self) -> Tensor: ...
+    def kl(self, other: Self) -> Tensor:
+        """KL(self || other)."""
 
 
 class Categorical:
@@ -36,6 +38,9 @@ class Categorical:
 
     def entropy(self) -> Tensor:
         return -(self.log_probs.exp() * self.log_probs).sum(-1)
+
+    def kl(self, other: Self) -> Tensor:
+        return (self.log_probs.exp() * (self.log_probs - other.log_probs)).sum(-1)
 
 
 class MultiCategorical:
@@ -57,6 +62,9 @@ class MultiCategorical:
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
 
+    def kl(self, other: Self) -> Tensor:
+        return torch.stack([ours.kl(theirs) for ours, theirs in zip(self.parts, other.parts, strict=True)]).sum(0)
+
 
 class Gaussian:
     """Diagonal. Samples are reparameterised, so they carry gradients."""
@@ -76,6 +84,10 @@ class Gaussian:
 
     def entropy(self) -> Tensor:
         return (self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1)
+
+    def kl(self, other: Self) -> Tensor:
+        log_ratio, shift = self.log_std - other.log_std, (self.mean - other.mean) / other.log_std.exp()
+        return (0.5 * ((2 * log_ratio).expm1() + shift.square()) - log_ratio).sum(-1)
 
     def sample_squashed(self) -> tuple[Tensor, Tensor]:
         """tanh of a sample, and its log-probability (Haarnoja et al. 2018, appendix C) without overflow."""

@@ -1,16 +1,18 @@
-"""The three kinds of policy: a distribution for policy gradients, a deterministic action, and a squashed Gaussian."""
+"""Kinds of policy: a distribution for policy gradients, a deterministic action, and a squashed Gaussian."""
 
 import math
 
+import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from lightrl.envs.spaces import Spaces
+from lightrl.networks.actor import Habits
 from lightrl.networks.distributions import Categorical, Distribution, Gaussian, MultiCategorical
 from lightrl.networks.layers import mlp
 from lightrl.networks.policy import Policy
-from lightrl.networks.trunk import Architecture, Trunk
+from lightrl.networks.trunk import Architecture, Percept, Trunk
 
 
 class StochasticPolicy(Policy):
@@ -39,6 +41,50 @@ class StochasticPolicy(Policy):
         distribution = self.distribution(self.head(features), mask)
         action = distribution.mode() if greedy else distribution.sample()
         return action, distribution.log_prob(action)
+
+
+class RecordingPolicy(StochasticPolicy):
+    """Carries its critic, and adds to each step of a rollout those of these keys that `recorded` names.
+
+    `behaviour` holds the distribution's parameters, `state_value` the critic's value, and `features` what `compared`
+    gives.
+    """
+
+    projection: Tensor | None
+
+    def __init__(
+        self, spaces: Spaces, architecture: Architecture, initial_std: float, feature_size: int | None
+    ) -> None:
+        super().__init__(spaces, architecture, initial_std)
+        self.critic = mlp(self.trunk.size, self.head_widths, 1, architecture.activation, 1.0)
+        self.recorded: tuple[str, ...] = ()
+        width = (self.trunk.size, *self.head_widths)[-1]
+        projection = None if feature_size is None else torch.randn(width, feature_size) / math.sqrt(width)
+        self.register_buffer("projection", projection)
+
+    def compared(self, features: Tensor) -> Tensor:
+        """From the trunk's features, the input of the policy's last layer, projected if a size was given."""
+        for layer in list(self.head)[:-1]:
+            features = layer(features)
+        return (features if self.projection is None else features @ self.projection).float()
+
+    def recorded_distribution(self, behaviour: Tensor, mask: Tensor | None) -> Distribution:
+        return (
+            Gaussian(*behaviour.chunk(2, -1)) if self.spaces.actions.continuous else self.distribution(behaviour, mask)
+        )
+
+    def behave(self, percept: Percept, state: Tensor, habits: Habits) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        features, state = self.trunk(percept, state)
+        logits = self.head(features)
+        distribution = self.distribution(logits, percept.mask)
+        action = distribution.sample()
+        habits.notes = {name: self._note(name, features, logits).numpy(force=True)[:, 0] for name in self.recorded}
+        return action.numpy(force=True)[:, 0], distribution.log_prob(action).numpy(force=True)[:, 0], state
+
+    def _note(self, name: str, features: Tensor, logits: Tensor) -> Tensor:
+        if name == "behaviour":
+            return torch.cat([logits, self.log_std.expand_as(logits)], -1) if self.spaces.actions.continuous else logits
+        return self.critic(features).squeeze(-1) if name == "state_value" else self.compared(features)
 
 
 class BoundedPolicy(Policy):

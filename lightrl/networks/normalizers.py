@@ -8,6 +8,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
+from lightrl import peers
 from lightrl.envs.spaces import Tree, named_leaves
 
 CLIP = 10.0
@@ -26,22 +27,28 @@ class RunningMoments(nn.Module):
 
     @torch.no_grad()
     def update(self, samples: Tensor) -> None:
-        """Merges in [N, *shape] samples (Chan et al. 1979)."""
-        if not len(samples):
-            return
-        samples = samples.float()
-        mean = samples.mean(0)
-        var, shift = (samples - mean).square().mean(0), mean - self.mean
-        share = len(samples) / (self.count + len(samples))
-        self.var.copy_(self.var.lerp(var, share) + share * (1 - share) * shift.square())
-        self.mean.add_(share * shift)
-        self.count.add_(len(samples))
+        """Merges in [N, *shape] samples (Chan et al. 1979), and those of any other learners."""
+        parts = [(torch.tensor(len(samples), device=samples.device), *_moments(samples.float()))]
+        if peers.count > 1:
+            parts = list(zip(*map(peers.gather_tensor, parts[0]), strict=True))
+        for count, mean, var in parts:
+            share, shift = count / (self.count + count).clamp(min=1), mean - self.mean
+            self.var.copy_(self.var.lerp(var, share) + share * (1 - share) * shift.square())
+            self.mean.add_(share * shift)
+            self.count.add_(count)
 
     def standardize(self, x: Tensor) -> Tensor:
         return self.rescale(x - self.mean)
 
     def rescale(self, x: Tensor) -> Tensor:
         return (x * (self.var + 1e-8).rsqrt()).clamp(-CLIP, CLIP)
+
+
+def _moments(samples: Tensor) -> tuple[Tensor, Tensor]:
+    if not len(samples):
+        return samples.sum(0), samples.sum(0)
+    mean = samples.mean(0)
+    return mean, (samples - mean).square().mean(0)
 
 
 class ObservationScaler(nn.Module):

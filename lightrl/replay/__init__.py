@@ -1,1 +1,5 @@
-"""Experience replay: uniform or prioritised, with n-step returns and sequences."""
+"""Stored experience: steps for the off-policy methods, and the trajectory buffers that IMPALA's `replay` takes."""
+
+from lightrl.replay.sampling import AttentiveReplay, EliteReplay, UniformReplay
+
+__all__ = ["AttentiveReplay", "EliteReplay", "UniformReplay"]

@@ -55,7 +55,7 @@ class Shelf:
             needed, free = reserved, self._free_disk(self.folder)
             remedy = "Lower buffer_size, or choose another replay_folder."
         else:
-            needed, free = written if _can_reserve(reserved) else reserved, _free_memory()
+            needed, free = written if _can_reserve(reserved) else reserved, free_memory()
         if needed > free:
             sizes = f"Replay needs {text.size(needed)} {self}, where {text.size(free)} is free."
             raise UsageError(f"{sizes} {remedy} Frames stacked by frame_stack are stored once, unlike an env's own.")
@@ -78,7 +78,7 @@ def _can_reserve(size: int) -> bool:
     return True
 
 
-def _free_memory() -> int:
+def free_memory() -> int:
     """A container's limit does not show in the machine's figure."""
     free = [psutil.virtual_memory().available]
     for path in _CGROUP_LIMITS:

@@ -1,0 +1,67 @@
+"""A stochastic actor and a state-value critic, as the on-policy methods and IMPALA have."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightrl import checks
+from lightrl.algorithms.agent import Agent
+from lightrl.envs.spaces import Spaces
+from lightrl.networks.heads import StochasticPolicy
+from lightrl.networks.layers import mlp
+from lightrl.networks.trunk import Percept
+from lightrl.schedules import Rate, check_rate
+
+
+class ActorCritic(Agent):
+    """Args:
+    entropy_cost: the weight of the entropy bonus.
+    value_cost: the weight of the critic's squared error.
+    initial_std: the first deviation of continuous actions, where 1 is half their range.
+    **settings: those of `Agent`.
+    """
+
+    policy: StochasticPolicy
+
+    def __init__(
+        self,
+        *,
+        entropy_cost: Rate = 0.01,
+        value_cost: Rate = 0.5,
+        initial_std: float = 0.5,
+        max_grad_norm: float | None = 0.5,
+        **settings: Any,
+    ) -> None:
+        super().__init__(max_grad_norm=max_grad_norm, **settings)
+        self.entropy_cost = check_rate("entropy_cost", entropy_cost)
+        self.value_cost = check_rate("value_cost", value_cost)
+        self.initial_std = checks.positive("initial_std", initial_std)
+
+    def build(self, spaces: Spaces) -> None:
+        self.policy = StochasticPolicy(spaces, self.architecture, self.initial_std)
+        self.critic = mlp(self.policy.trunk.size, self.policy.head_widths, 1, self.architecture.activation, 1.0)
+
+    def configure_optimizers(self) -> Optimizer:
+        critic = set(self.critic.parameters())
+        if self.critic_lr is None:
+            return self.make_optimizer(self.parameters())
+        return self.make_optimizer((p for p in self.parameters() if p not in critic), self.critic.parameters())
+
+    def features(self, batch: TensorDict) -> Tensor:
+        state = batch["state"][:, 0] if self.core else torch.empty(0)
+        return self.policy.trunk.unroll(Percept.of(batch), state)
+
+    @torch.no_grad()
+    def next_values(self, after: TensorDict, value: Tensor) -> Tensor:
+        """The following step's value serves, except at a time limit and at the rollout's end."""
+        unknown = after["truncated"].clone()
+        unknown[:, -1] = True
+        if unknown.is_meta:  # no data to select by
+            return value
+        where = unknown.nonzero(as_tuple=True)
+        percept = Percept.of(after).map(lambda tensor: tensor[where].unsqueeze(1))
+        features, _ = self.policy.trunk(percept, after["state"][where] if self.core else torch.empty(0))
+        return value.roll(-1, 1).index_put_(where, self.critic(features).flatten())

@@ -1,0 +1,184 @@
+"""IMPALA: Espeholt et al. (2018), https://arxiv.org/abs/1802.01561, with the mixed replay of CLEAR and LASER."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightrl import checks
+from lightrl.algorithms.actor_critic import ActorCritic
+from lightrl.algorithms.base import Loss
+from lightrl.collect.source import Setup
+from lightrl.envs.spaces import MASK_KEY, Spaces
+from lightrl.functional import explained_variance, policy_gradient_loss, value_loss, vtrace
+from lightrl.functional.returns import REWARD_CLIPS
+from lightrl.networks.heads import RecordingPolicy
+from lightrl.randomness import derive_seed
+from lightrl.replay.mixture import Mixture, check_shares
+from lightrl.replay.sampling import UniformReplay, as_buffers
+from lightrl.schedules import Rate, check_rate, schedules_in
+
+
+class IMPALA(ActorCritic):
+    """Workers act with slightly old weights, and V-trace corrects for it. `asynchronous=False` makes it repeatable.
+
+    Args:
+        batch_size: frames in an update, which come as `batch_size / rollout_steps` trajectories.
+        rho_max: V-trace's limit on the probability ratio in each step's error and policy gradient.
+        trace_max: its limit on the ratio by which errors pass to earlier steps.
+        replay: a buffer from `lightrl.replay` or a list of them, each of which fills its share of every batch. The rest
+            is fresh. "uniform", "attentive" or "elite" is one with its defaults.
+        warmup_frames: what every buffer holds before the first update. None is a fifth of it, or ten batches if more.
+        compress: keep replay LZ4-compressed, which suits images.
+        feature_size: project the features that replay compares to this many, by a fixed random map.
+        policy_cloning_cost: on replayed steps, the weight of KL(behaviour || policy) (CLEAR, Rolnick et al. 2019).
+        value_cloning_cost: on those, the weight of the squared change in value since acting.
+        trust_region: leave out steps whose KL(policy || behaviour) reaches this (LASER, Schmitt et al. 2020).
+        clip_rewards: learn from the rewards' "sign", their "clamp" to -1..1, or their "soft_asymmetric" squashing.
+        sum_losses: sum each step's loss over the batch, as the paper does, and not average it.
+        **settings: those of `ActorCritic` and `Agent`.
+    """
+
+    default_frames = 500_000
+    default_num_envs = 32
+    default_workers = 2
+    default_asynchronous = True
+
+    policy: RecordingPolicy
+
+    def __init__(
+        self,
+        *,
+        lr: Rate = 1e-3,
+        rollout_steps: int = 16,
+        activation: str = "tanh",
+        normalize_rewards: bool = True,
+        batch_size: int = 256,
+        rho_max: float = 1.0,
+        trace_max: float = 1.0,
+        replay: UniformReplay | str | Sequence[UniformReplay | str] = (),
+        warmup_frames: int | None = None,
+        compress: bool = False,
+        feature_size: int | None = None,
+        policy_cloning_cost: Rate = 0.0,
+        value_cloning_cost: Rate = 0.0,
+        trust_region: float | None = None,
+        clip_rewards: str | None = None,
+        sum_losses: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__(
+            lr=lr, rollout_steps=rollout_steps, activation=activation, normalize_rewards=normalize_rewards, **settings
+        )
+        self.batch_size = checks.whole("batch_size", batch_size)
+        self.rho_max, self.trace_max = checks.positive("rho_max", rho_max), checks.number("trace_max", trace_max)
+        self.replays = as_buffers(replay)
+        self.trajectories = max(self.batch_size // self.rollout_steps, 1)
+        check_shares(self.replays, self.trajectories)
+        self.warmup_frames = None if warmup_frames is None else checks.whole("warmup_frames", warmup_frames, 0)
+        self.compress = checks.flag("compress", compress)
+        self.feature_size = None if feature_size is None else checks.whole("feature_size", feature_size)
+        self.policy_cloning_cost = check_rate("policy_cloning_cost", policy_cloning_cost)
+        self.value_cloning_cost = check_rate("value_cloning_cost", value_cloning_cost)
+        self.trust_region = None if trust_region is None else checks.positive("trust_region", trust_region)
+        self.clip_rewards = None if clip_rewards is None else checks.one_of("clip_rewards", clip_rewards, REWARD_CLIPS)
+        self.sum_losses = checks.flag("sum_losses", sum_losses)
+
+    def build(self, spaces: Spaces) -> None:
+        self.policy = RecordingPolicy(spaces, self.architecture, self.initial_std, self.feature_size)
+
+    @property
+    def critic(self) -> torch.nn.Sequential:  # type: ignore[override]
+        return self.policy.critic
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        wanted = {
+            "behaviour": self.trust_region or (self.replays and self.policy_cloning_cost),
+            "state_value": self.replays and self.value_cloning_cost,
+            "features": any(buffer.needs_features for buffer in self.replays),
+        }
+        self.policy.recorded = tuple(name for name, needed in wanted.items() if needed)
+        self.mixture = Mixture(
+            self.replays,
+            trajectories=self.trajectories,
+            steps=self.rollout_steps,
+            warmup_frames=self.warmup_frames,
+            compress=self.compress,
+            seed=derive_seed(setup.seed, "replay", self.clock.frames),
+            clock=self.clock,
+        )
+        return super().begin_run(setup)
+
+    def update(self, batch: TensorDict) -> None:
+        self.track_lag(batch)
+        self.track_rewards(batch)
+        self.mixture.add(batch, self.present_features)
+        for sample in self.mixture.batches(self.present_features):
+            self.learn(self.to_learner(sample))
+        self.track_observations(self.to_learner(batch) if self.policy.trunk.scaler.tracked else batch)
+
+    def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
+        return batch  # it goes to the queue first
+
+    def learn(self, batch: TensorDict) -> None:
+        if self.sum_losses:
+            batch["weight"] = batch["weight"] * batch["weight"].count_nonzero()
+        self.optimize(self.loss(batch), batch, max_grad_norm=self.max_grad_norm)
+
+    def loss(self, batch: TensorDict) -> Loss:
+        """Terms `policy`, `value`, `entropy`, `policy_cloning` and `value_cloning`. Outputs as in `OnPolicy`."""
+        features, mask, weight = self.features(batch), batch.get(MASK_KEY, None), batch["weight"]
+        logits, value = self.policy.head(features), self.critic(features).squeeze(-1)
+        policy = self.policy.distribution(logits, mask)
+        log_prob, entropy = policy.log_prob(batch["action"]), policy.entropy()
+        behaviour = self.policy.recorded_distribution(batch["behaviour"], mask) if "behaviour" in batch else None
+        trusted = torch.ones_like(weight, dtype=torch.bool)
+        if behaviour is not None and self.trust_region is not None:
+            trusted = policy.kl(behaviour) < self.trust_region
+            self.record("trusted", trusted, weight)
+        target, advantage = self.targets(batch, log_prob - batch["action_log_prob"], value, trusted)
+        terms = {
+            "policy": policy_gradient_loss(log_prob, advantage),
+            "value": self.now(self.value_cost) * trusted * value_loss(value, target),
+        }
+        if cost := self.now(self.entropy_cost):
+            terms["entropy"] = -cost * entropy
+        if (cost := self.now(self.policy_cloning_cost)) and behaviour is not None and self.replays:
+            terms["policy_cloning"] = cost * (trusted & batch["replayed"]) * behaviour.kl(policy)
+        if (cost := self.now(self.value_cloning_cost)) and "state_value" in batch:
+            terms["value_cloning"] = cost * (trusted & batch["replayed"]) * value_loss(value, batch["state_value"])
+        self.record("entropy", entropy, weight)
+        outputs = {"features": features, "logits": logits, "log_prob": log_prob, "entropy": entropy, "value": value}
+        return Loss(terms, outputs)
+
+    @torch.no_grad()
+    def targets(self, batch: TensorDict, log_ratio: Tensor, value: Tensor, trusted: Tensor) -> tuple[Tensor, Tensor]:
+        """The [B, T] value targets and advantages."""
+        after, weight = batch["next"], batch["weight"]
+        reward = after["reward"] if self.clip_rewards is None else REWARD_CLIPS[self.clip_rewards](after["reward"])
+        steps = (self.scale_rewards(reward), self.gamma * ~after["terminated"], value, self.next_values(after, value))
+        limits = {"rho_max": self.rho_max, "trace_max": self.trace_max}
+        target, advantage = vtrace(log_ratio, *steps, after["done"], trusted=trusted, **limits)
+        self.record("explained_variance", explained_variance(value, target, weight > 0))
+        self.record("rho", log_ratio.exp().clamp(max=self.rho_max), weight)
+        return target, advantage
+
+    def present_features(self, trajectories: TensorDict) -> Tensor:
+        """What an actor with the present weights would record as `features`, on the CPU."""
+        with self.policy.acting():
+            return self.policy.compared(self.features(self.to_learner(trajectories.exclude("next")))).cpu()
+
+    def schedules(self) -> dict[str, Callable[[float], float]]:
+        rates = super().schedules()
+        for number, buffer in enumerate(self.replays, 1):
+            suffix = f"_{number}" * (len(self.replays) > 1)
+            rates |= {name + suffix: rate for name, rate in schedules_in(buffer, buffer.settings).items()}
+        return rates
+
+    def bulk_state(self) -> dict[str, Any]:
+        return self.mixture.state_dict()
+
+    def load_bulk_state(self, state: dict[str, Any]) -> None:
+        self.mixture.load_state_dict(state)

@@ -1,0 +1,118 @@
+"""One call of `Engine.fit`: find the folder and the checkpoint, prepare, train, and conclude."""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightrl import storage
+from lightrl.algorithms.base import Algorithm
+from lightrl.collect import processes
+from lightrl.engine import folder
+from lightrl.engine.console import make_console
+from lightrl.engine.evaluators import Evaluators
+from lightrl.engine.learners import other_learners
+from lightrl.engine.loop import Loop
+from lightrl.engine.preparation import prepare
+from lightrl.engine.process import quiet_lightning, torch_threads
+from lightrl.engine.run import Run
+from lightrl.engine.trainer import full_precision_outputs, make_trainer
+from lightrl.envs.factory import Env
+
+if TYPE_CHECKING:
+    from lightrl.engine.engine import Engine
+
+
+def fit(engine: "Engine", algorithm: Algorithm, env: Env, resume: Any, origin: folder.Origin) -> dict[str, Any]:
+    name = origin.name or f"{type(algorithm).__name__}-{env}"
+    with ExitStack() as stack:
+        if automatic := resume == "auto":
+            path = engine.out or folder.name_by_settings(name, algorithm, env, engine.seed)
+        else:
+            resume = None if resume is None else storage.find_checkpoint(resume)
+            path = folder.choose(engine.out, resume, name)
+        if in_place := (automatic or resume is not None) and (path / storage.CONFIG).exists():
+            stack.enter_context(folder.locked(path))
+        if automatic:
+            resume = folder.find_own_run(path, algorithm, env)
+        resume, checkpoint, notices = (None, None, []) if resume is None else storage.read_newest_whole(resume)
+        stack.enter_context(torch_threads(engine.threads))
+        stack.enter_context(quiet_lightning())
+        others = b"" if engine.learners == 1 else _pack_for_other_learners(engine, algorithm, env, resume)
+        learner = _Learner(engine, algorithm, env, path, resume, checkpoint)
+        setup, loop = learner.setup, learner.loop
+        if setup.clock.spent:
+            return loop.report_already_finished()
+        if not in_place:
+            fresh_name = engine.out is None and resume is None and not automatic
+            path = loop.run.folder = folder.create(path, stack, fresh_name=fresh_name)
+        resolved = {"frames": setup.clock.budget, "workers": setup.workers, "num_envs": setup.num_envs, "out": path}
+        folder.write_config(path, algorithm, env, engine, resolved, origin)
+        if resume is not None:
+            folder.take_metrics(path, resume)
+        with other_learners(others, path, learner.devices):
+            learner.train(notices)
+        summary = loop.conclude()
+    loop.signals.pass_on()
+    return summary
+
+
+class _Learner:
+    """The first learner owns the console, the files and the run's hooks. Any others only keep step with it."""
+
+    def __init__(
+        self,
+        engine: "Engine",
+        algorithm: Algorithm,
+        env: Env,
+        path: Path,
+        resume: Path | None,
+        checkpoint: Any,
+        rank: int = 0,
+    ) -> None:
+        self.engine, self.algorithm, self.resume = engine, algorithm, resume
+        prepared = prepare(engine, algorithm, env, checkpoint, rank)
+        self.devices, self.notices = prepared.learners, prepared.notices
+        console = make_console(engine.console and not rank)
+        run = Run(algorithm, path, console, [algorithm] if rank else [algorithm, engine, *engine.callbacks])
+        self.setup = replace(prepared.setup, rollouts_wanted=run._is_heard("on_rollout"))
+        evaluators = Evaluators(algorithm, env, prepared.evaluators, engine.eval_episodes, engine.eval_max_steps)
+        self.loop = Loop(run, engine, self.setup, prepared.intervals, console, evaluators, rank)
+        if resume is not None:
+            self.notices += self.loop.restore(checkpoint, resume)
+
+    def train(self, notices: list[str]) -> None:
+        engine, algorithm, loop, path = self.engine, self.algorithm, self.loop, self.loop.run.folder
+        source = algorithm.make_source(self.setup)
+        trainer = make_trainer(self.devices, engine.precision, [*engine.callbacks, loop], engine.loggers, path)
+        loop.console.begin(algorithm, self.setup, source.description, self.devices, path, notices + self.notices)
+        try:
+            with loop.signals, closing(loop.console), closing(source), closing(loop.evaluators):  # noqa: SIM117
+                with full_precision_outputs(algorithm, engine.precision):
+                    trainer.fit(algorithm, loop.batches_from(source), ckpt_path=self.resume, weights_only=True)
+        finally:
+            algorithm.trainer = None
+        loop.raise_any_failure()
+
+
+def _pack_for_other_learners(engine: "Engine", algorithm: Algorithm, env: Env, resume: Path | None) -> bytes:
+    """They get their weights from the first learner as training starts."""
+    engine = copy.copy(engine)
+    engine.loggers, engine._given = (), {}
+    return processes.pack(partial(_follow, engine, algorithm.replace() if algorithm.spaces else algorithm, env, resume))
+
+
+def _follow(
+    engine: "Engine", algorithm: Algorithm, env: Env, resume: Path | None, rank: int, path: Path
+) -> Callable[[], None]:
+    checkpoint = None if resume is None else storage.read_checkpoint(resume)
+    learner = _Learner(engine, algorithm, env, path, resume, checkpoint, rank)
+
+    def train() -> None:
+        with torch_threads(engine.threads), quiet_lightning():
+            learner.train([])
+
+    return train
