@@ -37,10 +37,10 @@ def main() -> None:
             if args.best:
                 scored = scored.load_from_checkpoint(Path(summary["folder"], "checkpoints", "best.ckpt"))
             results = recipe.engine.evaluate(scored, recipe.env, episodes=args.episodes)
-            returns.append(results["return_mean"])
+            returns.append(scored.score(results))
             cost = {"frames": summary["frames"], "seconds": round(summary["seconds"])}
             print(json.dumps({"recipe": args.recipe, "set": args.set, "seed": seed, **cost, **results}), flush=True)
-    print(f"median return {statistics.median(returns):.1f}, mean {statistics.mean(returns):.1f}")
+    print(f"median score {statistics.median(returns):.4g}, mean {statistics.mean(returns):.4g}")
 
 
 if __name__ == "__main__":

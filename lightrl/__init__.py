@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lightrl.envs.registry import register_environments
 
 if TYPE_CHECKING:
+    from lightrl.data.data import Data
     from lightrl.engine import Callback, Engine
     from lightrl.envs.factory import Env
     from lightrl.errors import RunError, UsageError
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Callback",
     "Convolutions",
+    "Data",
     "Engine",
     "Env",
     "Linear",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Callback": "lightrl.engine",
     "Convolutions": "lightrl.networks.encoders",
+    "Data": "lightrl.data.data",
     "Engine": "lightrl.engine",
     "Env": "lightrl.envs.factory",
     "Linear": "lightrl.schedules",

@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
+import psutil
+
+from lightrl import text
 from lightrl.errors import UsageError, suggest
 
 
@@ -44,6 +47,13 @@ def one_of(name: str, value: Any, options: Iterable[str]) -> str:
     if value not in options:
         raise UsageError(f"{name} cannot be {value!r}. {suggest(str(value), options)}")
     return value
+
+
+def fits_in_memory(what: str, byte_count: int, remedy: str) -> None:
+    if byte_count > (total := psutil.virtual_memory().total):
+        raise UsageError(
+            f"{what} would take {text.size(byte_count)}, and this machine has {text.size(total)}. {remedy}"
+        )
 
 
 def several(value: Any) -> tuple[Any, ...]:

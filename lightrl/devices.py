@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import psutil
 import torch
 
 from lightrl import checks
 from lightrl.errors import UsageError
 
-_PROCESS_BYTES = 20 * 10**6  # the least that a forked worker takes
 CPU = torch.device("cpu")
 
 
@@ -51,11 +49,6 @@ def find_several(name: str, count: int) -> tuple[torch.device, ...]:
 def elsewhere(name: str) -> torch.device:
     """A device of another machine, which is taken on trust. "auto" cannot look there, and means the CPU."""
     return CPU if name in ("cpu", "auto") else torch.device("cuda:0" if name in ("gpu", "cuda") else name)
-
-
-def require_room_for(processes: int) -> None:
-    if processes * _PROCESS_BYTES > psutil.virtual_memory().total:
-        raise UsageError(f"{processes:,} processes cannot fit in this machine's memory. Lower workers, or use Ray.")
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from typing import Any, Self
 from lightrl.algorithms.base import Algorithm
 from lightrl.engine import Engine
 from lightrl.engine.folder import Origin
-from lightrl.envs.factory import Env, EnvSource
 from lightrl.errors import UsageError, suggest
 from lightrl.settings import Configurable
 from lightrl.shipped import find_recipe
@@ -21,12 +20,12 @@ PARTS = ("algorithm", "env", "engine")
 class Recipe:
     """A recipe file sets `recipe = Recipe(algorithm=PPO(...), env=..., engine=Engine(...))`."""
 
-    def __init__(self, algorithm: Algorithm, env: EnvSource, engine: Engine | None = None) -> None:
+    def __init__(self, algorithm: Algorithm, env: Any, engine: Engine | None = None) -> None:
         if not isinstance(algorithm, Algorithm):
             raise UsageError(f"A recipe's algorithm must be an instance, such as PPO(), got {algorithm!r}.")
         if not isinstance(engine, Engine | None):
             raise UsageError(f"A recipe's engine must be an instance, such as Engine(), got {engine!r}.")
-        self.algorithm, self.env, self.engine = algorithm, Env.of(env), engine or Engine()
+        self.algorithm, self.env, self.engine = algorithm, algorithm.task(env), engine or Engine()
         self._origin = Origin()
         self._pretrained = algorithm.spaces is not None
 

@@ -12,8 +12,8 @@ from typing import Any
 import gymnasium as gym
 
 from lightrl import plain, storage
-from lightrl.algorithms.agent import Agent
-from lightrl.envs.factory import Env
+from lightrl.envs.factory import Env, Task
+from lightrl.envs.objective import Objective
 from lightrl.errors import UsageError
 from lightrl.networks.policy import Policy
 from lightrl.recipe import PARTS, Recipe, read_recipe
@@ -30,7 +30,12 @@ def load_policy(run: str | os.PathLike[str], *, trust: bool = False) -> Policy:
     stored = StoredRun(run, trust=trust)
     for notice in stored.notices:
         warnings.warn(notice, stacklevel=2)
-    return stored.algorithm().policy.eval()
+    algorithm = stored.algorithm()
+    if not hasattr(algorithm, "policy"):
+        raise UsageError(
+            f"The run in {run} has no policy. Open it with {type(algorithm).__name__}.load_from_checkpoint."
+        )
+    return algorithm.policy.eval()
 
 
 class StoredRun:
@@ -40,17 +45,20 @@ class StoredRun:
         self.checkpoint, self.notices = storage.read_newest_whole(self.path)[1:]
         self._original = self._run_own_code() if trust else None
 
-    def algorithm(self) -> Agent:
+    def algorithm(self) -> Any:
         algorithm = self._rebuild("algorithm", self.checkpoint[storage.KEY]["algorithm"])
         algorithm.restore(self.checkpoint)
         return algorithm
 
-    def env(self) -> Env:
-        env = self._rebuild("env", self.checkpoint[storage.KEY]["env"])
-        if isinstance(env.source, plain.Missing):
-            env.source()
-        if self.trust:
-            return env
+    def env(self) -> Task:
+        task = self._rebuild("env", self.checkpoint[storage.KEY]["env"])
+        if isinstance(source := (task.environment or task).source, plain.Missing):
+            source()
+        if task.environment is not None and not self.trust:
+            self._refuse_unless_harmless(task.environment)
+        return task
+
+    def _refuse_unless_harmless(self, env: Env) -> None:
         if env.file is not None and env.file.is_relative_to((self.folder or self.path.parent).resolve()):
             plain.Missing(str(env))()
         try:
@@ -63,9 +71,13 @@ class StoredRun:
             raise
         # A stored name with stored arguments could otherwise call any function at all.
         is_env_class = inspect.isclass(target) and issubclass(target, gym.Env | gym.vector.VectorEnv)
-        if env.arguments and callable(target) and not is_env_class and not env.is_made_by_lightrl:
+        if (
+            (env.arguments or isinstance(env, Objective))
+            and callable(target)
+            and not is_env_class
+            and not env.is_made_by_lightrl
+        ):
             raise UsageError(f"This run makes its environment by calling {env}. If you trust the run, add --trust.")
-        return env
 
     def evaluation_settings(self) -> dict[str, Any]:
         """The run's own Engine settings that bear on evaluation."""

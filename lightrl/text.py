@@ -47,8 +47,10 @@ def trend(values: Sequence[float], width: int, levels: str) -> str:
 
 def describe_results(results: Mapping[str, Any]) -> list[tuple[str, str]]:
     """An evaluation as labelled lines. Metrics named as accuracies or successes are percentages."""
-    episodes = f"over {results['episodes']:,} episodes of {figure(results['length_mean'])} steps"
-    lines = [("return", f"{figure(results['return_mean'])} (sd {figure(results['return_std'])}) {episodes}")]
+    lines = []
+    if "return_mean" in results:
+        episodes = f"over {results['episodes']:,} episodes of {figure(results['length_mean'])} steps"
+        lines.append(("return", f"{figure(results['return_mean'])} (sd {figure(results['return_std'])}) {episodes}"))
     for name, value in results.items():
         if name not in ("episodes", "return_mean", "return_std", "length_mean"):
             show = "{:.1%}".format if name.endswith(("accuracy", "success")) else figure

@@ -1,6 +1,7 @@
 """Environments, callbacks and small algorithms that several test files use."""
 
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from lightrl import Callback, Env
 from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, IMPALA, LESSON, PPO, SAC, TD3, VPG, OffPolicy
 from lightrl.collect.collector import ArrayCollector, RolloutPlan
 from lightrl.collect.source import Placement
+from lightrl.engine.metrics import read_rows
 from lightrl.replay.buffer import Replay
 
 ROOT = Path(__file__).parent.parent
@@ -119,9 +121,9 @@ class StopAt(Callback):
     def __init__(self, frames):
         self.frames = frames
 
-    def on_rollout(self, run, batch):
-        if run.clock.frames >= self.frames:
-            run.stop()
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if module.clock.frames >= self.frames:
+            trainer.should_stop = True
 
 
 class Counting(gym.Env):
@@ -164,3 +166,27 @@ class Strict(gym.Env):
         assert self.action_space.contains(np.asarray(action)) and action.dtype == self.action_space.dtype, action
         self.time += 1
         return self.observation_space.sample(), float(np.sum(action)), False, self.time == 6, {}
+
+
+class Noisy(gym.ObservationWrapper):
+    """Draws from all three global generators."""
+
+    def observation(self, observation):
+        return observation + np.float32(0.01 * (np.random.rand() + random.random() + torch.rand(()).item()))
+
+
+def noisy(name="CartPole-v1", steps=30):
+    return Noisy(gym.make(name, max_episode_steps=steps))
+
+
+def learning_columns(run):
+    rows = read_rows(run / "metrics.csv")
+    return [{name: value for name, value in row.items() if "second" not in name} for row in rows]
+
+
+def blobs(count):
+    """[count, 8, 8] grey pictures of a bright square on a faint slope."""
+    pictures = np.tile(np.arange(64, dtype=np.uint8).reshape(8, 8), (count, 1, 1))
+    for number, picture in enumerate(pictures):
+        picture[number % 6 : number % 6 + 3, number // 6 % 6 : number // 6 % 6 + 3] = 255
+    return pictures

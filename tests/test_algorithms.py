@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    SMALL,
     Counting,
     Witness,
     built,
@@ -19,7 +18,7 @@ from helpers import (
 from torch import nn
 
 from lightrl import Env, Linear, RunError, UsageError, load_policy
-from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, IMPALA, LESSON, PPO, SAC, TD3, VPG
+from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, IMPALA, LESSON, METHODS, PPO, SAC, TD3, VPG
 from lightrl.algorithms.base import Loss
 from lightrl.networks.cores import CORES
 
@@ -221,7 +220,7 @@ def test_nonsense_settings_are_refused(method, settings, message):
         method(**settings)
 
 
-@pytest.mark.parametrize("method", SMALL)
+@pytest.mark.parametrize("method", METHODS.values())
 def test_every_setting_is_documented(method):
     manual = "\n".join(cls.__doc__ or "" for cls in method.__mro__ if cls.__module__.startswith("lightrl"))
     assert [name for name in inspect.signature(method).parameters if f"{name}: " not in manual] == []

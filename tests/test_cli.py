@@ -64,7 +64,10 @@ def test_the_main_job_from_fit_to_eval():
         ("fit --algo ppo --env nowhere:Env", "Cannot import 'nowhere'"),
         ("fit --algo ppo --env missing.py:Env", "There is no file"),
         ("fit --algo ppo", "needs --env"),
-        ("fit --algo sac --env CartPole-v1", "as it is: a2c, a3c, vpg, ppo, dqn, ddqn, drqn, lesson."),
+        (
+            "fit --algo sac --env CartPole-v1",
+            "as it is: a2c, a3c, vpg, ppo, impala, dqn, ddqn, drqn, lesson, cmaes, cem, openaies.",
+        ),
         ("fit --recipe harlow_a3c --set algorithm.gama=0.5", "Did you mean 'gamma'?"),
         ("fit --recipe harlow_a3c --set gamma=0.5", "Did you mean 'algorithm.gamma'?"),
         ("fit --recipe harlow_a3c --set engin.seed=1", "Did you mean 'engine.seed'?"),

@@ -11,7 +11,7 @@ import torch
 from helpers import Counting, StopAt, Witness, checkpoint_of, collector_for, same_weights, small
 from torch.testing import assert_close
 
-from lightrl import Callback, Env, Linear, RunError
+from lightrl import Callback, Env, Linear
 from lightrl.algorithms import A2C, A3C, PPO, SAC
 from lightrl.clock import Clock
 from lightrl.collect.source import Setup
@@ -134,22 +134,3 @@ def test_a3c_workers_share_weights_and_optimiser_state_also_after_resuming(engin
         assert frames // 64 <= updates <= frames // 64 + 1
         # Adam moves it by lr at each update. Without a lock a few can be lost; private state would lose half.
         assert steps == pytest.approx(updates, rel=0.1) and mark == pytest.approx(1e-3 * updates, rel=0.1)
-
-
-class Failing(Counting):
-    def __init__(self, how):
-        super().__init__()
-        self.how, self.steps = how, 0
-
-    def step(self, action):
-        self.steps += 1
-        if self.steps == 50:
-            return os._exit(9) if self.how == "exits" else 1 / 0
-        return super().step(action)
-
-
-@pytest.mark.parametrize(("how", "message"), [("raises", r"(?s)in step.*ZeroDivisionError"), ("exits", "exit code 9")])
-@pytest.mark.parametrize("method", [A2C, A3C])
-def test_a_failing_worker_ends_the_run_with_its_cause(engine, method, how, message):
-    with pytest.raises(RunError, match=message):
-        engine(10_000, workers=1, num_envs=2, max_restarts=1).fit(method(), Env(Failing, how=how))

@@ -1,36 +1,27 @@
 import csv
 import json
-import random
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, Counting, StopAt, Witness, checkpoint_of, same_weights, small, task_for
+from helpers import (
+    Counting,
+    StopAt,
+    Witness,
+    checkpoint_of,
+    learning_columns,
+    noisy,
+    same_weights,
+    small,
+)
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger
 
 from lightrl import Engine, Env, Linear, Recipe, RunError, UsageError, load_policy
 from lightrl.algorithms import A2C, A3C, PPO, SAC
-from lightrl.engine.metrics import read_rows
 from lightrl.envs.probes import RememberCue
 from lightrl.experiments import TrialAccuracyPlot
-
-
-class Noisy(gym.ObservationWrapper):
-    """Draws from all three global generators."""
-
-    def observation(self, observation):
-        return observation + np.float32(0.01 * (np.random.rand() + random.random() + torch.rand(()).item()))
-
-
-def noisy(name="CartPole-v1"):
-    return Noisy(gym.make(name, max_episode_steps=30))
-
-
-def learning_columns(run):
-    rows = read_rows(run / "metrics.csv")
-    return [{name: value for name, value in row.items() if "second" not in name} for row in rows]
 
 
 def test_a_run_folder_holds_what_the_contract_says(engine):
@@ -89,23 +80,6 @@ def test_the_seed_decides_the_weights_and_evaluation_does_not_disturb_them(engin
     engine(768, seed=0, eval_every=128, checkpoint_every=128, log_every=1).fit(runs[1], noisy)
     engine(768, seed=1).fit(runs[2], noisy)
     assert same_weights(runs[0], runs[1]) and not same_weights(runs[0], runs[2])
-
-
-@pytest.mark.parametrize("extras", [{}, {"core": "episodic", "frame_stack": 2}], ids=["plain", "recurrent"])
-@pytest.mark.parametrize("method", SMALL)
-def test_a_stopped_and_resumed_run_equals_an_unbroken_one(engine, method, extras):
-    def fit(**settings):
-        replay = {"prioritized": True, "n_step": 2, "buffer_size": 80} if "buffer_size" in method().settings else {}
-        algorithm = small(method, lr=Linear(1e-2), normalize_rewards=True, **extras, **(replay if extras else {}))
-        trainer = engine(192, workers=0, num_envs=2, eval_every=64, eval_episodes=2, log_every=32, **settings)
-        trainer.fit(algorithm, Env(noisy, name=task_for(method)), resume=settings.get("out"))
-        return trainer.out
-
-    whole, broken = fit(), fit(callbacks=[StopAt(128)])
-    assert checkpoint_of(broken)["lightrl"]["clock"]["frames"] == 128
-    fit(out=broken)
-    assert same_weights(checkpoint_of(whole)["state_dict"], checkpoint_of(broken)["state_dict"])
-    assert learning_columns(whole) == learning_columns(broken)
 
 
 def test_a_run_that_crashed_resumes_from_its_checkpoint_with_no_row_doubled(engine):

@@ -104,7 +104,7 @@ def test_a_learner_that_fails_ends_the_run_with_its_cause(engine, how, message):
         (PPO(), {"accelerator": "cuda:63"}, "'cuda:63' was asked for"),
         (PPO(), {"workers": 2, "worker_devices": ["cpu", "cuda:63"]}, "'cuda:63' was asked for"),
         (PPO(), {"ray_address": "127.0.0.1:6379"}, "needs backend='ray'"),
-        (PPO(), {"workers": 10**6}, "cannot fit"),
+        (PPO(), {"workers": 10**6}, "Lower workers"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_written(engine, algorithm, settings, message):

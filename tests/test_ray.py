@@ -9,7 +9,7 @@ import pytest
 from helpers import Counting, StopAt, Witness, checkpoint_of, same_weights, small
 
 from lightrl import Callback, Env, UsageError
-from lightrl.algorithms import A3C, IMPALA, PPO
+from lightrl.algorithms import A3C, CMAES, IMPALA, PPO
 
 ray = pytest.importorskip("ray")
 
@@ -73,6 +73,14 @@ def test_on_a_joined_cluster_a_stopped_and_resumed_run_equals_one_on_local_worke
     on_ray = engine(256, workers=2, num_envs=3, backend="ray", ray_address=address)
     fit(on_ray.replace(callbacks=[StopAt(100)]))
     assert same_weights(fit(on_ray, resume=on_ray.out), fit(engine(256, workers=2, num_envs=3)))
+
+
+@pytest.mark.ray
+def test_a_population_scores_there_as_it_does_here(engine, address):
+    runs = CMAES(), CMAES()
+    engine(1000, workers=1, backend="ray", ray_address=address).fit(runs[0], "CartPole-v1")
+    engine(1000).fit(runs[1], "CartPole-v1")
+    assert same_weights(*runs)
 
 
 @pytest.mark.ray

@@ -77,7 +77,11 @@ class Algorithm(Configurable, Hooks, LightningModule):
         self._records = Records()
         self._detached_optimizers: list[Optimizer] = []
 
-    def survey(self, env: Env) -> tuple[Any, int | None]:
+    def task(self, env: Any) -> Any:
+        """The `Task` that the Engine's `env` argument names."""
+        return Env.of(env)
+
+    def survey(self, env: Any) -> tuple[Any, int | None]:
         """What `build` is to be given, and the number of environments if `env` makes that many whatever it is asked."""
         with borrowed_globals(0), closing(env.make(1)) as envs:
             envs.reset(0)
@@ -98,8 +102,15 @@ class Algorithm(Configurable, Hooks, LightningModule):
         """Learns from one batch."""
         raise NotImplementedError
 
-    def evaluate(self, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
+    def evaluate(self, env: Any, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
         raise NotImplementedError
+
+    def score(self, results: dict[str, Any]) -> float:
+        """The number by which the best evaluation is chosen: the higher, the better."""
+        return results["return_mean"]
+
+    def describe_spaces(self) -> str:
+        return str(self.spaces)
 
     def begin_run(self, setup: Setup) -> list[str]:
         """Readies whatever lasts for one run, or refuses the setup. Returns anything the user should be told."""

@@ -159,8 +159,9 @@ class IMPALA(ActorCritic):
         after, weight = batch["next"], batch["weight"]
         reward = after["reward"] if self.clip_rewards is None else REWARD_CLIPS[self.clip_rewards](after["reward"])
         steps = (self.scale_rewards(reward), self.gamma * ~after["terminated"], value, self.next_values(after, value))
-        limits = {"rho_max": self.rho_max, "trace_max": self.trace_max}
-        target, advantage = vtrace(log_ratio, *steps, after["done"], trusted=trusted, **limits)
+        target, advantage = vtrace(
+            log_ratio, *steps, after["done"], trusted=trusted, rho_max=self.rho_max, trace_max=self.trace_max
+        )
         self.record("explained_variance", explained_variance(value, target, weight > 0))
         self.record("rho", log_ratio.exp().clamp(max=self.rho_max), weight)
         return target, advantage

@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a run folder to continue, which executes its copy of the recipe; or auto, beside --recipe or --algo, "
         "to start the run or continue it",
     )
-    parser.add_argument("--env", help="a Gymnasium id, module:Class, file.py:Class or envpool:Id")
+    parser.add_argument("--env", help="a Gymnasium id, module:Class, file.py:Class or envpool:Id; for a VAE, its data")
     parser.add_argument("--seed", type=parse_count, metavar="N")
     parser.add_argument("--frames", type=parse_count, metavar="N", help="the budget in all, such as 500k or 2M")
     parser.add_argument("--workers", type=parse_count, metavar="N", help="collecting processes; 0 collects in this one")
@@ -59,7 +59,6 @@ def run(arguments: Namespace) -> None:
     checkpoint = None if described else storage.find_checkpoint(arguments.resume)
 
     from lightrl.algorithms import METHODS
-    from lightrl.envs.factory import Env
     from lightrl.recipe import Recipe, read_recipe
     from lightrl.reopen import StoredRun
 
@@ -67,7 +66,7 @@ def run(arguments: Namespace) -> None:
         recipe = StoredRun(checkpoint, trust=True).recipe()
     elif file is not None:
         recipe = read_recipe(file)
-        recipe.env = recipe.env if arguments.env is None else Env(arguments.env)
+        recipe.env = recipe.env if arguments.env is None else recipe.algorithm.task(arguments.env)
     elif arguments.algo.lower() in METHODS:
         recipe = Recipe(METHODS[arguments.algo.lower()](), arguments.env)
     else:

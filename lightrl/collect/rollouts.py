@@ -144,9 +144,7 @@ class WorkerRollouts(Source):
 class _Collecting:
     """A worker's job. An order is the weights to use, None for those in shared memory, or `_SAVE`."""
 
-    def __init__(
-        self, policy: Policy, plan: RolloutPlan, placement: Placement, state: Any, shared: SharedWeights | None
-    ) -> None:
+    def __init__(self, policy: Policy, plan: RolloutPlan, placement: Placement, state: Any, shared: Any) -> None:
         self.collector, self.shared = ArrayCollector(policy.to(placement.device), plan, placement), shared
         if state is not None:
             self.collector.load_state_dict(state)

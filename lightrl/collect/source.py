@@ -41,7 +41,7 @@ class Supervision:
 class Setup:
     """The Engine's settings that a source needs."""
 
-    env: Env
+    env: Any  # what the algorithm's `task` returned
     num_envs: int
     workers: int
     asynchronous: bool
@@ -95,6 +95,12 @@ class Source:
     """Nothing runs until `start`. `close` is safe at any time."""
 
     description: str
+
+    def describe(self, setup: Setup) -> tuple[str, str]:
+        """A label and a line, for the console."""
+        envs = f"{setup.num_envs} environment{'s' * (setup.num_envs > 1)}"
+        acting, each = ", ".join(dict.fromkeys(map(str, setup.devices))), ", for each learner" * (setup.learners > 1)
+        return "collection", f"{envs} {self.description}, on {acting}{each}"
 
     def start(self, state: Any = None) -> str | None:
         """Begins, from a `state_dict` if given. Returns what of that could not be restored, as a sentence."""

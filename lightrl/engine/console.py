@@ -37,20 +37,18 @@ class Console:
         self._marks: deque[tuple[float, int]] = deque(maxlen=40)
 
     def begin(
-        self, algorithm: Any, setup: Setup, collection: str, learners: Any, folder: Path, notices: list[str]
+        self, algorithm: Any, setup: Setup, source: tuple[str, str], learners: Any, folder: Path, notices: list[str]
     ) -> None:
         clock = setup.clock
         given = ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in algorithm._given.items())
         weights = sum(parameter.numel() for parameter in algorithm.parameters() if parameter.requires_grad)
-        acting = ", ".join(dict.fromkeys(map(str, setup.devices)))
-        each = ", for each learner" * (setup.learners > 1)
         mixed = f", {setup.precision}" * (setup.precision != "32-true")
         resuming = f", resuming at {clock.frames:,}" if clock.frames else ""
         lines = [
-            ("spaces", str(algorithm.spaces)),
+            ("spaces", algorithm.describe_spaces()),
             ("settings", given or "defaults"),
             ("learner", f"{weights:,} parameters on {', '.join(map(str, learners))}{mixed}"),
-            ("collection", f"{setup.num_envs} environment{'s' * (setup.num_envs > 1)} {collection}, on {acting}{each}"),
+            source,
             ("budget", f"{clock.budget:,} frames{resuming}, seed {setup.seed}"),
             ("folder", str(folder)),
         ]
@@ -85,12 +83,16 @@ class Console:
 
     def evaluation(self, frames: int, results: Mapping[str, Any], *, is_best: bool) -> None:
         cut = f", {results['cut_episodes']} cut at eval_max_steps" if "cut_episodes" in results else ""
-        score = f"return {text.figure(results['return_mean'])} (sd {text.figure(results['return_std'])})"
+        if "return_mean" in results:
+            score = f"return {text.figure(results['return_mean'])} (sd {text.figure(results['return_std'])})"
+        else:
+            score = "  ".join(map(" ".join, text.describe_results(results)))
         self.event(frames, "evaluation", f"{score}{cut}{', new best' * is_best}")
 
     def finish(self, summary: Mapping[str, Any], *, needs_trust: bool) -> None:
         folder, seconds = text.quoted(summary["folder"]), summary["seconds"]
-        work = f"{summary['frames']:,} frames, {summary['updates']:,} updates, {summary['episodes']:,} episodes"
+        work = f"{summary['frames']:,} frames, {summary['updates']:,} updates"
+        work += f", {summary['episodes']:,} episodes" * bool(summary["episodes"])
         lines = [
             ("trained", work),
             ("time", f"{text.duration(seconds)}, {text.count(summary['frames'] / seconds)} frames/s in all"),
@@ -105,7 +107,9 @@ class Console:
         if summary["status"] == "interrupted":
             self.command(f"lightrl fit --resume {folder}")
         else:
-            self.command(f"lightrl eval {folder} --episodes 100{' --trust' * needs_trust}")
+            self.command(
+                f"lightrl eval {folder}{' --episodes 100' * bool(summary['episodes'])}{' --trust' * needs_trust}"
+            )
 
     def block(self, title: str, lines: Lines) -> None:
         width = max(len(name) for name, _ in lines)
@@ -135,7 +139,7 @@ class Silent(Console):
 
 
 def is_shown(column: str) -> bool:
-    shown = ("train/return_mean", "train/length_mean", "train/success", "eval/return_mean")
+    shown = ("train/return_mean", "train/length_mean", "train/success", "eval/return_mean", "eval/elbo", "eval/cost")
     return column in shown or ("/" in column and not column.startswith(("train/", "eval/")))
 
 

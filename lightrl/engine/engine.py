@@ -13,7 +13,6 @@ from lightrl.algorithms.base import Algorithm
 from lightrl.engine import fitting, folder
 from lightrl.engine.process import torch_threads
 from lightrl.engine.trainer import PRECISIONS
-from lightrl.envs.factory import Env, EnvSource
 from lightrl.errors import UsageError
 from lightrl.hooks import Hooks
 from lightrl.randomness import borrowed_globals, derive_seed
@@ -114,9 +113,7 @@ class Engine(Configurable, Hooks):
         self.loggers = _check_instances("loggers", loggers, Logger)
         self.console = checks.flag("console", console)
 
-    def fit(
-        self, algorithm: Algorithm, env: EnvSource, *, resume: str | os.PathLike[str] | None = None
-    ) -> dict[str, Any]:
+    def fit(self, algorithm: Algorithm, env: Any, *, resume: str | os.PathLike[str] | None = None) -> dict[str, Any]:
         """Trains, and returns what summary.json holds. An algorithm that already has weights starts from them.
 
         SIGINT and SIGTERM stop at the end of a batch and save; then they raise KeyboardInterrupt and SystemExit.
@@ -124,15 +121,16 @@ class Engine(Configurable, Hooks):
         Args:
             algorithm: an instance, such as `PPO()`.
             env: an id, "module:Class", "file.py:Class", a callable that makes an environment, or a `lightrl.Env`.
+                For a VAE it is the data, and for an evolution strategy with a `start` the function to minimise.
             resume: a run folder, continued in place. With another `out`, it or any checkpoint is continued there.
                 "auto" continues the run in `out` if there is one, and otherwise starts it.
         """
-        return self._fit(algorithm, Env.of(env), resume, folder.Origin())
+        return self._fit(algorithm, env, resume, folder.Origin())
 
     def evaluate(
         self,
         algorithm: Algorithm,
-        env: EnvSource,
+        env: Any,
         *,
         episodes: int | None = None,
         seed: int | None = None,
@@ -144,7 +142,7 @@ class Engine(Configurable, Hooks):
             `episodes`, `return_mean`, `return_std`, `length_mean`, and the mean of each of the task's own metrics.
         """
         _check_algorithm(algorithm)
-        env = Env.of(env)
+        env = algorithm.task(env)
         episodes = self.eval_episodes if episodes is None else checks.whole("episodes", episodes)
         seed = derive_seed(self.seed if seed is None else checks.whole("seed", seed, 0), "evaluate")
         if algorithm.spaces is None:  # an untrained baseline, with the weights that `fit` would start from
@@ -153,9 +151,9 @@ class Engine(Configurable, Hooks):
         with torch_threads(self.threads):
             return algorithm.evaluate(env, episodes, seed, greedy=greedy, max_steps=self.eval_max_steps)
 
-    def _fit(self, algorithm: Algorithm, env: Env, resume: Any, origin: folder.Origin) -> dict[str, Any]:
+    def _fit(self, algorithm: Algorithm, env: Any, resume: Any, origin: folder.Origin) -> dict[str, Any]:
         _check_algorithm(algorithm)
-        return fitting.fit(self, algorithm, env, resume, origin)
+        return fitting.fit(self, algorithm, algorithm.task(env), resume, origin)
 
 
 def _check_algorithm(algorithm: Any) -> None:

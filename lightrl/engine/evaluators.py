@@ -15,7 +15,7 @@ import torch
 from lightrl import storage
 from lightrl.algorithms.base import Algorithm
 from lightrl.collect import processes
-from lightrl.envs.factory import Env
+from lightrl.envs.factory import Task
 from lightrl.errors import RunError
 
 _WAITING_EACH = 2  # beyond this many snapshots for each evaluator, training waits
@@ -36,7 +36,7 @@ class Evaluators:
     """
 
     def __init__(
-        self, algorithm: Algorithm, env: Env, devices: Sequence[torch.device], episodes: int, max_steps: int
+        self, algorithm: Algorithm, env: Task, devices: Sequence[torch.device], episodes: int, max_steps: int
     ) -> None:
         self._jobs = [processes.pack((algorithm.replace(), env, device, episodes, max_steps)) for device in devices]
         self._devices = devices

@@ -20,13 +20,13 @@ from lightrl.engine.preparation import prepare
 from lightrl.engine.process import quiet_lightning, torch_threads
 from lightrl.engine.run import Run
 from lightrl.engine.trainer import full_precision_outputs, make_trainer
-from lightrl.envs.factory import Env
+from lightrl.envs.factory import Task
 
 if TYPE_CHECKING:
     from lightrl.engine.engine import Engine
 
 
-def fit(engine: "Engine", algorithm: Algorithm, env: Env, resume: Any, origin: folder.Origin) -> dict[str, Any]:
+def fit(engine: "Engine", algorithm: Algorithm, env: Task, resume: Any, origin: folder.Origin) -> dict[str, Any]:
     name = origin.name or f"{type(algorithm).__name__}-{env}"
     with ExitStack() as stack:
         if automatic := resume == "auto":
@@ -67,7 +67,7 @@ class _Learner:
         self,
         engine: "Engine",
         algorithm: Algorithm,
-        env: Env,
+        env: Task,
         path: Path,
         resume: Path | None,
         checkpoint: Any,
@@ -77,7 +77,9 @@ class _Learner:
         prepared = prepare(engine, algorithm, env, checkpoint, rank)
         self.devices, self.notices = prepared.learners, prepared.notices
         console = make_console(engine.console and not rank)
-        run = Run(algorithm, path, console, [algorithm] if rank else [algorithm, engine, *engine.callbacks])
+        run = Run(
+            algorithm, path, console, [algorithm] if rank else [algorithm, engine, *engine.callbacks], engine.seed
+        )
         self.setup = replace(prepared.setup, rollouts_wanted=run._is_heard("on_rollout"))
         evaluators = Evaluators(algorithm, env, prepared.evaluators, engine.eval_episodes, engine.eval_max_steps)
         self.loop = Loop(run, engine, self.setup, prepared.intervals, console, evaluators, rank)
@@ -87,18 +89,23 @@ class _Learner:
     def train(self, notices: list[str]) -> None:
         engine, algorithm, loop, path = self.engine, self.algorithm, self.loop, self.loop.run.folder
         source = algorithm.make_source(self.setup)
-        trainer = make_trainer(self.devices, engine.precision, [*engine.callbacks, loop], engine.loggers, path)
-        loop.console.begin(algorithm, self.setup, source.description, self.devices, path, notices + self.notices)
+        loop.console.begin(
+            algorithm, self.setup, source.describe(self.setup), self.devices, path, notices + self.notices
+        )
         try:
-            with loop.signals, closing(loop.console), closing(source), closing(loop.evaluators):  # noqa: SIM117
-                with full_precision_outputs(algorithm, engine.precision):
+            with ExitStack() as stack:
+                stack.enter_context(closing(loop.console))
+                loop.run._announce("on_start")
+                trainer = make_trainer(self.devices, engine.precision, [*engine.callbacks, loop], engine.loggers, path)
+                stack.enter_context(full_precision_outputs(algorithm, engine.precision))
+                with loop.signals, closing(source), closing(loop.evaluators):
                     trainer.fit(algorithm, loop.batches_from(source), ckpt_path=self.resume, weights_only=True)
         finally:
             algorithm.trainer = None
         loop.raise_any_failure()
 
 
-def _pack_for_other_learners(engine: "Engine", algorithm: Algorithm, env: Env, resume: Path | None) -> bytes:
+def _pack_for_other_learners(engine: "Engine", algorithm: Algorithm, env: Task, resume: Path | None) -> bytes:
     """They get their weights from the first learner as training starts."""
     engine = copy.copy(engine)
     engine.loggers, engine._given = (), {}
@@ -106,7 +113,7 @@ def _pack_for_other_learners(engine: "Engine", algorithm: Algorithm, env: Env, r
 
 
 def _follow(
-    engine: "Engine", algorithm: Algorithm, env: Env, resume: Path | None, rank: int, path: Path
+    engine: "Engine", algorithm: Algorithm, env: Task, resume: Path | None, rank: int, path: Path
 ) -> Callable[[], None]:
     checkpoint = None if resume is None else storage.read_checkpoint(resume)
     learner = _Learner(engine, algorithm, env, path, resume, checkpoint, rank)

@@ -1,6 +1,7 @@
 """The life of a run inside the Trainer: feed it batches, and evaluate, log and save on the frame clock."""
 
 import json
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -43,7 +44,7 @@ class Milestones:
 
     def note_score(self, frames: int, score: float) -> bool:
         """Returns whether it is the best so far."""
-        if is_best := self.best_return is None or score >= self.best_return:
+        if is_best := math.isfinite(score) and (self.best_return is None or score >= self.best_return):
             self.best_frames, self.best_return = frames, score
         return is_best
 
@@ -288,7 +289,7 @@ class Loop(lightning.Callback):
     def _take_results(self, frames: int, results: dict[str, Any]) -> float:
         self.last.evaluated, self.last.evaluation = frames, results
         self.run._announce("on_evaluation", results)
-        return results["return_mean"]
+        return self.algorithm.score(results)
 
     def _meet_evaluators(self, trainer: Trainer, *, submit: bool, final: bool) -> bool:
         """Hands them a snapshot, and books their results at the frames of theirs. Returns whether any was the best."""

@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightrl import devices, plain, storage
+from lightrl import checks, devices, plain, storage
 from lightrl.algorithms.base import Algorithm
 from lightrl.clock import Clock
 from lightrl.collect.source import Setup, Supervision
-from lightrl.envs.factory import Env
+from lightrl.envs.factory import Task
 from lightrl.errors import UsageError
 from lightrl.randomness import derive_seed, seed_globals
 
 if TYPE_CHECKING:
     from lightrl.engine.engine import Engine
+
+_LEAST_PROCESS_BYTES = 20 * 10**6
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Prepared:
     notices: list[str]
 
 
-def prepare(engine: "Engine", algorithm: Algorithm, env: Env, checkpoint: Any, rank: int = 0) -> Prepared:
+def prepare(engine: "Engine", algorithm: Algorithm, env: Task, checkpoint: Any, rank: int = 0) -> Prepared:
     """Builds the algorithm, restores it if there is a checkpoint, and has it begin the run."""
     workers = algorithm.default_workers if engine.workers is None else engine.workers
     workers = max(workers, engine.backend == "ray")
@@ -47,11 +49,11 @@ def prepare(engine: "Engine", algorithm: Algorithm, env: Env, checkpoint: Any, r
     evaluators = [devices.find(name) for name in engine.evaluator_devices or ("cpu",)] * engine.evaluators
 
     spaces, fixed_size = algorithm.survey(env)
+    seed_globals(derive_seed(engine.seed, "weights"))
+    algorithm.ensure_built(spaces)
     num_envs = _count_envs(engine, algorithm, env, workers, fixed_size)
     if engine.learners > 1 and asynchronous and num_envs % workers:
         raise UsageError(f"Several learners need batches of one size. Make num_envs a multiple of {workers} workers.")
-    seed_globals(derive_seed(engine.seed, "weights"))
-    algorithm.ensure_built(spaces)
     algorithm.train()
     algorithm.take_records()
     algorithm.clock = Clock()
@@ -104,7 +106,8 @@ def _refuse_contradictions(engine: "Engine", workers: int, asynchronous: bool) -
     if engine.backend == "ray" and not find_spec("ray"):
         raise UsageError("backend='ray' needs Ray, as in lightrl's ray extra. Install it with: pip install ray")
     if engine.backend == "local":
-        devices.require_room_for(engine.learners * (workers + 1) + engine.evaluators - 1)
+        count = engine.learners * (workers + 1) + engine.evaluators
+        checks.fits_in_memory(f"{count:,} processes", count * _LEAST_PROCESS_BYTES, "Lower workers, or use Ray.")
 
 
 def _place(
@@ -123,7 +126,7 @@ def _place(
     return learners, acting or (devices.CPU if workers else learners[rank],)
 
 
-def _count_envs(engine: "Engine", algorithm: Algorithm, env: Env, workers: int, fixed_size: int | None) -> int:
+def _count_envs(engine: "Engine", algorithm: Algorithm, env: Task, workers: int, fixed_size: int | None) -> int:
     if fixed_size is None:
         return engine.num_envs or max(algorithm.default_num_envs, workers)
     num_envs = fixed_size * max(workers, 1)

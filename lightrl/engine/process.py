@@ -18,6 +18,7 @@ _IRRELEVANT_WARNINGS = (
     "You're resuming from a checkpoint that ended before the epoch ended",
     r"Found \d+ module\(s\) in eval mode",
     r".*LeafSpec",
+    "`LightningModule.configure_optimizers` returned `None`",
 )
 
 

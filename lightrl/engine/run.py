@@ -24,8 +24,10 @@ class Run:
         folder: the run folder.
     """
 
-    def __init__(self, algorithm: Algorithm, folder: Path, console: Console, listeners: Sequence[Any]) -> None:
-        self.algorithm, self.folder, self._console = algorithm, folder, console
+    def __init__(
+        self, algorithm: Algorithm, folder: Path, console: Console, listeners: Sequence[Any], seed: int
+    ) -> None:
+        self.algorithm, self.folder, self._console, self._seed = algorithm, folder, console, seed
         self._hooks = {
             name: [getattr(each, name) for each in listeners if getattr(type(each), name, default) is not default]
             for name, default in vars(Hooks).items()
@@ -48,6 +50,6 @@ class Run:
     def _is_heard(self, hook: str) -> bool:
         return bool(self._hooks[hook])
 
-    def _announce(self, hook: str, news: Any) -> None:
+    def _announce(self, hook: str, *news: Any) -> None:
         for listener in self._hooks[hook]:
-            listener(self, news)
+            listener(self, *news)

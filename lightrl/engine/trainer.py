@@ -29,7 +29,8 @@ def make_trainer(
     folder: Path,
 ) -> lightning.Trainer:
     """`devices` has one for each learner."""
-    rank_zero_only.rank = peers.rank  # which Lightning would otherwise read from a scheduler's variables
+    # Lightning would read this from a scheduler's variables.
+    rank_zero_only.rank = peers.rank  # type: ignore[attr-defined]
     return lightning.Trainer(
         accelerator=devices[0].type,
         devices=len(devices) if devices[0].index is None else [device.index for device in devices],

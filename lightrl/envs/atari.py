@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightrl import checks
-from lightrl.envs.batched import BatchedEnv, EnvPool, GymVector, Sight, Step
+from lightrl.envs.batched import BatchedEnv, EnvList, EnvPool, Sight, Step
 from lightrl.errors import UsageError, suggest
 
 
@@ -24,8 +24,8 @@ class Atari(BatchedEnv):
         noops: the most idle frames with which a game starts.
         screen_size: the side of a frame.
         max_episode_steps: where a game is cut.
-        backend: "envpool", "ale", or "auto" for the first of them that is installed.
-        threads: the emulator's, for each collector.
+        backend: "envpool", "ale", or "auto" for the first of them that is installed. Only "ale" resumes mid-game.
+        threads: envpool's, for each collector.
     """
 
     def __init__(
@@ -47,20 +47,18 @@ class Atari(BatchedEnv):
     ) -> None:
         self.clip_rewards = checks.flag("clip_rewards", clip_rewards)
         self.life_loss_ends = checks.flag("life_loss_ends", life_loss_ends)
-        steps = checks.whole("max_episode_steps", max_episode_steps)
         shared = {
-            "num_envs": num_envs,
-            "num_threads": checks.whole("threads", threads),
-            "stack_num": 1,
+            "max_episode_steps": checks.whole("max_episode_steps", max_episode_steps),
             "frame_skip": checks.whole("frame_skip", frame_skip),
             "noop_max": checks.whole("noops", noops),
-            "img_height": (side := checks.whole("screen_size", screen_size, 8)),
-            "img_width": side,
-            "repeat_action_probability": checks.fraction("sticky_actions", sticky_actions),
+            "side": checks.whole("screen_size", screen_size, 8),
+            "sticky_actions": checks.fraction("sticky_actions", sticky_actions),
             "full_action_space": checks.flag("full_action_space", full_action_space),
         }
-        open_games = _through_envpool if _choose_backend(backend) == "envpool" else _through_ale
-        self._games = open_games(game, seed, steps, shared)
+        if _choose_backend(backend) == "envpool":
+            self._games = _through_envpool(game, num_envs, seed, checks.whole("threads", threads), **shared)
+        else:
+            self._games = _through_ale(game, num_envs, shared)
         super().__init__(num_envs, self._games.spaces.observation, self._games.spaces.action)
 
     def reset(self, seed: int) -> Sight:
@@ -69,14 +67,16 @@ class Atari(BatchedEnv):
 
     def step(self, actions: np.ndarray) -> Step:
         step = self._games.step(actions)
-        lives, ended = self._games.info["lives"], step.terminated | step.truncated
+        games: Any = self._games
+        lives = games.info["lives"] if isinstance(games, EnvPool) else np.array([each.lives for each in games.envs])
+        ended = step.terminated | step.truncated
         lost = (lives < self._lives) & ~ended & self.life_loss_ends
         self._lives = np.where(ended, 0, lives)
         reward = np.sign(step.reward) if self.clip_rewards else step.reward
         return step._replace(lesson=(reward, step.terminated | lost))
 
-    def snapshot(self) -> None:
-        return None
+    def snapshot(self) -> bytes | None:
+        return None if isinstance(self._games, EnvPool) else super().snapshot()
 
     def close(self) -> None:
         self._games.close()
@@ -92,22 +92,24 @@ def _choose_backend(backend: str) -> str:
     raise UsageError(f"Atari needs an emulator, as in lightrl's envpool and atari extras. Install one with: {commands}")
 
 
-def _through_envpool(game: str, seed: int, steps: int, settings: Mapping[str, Any]) -> GymVector:
+def _through_envpool(
+    game: str, num_envs: int, seed: int, threads: int, *, side: int, sticky_actions: float, **settings: Any
+) -> BatchedEnv:
     import envpool
     from envpool.atari.registration import atari_game_list
 
     task = _find_game(game, atari_game_list)[0] + "-v5"
-    return EnvPool(envpool.make(task, env_type="gymnasium", seed=seed, max_episode_steps=steps, **settings))
+    settings |= {"img_height": side, "img_width": side, "repeat_action_probability": sticky_actions, "stack_num": 1}
+    return EnvPool(envpool.make(task, "gymnasium", num_envs=num_envs, num_threads=threads, seed=seed, **settings))
 
 
-def _through_ale(game: str, seed: int, steps: int, settings: Mapping[str, Any]) -> GymVector:
+def _through_ale(game: str, num_envs: int, settings: Mapping[str, Any]) -> BatchedEnv:
     from ale_py import roms
-    from ale_py.vector_env import AtariVectorEnv
+
+    from lightrl.envs.ale_game import AleGame
 
     rom = _find_game(game, roms.get_all_rom_ids())[1]
-    own = {**settings, "reward_clipping": False, "autoreset_mode": "SameStep"}
-    skip = own.pop("frame_skip")
-    return GymVector(AtariVectorEnv(rom, frameskip=skip, max_num_frames_per_episode=steps * skip, **own))
+    return EnvList([AleGame(rom, **settings) for _ in range(num_envs)])
 
 
 def _find_game(game: str, roms: list[str]) -> tuple[str, str]:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from numbers import Number
 from typing import Any, NamedTuple
 
-import cloudpickle
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from lightrl.envs import snapshots
 from lightrl.envs.spaces import MASK_KEY, Spaces, Tree, map_leaves
 from lightrl.errors import UsageError
 
@@ -72,19 +72,9 @@ class BatchedEnv:
     def close(self) -> None:
         raise NotImplementedError
 
-    def simulators(self) -> list[Any]:
-        """The innermost objects, which hold the state."""
-        raise NotImplementedError
-
     def snapshot(self) -> bytes | None:
         """The whole state mid-episode, or None if it cannot be captured."""
-        # EzPickle (MuJoCo, ALE, Box2D) pickles only the constructor's arguments and silently loses the state.
-        if any(isinstance(simulator, gym.utils.EzPickle) for simulator in self.simulators()):
-            return None
-        try:
-            return cloudpickle.dumps(self)
-        except Exception:  # handles, locks and extension types each fail in their own way
-            return None
+        return snapshots.dumps(self)
 
     def _look_for_masks(self, info: Mapping[str, Any]) -> None:
         if MASK_KEY in info and not self.spaces.masked:
@@ -128,8 +118,37 @@ class EnvList(BatchedEnv):
         for env in self.envs:
             env.close()
 
-    def simulators(self) -> list[Any]:
-        return [env.unwrapped for env in self.envs]
+
+class OneEpisodeEach(EnvList):
+    """Rows are seeded in repeating groups of `period`. One whose episode has ended stands still until `reset`."""
+
+    def __init__(self, envs: list[gym.Env], period: int) -> None:
+        super().__init__(envs)
+        self.period = period
+
+    def reset(self, seed: int) -> Sight:
+        starts = [first_observation(env, seed + row % self.period) for row, env in enumerate(self.envs)]
+        self._look_for_masks(starts[0][1])
+        self._playing, self._sight = np.arange(self.num_envs), self._see_listed(*zip(*starts, strict=True))
+        return self._sight
+
+    def step(self, actions: np.ndarray) -> Step:
+        """Never flags an end, so that no row is restarted. `metrics` names the rows that ended."""
+        rows, envs = self._playing, self.envs
+        results = [envs[row].step(action) for row, action in zip(rows.tolist(), actions[rows], strict=True)]
+        if len(results[0]) != 5:
+            raise UsageError(OLD_API)
+        observations, rewards, terminations, truncations, infos = zip(*results, strict=True)
+        ended = np.array(terminations, bool).ravel() | np.array(truncations, bool).ravel()
+        seen, reward, never = (
+            self._see_listed(observations, infos),
+            np.zeros(self.num_envs),
+            np.zeros(self.num_envs, bool),
+        )
+        reward[rows], self._playing = np.ravel(rewards), rows[~ended]
+        metrics = {int(rows[index]): episode_metrics(infos[index]) for index in np.flatnonzero(ended)}
+        self._sight = self._sight.merged(self._playing, seen.select(~ended) if metrics else seen)
+        return Step(self._sight, self._sight, reward, never, never, metrics)
 
 
 class GymVector(BatchedEnv):
@@ -172,10 +191,6 @@ class GymVector(BatchedEnv):
 
     def close(self) -> None:
         self.env.close()
-
-    def simulators(self) -> list[Any]:
-        inner = self.env.unwrapped
-        return [env.unwrapped for env in inner.envs] if isinstance(inner, gym.vector.SyncVectorEnv) else [inner]
 
     def snapshot(self) -> bytes | None:
         # Pickling the pipes to an AsyncVectorEnv's processes succeeds, and captures nothing.

@@ -23,7 +23,26 @@ from lightrl.usercode import run_file
 EnvSource: TypeAlias = "str | Callable[..., Any] | Env"
 
 
-class Env(Configurable):
+class Task(Configurable):
+    """What an algorithm is trained on."""
+
+    source: Any
+
+    @property
+    def environment(self) -> "Env | None":
+        """The environment that it is or uses, if any."""
+        return None
+
+    @property
+    def registration(self) -> EnvSpec | None:
+        return None if self.environment is None else self.environment.registration
+
+    @property
+    def package(self) -> str | None:
+        return None if self.environment is None else self.environment.package
+
+
+class Env(Task):
     """An environment and its constructor's arguments: `Env("Pendulum-v1", g=9.81)`. `--set env.g=3` changes them.
 
     Args:
@@ -91,6 +110,10 @@ class Env(Configurable):
         if len({id(env.unwrapped) for env in envs}) < num_envs:
             raise UsageError(f"{self} returns the same environment on each call. Have it make a new one each time.")
         return EnvList(envs)
+
+    @property
+    def environment(self) -> "Env":
+        return self
 
     @property
     def is_atari(self) -> bool:

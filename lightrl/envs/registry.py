@@ -11,5 +11,6 @@ def register_environments() -> None:
             vector_entry_point="lightrl.envs.harlow:BatchedHarlow",
             kwargs={"recurring": recurring},
         )
+    gym.register("lightrl/Catch-v0", entry_point="lightrl.envs.catch:Catch")
     gym.register("lightrl/CartPoleNoVelocity-v0", entry_point="lightrl.envs.partial:cartpole_without_velocity")
     gym.register("lightrl/PendulumNoVelocity-v0", entry_point="lightrl.envs.partial:pendulum_without_velocity")

@@ -1,5 +1,6 @@
 """Averages over the steps that count. A weight of 0 marks padding or a step spent resetting."""
 
+import torch
 from torch import Tensor
 
 from lightrl.functional.shapes import same_shape
@@ -25,3 +26,10 @@ def explained_variance(prediction: Tensor, target: Tensor, weight: Tensor) -> Te
         weighted_mean((x - weighted_mean(x, weight)).square(), weight) for x in (target - prediction, target)
     )
     return (1 - error / spread).where(spread > 1e-12, 0.0)
+
+
+def centered_ranks(values: Tensor) -> Tensor:
+    """[N] ranks spread from -0.5 for the smallest to 0.5. Equal values share their mean rank."""
+    ordered = values.sort().values
+    ranks = torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True) - 1
+    return ranks.to(values.dtype) / (2 * max(len(values) - 1, 1)) - 0.5

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 Parts = Sequence[Tensor]
 FEEDBACK_GAIN = 8.0  # the few inputs for the previous action and reward would drown among the features
@@ -205,7 +204,7 @@ class Episodic(Core):
 
     def cell(self, x: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
         hidden, cell, recalled, *memory = parts
-        gates, candidate = (x + linear(hidden, self.recurrent.weight)).split(4 * self.sizes.units, -1)
+        gates, candidate = (x + self.recurrent(hidden)).split(4 * self.sizes.units, -1)
         admit, keep, emit, reinstate = gates.sigmoid().chunk(4, -1)
         cell = (keep * cell).addcmul(admit, candidate.tanh()).addcmul(reinstate, recalled.tanh())
         hidden = emit * cell.tanh()

@@ -44,7 +44,7 @@ class _OneHot(nn.Module):
 
     def forward(self, indices: Tensor) -> Tensor:
         zeros = torch.zeros(len(indices), self.size, device=indices.device)
-        return zeros.scatter_(1, indices.reshape(len(indices), -1) + self.offsets, 1.0)
+        return zeros.scatter(1, indices.reshape(len(indices), -1) + self.offsets, 1.0)
 
 
 class _ConvolutionStack(nn.Sequential):

@@ -43,6 +43,19 @@ class StochasticPolicy(Policy):
         return action, distribution.log_prob(action)
 
 
+class GreedyPolicy(StochasticPolicy):
+    """Always takes the likeliest action, for methods that explore in the space of weights."""
+
+    def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
+        super().__init__(spaces, architecture, 1.0)
+        if spaces.actions.continuous:
+            self.log_std.requires_grad_(False)
+
+    def choose(self, features: Tensor, mask: Tensor | None, greedy: bool) -> tuple[Tensor, Tensor]:
+        action = self.distribution(self.head(features), mask).mode()
+        return action, features.new_zeros(features.shape[:2])
+
+
 class RecordingPolicy(StochasticPolicy):
     """Carries its critic, and adds to each step of a rollout those of these keys that `recorded` names.
 

@@ -31,11 +31,14 @@ class RunningMoments(nn.Module):
         parts = [(torch.tensor(len(samples), device=samples.device), *_moments(samples.float()))]
         if peers.count > 1:
             parts = list(zip(*map(peers.gather_tensor, parts[0]), strict=True))
-        for count, mean, var in parts:
-            share, shift = count / (self.count + count).clamp(min=1), mean - self.mean
-            self.var.copy_(self.var.lerp(var, share) + share * (1 - share) * shift.square())
-            self.mean.add_(share * shift)
-            self.count.add_(count)
+        for part in parts:
+            self.merge(*part)
+
+    def merge(self, count: Tensor, mean: Tensor, var: Tensor) -> None:
+        share, shift = count / (self.count + count).clamp(min=1), mean - self.mean
+        self.var.copy_(self.var.lerp(var, share) + share * (1 - share) * shift.square())
+        self.mean.add_(share * shift)
+        self.count.add_(count)
 
     def standardize(self, x: Tensor) -> Tensor:
         return self.rescale(x - self.mean)

@@ -38,7 +38,7 @@ class Codec:
             steps[self._fields[key]] = arrays[key]
         for key in self._following:
             after[self._fields[key]] = arrays[key][ends]
-        stepped, ended = steps.view(np.uint8), memoryview(after.view(np.uint8))
+        stepped, ended = steps.view(np.uint8), after.view(np.uint8).data
         edges = [0, *(ends.sum(1).cumsum() * after.itemsize).tolist()]
         records = [b"".join((row, ended[edges[i] : edges[i + 1]])) for i, row in enumerate(stepped)]
         return [lz4.frame.compress(record) for record in records] if self.compress else records

@@ -1,0 +1,216 @@
+"""What evolution strategies share: ask for candidates, have them scored, and tell the search their costs."""
+
+import copy
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from lightrl import checks
+from lightrl.algorithms.acting import Acting
+from lightrl.collect.generations import Generations
+from lightrl.collect.scoring import Calling, Playing, cost_of
+from lightrl.collect.source import Setup, Source
+from lightrl.envs.factory import Env
+from lightrl.envs.objective import Objective
+from lightrl.envs.spaces import Spaces
+from lightrl.errors import UsageError
+from lightrl.networks.heads import GreedyPolicy
+from lightrl.networks.population import evolved
+from lightrl.randomness import borrowed_globals, derive_seed
+
+
+class Evolution(Acting):
+    """A subclass defines `ask` and `tell`. The policy always has the search's `mean`, never a lucky sample.
+
+    Args:
+        population: candidates in a generation.
+        episodes: that each plays, greedily. Its cost is the negative of their mean return.
+        max_episode_steps: where such an episode is cut.
+        start: minimise a function instead, from this point. The Engine's `env` is then the function, which takes an
+            array and returns a number, and a frame is one call.
+        target_cost: stop once a candidate's cost is this low.
+        **settings: those of `Acting`.
+
+    Attributes:
+        mean: the centre of the search, as one vector.
+        best: the cheapest candidate so far.
+        best_cost: its cost.
+    """
+
+    default_frames = 500_000
+
+    mean: Tensor
+    best: Tensor
+    best_cost: Tensor
+
+    def __init__(
+        self,
+        *,
+        population: int = 32,
+        episodes: int = 1,
+        max_episode_steps: int = 30_000,
+        start: Sequence[float] | np.ndarray | None = None,
+        target_cost: float | None = None,
+        hidden: Sequence[int] = (16,),
+        activation: str = "tanh",
+        core_size: int = 8,
+        normalize_observations: bool = True,
+        **settings: Any,
+    ) -> None:
+        network: Any = {"hidden": hidden, "activation": activation, "core_size": core_size}
+        super().__init__(normalize_observations=normalize_observations, **network, **settings)
+        self.population, self.episodes = checks.whole("population", population, 2), checks.whole("episodes", episodes)
+        self.max_episode_steps = checks.whole("max_episode_steps", max_episode_steps)
+        self.start = None if start is None else _check_point(start)
+        self.target_cost = None if target_cost is None else checks.number("target_cost", target_cost, -math.inf)
+        self._saved: Any = None
+
+    def ask(self) -> np.ndarray:
+        """The next [population, n] candidates. `self.noise` repeats on resuming."""
+        raise NotImplementedError
+
+    def tell(self, candidates: np.ndarray, costs: np.ndarray) -> np.ndarray:
+        """Takes their costs, which are infinite where they were NaN. Returns the new mean."""
+        raise NotImplementedError
+
+    def begin_search(self, seed: int, saved: Any) -> None:
+        """Starts any state of the search at `mean`, or from what `search_state` returned."""
+
+    def search_state(self) -> Any:
+        """Tensors and plain values."""
+
+    def noise(self, count: int) -> np.ndarray:
+        """[count, n] standard normal draws, which belong to this generation."""
+        rng = np.random.default_rng(derive_seed(self._seed, "candidates", self.clock.updates))
+        return rng.standard_normal((count, len(self.mean)))
+
+    def task(self, env: Any) -> Env:
+        return Env.of(env) if self.start is None else Objective.of(env)
+
+    def survey(self, env: Env) -> tuple[Spaces, int | None]:
+        if self.start is None:
+            spaces, fixed_size = super().survey(env)
+            if fixed_size is not None:
+                raise UsageError(
+                    f"{env} always makes {fixed_size} environments. Give the function a num_envs parameter."
+                )
+            return spaces, None
+        points = Box(-np.inf, np.inf, self.start.shape)
+        return Spaces(points, points), None
+
+    def describe_spaces(self) -> str:
+        return super().describe_spaces() if self.start is None else f"a function of {len(self.start)} numbers"
+
+    def build(self, spaces: Spaces) -> None:
+        if self.start is None:
+            self.policy = GreedyPolicy(spaces, self.architecture)
+        mean = self._weights() if self.start is None else torch.tensor(self.start)
+        for name, tensor in (("mean", mean), ("best", mean.clone()), ("best_cost", mean.new_tensor(math.inf))):
+            self.register_buffer(name, tensor)
+
+    @property
+    def default_num_envs(self) -> int:  # type: ignore[override]
+        return self.population * self.episodes
+
+    @classmethod
+    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return {"start": np.asarray(settings["start"]).tolist()}
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        name, needed = type(self).__name__, self.default_num_envs
+        if setup.asynchronous or setup.learners > 1 or setup.precision != "32-true":
+            raise UsageError(f"{name} takes no gradient steps. Leave out asynchronous, learners and precision.")
+        if setup.workers > self.population:
+            raise UsageError(f"A population of {self.population} has no work for {setup.workers} workers. Use fewer.")
+        if setup.num_envs != needed and not self.clock.frames:
+            raise UsageError(
+                f"{name} has an environment for each candidate's episode, {needed} in all. Leave num_envs out."
+            )
+        checks.fits_in_memory("The population", 32 * self.population * len(self.mean), "Lower population or hidden.")
+        self._seed = setup.seed
+        if not self.clock.frames:
+            self.best_cost.fill_(math.inf)
+        self.begin_search(setup.seed, self._saved if self.clock.frames else None)
+        return super().begin_run(setup) if self.start is None else []
+
+    def make_source(self, setup: Setup) -> Source:
+        def job(share: range, device: torch.device) -> Any:
+            if isinstance(setup.env, Objective):
+                return partial(Calling, setup.env.function, share)
+            policy = copy.deepcopy(self.policy).cpu()
+            return partial(Playing, policy, setup.env, share, self.episodes, self.max_episode_steps, device)
+
+        scaler = self.policy.trunk.scaler if self.start is None else nn.Module()
+        return Generations(self.ask, self.population, job, scaler, setup)
+
+    def update(self, batch: TensorDict) -> None:
+        candidates, costs = batch["candidate"], batch["cost"]
+        if costs.min() < self.best_cost:
+            self.best.copy_(candidates[costs.argmin()])
+            self.best_cost.copy_(costs.min())
+        self._set_mean(torch.from_numpy(self.tell(candidates.numpy(), costs.numpy())))
+        if self.start is None:
+            self._track_observations(batch[costs.isfinite()])
+        self.clock.updates += 1
+        self.record("cost", costs[costs.isfinite()])
+        self.record("best_cost", self.best_cost.clone())
+        if self.target_cost is not None and self.best_cost <= self.target_cost:
+            self.trainer.should_stop = True
+
+    def evaluate(self, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
+        """For a function, the `cost` at the mean, and the `best_cost` so far."""
+        if not isinstance(env, Objective):
+            return super().evaluate(env, episodes, seed, greedy=greedy, max_steps=max_steps)
+        with borrowed_globals(seed):
+            return {"cost": cost_of(env.function, self.mean.numpy(force=True)), "best_cost": self.best_cost.item()}
+
+    def score(self, results: dict[str, Any]) -> float:
+        return super().score(results) if self.start is None else -results["cost"]
+
+    def configure_optimizers(self) -> None:
+        return None
+
+    def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
+        return batch  # the search is NumPy's
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["search"] = self.search_state()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._saved = checkpoint["search"]
+
+    def _weights(self) -> Tensor:
+        return nn.utils.parameters_to_vector(evolved(self.policy).values()).detach().double()
+
+    @torch.no_grad()
+    def _set_mean(self, mean: Tensor) -> None:
+        self.mean.copy_(mean)
+        if self.start is None:
+            parameters = evolved(self.policy).values()
+            for parameter, part in zip(parameters, mean.split([each.numel() for each in parameters]), strict=True):
+                parameter.copy_(part.view_as(parameter))
+
+    def _track_observations(self, scored: TensorDict) -> None:
+        moments: Any
+        for number, moments in enumerate(self.policy.trunk.scaler.moments):
+            sums = scored[f"moments{number}"]
+            clean = sums.isfinite().flatten(1).all(1)
+            count = scored["frames"][clean].sum()
+            mean, mean_square = (sums[clean].sum(0) / count.clamp(min=1)).view(2, *moments.mean.shape)
+            var = (mean_square - mean.square()).clamp(min=0)
+            moments.merge(count.to(self.device), mean.to(moments.mean), var.to(moments.var))
+
+
+def _check_point(start: Any) -> np.ndarray:
+    values = start.tolist() if isinstance(start, np.ndarray | Tensor) else start
+    point = [checks.number("Each entry of start", value, -math.inf) for value in checks.several(values)]
+    if not point:
+        raise UsageError("start must hold at least one number.")
+    return np.array(point)

@@ -1,0 +1,224 @@
+"""Variational autoencoders: Kingma and Welling (2014), https://arxiv.org/abs/1312.6114."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightrl import checks, peers, pictures, storage
+from lightrl.algorithms.base import Algorithm, Loss
+from lightrl.collect.examples import ShuffledExamples
+from lightrl.collect.source import Setup, Source
+from lightrl.data.data import Data
+from lightrl.data.forms import as_floats
+from lightrl.envs.spaces import Spaces
+from lightrl.errors import UsageError
+from lightrl.functional.variational import LIKELIHOODS, log_importance, prior_kl, reconstruction_loss
+from lightrl.networks import autoencoders
+from lightrl.randomness import borrowed_globals
+from lightrl.schedules import Rate, check_rate
+
+if TYPE_CHECKING:
+    from lightrl.algorithms.vae_encoder import VAEEncoder
+    from lightrl.engine.run import Run
+
+
+class VAE(Algorithm):
+    """The Engine's `env` is its data: whatever `lightrl.Data` takes. A frame is one example.
+
+    Args:
+        latent_size: of a code.
+        hidden: widths of the encoder's dense layers, which the decoder mirrors.
+        beta: the weight of the KL term (Higgins et al. 2017).
+        likelihood: "bernoulli" for values from 0 to 1, or "gaussian", which is squared error, for any.
+        lr: Adam's rate.
+        batch_size: examples in an update.
+        epochs: the budget, unless the Engine is given `frames`.
+        importance_samples: codes drawn for each test example in an evaluation.
+    """
+
+    default_num_envs = 1
+
+    def __init__(
+        self,
+        *,
+        latent_size: int = 20,
+        hidden: Sequence[int] = (400,),
+        beta: Rate = 1.0,
+        likelihood: str = "bernoulli",
+        lr: Rate = 1e-3,
+        batch_size: int = 128,
+        epochs: int = 50,
+        importance_samples: int = 10,
+    ) -> None:
+        super().__init__()
+        self.latent_size = checks.whole("latent_size", latent_size)
+        self.hidden = tuple(checks.whole("Each width in hidden", width) for width in checks.several(hidden))
+        self.beta, self.lr = check_rate("beta", beta), check_rate("lr", lr)
+        self.likelihood = checks.one_of("likelihood", likelihood, LIKELIHOODS)
+        self.batch_size, self.epochs = checks.whole("batch_size", batch_size), checks.whole("epochs", epochs)
+        self.importance_samples = checks.whole("importance_samples", importance_samples)
+        self._stored_epochs = self.epochs
+
+    def make_encoder(self, shape: tuple[int, ...]) -> nn.Module:
+        """From [N, *shape] examples to [N, 2 * latent_size]: a code's mean, then its log-variance."""
+        return autoencoders.dense_encoder(shape, self.hidden, self.latent_size)
+
+    def make_decoder(self, shape: tuple[int, ...]) -> nn.Module:
+        """From codes to [N, *shape] logits or means."""
+        return autoencoders.dense_decoder(shape, self.hidden, self.latent_size)
+
+    def build(self, spaces: Spaces) -> None:
+        self.shape = spaces.observation.shape or ()
+        weights = sum(a * b for a, b in pairwise((math.prod(self.shape), *self.hidden, self.latent_size)))
+        checks.fits_in_memory("The network", 32 * weights, "Lower hidden or latent_size.")
+        self.encoder, self.decoder = self.make_encoder(self.shape), self.make_decoder(self.shape)
+
+    def configure_optimizers(self) -> Optimizer:
+        return torch.optim.Adam([{"params": self.parameters(), "rate": "lr", "lr": self.now(self.lr)}], fused=True)
+
+    def update(self, batch: TensorDict) -> None:
+        self.optimize(self.loss(batch), batch)
+
+    def loss(self, batch: TensorDict) -> Loss:
+        """Terms `reconstruction` and `kl`. Outputs `mean`, `log_var`, `code` and `output`."""
+        example = as_floats(batch["example"])
+        mean, log_var = self.encoder(example).chunk(2, -1)
+        output = self.decoder(code := _draw(mean, log_var))
+        terms = {
+            "reconstruction": reconstruction_loss(output, example, self.likelihood),
+            "kl": self.now(self.beta) * prior_kl(mean, log_var),
+        }
+        return Loss(terms, {"mean": mean, "log_var": log_var, "code": code, "output": output})
+
+    @torch.no_grad()
+    def encode(self, examples: Tensor) -> Tensor:
+        """The mean codes of [N, *shape] examples: bytes, or floats as in training."""
+        return self.encoder(as_floats(examples.to(self.device))).chunk(2, -1)[0]
+
+    @torch.no_grad()
+    def decode(self, codes: Tensor) -> Tensor:
+        """The expected examples."""
+        output = self.decoder(codes.to(self.device))
+        return output.sigmoid() if self.likelihood == "bernoulli" else output
+
+    def as_encoder(self) -> "VAEEncoder":
+        """For any agent's `encoder`, which then sees the codes of its observations. The weights stay frozen."""
+        from lightrl.algorithms.vae_encoder import VAEEncoder
+
+        return VAEEncoder(self, None if self.spaces is None else self.shape)
+
+    @torch.no_grad()
+    def evaluate(self, env: Data, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
+        """On all test examples: the `elbo`, its `reconstruction` and `kl` costs, and Burda et al.'s (2016) `iwae`."""
+        self.ensure_built(self.survey(env)[0])
+        test, was_training = env.examples.test, self.training
+        with borrowed_globals(seed):
+            self.eval()
+            parts = [self._bounds(as_floats(some.to(self.device))) for some in test.split(256)]
+            self.train(was_training)
+        reconstruction, kl, iwae = torch.cat(parts).mean(0).tolist()
+        return {
+            "examples": len(test),
+            "elbo": -reconstruction - kl,
+            "reconstruction": reconstruction,
+            "kl": kl,
+            "iwae": iwae,
+        }
+
+    def _bounds(self, examples: Tensor) -> Tensor:
+        mean, log_var = self.encoder(examples).chunk(2, -1)
+        codes = _draw(mean.expand(self.importance_samples, -1, -1), log_var)
+        costs = torch.stack([reconstruction_loss(self.decoder(code), examples, self.likelihood) for code in codes])
+        iwae = (log_importance(codes, mean, log_var) - costs).logsumexp(0) - math.log(len(codes))
+        return torch.stack([costs.mean(0), prior_kl(mean, log_var), iwae], 1)
+
+    def score(self, results: dict[str, Any]) -> float:
+        return results["elbo"]
+
+    def on_evaluation(self, run: "Run", results: dict[str, Any]) -> None:
+        if len(self.shape) == 3 and peers.rank == 0:
+            shown = self._data.examples.test[:32]
+            pairs = torch.stack([as_floats(shown), self.decode(self.encode(shown)).cpu()], 1).flatten(0, 1)
+            codes = torch.randn(64, self.latent_size, generator=torch.Generator().manual_seed(0))
+            for name, images in (("reconstructions", pairs), ("samples", self.decode(codes))):
+                pictures.save_grid(
+                    images.numpy(force=True), run.folder / "pictures" / f"{name}-{self.clock.frames:010d}.png"
+                )
+
+    @classmethod
+    def objection(cls, spaces: Spaces) -> str:
+        return "does not act."
+
+    def task(self, env: Any) -> Data:
+        return env if isinstance(env, Data) else Data(env)
+
+    def survey(self, env: Data) -> tuple[Spaces, None]:
+        train = env.examples.train
+        if self.likelihood == "bernoulli" and train.is_floating_point():
+            low, high = min(part.min() for part in env.examples), max(part.max() for part in env.examples)
+            if low < 0 or high > 1:
+                raise UsageError(
+                    f"{env} has values from {low:.3g} to {high:.3g}. Scale them to 0..1, or set likelihood='gaussian'."
+                )
+        self._examples_in_epoch = len(train)
+        return Spaces(Box(-np.inf, np.inf, train.shape[1:]), Discrete(1)), None
+
+    def describe_spaces(self) -> str:
+        return f"examples of {' x '.join(map(str, self.shape))}, codes of {self.latent_size}"
+
+    def choose_budget(self, frames: int | None, *, resuming: bool) -> int:
+        """A resumed run's config holds its `frames`, which must not overrule a change of `epochs`."""
+        if resuming and self.epochs == self._stored_epochs:
+            return frames or self.clock.budget
+        return (
+            frames
+            if frames and not (resuming and frames == self.clock.budget)
+            else self.epochs * self._examples_in_epoch
+        )
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._stored_epochs = checkpoint[storage.KEY]["algorithm"]["settings"].get("epochs", self.epochs)
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        if setup.workers or setup.num_envs > 1:
+            raise UsageError(
+                f"A {type(self).__name__} has its data in memory. Leave out workers, num_envs and backend."
+            )
+        self._data: Data = setup.env
+        return []
+
+    def make_source(self, setup: Setup) -> Source:
+        train, test = self._data.examples
+        epochs = f"{self.clock.budget / len(train):.4g} epochs, where a frame is one example"
+        return ShuffledExamples(
+            train, self.batch_size, f"{len(train):,} to train and {len(test):,} to test; {epochs}", setup
+        )
+
+
+class ConvVAE(VAE):
+    """Args:
+    channels: of the convolutions before the dense layers, each of which halves the picture's sides.
+    **settings: those of `VAE`.
+    """
+
+    def __init__(self, *, channels: Sequence[int] = (32, 64), hidden: Sequence[int] = (), **settings: Any) -> None:
+        super().__init__(hidden=hidden, **settings)
+        self.channels = tuple(checks.whole("Each of channels", count) for count in checks.several(channels) or (None,))
+
+    def make_encoder(self, shape: tuple[int, ...]) -> nn.Module:
+        return autoencoders.conv_encoder(shape, self.channels, self.hidden, self.latent_size)
+
+    def make_decoder(self, shape: tuple[int, ...]) -> nn.Module:
+        return autoencoders.conv_decoder(shape, self.channels, self.hidden, self.latent_size)
+
+
+def _draw(mean: Tensor, log_var: Tensor) -> Tensor:
+    return mean + (0.5 * log_var).exp() * torch.randn_like(mean)

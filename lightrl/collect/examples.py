@@ -1,0 +1,39 @@
+"""Shuffled examples, as a source of batches. A frame is one example."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from lightrl import peers
+from lightrl.collect.source import Delivery, Setup, Source
+from lightrl.randomness import derive_seed
+
+
+class ShuffledExamples(Source):
+    """The clock alone says where it is, so there is nothing to save. Several learners divide each step's examples."""
+
+    def __init__(self, examples: torch.Tensor, batch_size: int, description: str, setup: Setup) -> None:
+        self.examples, self.batch_size, self.description = examples, batch_size, description
+        self.clock, self.seed = setup.clock, setup.seed
+        self._epoch = -1
+
+    def describe(self, setup: Setup) -> tuple[str, str]:
+        return "data", self.description
+
+    def start(self, state: Any = None) -> None:
+        self.seed = peers.gather(self.seed)[0]
+
+    def fetch(self) -> Delivery:
+        epoch, position = divmod(self.clock.frames, len(self.examples))
+        if epoch != self._epoch:
+            rng = np.random.default_rng(derive_seed(self.seed, "order", epoch))
+            self._epoch, self._order = epoch, torch.from_numpy(rng.permutation(len(self.examples)))
+        step = self._order[position : position + self.batch_size * peers.count]
+        own = step[peers.rank :: peers.count]
+        rows = own if len(own) else step  # every learner must take the step
+        return Delivery(TensorDict({"example": self.examples[rows]}, [len(rows)]), len(own))
+
+    def close(self) -> None:
+        pass

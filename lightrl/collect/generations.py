@@ -1,0 +1,82 @@
+"""Scored populations, as a source of batches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from lightrl.collect.crew import Crew, Job
+from lightrl.collect.scoring import Generation
+from lightrl.collect.source import Delivery, Placement, Setup, Source
+from lightrl.errors import RunError
+from lightrl.randomness import derive_seed
+
+
+class Generations(Source):
+    """A batch has a row for each candidate: `candidate`, and what its job found. Nothing lasts between them.
+
+    Args:
+        ask: gives the next [size, n] candidates.
+        job: given a worker's share of them and its device, returns what makes its job.
+        scaler: a module whose state goes with each order.
+    """
+
+    def __init__(
+        self,
+        ask: Callable[[], np.ndarray],
+        size: int,
+        job: Callable[[range, torch.device], Callable[[Any], Job]],
+        scaler: nn.Module,
+        setup: Setup,
+    ) -> None:
+        self.ask, self.job, self.scaler, self.setup = ask, job, scaler, setup
+        count = max(setup.workers, 1)
+        self.shares = [range(size * index // count, size * (index + 1) // count) for index in range(count)]
+        self.description = setup.describe_workers() if setup.workers else "in this process"
+        self.crew = Crew(setup, self._brief) if setup.workers else None
+        self._own: Any = None
+        self._warned = False
+
+    def describe(self, setup: Setup) -> tuple[str, str]:
+        return "scoring", f"{self.shares[-1].stop} candidates a generation, {self.description}"
+
+    def start(self, state: Any = None) -> None:
+        if self.crew is None:
+            self._own = self.job(self.shares[0], self.setup.devices[0])(None)
+        else:
+            self.crew.start()
+
+    def _brief(self, index: int, placement: Placement, replacing: bool) -> Callable[[Any], Job]:
+        return self.job(self.shares[index], placement.device)
+
+    def fetch(self) -> Delivery:
+        candidates, seed = self.ask(), derive_seed(self.setup.seed, "generation", self.setup.clock.updates)
+        scaler = {name: tensor.numpy(force=True) for name, tensor in self.scaler.state_dict().items()}
+        orders = [Generation(candidates[share.start : share.stop], seed, scaler) for share in self.shares]
+        replies = [self._own.work(orders[0])] if self.crew is None else self.crew.ask_all(orders)
+        scores, played = zip(*replies, strict=True)
+        batch: Any = torch.cat(scores)
+        batch["candidate"] = torch.from_numpy(candidates)
+        metrics = self._demote_non_finite(batch["cost"])
+        return Delivery(batch, int(batch["frames"].sum()), [each for some in played for each in some], metrics=metrics)
+
+    def _demote_non_finite(self, cost: torch.Tensor) -> dict[str, tuple[float, int]]:
+        broken = ~cost.isfinite()
+        where = f"in generation {self.setup.clock.updates + 1} on {self.setup.env}"
+        if broken.all():
+            raise RunError(f"Every candidate's fitness was NaN or infinite {where}. Nothing was learned from them.")
+        if broken.any() and not self._warned:
+            self._warned = True
+            self.setup.supervision.say(
+                f"{int(broken.sum())} of {len(cost)} candidates had a NaN or infinite fitness {where}. Such candidates "
+                "rank last, and are counted in nan_fitness."
+            )
+        cost[broken] = torch.inf
+        return {"nan_fitness": (float(broken.sum()), 1)} if broken.any() else {}
+
+    def close(self) -> None:
+        for part in (self._own, self.crew):
+            if part is not None:
+                part.close()

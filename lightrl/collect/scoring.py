@@ -1,0 +1,110 @@
+"""Scoring a share of a population: on environments in one batched rollout, or on a plain function."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from lightrl.collect.crew import Reply
+from lightrl.collect.episodes import Episode, EpisodeCounter
+from lightrl.envs.batched import BatchedEnv, EnvList, OneEpisodeEach
+from lightrl.envs.factory import Env
+from lightrl.envs.spaces import named_leaves
+from lightrl.errors import UsageError
+from lightrl.networks.actor import Actor
+from lightrl.networks.policy import Policy
+from lightrl.networks.population import Population
+from lightrl.randomness import borrowed_globals
+
+
+class Generation(NamedTuple):
+    """A worker's order."""
+
+    candidates: np.ndarray  # [share, n]
+    seed: int
+    scaler: dict[str, np.ndarray]  # the state of the observation scaler
+
+
+class Playing:
+    """A job that gives each candidate's `cost`, the negative of its mean return, and its `frames`.
+
+    `moments0`, `moments1` and so on are the sums over those frames of each standardised leaf, and of its square.
+    """
+
+    def __init__(
+        self, policy: Policy, env: Env, share: range, episodes: int, max_steps: int, device: torch.device, _shared: Any
+    ) -> None:
+        self.population, self.env = Population(policy, len(share), device), env
+        self.share, self.episodes, self.max_steps = share, episodes, max_steps
+        self._singles: OneEpisodeEach | None = None
+
+    def work(self, order: Generation) -> Reply:
+        policy = self.population.policy
+        policy.trunk.scaler.load_state_dict({name: torch.tensor(each) for name, each in order.scaler.items()})
+        self.population.load(torch.tensor(order.candidates))
+        with borrowed_globals(order.seed + self.share.start), policy.acting():
+            # Single environments give every candidate the same starts. Others can only be seeded row by row.
+            first_row = order.seed + self.share.start * self.episodes
+            envs = self._singles or self.env.make(len(self.share) * self.episodes, first_row)
+            if type(envs) is EnvList:
+                envs = self._singles = OneEpisodeEach(envs.envs, self.episodes)
+            if envs is self._singles:
+                return self._play(envs, order.seed)
+            with closing(envs):
+                return self._play(envs, first_row)
+
+    def _play(self, envs: BatchedEnv, seed: int) -> Reply:
+        policy, rows = self.population.policy, envs.num_envs
+        actor, counter = Actor(policy, envs.reset(seed), rows), EpisodeCounter(rows)
+        tracked = {name: policy.trunk.history.leaves[name].shape or () for name in policy.trunk.scaler.tracked}
+        sums = [np.zeros((rows, 2, int(np.prod(shape)))) for shape in tracked.values()]
+        played: dict[int, Episode] = {}
+        active = np.ones(rows, bool)
+        for _ in range(self.max_steps):
+            leaves = named_leaves(actor.percept.observation)
+            for name, total in zip(tracked, sums, strict=True):
+                values = np.where(active[:, None], leaves[name].reshape(rows, -1), 0).astype(float)
+                total[:, 0] += values
+                total[:, 1] += values * values
+            step = envs.step(envs.spaces.actions.to_env(actor.act(greedy=True)[0]))
+            actor.observe(step)
+            for row, episode in counter.count(step).items():
+                played.setdefault(row, episode)
+                active[row] = False
+            if len(played) == rows:
+                break
+        episodes = [played.get(row) or counter.finish(row, {}) for row in range(rows)]
+        returns, lengths = (np.array([each[part] for each in episodes]).reshape(-1, self.episodes) for part in (0, 1))
+        scores = {"cost": -returns.mean(1), "frames": lengths.sum(1)}
+        scores |= {f"moments{i}": each.reshape(*lengths.shape, 2, -1).sum(1) for i, each in enumerate(sums)}
+        return TensorDict(scores, [len(returns)]), [each for each in episodes if np.isfinite(each.total_reward)]
+
+    def close(self) -> None:
+        if self._singles is not None:
+            self._singles.close()
+
+
+class Calling:
+    """A job that gives each candidate's `cost` under a function. One call is one frame."""
+
+    def __init__(self, function: Callable[[np.ndarray], Any], share: range, _shared: Any) -> None:
+        self.function, self.share = function, share
+
+    def work(self, order: Generation) -> Reply:
+        with borrowed_globals(order.seed + self.share.start):
+            costs = [cost_of(self.function, candidate) for candidate in order.candidates]
+        return TensorDict({"cost": np.array(costs), "frames": np.ones(len(costs), np.int64)}, [len(costs)]), []
+
+    def close(self) -> None:
+        pass
+
+
+def cost_of(function: Callable[[np.ndarray], Any], point: np.ndarray) -> float:
+    cost = function(point.copy())
+    try:
+        return float(cost.item() if hasattr(cost, "item") else cost)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"A function to minimise must return one number, got {repr(cost)[:80]}.") from None

@@ -1,0 +1,1 @@
+"""Examples for the autoencoders: finding them, reading them, and bringing them to one form."""

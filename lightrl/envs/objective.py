@@ -1,0 +1,22 @@
+"""A plain function to minimise, named in any of the ways that an environment can be."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightrl.envs.factory import Env
+from lightrl.errors import UsageError
+
+
+class Objective(Env):
+    """`source` is the function, "module:name" or "file.py:name". It is given the point, and `arguments` by name."""
+
+    @classmethod
+    def of(cls, env: Any) -> "Objective":
+        return env if isinstance(env, cls) else cls(**env.settings) if isinstance(env, Env) else cls(env)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        if not callable(self.target):
+            raise UsageError(f"With a start, env must be a function to minimise, not {self}. Leave start out.")
+        return partial(self.target, **self.arguments)
