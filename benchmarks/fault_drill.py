@@ -1,6 +1,6 @@
 """SIGKILLs runs at random moments, and checks that nothing is lost or left behind. Linux only.
 
-Each run is started again with resume="auto" until it finishes. Trainers are forked from this process to save the imports.
+Each run is started again with resume="auto" until it finishes. Trainers are forked, to save the imports.
 """
 
 import argparse

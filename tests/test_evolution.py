@@ -66,9 +66,7 @@ class Mixer(nn.Sequential):
         super().__init__(nn.Linear(space.shape[0], 5), nn.LayerNorm(5))
 
 
-PICTURES = Env(
-    Strict, observation_space=Dict(a=Box(0, 255, (8, 8), np.uint8), b=Discrete(3)), action_space=Box(-1, 1, (2,))
-)
+PICTURES = Env(lambda: Strict(Dict(a=Box(0, 255, (8, 8), np.uint8), b=Discrete(3)), Box(-1, 1, (2,))))
 SWING = Env("Pendulum-v1", max_episode_steps=6)
 
 

@@ -163,7 +163,7 @@ def test_the_policy_and_the_run_both_outlive_a_damaged_replay_file(engine, capsy
     trainer.fit(algorithm := small(DQN), "CartPole-v1")
     os.truncate(next(trainer.out.glob("checkpoints/replay-*.pt")), 100)
     assert same_weights(load_policy(trainer.out), algorithm.policy)
-    assert trainer.replace(frames=128).fit(small(DQN), "CartPole-v1", resume=trainer.out)["frames"] == 128
+    assert trainer.replace(frames=256).fit(small(DQN), "CartPole-v1", resume=trainer.out)["frames"] == 256
     assert "Replay starts empty" in capsys.readouterr().out
 
 

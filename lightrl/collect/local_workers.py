@@ -44,8 +44,8 @@ class LocalWorkers:
                 use_buffers=True,
                 num_threads=torch.get_num_threads(),
             )
+            self._free_buffer(index)  # first, or it would not be reading when a long job fills the pipe
             self._pipes[index].send_bytes(job)
-            self._free_buffer(index)
 
     def send(self, index: int, order: Any) -> None:
         with suppress(OSError):  # `receive` gives the cause
