@@ -51,13 +51,13 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
-    if name in ("algorithms", "exploration", "replay"):
+    if name in ("algorithms", "experiments", "exploration", "replay"):
         return import_module(f"lightrl.{name}")
     raise AttributeError(f"module 'lightrl' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "algorithms", "exploration", "replay"]
+    return [*__all__, "__version__", "algorithms", "experiments", "exploration", "replay"]
 
 
 register_environments()

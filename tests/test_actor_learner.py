@@ -65,7 +65,7 @@ def test_an_evaluator_that_fails_gives_its_cause_and_leaves_a_checkpoint(engine)
             raise ZeroDivisionError
 
     trainer = engine(1024, eval_every=512, evaluators=1, callbacks=[StopAt(512)])
-    with pytest.raises(RunError, match=r"(?s)Evaluator 0 failed.*ZeroDivisionError"):
+    with pytest.raises(RunError, match=r"(?s)An evaluator raised.*ZeroDivisionError"):
         trainer.fit(Unscorable(), Counting)
     assert checkpoint_of(trainer.out)["lightrl"]["clock"]["frames"] == 512
     assert not list(trainer.out.glob("checkpoints/.*"))

@@ -170,7 +170,9 @@ def test_continuous_actions_are_rescaled_and_clipped_for_the_environment_only():
 @pytest.mark.parametrize("method", [DDPG, TD3, SAC])
 def test_unbounded_actions_are_refused_before_any_step(engine, method, bound):
     trainer = engine(100)
-    with pytest.raises(UsageError, match=r"finite action bounds.*Box\(-1, 1\).*a2c, a3c, vpg, ppo\.$"):
+    with pytest.raises(
+        UsageError, match=r"finite action bounds.*Box\(-1, 1\).*a2c, a3c, vpg, ppo, impala, cmaes, cem, openaies\.$"
+    ):
         trainer.fit(method(), lambda: Strict(Discrete(2), Box(-bound, bound, (1,))))
     assert not trainer.out.exists()
 

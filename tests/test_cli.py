@@ -77,7 +77,7 @@ def test_the_main_job_from_fit_to_eval():
         ("fit --recipe harlow_a3c --accelerator gup", "Did you mean 'gpu'?"),
         ("fit --resume nothing", "There is no run at nothing."),
         ("eval .", "is not a run folder"),
-        ("fit", "--recipe --algo --resume is required"),
+        ("fit", "--recipe, --algo and --resume is required"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing_behind(command, expected, capsys):

@@ -21,7 +21,7 @@ class Named(PPO):
 @pytest.mark.parametrize("width", [80, 120])
 def test_the_live_console_fits_and_shows_names_as_text(engine, monkeypatch, tmp_path, width):
     terminal = rich.console.Console(file=io.StringIO(), width=width, force_terminal=True, record=True, markup=False)
-    monkeypatch.setattr("lightrl.engine.engine.make_console", lambda enabled: LiveConsole(terminal))
+    monkeypatch.setattr("lightrl.engine.fitting.make_console", lambda enabled: LiveConsole(terminal))
     monkeypatch.chdir(tmp_path)
     trainer = engine(512, out="[red]run", eval_every=256, log_every=64)
     trainer.fit(Named(rollout_steps=8, epochs=1), Counting)

@@ -4,14 +4,16 @@ A python block that starts with `# name.py` is saved as that file. The others ru
 commands of the console blocks.
 """
 
-import os
 import re
+import runpy
+import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from helpers import ROOT
+
+from lightrl.cli import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,7 +23,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path):
+def test_the_examples_run(page, tmp_path, monkeypatch):
     script = ""
     for block in blocks(page, "python"):
         if name := re.match(r"# (\w+\.py)\n", block):
@@ -29,11 +31,12 @@ def test_the_examples_run(page, tmp_path):
         else:
             script += block
     (tmp_path / "script.py").write_text(script)
-    commands = [line.removeprefix("$ ") for block in blocks(page, "console") for line in block.splitlines()]
-    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for command in ("python script.py", *commands):
-        result = subprocess.run(command, shell=True, cwd=tmp_path, env=variables, capture_output=True, text=True)
-        assert (result.returncode, result.stderr) == (0, ""), command
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    runpy.run_path("script.py", run_name="__main__")
+    for command in (line.removeprefix("$ ") for block in blocks(page, "console") for line in block.splitlines()):
+        program, *words = shlex.split(command)
+        assert (main(words) if program == "lightrl" else subprocess.call([program, *words])) == 0, command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,8 +8,9 @@ import psutil
 import pytest
 from helpers import Counting, StopAt, Witness, checkpoint_of, same_weights, small
 
-from lightrl import Callback, Env, UsageError
+from lightrl import Callback, Engine, Env, Recipe, UsageError
 from lightrl.algorithms import A3C, CMAES, IMPALA, PPO
+from lightrl.experiments import sweep
 
 ray = pytest.importorskip("ray")
 
@@ -81,6 +82,13 @@ def test_a_population_scores_there_as_it_does_here(engine, address):
     engine(1000, workers=1, backend="ray", ray_address=address).fit(runs[0], "CartPole-v1")
     engine(1000).fit(runs[1], "CartPole-v1")
     assert same_weights(*runs)
+
+
+@pytest.mark.ray
+def test_a_sweep_runs_there_as_tasks(address, tmp_path):
+    recipe = Recipe(CMAES(), "CartPole-v1", Engine(frames=500, eval_episodes=1))
+    (run,) = sweep(recipe, out=tmp_path, seeds=1, backend="ray", ray_address=address)
+    assert run["status"] == "finished" and run["score"] > 0
 
 
 @pytest.mark.ray

@@ -6,17 +6,27 @@ import traceback
 from collections.abc import Sequence
 
 import lightrl
-from lightrl.cli import check, evaluate, fit, recipes
+from lightrl.cli import check, evaluate, export, fit, recipes, report, sweep
 from lightrl.cli.parsing import Parser
 from lightrl.errors import RunError, UsageError
 from lightrl.storage import CHECKPOINTS, CONFIG
+
+_COMMANDS = {
+    "fit": fit,
+    "eval": evaluate,
+    "sweep": sweep,
+    "report": report,
+    "export": export,
+    "check": check,
+    "recipes": recipes,
+}
 
 
 def make_parser() -> Parser:
     parser = Parser(prog="lightrl", description="Train and evaluate reinforcement-learning agents.")
     parser.add_argument("--version", action="version", version=f"lightrl {lightrl.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, command in (("fit", fit), ("eval", evaluate), ("check", check), ("recipes", recipes)):
+    for name, command in _COMMANDS.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(handler=command.run)

@@ -7,12 +7,15 @@ from contextlib import redirect_stdout
 
 from lightrl import checks, storage, text
 from lightrl.cli.parsing import parse_count
+from lightrl.errors import UsageError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a checkpoint, or a run folder for its last one")
     parser.add_argument("--episodes", type=parse_count, default=20, metavar="N", help="default: 20")
     parser.add_argument("--seed", type=parse_count, default=0, metavar="N", help="of the episodes (default: 0)")
+    parser.add_argument("--env", help="test on this environment or data, not the run's own")
+    parser.add_argument("--video", metavar="FILE", help="also film an episode, as a .gif or an .mp4")
     parser.add_argument("--sample", action="store_true", help="sample actions as in training, not the likeliest")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
@@ -25,13 +28,20 @@ def run(arguments: Namespace) -> None:
 
     from lightrl.engine import Engine
     from lightrl.engine.console import make_console
+    from lightrl.experiments import record_video
     from lightrl.reopen import StoredRun
 
     with redirect_stdout(sys.stderr):  # whatever an environment prints must stay out of the JSON
         stored = StoredRun(checkpoint, trust=arguments.trust)
         for notice in stored.notices:
             print(notice)
-        algorithm, env = stored.algorithm(), stored.env()
+        algorithm = stored.algorithm()
+        env = stored.env() if arguments.env is None else algorithm.task(arguments.env)
+        if arguments.video is not None:
+            if not hasattr(algorithm, "policy"):
+                raise UsageError("This run has no policy to film. Leave out --video.")
+            record_video(algorithm.policy, env, arguments.video, seed=arguments.seed, greedy=not arguments.sample)
+            print(f"Wrote {arguments.video}")
         engine = Engine(seed=arguments.seed, **stored.evaluation_settings())
         results = engine.evaluate(algorithm, env, episodes=episodes, greedy=not arguments.sample)
     if arguments.json:

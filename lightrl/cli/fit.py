@@ -2,31 +2,30 @@
 
 import os
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
 
 from lightrl import storage
 from lightrl.cli.parsing import parse_assignments, parse_count
 from lightrl.errors import UsageError, suggest
 from lightrl.shipped import find_recipe
 
-_ENGINE_FLAGS = ("seed", "frames", "workers", "out", "accelerator")
+if TYPE_CHECKING:
+    from lightrl.recipe import Recipe
+
+_ENGINE_FLAGS = ("frames", "workers", "accelerator", "tensorboard", "wandb")
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_recipe_arguments(parser: ArgumentParser) -> None:
+    """Those that `sweep` has too."""
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--recipe", metavar="FILE", help="a recipe file, or a name from `lightrl recipes`")
     what.add_argument("--algo", metavar="NAME", help="a class name in lower case, such as ppo; needs --env")
-    parser.add_argument(
-        "--resume",
-        metavar="RUN",
-        help="a run folder to continue, which executes its copy of the recipe; or auto, beside --recipe or --algo, "
-        "to start the run or continue it",
-    )
     parser.add_argument("--env", help="a Gymnasium id, module:Class, file.py:Class or envpool:Id; for a VAE, its data")
-    parser.add_argument("--seed", type=parse_count, metavar="N")
     parser.add_argument("--frames", type=parse_count, metavar="N", help="the budget in all, such as 500k or 2M")
     parser.add_argument("--workers", type=parse_count, metavar="N", help="collecting processes; 0 collects in this one")
-    parser.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
     parser.add_argument("--accelerator", metavar="DEVICE", help="the learner's: cpu, gpu, cuda:N, mps or auto")
+    parser.add_argument("--tensorboard", action="store_const", const=True, help="also log to TensorBoard")
+    parser.add_argument("--wandb", nargs="?", const=True, metavar="PROJECT", help="also log to Weights & Biases")
     parser.add_argument(
         "--set",
         action="extend",
@@ -37,38 +36,57 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def run(arguments: Namespace) -> None:
-    changes = parse_assignments(arguments.set)
-    changes |= {
-        f"engine.{flag}": getattr(arguments, flag) for flag in _ENGINE_FLAGS if getattr(arguments, flag) is not None
-    }
-    described = arguments.recipe is not None or arguments.algo is not None
-    if not described and arguments.resume is None:
-        raise UsageError("One of --recipe, --algo and --resume is required. See `lightrl fit --help`.")
-    if described and arguments.resume not in (None, "auto"):
-        raise UsageError(
-            "--resume RUN takes the run's own recipe. Leave out --recipe and --algo, or use --resume auto."
-        )
-    if not described and arguments.resume == "auto" and not os.path.exists("auto"):
-        raise UsageError("--resume auto goes beside the run's own --recipe or --algo, and its --out.")
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe_arguments(parser)
+    parser.add_argument("--seed", type=parse_count, metavar="N", help="of everything random")
+    parser.add_argument("--out", metavar="DIR", help="the run folder (default: a new one under runs/)")
+    parser.add_argument(
+        "--resume",
+        metavar="RUN",
+        help="a run folder to continue, which executes its copy of the recipe; or auto, beside --recipe or --algo, "
+        "to start the run or continue it",
+    )
+
+
+def changes_in(arguments: Namespace, *more_flags: str) -> dict[str, Any]:
+    flags = {f"engine.{flag}": getattr(arguments, flag) for flag in (*_ENGINE_FLAGS, *more_flags)}
+    return parse_assignments(arguments.set) | {key: value for key, value in flags.items() if value is not None}
+
+
+def described_recipe(arguments: Namespace) -> "Recipe":
     if arguments.algo is not None and arguments.env is None:
         raise UsageError("--algo needs --env, as in --algo ppo --env CartPole-v1.")
-    if not described and arguments.env is not None:
-        raise UsageError("--resume continues in the run's own environment. Leave out --env.")
     file = None if arguments.recipe is None else find_recipe(arguments.recipe)
-    checkpoint = None if described else storage.find_checkpoint(arguments.resume)
 
     from lightrl.algorithms import METHODS
     from lightrl.recipe import Recipe, read_recipe
-    from lightrl.reopen import StoredRun
 
-    if checkpoint is not None:
-        recipe = StoredRun(checkpoint, trust=True).recipe()
-    elif file is not None:
+    if file is not None:
         recipe = read_recipe(file)
         recipe.env = recipe.env if arguments.env is None else recipe.algorithm.task(arguments.env)
-    elif arguments.algo.lower() in METHODS:
-        recipe = Recipe(METHODS[arguments.algo.lower()](), arguments.env)
-    else:
+        return recipe
+    if arguments.algo.lower() not in METHODS:
         raise UsageError(f"There is no algorithm {arguments.algo!r}. {suggest(arguments.algo, METHODS)}")
-    recipe.override(changes).fit(resume=checkpoint or arguments.resume)
+    return Recipe(METHODS[arguments.algo.lower()](), arguments.env)
+
+
+def run(arguments: Namespace) -> None:
+    changes = changes_in(arguments, "seed", "out")
+    if arguments.recipe is not None or arguments.algo is not None:
+        if arguments.resume not in (None, "auto"):
+            raise UsageError(
+                "--resume RUN has the run's own recipe. Leave out --recipe and --algo, or say --resume auto."
+            )
+        described_recipe(arguments).override(changes).fit(resume=arguments.resume)
+        return
+    if arguments.resume is None:
+        raise UsageError("One of --recipe, --algo and --resume is required. See `lightrl fit --help`.")
+    if arguments.resume == "auto" and not os.path.exists("auto"):
+        raise UsageError("--resume auto goes beside the run's own --recipe or --algo, and its --out.")
+    if arguments.env is not None:
+        raise UsageError("--resume continues in the run's own environment. Leave out --env.")
+    checkpoint = storage.find_checkpoint(arguments.resume)
+
+    from lightrl.reopen import StoredRun
+
+    StoredRun(checkpoint, trust=True).recipe().override(changes).fit(resume=checkpoint)

@@ -59,6 +59,18 @@ def parse_count(text: str) -> Any:
     return parse_value(text.replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3})+", text) else text)
 
 
+def parse_list(text: str) -> list[Any]:
+    """Values between the commas that are outside brackets, as in (64,64),(32,)."""
+    parts, depth = [""], 0
+    for character in text:
+        depth += (character in "([{") - (character in ")]}")
+        if character == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return [parse_value(part) for part in parts if part.strip()]
+
+
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
     changes = {}
     for assignment in assignments:

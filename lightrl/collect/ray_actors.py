@@ -27,18 +27,15 @@ _QUIET = {"logging_level": "error"}
 
 
 class RayActors:
-    """Joins the Ray at `setup.ray_address`, or one that the script has started, or else starts its own."""
-
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self._collectors: dict[int, Any] = {}
         self._pending: dict[int, Any] = {}
-        self._inherited: dict[str, Any] = {"environ": {}, "path": [os.path.abspath(entry) for entry in sys.path]}
+        self._inherited: dict[str, Any] = {}
         self._cleanup = ExitStack()
 
     def start(self, jobs: dict[int, tuple[bytes, Placement]]) -> None:
-        if not ray.is_initialized():
-            self._connect()
+        self._inherited = self._inherited or connect(self.setup.ray_address, self.setup.workers, self._cleanup)
         for index, (job, placement) in jobs.items():
             given = {"job": job, "seed": placement.seed, **self._inherited}
             with warnings.catch_warnings():
@@ -51,19 +48,6 @@ class RayActors:
                     remote_configs=[{"num_cpus": 1, "num_gpus": self._gpu_share(placement)}],
                     weight_sync_schemes={},
                 )
-
-    def _connect(self) -> None:
-        if (address := self.setup.ray_address) is not None:
-            try:
-                with processes.variables(RAY_USAGE_STATS_ENABLED="0"):
-                    ray.init(address=address, **_QUIET)
-            except (ConnectionError, ValueError) as error:
-                raise UsageError(f"Cannot join a Ray cluster at {address!r} ({error}). Check ray_address.") from error
-        else:
-            self._inherited["environ"] = {"HOME": str(Path.home())}
-            home = self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            start_private_ray(Path(home), max(self.setup.workers, 1))
-        self._cleanup.callback(ray.shutdown)
 
     def _gpu_share(self, placement: Placement) -> float:
         """Actors that were given the same device share one of the cluster's GPUs."""
@@ -101,7 +85,30 @@ class RayActors:
         self._cleanup.close()
 
 
-def start_private_ray(home: Path, cpus: int) -> None:
+def connect(address: str | None, cpus: int | None, cleanup: ExitStack) -> dict[str, Any]:
+    """Uses a Ray that is running here, joins `address` or starts one. Returns what its processes `inherit`."""
+    inherited: dict[str, Any] = {"environ": {}, "path": [os.path.abspath(entry) for entry in sys.path]}
+    if ray.is_initialized():
+        return inherited
+    if address is None:
+        inherited["environ"] = {"HOME": str(Path.home())}
+        start_private_ray(Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))), cpus)
+    else:
+        try:
+            with processes.variables(RAY_USAGE_STATS_ENABLED="0"):
+                ray.init(address=address, **_QUIET)
+        except (ConnectionError, ValueError) as error:
+            raise UsageError(f"Cannot join a Ray cluster at {address!r} ({error}). Check the address.") from error
+    cleanup.callback(ray.shutdown)
+    return inherited
+
+
+def inherit(inherited: dict[str, Any]) -> None:
+    os.environ.update(inherited["environ"])
+    sys.path.extend(entry for entry in inherited["path"] if entry not in sys.path)  # a recipe's sibling files
+
+
+def start_private_ray(home: Path, cpus: int | None) -> None:
     """A Ray on loopback that reports nothing.
 
     Even with reporting off, Ray asks the cloud providers' metadata services where it is, unless it finds this file.
@@ -121,8 +128,7 @@ class _ActorCollector(JobCollector):
     def __init__(self, _env: Any, *, given: dict[str, Any], **_ignored: Any) -> None:
         super().__init__(None)
         self.packed_job = given["job"]
-        os.environ.update(given["environ"])
-        sys.path.extend(entry for entry in given["path"] if entry not in sys.path)  # a recipe's sibling files
+        inherit(given)
         torch.set_num_threads(1)
         seed_globals(given["seed"])
 

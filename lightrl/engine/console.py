@@ -116,6 +116,12 @@ class Console:
         for line in (title, *(f"  {name:<{width}}  {value}" for name, value in lines)):
             self.write(line)
 
+    def table(self, title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+        self.write(title)
+        for cells in (head, *rows):
+            self.write("  " + "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip())
+
     def event(self, frames: int, kind: str, message: str) -> None:
         self.write(f"{text.count(frames):>6}  {kind:<10}  {message}")
 

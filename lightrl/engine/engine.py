@@ -53,6 +53,8 @@ class Engine(Configurable, Hooks):
         log_every: frames between rows of metrics.csv; "auto" is a two-hundredth of the budget.
         callbacks: `lightrl.Callback`s and Lightning's own.
         loggers: Lightning loggers, which get each row of metrics with frames as its step.
+        tensorboard: also log to TensorBoard, in the run folder.
+        wandb: also log to Weights & Biases: True, or a project's name.
         console: whether to print anything.
     """
 
@@ -84,6 +86,8 @@ class Engine(Configurable, Hooks):
         log_every: int | Literal["auto"] = "auto",
         callbacks: Sequence[lightning.Callback] = (),
         loggers: Sequence[Logger] = (),
+        tensorboard: bool = False,
+        wandb: bool | str = False,
         console: bool = True,
     ) -> None:
         self.frames = None if frames is None else checks.whole("frames", frames)
@@ -111,6 +115,8 @@ class Engine(Configurable, Hooks):
         self.log_every = log_every if log_every == "auto" else checks.whole("log_every", log_every)
         self.callbacks = _check_instances("callbacks", callbacks, lightning.Callback)
         self.loggers = _check_instances("loggers", loggers, Logger)
+        self.tensorboard = checks.flag("tensorboard", tensorboard)
+        self.wandb = wandb if isinstance(wandb, str) else checks.flag("wandb", wandb)
         self.console = checks.flag("console", console)
 
     def fit(self, algorithm: Algorithm, env: Any, *, resume: str | os.PathLike[str] | None = None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from lightrl import storage
 from lightrl.algorithms.base import Algorithm
 from lightrl.collect import processes
-from lightrl.engine import folder
+from lightrl.engine import folder, trackers
 from lightrl.engine.console import make_console
 from lightrl.engine.evaluators import Evaluators
 from lightrl.engine.learners import other_learners
@@ -96,7 +96,9 @@ class _Learner:
             with ExitStack() as stack:
                 stack.enter_context(closing(loop.console))
                 loop.run._announce("on_start")
-                trainer = make_trainer(self.devices, engine.precision, [*engine.callbacks, loop], engine.loggers, path)
+                tracking = trackers.opened(path, loop.clock.frames, tensorboard=engine.tensorboard, wandb=engine.wandb)
+                loggers = [*engine.loggers, *stack.enter_context(tracking)]
+                trainer = make_trainer(self.devices, engine.precision, [*engine.callbacks, loop], loggers, path)
                 stack.enter_context(full_precision_outputs(algorithm, engine.precision))
                 with loop.signals, closing(source), closing(loop.evaluators):
                     trainer.fit(algorithm, loop.batches_from(source), ckpt_path=self.resume, weights_only=True)
@@ -108,7 +110,7 @@ class _Learner:
 def _pack_for_other_learners(engine: "Engine", algorithm: Algorithm, env: Task, resume: Path | None) -> bytes:
     """They get their weights from the first learner as training starts."""
     engine = copy.copy(engine)
-    engine.loggers, engine._given = (), {}
+    engine.loggers, engine.tensorboard, engine.wandb, engine._given = (), False, False, {}
     return processes.pack(partial(_follow, engine, algorithm.replace() if algorithm.spaces else algorithm, env, resume))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import rich.console
+from rich import box
 from rich.live import Live
 from rich.panel import Panel
 from rich.progress_bar import ProgressBar
@@ -19,6 +20,7 @@ from lightrl.engine.console import Console, Lines, is_shown, label
 
 REDRAW_SECONDS = 0.25
 _WIDEST = 120
+_STATUS_STYLES = {"running": "cyan", "finished": "green", "failed": "red", "waiting": "dim", "pruned": "dim"}
 _STYLES = {"evaluation": "cyan", "checkpoint": "dim", "note": "yellow"}
 
 
@@ -57,6 +59,20 @@ class LiveConsole(Console):
         self.terminal.print(
             Panel(grid, title=_safe(title, "bold"), title_align="left", border_style="blue", width=self._width)
         )
+
+    def table(self, title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        self.terminal.print(self.make_table(title, head, rows))
+
+    def make_table(self, title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+        table = Table(title=_safe(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+        for name in head:
+            table.add_column(_safe(name), overflow="fold")
+        for cells in rows:
+            table.add_row(*(_safe(cell, _STATUS_STYLES.get(cell, "")) for cell in cells))
+        return table
+
+    def write(self, line: str) -> None:
+        self.terminal.print(_safe(line))
 
     def event(self, frames: int, kind: str, message: str) -> None:
         line = _safe(message, "dim" if kind == "checkpoint" else "")

@@ -135,6 +135,9 @@ class Loop(lightning.Callback):
         clock, every, last = self.clock, self.every, self.last
         if clock.updates == self._counted[1]:  # a training_step that steps Lightning's optimisers itself
             clock.updates += trainer.global_step - self._counted[0]
+        elif trainer.global_step == self._counted[0]:  # steps that Lightning never saw, for which ModelCheckpoint waits
+            progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+            progress.total.completed += clock.updates - self._counted[1]
         self._counted = trainer.global_step, clock.updates
         if clock.crossed(every.evaluation, last.submitted) or clock.crossed(every.checkpoint, last.numbered):
             self._pause()
@@ -341,7 +344,7 @@ class Loop(lightning.Callback):
         trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in cells.items()})
         cells = cells | (by_self_log or {})
         for logger in trainer.loggers:
-            logger.log_metrics(cells, step=frames)
+            logger.log_metrics({"frames": frames} | cells, step=frames)
         self.console.row(cells)
 
     def _save(self, trainer: Trainer, copies: list[str]) -> None:

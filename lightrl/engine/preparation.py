@@ -10,6 +10,7 @@ from lightrl import checks, devices, plain, storage
 from lightrl.algorithms.base import Algorithm
 from lightrl.clock import Clock
 from lightrl.collect.source import Setup, Supervision
+from lightrl.engine import trackers
 from lightrl.envs.factory import Task
 from lightrl.errors import UsageError
 from lightrl.randomness import derive_seed, seed_globals
@@ -45,6 +46,7 @@ def prepare(engine: "Engine", algorithm: Algorithm, env: Task, checkpoint: Any, 
     by_default = algorithm.default_asynchronous and workers > 0
     asynchronous = by_default if engine.asynchronous is None else engine.asynchronous
     _refuse_contradictions(engine, workers, asynchronous)
+    trackers.require(tensorboard=engine.tensorboard, wandb=engine.wandb)
     learners, acting = _place(engine, algorithm, workers, rank)
     evaluators = [devices.find(name) for name in engine.evaluator_devices or ("cpu",)] * engine.evaluators
 

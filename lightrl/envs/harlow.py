@@ -11,6 +11,8 @@ import numpy as np
 from gymnasium.utils import seeding
 from gymnasium.vector.utils import batch_space
 
+from lightrl.envs.harlow_picture import harlow_picture
+
 RING, CENTRE, SIGHT = 17, 8, 4
 REACH = 3  # cells from the mark to each object
 TRIALS, MAX_STEPS = 6, 250
@@ -67,10 +69,13 @@ class Harlow(gym.Env):
     Args:
         recurring: pairs come back in later episodes, and the observation is a Dict of the `view` and a `cue` that
             identifies the pair. This is `lightrl/Harlow1DRecurring-v0`.
+        render_mode: "rgb_array" draws the nine cells, the agent under them, and a lamp for each trial.
     """
 
-    def __init__(self, recurring: bool = False) -> None:
-        self.recurring = recurring
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
+
+    def __init__(self, recurring: bool = False, render_mode: str | None = None) -> None:
+        self.recurring, self.render_mode = recurring, render_mode
         self.observation_space = _observation_space(recurring)
         self.action_space = gym.spaces.Discrete(2)
         self._dealer = _Dealer(recurring)
@@ -107,6 +112,11 @@ class Harlow(gym.Env):
         truncated = not terminated and self._steps >= MAX_STEPS
         info = {"metrics": {"trial_accuracy": self._won.copy()}} if terminated or truncated else {}
         return self._observe(), reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        if self.render_mode != "rgb_array":
+            return None
+        return harlow_picture(self._ring[CENTRE - SIGHT : CENTRE + SIGHT + 1], self._won[: self._trial], TRIALS)
 
     def _observe(self) -> Any:
         view = self._ring[CENTRE - SIGHT : CENTRE + SIGHT + 1].copy()

@@ -41,13 +41,13 @@ class History:
         self.frame_stack, self.time_aware = frame_stack, time_aware
         self.layouts = {name: found for name, space in leaves.items() if (found := image_layout(space, layout))}
         self._unchanged = frame_stack == 1 and not time_aware and not self.layouts
-        self._lone_name = "observation" if time_aware else ""
-        self._time_key = TIME_KEY if TIME_KEY not in leaves else f"episode_{TIME_KEY}"
-        self.leaves = {name or self._lone_name: self._space(name, space) for name, space in leaves.items()}
-        self.images = {name or self._lone_name for name in self.layouts}
+        self.lone_name = "observation" if time_aware else ""
+        self.time_key = TIME_KEY if TIME_KEY not in leaves else f"episode_{TIME_KEY}"
+        self.leaves = {name or self.lone_name: self._space(name, space) for name, space in leaves.items()}
+        self.images = {name or self.lone_name for name in self.layouts}
         self.depths = dict.fromkeys(self.leaves, frame_stack)
         if time_aware:
-            self.leaves[self._time_key] = Box(0.0, np.inf, (1,), np.float32)
+            self.leaves[self.time_key] = Box(0.0, np.inf, (1,), np.float32)
 
     def begin(self, observation: Tree) -> Tree:
         """The view of episodes' first observations."""
@@ -60,14 +60,14 @@ class History:
     def _view(self, observation: Tree, previous: dict[str, np.ndarray] | None) -> Tree:
         view = {}
         for name, leaf in named_leaves(observation).items():
-            key, frame = name or self._lone_name, self._frame(name, leaf)
+            key, frame = name or self.lone_name, self._frame(name, leaf)
             if self.frame_stack > 1:
                 older = [frame] * (self.frame_stack - 1) if previous is None else [previous[key][:, frame.shape[1] :]]
                 frame = np.concatenate([*older, frame], axis=1)
             view[key] = frame
         if self.time_aware:
             start = np.zeros((len(frame), 1), np.float32)
-            view[self._time_key] = start if previous is None else previous[self._time_key] + 1
+            view[self.time_key] = start if previous is None else previous[self.time_key] + 1
         return view.get("", view)
 
     def _frame(self, name: str, leaf: np.ndarray) -> np.ndarray:

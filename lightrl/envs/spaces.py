@@ -58,6 +58,11 @@ class ObservationCodec:
             raise UsageError(f"The observation space {space} holds nothing to observe.")
         self.nested = "" not in self.leaves
 
+    @property
+    def starts(self) -> dict[str, Any]:
+        """Of the indices that do not count from 0."""
+        return self._starts
+
     @staticmethod
     def _standard_form(name: str, space: gym.Space) -> gym.Space:
         if isinstance(space, Discrete):
@@ -133,6 +138,11 @@ class ActionCodec:
             )
         self.size = sum(self.choices)
         self._start = np.ravel(getattr(space, "start", 0))
+
+    @property
+    def scaling(self) -> tuple[np.ndarray, ...]:
+        """Each continuous dimension's middle, half range and two bounds."""
+        return self._middle, self._half_range, self._low, self._high
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """[N, ...] actions in the space's own shape, dtype and range."""

@@ -1,6 +1,22 @@
-"""Callbacks that add to a run: figures of its results, and training that comes before it."""
+"""From one run to many, and from runs to figures, films and files."""
 
+from lightrl.experiments.exporting import export
 from lightrl.experiments.harlow import TrialAccuracyPlot
 from lightrl.experiments.pretraining import TrainEncoder
+from lightrl.experiments.reports import report
+from lightrl.experiments.searches import search
+from lightrl.experiments.statistics import interquartile_mean, probability_of_improvement
+from lightrl.experiments.sweeps import sweep
+from lightrl.experiments.videos import record_video
 
-__all__ = ["TrainEncoder", "TrialAccuracyPlot"]
+__all__ = [
+    "TrainEncoder",
+    "TrialAccuracyPlot",
+    "export",
+    "interquartile_mean",
+    "probability_of_improvement",
+    "record_video",
+    "report",
+    "search",
+    "sweep",
+]

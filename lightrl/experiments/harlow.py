@@ -22,7 +22,7 @@ class TrialAccuracyPlot(Configurable, Callback):
     def on_finish(self, run: Run, summary: dict[str, Any]) -> None:
         if summary["status"] != "interrupted" and (curves := accuracy_by_fifth(run.folder)) is not None:
             path = run.folder / "trial_accuracy.png"
-            draw([curves], path, (summary["evaluation"] or {}).get("trial_accuracy"))
+            draw([curves], (summary["evaluation"] or {}).get("trial_accuracy")).savefig(path)
             run.say(f"Saved {path}")
 
 
@@ -38,8 +38,8 @@ def accuracy_by_fifth(folder: Path) -> np.ndarray | None:
     return np.diff(won_by_edge, axis=0) / np.diff(edges)[:, None]
 
 
-def draw(runs: Sequence[np.ndarray], path: Path, final: Sequence[float] | None = None) -> None:
-    """Averages the runs' curves. `final` is the accuracy with frozen weights."""
+def draw(runs: Sequence[np.ndarray], final: Sequence[float] | None = None) -> Any:
+    """A figure of the runs' mean curves. `final` is the accuracy with frozen weights."""
     from matplotlib import colormaps
     from matplotlib.figure import Figure
 
@@ -55,4 +55,4 @@ def draw(runs: Sequence[np.ndarray], path: Path, final: Sequence[float] | None =
     axes.set(xlabel="Trial", ylabel="Correct choices (%)", title=title, ylim=(min(40, axes.get_ylim()[0]), 102))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(title="Training episodes", loc="outside right center", frameon=False)
-    figure.savefig(path)
+    return figure

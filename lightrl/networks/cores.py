@@ -187,7 +187,7 @@ class Episodic(Core):
     def restart(self, parts: Parts, keep: Tensor, inputs: CoreInput, step: int) -> Parts:
         hidden, cell, *memory = parts
         starts = inputs.is_init[:, step, None]
-        if starts.is_meta or starts.any():
+        if starts.is_meta or torch.compiler.is_exporting() or starts.any():
             memory = self._store_and_recall(cell, memory, inputs.cue[:, step], starts)
         return [hidden * keep, cell * keep, *memory]
 

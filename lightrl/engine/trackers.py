@@ -1,0 +1,50 @@
+"""TensorBoard and Weights & Biases, through Lightning's loggers, with their files in the run folder."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
+
+from lightrl import storage
+from lightrl.errors import RunError, UsageError
+
+
+def require(**wanted: object) -> None:
+    for package, is_wanted in wanted.items():
+        if is_wanted and not find_spec(package):
+            raise UsageError(f"{package} is not installed, as by lightrl's {package} extra: pip install {package}")
+
+
+@contextmanager
+def opened(folder: Path, frames: int, *, tensorboard: bool, wandb: bool | str) -> Iterator[list[Logger]]:
+    """A run that is resumed at `frames` goes on with the same curves."""
+    loggers: list[Logger] = []
+    with ExitStack() as stack:
+        if tensorboard:
+            loggers.append(TensorBoardLogger(folder, "tensorboard", "", default_hp_metric=False, purge_step=frames + 1))
+        if wandb:
+            loggers.append(logger := _wandb_logger(folder, "lightrl" if wandb is True else str(wandb)))
+            stack.callback(logger.experiment.finish)  # or the next fit in this process would join this one
+        yield loggers
+
+
+def _wandb_logger(folder: Path, project: str) -> WandbLogger:
+    import wandb
+
+    if not (kept := folder / "wandb-id.txt").is_file():
+        with storage.replacing(kept) as draft:
+            draft.write_text(uuid.uuid4().hex)
+    config = storage.read_config(folder)
+    name = f"{folder.resolve().parent.name}/{folder.name}" if folder.name.isdigit() else folder.name  # as in a sweep
+    settings = {part: config[part]["settings"] for part in ("algorithm", "env", "engine")}
+    logger = WandbLogger(name, folder, id=kept.read_text(), project=project, config=settings)
+    try:
+        logger.experiment.define_metric("*", step_metric="frames")
+    except wandb.Error as error:
+        raise RunError(
+            f"Weights & Biases did not start: {error} Run `wandb login`, or set WANDB_MODE=offline."
+        ) from error
+    return logger

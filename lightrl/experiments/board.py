@@ -1,0 +1,136 @@
+"""A sweep's runs: starting them as there is room, following their metrics, and showing them in one table."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from rich.live import Live
+
+from lightrl import checks, storage, text
+from lightrl.engine.console import make_console
+from lightrl.engine.live_console import LiveConsole
+from lightrl.engine.metrics import read_rows
+from lightrl.engine.process import StopSignals
+from lightrl.errors import UsageError
+from lightrl.experiments.launching import LocalRuns, RayRuns
+from lightrl.experiments.results import Curve, evaluations
+from lightrl.recipe import Recipe
+
+_HEAD = ["setting", "seed", "status", "frames", "training", "evaluation"]
+_URGENCY = ["running", "failed", "waiting"]
+
+
+@dataclass(eq=False)
+class Entry:
+    """`status` goes from waiting through running to finished, failed or pruned."""
+
+    name: str
+    recipe: Recipe
+    changes: dict[str, Any]
+    status: str = "waiting"
+    error: str | None = None
+    frames: int = 0
+    training: float | None = None
+    scores: Curve = field(default_factory=list)
+
+    @property
+    def folder(self) -> Path:
+        assert self.recipe.engine.out is not None
+        return self.recipe.engine.out
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_suffix(".log")
+
+    def refresh(self) -> None:
+        rows = read_rows(self.folder / storage.METRICS)
+        self.frames, self.scores = int(rows[-1]["frames"]) if rows else 0, evaluations(rows)
+        self.training = next((row[key] for row in reversed(rows) if (key := "train/return_mean") in row), None)
+
+    def cells(self) -> list[str]:
+        scores = [self.training, self.scores[-1][1] if self.scores else None]
+        shown = ["-" if score is None else text.figure(score) for score in scores]
+        return [self.name, str(self.recipe.engine.seed), self.status, text.count(self.frames), *shown]
+
+    def outcome(self) -> dict[str, Any]:
+        score = self.scores[-1][1] if self.scores else self.training
+        about = {"setting": self.name, "changes": self.changes, "seed": self.recipe.engine.seed, "folder": self.folder}
+        return about | {"status": self.status, "score": score, "error": self.error}
+
+
+class Board:
+    def __init__(self, parallel: int | None, backend: str, ray_address: str | None, console: bool) -> None:
+        self.parallel = None if parallel is None else checks.whole("parallel", parallel)
+        self.backend, self.ray_address = checks.one_of("backend", backend, ("local", "ray")), ray_address
+        if ray_address is not None and backend != "ray":
+            raise UsageError("ray_address needs backend='ray'.")
+        if backend == "ray" and not find_spec("ray"):
+            raise UsageError("backend='ray' needs Ray, as in lightrl's ray extra. Install it with: pip install ray")
+        self.console = make_console(console)
+        self.entries: list[Entry] = []
+
+    def run(self, next_entry: Callable[[], Entry | None], watch: Callable[[Entry], None]) -> None:
+        """Until `next_entry` has no more. `watch` is called with each running entry in turn, and once as it ends."""
+        signals, running, last = StopSignals(), [], None
+        with ExitStack() as stack:
+            runs = LocalRuns(self.parallel) if self.backend == "local" else RayRuns(self.parallel, self.ray_address)
+            stack.enter_context(signals)
+            self._runs = stack.enter_context(closing(runs))
+            redraw = stack.enter_context(self._showing())
+            while not signals.received:
+                while (last is None or runs.has_room_for(last.recipe)) and (entry := next_entry()) is not None:
+                    entry.status, last = "running", entry
+                    running.append(entry)
+                    runs.start(entry, entry.recipe, entry.log)
+                if not running:
+                    break
+                redraw()
+                ended = runs.ended(1.0)
+                for entry in list(running):
+                    entry.refresh()
+                    if entry in ended and not signals.received:
+                        running.remove(entry)
+                        self._settle(entry, ended[entry])
+                    watch(entry)
+        if signals.received:
+            self.console.write("Stopped. The same command goes on from here.")
+        signals.pass_on()
+        self.console.table("Runs", _HEAD, [entry.cells() for entry in self.entries])
+
+    def prune(self, entry: Entry) -> None:
+        entry.status = "pruned"
+        self._runs.stop(entry)
+
+    def _settle(self, entry: Entry, error: str | None) -> None:
+        if entry.status != "pruned":
+            entry.status, entry.error = "failed" if error else "finished", error
+        cause = f": {entry.error} See {entry.log}" if entry.error else ""
+        self.console.write(f"{entry.name}, seed {entry.recipe.engine.seed}, {entry.status}{cause}")
+
+    @contextmanager
+    def _showing(self) -> Iterator[Callable[[], None]]:
+        """A live table on a terminal, and otherwise a line every half minute."""
+        console, printed = self.console, [time.monotonic()]
+
+        def print_a_line() -> None:
+            if time.monotonic() - printed[0] > 30:
+                printed[0], statuses = time.monotonic(), [entry.status for entry in self.entries]
+                console.write(", ".join(f"{statuses.count(each)} {each}" for each in dict.fromkeys(statuses)))
+
+        if not isinstance(console, LiveConsole):
+            yield print_a_line
+            return
+        with Live(console=console.terminal, auto_refresh=False, transient=True) as live:
+            yield lambda: live.update(self._fitted(console), refresh=True)
+
+    def _fitted(self, console: LiveConsole) -> Any:
+        """If they do not all fit on the screen, the running ones come first."""
+        shown, room = self.entries, max(console.terminal.height - 6, 1)
+        if len(shown) > room:
+            shown = sorted(shown, key=lambda each: [*_URGENCY, each.status].index(each.status))[:room]
+        ended = sum(entry.status not in ("waiting", "running") for entry in self.entries)
+        return console.make_table(f"{ended} of {len(self.entries)} runs ended", _HEAD, [each.cells() for each in shown])

@@ -1,0 +1,102 @@
+"""A report's figures."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from lightrl import text
+from lightrl.experiments import harlow
+from lightrl.experiments.results import Curve, Group
+from lightrl.experiments.statistics import Estimate, interquartile_mean
+
+_POINTS = 50
+
+
+def draw_all(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
+    """Each with a file name and a caption. Groups on different tasks never share axes."""
+    tasks = list(dict.fromkeys(group.task for group in groups))
+    for number, task in enumerate(tasks, 1):
+        some, suffix = [group for group in groups if group.task == task], f"-{number}" * (len(tasks) > 1)
+        title = _label(some[0].settings.get("env.source", ""), 70)
+        for kind, measure in (("evaluation", some[0].measure), ("training", "return")):
+            if any(getattr(run, kind) for group in some for run in group.runs):
+                caption = f"{kind.capitalize()} {measure}: the interquartile mean over seeds, with its 95 % interval."
+                yield kind + suffix, caption, _curves(some, kind, measure, title)
+        if scored := [group for group in some if group.scores]:
+            yield f"scores{suffix}", "Final scores: each seed, and their interquartile mean.", _scores(scored, title)
+    for number, group in enumerate(groups, 1):
+        curves = [curve for run in group.runs if (curve := harlow.accuracy_by_fifth(run.folder)) is not None]
+        if curves:
+            finals = [((run.summary or {}).get("evaluation") or {}).get("trial_accuracy") for run in group.runs]
+            figure = harlow.draw(curves, np.mean(finals, 0).tolist() if all(finals) else None)  # type: ignore[arg-type]
+            yield f"trial-accuracy{f'-{number}' * (len(groups) > 1)}", f"Accuracy by trial: {group.name}.", figure
+
+
+def band(curves: Sequence[Curve]) -> tuple[np.ndarray, Estimate]:
+    """At each of some frame counts, over the runs that have got that far."""
+    runs = [np.array(curve).T for curve in curves]
+    start, end = min(run[0, 0] for run in runs), max(run[0, -1] for run in runs)
+    grid = np.unique(np.linspace(start, end, min(_POINTS, max(run.shape[1] for run in runs))))
+    slack = 0.02 * end  # runs of one budget end a batch apart
+    values = np.array([np.interp(grid, *_thinned(run)) for run in runs])
+    reached = np.array([grid <= run[0, -1] + slack for run in runs])
+    parts = np.empty((3, len(grid)))
+    for present in np.unique(reached, axis=1).T:
+        where = (present == reached.T).all(1)
+        parts[:, where] = interquartile_mean(values[present][:, where], resamples=1000)
+    return grid, Estimate(*parts)
+
+
+def _thinned(run: np.ndarray) -> np.ndarray:
+    """Means of neighbouring rows, so that no row is passed over."""
+    return np.array([part.mean(1) for part in np.array_split(run, min(_POINTS, run.shape[1]), axis=1)]).T
+
+
+def _curves(groups: Sequence[Group], kind: str, measure: str, title: str) -> Figure:
+    figure = Figure(figsize=(7.2, 3.8 + 0.12 * len(groups)), dpi=130, layout="constrained")
+    axes, lines, names = figure.subplots(), [], []
+    for number, (group, colour) in enumerate(zip(groups, _colours(), strict=False)):
+        if curves := [curve for run in group.runs if (curve := getattr(run, kind))]:
+            frames, estimate = band(curves)
+            style = {
+                "color": colour,
+                "linestyle": ("-", "--", ":")[number // 10 % 3],
+                "marker": "o" * (len(frames) == 1),
+            }
+            lines += axes.plot(frames, estimate.value, **style)
+            axes.fill_between(frames, estimate.low, estimate.high, color=colour, alpha=0.2, linewidth=0)
+            names.append(f"{_label(group.name, 40)} (n = {len(curves)})")
+    axes.set(xlabel="Frames", ylabel=f"{kind.capitalize()} {measure}", title=title)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(lines, names, loc="outside lower center", ncols=min(len(lines), 2), frameon=False)
+    return figure
+
+
+def _scores(groups: Sequence[Group], title: str) -> Figure:
+    figure = Figure(figsize=(7.2, 1.3 + 0.45 * len(groups)), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    for row, (group, colour) in enumerate(zip(groups, _colours(), strict=False)):
+        estimate = interquartile_mean(group.scores)
+        axes.plot(
+            [estimate.low, estimate.high], [row] * 2, color=colour, alpha=0.35, linewidth=14, solid_capstyle="butt"
+        )
+        axes.plot(group.scores, [row] * len(group.scores), "o", color=colour, markersize=3)
+        axes.plot(estimate.value, row, "k|", markersize=18)
+    axes.set_yticks(range(len(groups)), [_label(group.name, 30) for group in groups])
+    axes.set(xlabel=f"Final {groups[0].measure}", title=title, ylim=(len(groups) - 0.5, -0.5))
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _colours() -> Iterator[tuple[float, ...]]:
+    return cycle(map(colormaps["tab10"], range(10)))
+
+
+def _label(words: str, width: int) -> str:
+    return textwrap.fill(text.printable(words), width, max_lines=2, placeholder="...")

@@ -1,0 +1,90 @@
+"""`lightrl sweep`: a recipe on several seeds, for each combination of some settings."""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightrl import checks, plain, storage
+from lightrl.errors import UsageError
+from lightrl.experiments.board import Board, Entry
+from lightrl.experiments.results import finished_summary
+from lightrl.recipe import Recipe
+
+
+def sweep(
+    recipe: Recipe | str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    seeds: int | Sequence[int] = 5,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    parallel: int | None = None,
+    backend: str = "local",
+    ray_address: str | None = None,
+    console: bool = True,
+) -> list[dict[str, Any]]:
+    """Runs into `out/<setting>/<seed>`. A failed run stops no other, and a second call does only what is missing.
+
+    Args:
+        recipe: a `Recipe`, a recipe file or a shipped recipe's name.
+        seeds: how many, counting from 0, or the seeds themselves.
+        grid: the values to try for each setting, as in {"algorithm.lr": [1e-3, 3e-4]}.
+        parallel: runs at a time. None is as many as the cores allow.
+        backend: "local", or "ray" to make each run a task on a cluster whose machines all see `out`.
+        ray_address: that cluster's. None starts a private Ray on this machine.
+
+    Returns:
+        For each run its `setting`, `changes`, `seed`, `folder`, `status`, `score` and `error`.
+    """
+    base, board = (
+        recipe if isinstance(recipe, Recipe) else Recipe.load(recipe),
+        Board(parallel, backend, ray_address, console),
+    )
+    chosen = seeds if isinstance(seeds, Sequence) else range(checks.whole("seeds", seeds))
+    axes = {key: checks.several(values) for key, values in (grid or {}).items()}
+    refuse_own_settings(axes)
+    if not (chosen and all(axes.values())):
+        raise UsageError("A sweep needs at least one seed, and at least one value for each setting in its grid.")
+    combinations = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+    for name, changes in {_folder_name(each, base): each for each in combinations}.items():
+        board.entries += [make_entry(base, Path(out), name, changes, seed) for seed in dict.fromkeys(chosen)]
+    waiting = (entry for entry in board.entries if entry.status == "waiting")
+    board.run(lambda: next(waiting, None), lambda entry: None)
+    return [entry.outcome() for entry in board.entries]
+
+
+def refuse_own_settings(keys: Mapping[str, Any]) -> None:
+    if taken := keys.keys() & {"engine.seed", "engine.out"}:
+        raise UsageError(f"A sweep sets {taken.pop()} itself. Use its seeds and its out.")
+
+
+def make_entry(base: Recipe, out: Path, name: str, changes: dict[str, Any], seed: int) -> Entry:
+    """Refuses a bad value, or a folder that holds a run of other settings, before anything starts."""
+    folder = out.expanduser().resolve() / name / str(seed)
+    entry = Entry(name, base.override(changes | {"engine.seed": seed, "engine.out": folder}), changes)
+    if (folder / storage.CONFIG).is_file():
+        config = storage.read_config(folder)
+        for part in ("algorithm", "env"):
+            before, now = (
+                config[part]["settings"],
+                json.loads(json.dumps(plain.encode(getattr(entry.recipe, part))))["settings"],
+            )
+            if changed := [key for key in before if before[key] != now.get(key)]:
+                raise UsageError(f"{folder} holds a run with another {part}.{changed[0]}. Choose another --out.")
+        summary = finished_summary(folder)
+        if summary and (entry.recipe.engine.frames or 0) <= summary["budget"]:
+            entry.status = "finished"
+        entry.refresh()
+    return entry
+
+
+def _folder_name(changes: dict[str, Any], base: Recipe) -> str:
+    """Safe on any file system. Where that costs a character, a digest keeps names apart."""
+    name = ",".join(f"{key.partition('.')[2]}={value}" for key, value in changes.items())
+    safe = re.sub(r"[^\w=,.+-]+", "_", name).strip("_")[:100]
+    digest = hashlib.sha256(json.dumps(plain.encode(changes)).encode()).hexdigest()[:6]
+    return (name if safe == name else f"{safe}-{digest}") or base._origin.name or "default"

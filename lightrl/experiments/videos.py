@@ -1,0 +1,117 @@
+"""`lightrl eval --video`: a policy at play, as a GIF or an MP4."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from PIL import Image
+
+from lightrl import storage
+from lightrl.envs.batched import BatchedEnv, EnvList
+from lightrl.envs.factory import Env
+from lightrl.envs.history import image_layout
+from lightrl.envs.spaces import named_leaves
+from lightrl.errors import RunError, UsageError
+from lightrl.networks.actor import Actor
+from lightrl.networks.policy import Policy
+from lightrl.randomness import borrowed_globals
+
+_SMALLEST_SIDE = 160
+
+
+def record_video(
+    policy: Policy,
+    env: Any,
+    out: str | os.PathLike[str],
+    *,
+    episodes: int = 1,
+    seed: int = 0,
+    greedy: bool = True,
+    max_frames: int = 1000,
+) -> None:
+    """Films the environment's own rendering, or if it has none its image observations.
+
+    Args:
+        out: a .gif file, or an .mp4 file, which needs the program ffmpeg.
+        max_frames: where the film is cut.
+    """
+    path, env = Path(out).expanduser(), Env.of(env)
+    if path.suffix.lower() not in (".gif", ".mp4"):
+        raise UsageError(f"Cannot tell the format of {path}. End it with .gif or .mp4.")
+    if path.suffix.lower() == ".mp4" and not shutil.which("ffmpeg"):
+        raise UsageError("An MP4 needs the program ffmpeg. Install it, or ask for a .gif.")
+    if not path.parent.is_dir():
+        raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
+    with borrowed_globals(seed), closing(envs := _open(env, seed)), policy.acting():
+        single = envs.envs[0] if isinstance(envs, EnvList) and envs.envs[0].render_mode == "rgb_array" else None
+        pictures = map(_enlarged, islice(_play(policy, env, envs, single, episodes, seed, greedy), max_frames))
+        first, rate = next(pictures), 15 if single is None else single.metadata.get("render_fps") or 30
+        with storage.replacing(path) as draft:
+            if path.suffix.lower() == ".gif":
+                first.save(draft, "GIF", save_all=True, append_images=pictures, duration=max(1000 / rate, 20), loop=0)
+            else:
+                _encode(chain([first], pictures), first.size, rate, draft)
+
+
+def _open(env: Env, seed: int) -> BatchedEnv:
+    try:
+        single = Env(**env.settings | {"render_mode": "rgb_array"}).make_one()
+    except (TypeError, AssertionError):  # it takes no such argument
+        return env.make(1, seed)
+    if isinstance(single, gym.Env):
+        return EnvList([single])
+    single.close()
+    return env.make(1, seed)
+
+
+def _play(
+    policy: Policy, env: Env, envs: BatchedEnv, single: Any, episodes: int, seed: int, greedy: bool
+) -> Iterator[np.ndarray]:
+    sight = envs.reset(seed)
+    if not policy.spaces.fits(envs.spaces):
+        raise UsageError(f"The policy was made for {policy.spaces}, but {env} has {envs.spaces}.")
+    actor = Actor(policy, sight, envs.num_envs)
+    while episodes:
+        yield _observed(env, envs, sight.observation) if single is None else _rendered(single)
+        step = envs.step(envs.spaces.actions.to_env(actor.act(greedy=greedy)[0]))
+        actor.observe(step)
+        sight, episodes = step.sight, episodes - (0 in step.metrics)
+
+
+def _rendered(env: gym.Env) -> Any:
+    try:
+        return np.asarray(env.render(), np.uint8)
+    except gym.error.DependencyNotInstalled as error:
+        raise UsageError(f"Rendering needs a package, as in lightrl's video extra. {error}") from error
+
+
+def _observed(env: Env, envs: BatchedEnv, observation: Any) -> np.ndarray:
+    for name, space in envs.spaces.observations.leaves.items():
+        if (layout := image_layout(space)) and space.dtype == np.uint8:
+            picture = named_leaves(observation)[name][0]
+            picture = picture.transpose(1, 2, 0) if layout == "chw" else picture
+            return picture if layout == "hw" or picture.shape[2] == 3 else picture[..., -1]
+    raise UsageError(f"{env} has no pictures to film. Give it render_mode='rgb_array', as Gymnasium describes.")
+
+
+def _enlarged(picture: np.ndarray) -> Image.Image:
+    times = -(-_SMALLEST_SIDE // max(picture.shape[:2]))
+    return Image.fromarray(picture.repeat(times, 0).repeat(times, 1)).convert("RGB")
+
+
+def _encode(pictures: Iterator[Image.Image], size: tuple[int, int], rate: float, path: Path) -> None:
+    given = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{size[0]}x{size[1]}", "-r", str(rate), "-i", "-"]
+    made = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p", "-f", "mp4", "-y", str(path.resolve())]
+    with subprocess.Popen(["ffmpeg", "-loglevel", "error", *given, *made], stdin=subprocess.PIPE) as ffmpeg:
+        assert ffmpeg.stdin is not None
+        for picture in pictures:
+            ffmpeg.stdin.write(picture.tobytes())
+    if ffmpeg.returncode:
+        raise RunError(f"ffmpeg failed with status {ffmpeg.returncode}. Ask for a .gif instead.")
