@@ -18,7 +18,7 @@ from helpers import (
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger
 
-from lightrl import Engine, Env, Linear, Recipe, RunError, UsageError, load_policy
+from lightrl import Callback, Engine, Env, Linear, Recipe, RunError, UsageError, load_policy
 from lightrl.algorithms import A2C, A3C, PPO, SAC
 from lightrl.envs.probes import RememberCue
 from lightrl.experiments import TrialAccuracyPlot
@@ -83,16 +83,16 @@ def test_the_seed_decides_the_weights_and_evaluation_does_not_disturb_them(engin
 
 
 def test_a_run_that_crashed_resumes_from_its_checkpoint_with_no_row_doubled(engine):
-    class Crash(StopAt):
+    class Crash(Callback):
         def on_rollout(self, run, batch):
-            if run.clock.frames > self.frames:
+            if run.clock.frames > 1280:
                 raise ZeroDivisionError
 
     settings = {"checkpoint_every": 768, "log_every": 512}
     whole, broken = engine(2048, **settings), engine(2048, **settings)
     whole.fit(A2C(), noisy)
     with pytest.raises(ZeroDivisionError):
-        broken.replace(callbacks=[Crash(1280)]).fit(A2C(), noisy)
+        broken.replace(callbacks=[Crash()]).fit(A2C(), noisy)
     broken.fit(A2C(), noisy, resume=broken.out)
     assert same_weights(checkpoint_of(whole.out)["state_dict"], checkpoint_of(broken.out)["state_dict"])
     assert learning_columns(whole.out) == learning_columns(broken.out)
@@ -267,5 +267,6 @@ def test_a_newer_format_or_a_damaged_file_is_refused(engine):
     with pytest.raises(UsageError, match="Upgrade lightrl"):
         load_policy(trainer.out)
     path.write_bytes(path.read_bytes()[:100])
+    path.with_name("best.ckpt").unlink()
     with pytest.raises(UsageError, match="damaged"):
         load_policy(trainer.out)

@@ -108,7 +108,7 @@ def screens():
 
 
 def test_the_size_is_said_and_checked_before_anything_is_written(engine, monkeypatch, capsys):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**9))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**9, total=10**10))
     trainer = engine(10**7, console=True, callbacks=[StopAt(1)])
     with pytest.raises(UsageError, match=r"needs 7.08 GB in memory, where 1.00 GB is free.*buffer_size.*replay_folder"):
         trainer.fit(DQN(frame_stack=4), screens)

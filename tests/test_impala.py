@@ -108,7 +108,7 @@ def stale_batch(algorithm, env):
     return batch
 
 
-EVERYTHING = {"trust_region": 0.3, "policy_cloning_cost": 0.7, "value_cloning_cost": 0.3, "normalize_rewards": False}
+EVERYTHING = {"trust_region": 0.15, "policy_cloning_cost": 0.7, "value_cloning_cost": 0.3, "normalize_rewards": False}
 
 
 def test_the_loss_and_its_gradient_equal_a_slow_reference_on_the_actions_taken():
@@ -122,7 +122,7 @@ def test_the_loss_and_its_gradient_equal_a_slow_reference_on_the_actions_taken()
         value, next_value = (algorithm.critic(each["observation"][row])[:, 0] for each in (batch, after))
         log_prob = policy.log_prob(batch["action"][row])
         ratio = (log_prob - behaviour.log_prob(batch["action"][row])).exp()
-        trusted = distributions.kl_divergence(policy, behaviour) < 0.3
+        trusted = distributions.kl_divergence(policy, behaviour) < 0.15
         steps = (ratio, *(after[key][row] for key in ("reward", "terminated", "done")), value, next_value)
         target, advantage = torch.tensor(
             paper_vtrace(*(each.tolist() for each in steps), 0.9, 1.2, 0.8, trusted.tolist())

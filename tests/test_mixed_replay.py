@@ -131,6 +131,16 @@ def test_a_users_rule_is_one_method_and_the_policy_loads_without_it(engine):
     assert chosen == [0, 8, 16] and load_policy(trainer.out).act([0.0]) in (0, 1)
 
 
+def test_on_resuming_a_setting_fits_what_was_stored_or_is_refused(engine):
+    trainer = engine(128, workers=0, num_envs=4)
+    trainer.fit(small(IMPALA), "CartPole-v1")
+    longer = trainer.replace(frames=256)
+    for changes in ({"rollout_steps": 4}, {"replay": ()}, {"trust_region": 0.3}):
+        with pytest.raises(UsageError, match="Start a new run"):
+            longer.fit(small(IMPALA, **changes), "CartPole-v1", resume=trainer.out)
+    assert longer.fit(small(IMPALA, replay="uniform"), "CartPole-v1", resume=trainer.out)["updates"] == 8
+
+
 def test_mistakes_are_refused(engine):
     class Short(UniformReplay):
         def choose(self, stored, count):

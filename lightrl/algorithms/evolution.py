@@ -121,7 +121,7 @@ class Evolution(Acting):
 
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return {"start": np.asarray(settings["start"]).tolist()}
+        return {"start": np.asarray(settings.get("start")).tolist()}
 
     def begin_run(self, setup: Setup) -> list[str]:
         name, needed = type(self).__name__, self.default_num_envs

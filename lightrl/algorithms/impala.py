@@ -12,6 +12,7 @@ from lightrl.algorithms.actor_critic import ActorCritic
 from lightrl.algorithms.base import Loss
 from lightrl.collect.source import Setup
 from lightrl.envs.spaces import MASK_KEY, Spaces
+from lightrl.errors import UsageError
 from lightrl.functional import explained_variance, policy_gradient_loss, value_loss, vtrace
 from lightrl.functional.returns import REWARD_CLIPS
 from lightrl.networks.heads import RecordingPolicy
@@ -94,12 +95,7 @@ class IMPALA(ActorCritic):
         return self.policy.critic
 
     def begin_run(self, setup: Setup) -> list[str]:
-        wanted = {
-            "behaviour": self.trust_region or (self.replays and self.policy_cloning_cost),
-            "state_value": self.replays and self.value_cloning_cost,
-            "features": any(buffer.needs_features for buffer in self.replays),
-        }
-        self.policy.recorded = tuple(name for name, needed in wanted.items() if needed)
+        self.policy.recorded = tuple(name for name, needed in self._recordable().items() if needed)
         self.mixture = Mixture(
             self.replays,
             trajectories=self.trajectories,
@@ -147,7 +143,7 @@ class IMPALA(ActorCritic):
             terms["entropy"] = -cost * entropy
         if (cost := self.now(self.policy_cloning_cost)) and behaviour is not None and self.replays:
             terms["policy_cloning"] = cost * (trusted & batch["replayed"]) * behaviour.kl(policy)
-        if (cost := self.now(self.value_cloning_cost)) and "state_value" in batch:
+        if (cost := self.now(self.value_cloning_cost)) and "state_value" in batch and self.replays:
             terms["value_cloning"] = cost * (trusted & batch["replayed"]) * value_loss(value, batch["state_value"])
         self.record("entropy", entropy, weight)
         outputs = {"features": features, "logits": logits, "log_prob": log_prob, "entropy": entropy, "value": value}
@@ -183,3 +179,17 @@ class IMPALA(ActorCritic):
 
     def load_bulk_state(self, state: dict[str, Any]) -> None:
         self.mixture.load_state_dict(state)
+        stored = tuple(name for name in self._recordable() if self.mixture.holds(name))
+        if missing := [name for name in self.policy.recorded if name not in stored]:
+            raise UsageError(
+                f"These settings need actors' {missing[0]}, which this run never recorded. Start a new run."
+            )
+        self.policy.recorded = stored
+
+    def _recordable(self) -> dict[str, Any]:
+        """What actors can record, and whether these settings need it."""
+        return {
+            "behaviour": self.trust_region or (self.replays and self.policy_cloning_cost),
+            "state_value": self.replays and self.value_cloning_cost,
+            "features": any(buffer.needs_features for buffer in self.replays),
+        }

@@ -155,7 +155,7 @@ class OffPolicy(Agent):
         """
         trunk = trunk or self.policy.trunk
         if trunk.core is None:
-            return trunk.unroll(Percept.of(batch), torch.empty(0)), self.next_features(batch, trunk)
+            return trunk.unroll(Percept.of(batch), torch.empty(0)), _memoryless_next(batch, trunk)
         own = slice(offset, offset + trunk.state_size)
         state = batch["state"][:, own]
         if (before := batch.get("burn_in", None)) is not None:
@@ -167,9 +167,7 @@ class OffPolicy(Agent):
     @torch.no_grad()
     def next_features(self, batch: TensorDict, trunk: Trunk, offset: int = 0) -> Tensor:
         """The second of `features`, which costs less alone."""
-        if trunk.core is not None:
-            return self.features(batch, trunk, offset)[1]
-        return trunk.unroll(Percept.of(batch["next"]), torch.empty(0))
+        return _memoryless_next(batch, trunk) if trunk.core is None else self.features(batch, trunk, offset)[1]
 
     def prioritize(self, batch: TensorDict, error: Tensor) -> None:
         """Takes the [B, L] absolute errors of a sample's steps."""
@@ -205,6 +203,11 @@ class OffPolicy(Agent):
         recurrent = 4 * (self.policy.state_size + 2 * self.policy.trunk.feedback_size) if self.core else 0
         action = 4 * actions.size if actions.continuous else 8 + 2 * actions.size * self.policy.spaces.masked
         return frames + recurrent + action + 10 + 32 * self.prioritized  # 10: reward, weight and two flags
+
+
+@torch.no_grad()
+def _memoryless_next(batch: TensorDict, trunk: Trunk) -> Tensor:
+    return trunk.unroll(Percept.of(batch["next"]), torch.empty(0))
 
 
 def lagged_copy(module: nn.Module) -> Any:

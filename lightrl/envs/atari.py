@@ -47,7 +47,7 @@ class Atari(BatchedEnv):
     ) -> None:
         self.clip_rewards = checks.flag("clip_rewards", clip_rewards)
         self.life_loss_ends = checks.flag("life_loss_ends", life_loss_ends)
-        shared = {
+        shared: dict[str, Any] = {
             "max_episode_steps": checks.whole("max_episode_steps", max_episode_steps),
             "frame_skip": checks.whole("frame_skip", frame_skip),
             "noop_max": checks.whole("noops", noops),

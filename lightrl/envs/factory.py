@@ -82,7 +82,7 @@ class Env(Task):
         target: Any = self.target
         # Only our own vector forms are known to have exactly the single environment's dynamics.
         is_ours = isinstance(target, EnvSpec) and target.namespace == "lightrl"
-        if is_ours and target.vector_entry_point and "max_episode_steps" not in self.arguments:
+        if is_ours and target.vector_entry_point and not {"max_episode_steps", "render_mode"} & self.arguments.keys():
             make_vector: Any = load_env_creator(target.vector_entry_point)
             return GymVector(make_vector(num_envs, **target.kwargs | self.arguments))
         first = self.make_one(num_envs, seed)

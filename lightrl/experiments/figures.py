@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -63,7 +64,7 @@ def _curves(groups: Sequence[Group], kind: str, measure: str, title: str) -> Fig
     for number, (group, colour) in enumerate(zip(groups, _colours(), strict=False)):
         if curves := [curve for run in group.runs if (curve := getattr(run, kind))]:
             frames, estimate = band(curves)
-            style = {
+            style: Any = {
                 "color": colour,
                 "linestyle": ("-", "--", ":")[number // 10 % 3],
                 "marker": "o" * (len(frames) == 1),

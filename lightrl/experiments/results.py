@@ -72,7 +72,8 @@ class Result:
         self.measure = next(
             (name for key, (name, _) in _SCORES.items() if any(key in row for row in rows)), "training return"
         )
-        self.score = (self.evaluation or self.training or [(0, None)])[-1][1]
+        curve = self.evaluation or self.training
+        self.score = curve[-1][1] if curve else None
         if not self.evaluation and self.summary and self.summary["train_return"] is not None:
             self.score = self.summary["train_return"]  # over more episodes than a row has
 

@@ -111,12 +111,20 @@ class Mixture:
         return {"codec": codec, "queue": records.join(self.queue), "rings": rings, "rng": self.rng.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if [len(saved["uses"]) for saved in state["rings"]] != [len(ring.uses) for ring in self.rings] or (
+            state["codec"] and state["codec"][1] != self.steps
+        ):
+            raise UsageError("rollout_steps and the replay buffers' sizes cannot change on resuming. Start a new run.")
         self._codec = state["codec"] and records.Codec(*state["codec"])
         self.queue = deque(records.split(state["queue"]))
         self.rng.bit_generator.state = state["rng"]
         for ring, saved in zip(self.rings, state["rings"], strict=True):
             ring.records, ring.newest = records.split(saved["records"]), saved["newest"]
             ring.uses[:] = saved["uses"].numpy()
+
+    def holds(self, key: str) -> bool:
+        """Whether stored trajectories have this key."""
+        return self._codec is not None and any(path == (key,) for path, _, _ in self._codec.layout)
 
     def _draw(self, ring: _Ring, features: Features) -> np.ndarray:
         slots, held = np.asarray(ring.rule.choose(self._view(ring, features), ring.count)), len(ring.records)

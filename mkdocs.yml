@@ -1,0 +1,32 @@
+site_name: lightrl
+theme: readthedocs
+use_directory_urls: false
+strict: true
+hooks: [docs/reference.py]
+exclude_docs: "*.py"
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - Tutorial: index.md
+  - Coming from Stable-Baselines3: from-sb3.md
+  - Using it:
+      - recipes.md
+      - environments.md
+      - algorithms.md
+      - experiments.md
+      - exporting.md
+      - reliability.md
+      - scaling.md
+  - Methods:
+      - methods.md
+      - q-learning.md
+      - replay.md
+      - impala.md
+      - evolution.md
+      - autoencoders.md
+  - Reference:
+      - commands.md
+      - api.md
+      - architecture.md
+      - benchmarks.md
