@@ -1,12 +1,17 @@
-"""Checking the names of devices, finding them, and the CPU's floating-point mode."""
+"""Checking the names of devices, finding them, and the CPU's floating-point mode, allocator and threads."""
 
+import ctypes
+import os
+import platform
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 from lightrl import checks
 from lightrl.errors import UsageError
@@ -60,3 +65,22 @@ def flushing_denormals() -> Iterator[None]:
         yield
     finally:
         torch.set_flush_denormal(was_on)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, so every update would fault its tensors' pages in anew. This lasts."""
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD, at its largest
+        mallopt(-1, 256 * 2**20)  # M_TRIM_THRESHOLD
+
+
+def one_numpy_thread() -> AbstractContextManager[Any]:
+    """Holds from the call. NumPy's products here are small, and its idle threads would spin on torch's cores."""
+    return _blas().limit(limits=1)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(internal_api="openblas")

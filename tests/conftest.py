@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from lightrl import Engine
+from lightrl.randomness import seed_globals
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -17,6 +18,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("ray") and [name for _, name in socket.if_nameindex()] != ["lo"]:
         pytest.skip("run these as: .ci/with-local-ray pytest -m ray")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    seed_globals(0)
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ def transitions(env, steps=30):
     """For each environment, its real steps; and the episodes that were reported."""
     collector = collector_for(A2C(), env, 2, steps)
     batch = collector.rollout()
-    collector.shutdown()
+    collector.close()
     keys = ["observation", "is_init", *(("next", key) for key in ("observation", "reward", "terminated", "truncated"))]
     rows = [[tuple(step[key].item() for key in keys) for step in row.unbind(0) if step["weight"]] for row in batch]
     return rows, collector.episodes

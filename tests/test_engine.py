@@ -7,7 +7,6 @@ import pytest
 import torch
 from helpers import (
     Counting,
-    StopAt,
     Witness,
     checkpoint_of,
     learning_columns,

@@ -98,7 +98,7 @@ def test_a_learner_that_fails_ends_the_run_with_its_cause(engine, how, message):
     ("algorithm", "settings", "message"),
     [
         (A3C(), {"learners": 2}, "its learners already"),
-        (A3C(), {"precision": "bf16-mixed"}, "full precision"),
+        (A3C(), {"precision": "bf16-mixed"}, "plain float32"),
         (PPO(), {"learners": 2, "evaluators": 1}, "Set evaluators to 0"),
         (IMPALA(), {"learners": 2, "num_envs": 3}, "a multiple of 2"),
         (PPO(), {"accelerator": "cuda:63"}, "'cuda:63' was asked for"),

@@ -28,7 +28,7 @@ def rollout_of(algorithm, env):
     assert batch["next", "truncated"].any()
     with torch.no_grad():  # so that ratios leave 1, and lagged networks differ from their originals
         for parameter in algorithm.parameters():
-            parameter.add_(0.15 * torch.randn_like(parameter))
+            parameter.add_(0.25 * torch.randn_like(parameter))
     return batch
 
 

@@ -54,8 +54,8 @@ class A3C(A2C):
             raise UsageError("A3C's workers share the weights and see every update. Leave publish_every out.")
         if setup.learners > 1 and setup.workers:
             raise UsageError("A3C's workers are its learners already. Leave learners out, or use A2C or IMPALA.")
-        if setup.precision != "32-true" and setup.workers and setup.backend == "local":
-            raise UsageError("A3C's workers learn in full precision. Leave precision out, or use A2C or IMPALA.")
+        if (setup.compiled or setup.precision != "32-true") and setup.workers and setup.backend == "local":
+            raise UsageError("A3C's workers learn in plain float32. Leave compile and precision out, or use A2C.")
         notices = super().begin_run(replace(setup, asynchronous=setup.backend == "ray"))
         if setup.backend == "ray":
             return [*notices, "Ray's actors share no memory, so they only collect: this run is asynchronous A2C."]

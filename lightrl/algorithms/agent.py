@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightrl import checks
 from lightrl.algorithms.acting import Acting
+from lightrl.algorithms.stepping import Adam
 from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
@@ -88,7 +89,7 @@ class Agent(Acting):
         groups = [{"params": some, "rate": name, "lr": self.now(getattr(self, name))} for some, name in rates if some]
         if self.optimizer_name == "rmsprop":
             return torch.optim.RMSprop(groups, alpha=self.betas[1], eps=self.optimizer_eps, foreach=True)
-        return torch.optim.Adam(groups, betas=(self.betas[0], self.betas[1]), eps=self.optimizer_eps, fused=True)
+        return Adam(groups, betas=self.betas, eps=self.optimizer_eps)
 
     def scale_rewards(self, reward: Tensor) -> Tensor:
         return reward if self.reward_moments is None else self.reward_moments.rescale(reward)

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from lightrl import devices, plain, storage
 from lightrl.algorithms.records import Records
+from lightrl.algorithms.stepping import gradient_norm, optimizers_in
 from lightrl.clock import Clock
 from lightrl.collect.source import Setup, Source
 from lightrl.envs.factory import Env
@@ -75,6 +76,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
         self.clock = Clock()
         self.spaces: Spaces | None = None
         self._records = Records()
+        self._steps_through_lightning = True  # the Engine clears this when nothing there would act on a step
         self._detached_optimizers: list[Optimizer] = []
 
     def task(self, env: Any) -> Any:
@@ -151,14 +153,6 @@ class Algorithm(Configurable, Hooks, LightningModule):
     ) -> None:
         """One step of the optimiser with this index, on the sum of the terms. Only its own parameters get gradients."""
         total = loss.total(weight := batch.get("weight", None))
-        if not math.isfinite(total.item()):
-            names = ", ".join(repr(name) for name, term in loss.terms.items() if not term.isfinite().all()) or "sum"
-            raise RunError(
-                f"The loss term {names} became NaN or infinite at frame {self.clock.frames:,}; the step was not taken. "
-                "Try a lower lr, or normalize_observations and normalize_rewards."
-            )
-        for name, term in loss.terms.items():
-            self.record(f"loss/{name}", term, weight if term.ndim else None)
         stepper = self.all_optimizers()[optimizer]
         parameters = []
         for group in stepper.param_groups:
@@ -167,37 +161,49 @@ class Algorithm(Configurable, Hooks, LightningModule):
                 group["lr"] = self.now(getattr(self, group["rate"]))
         for parameter in parameters:
             parameter.grad = None
-        if self._trainer is None:
-            total.backward(inputs=parameters)
-        else:  # through Lightning, so that its hooks and precision plugins see the step
+        if self._trainer is not None and self._steps_through_lightning:
             self.manual_backward(total, inputs=parameters)
             stepper = self._trainer.strategy._lightning_optimizers[optimizer]  # type: ignore[assignment]
-        self._limit_gradients([each for each in parameters if each.grad is not None], max_grad_norm)
+        else:
+            total.backward(inputs=parameters)
+        gradients = [each.grad for each in parameters if each.grad is not None]
+        norm = gradient_norm(gradients)
+        if not math.isfinite(total.item() + norm):
+            raise self._not_finite(loss, total, parameters)
+        for name, term in loss.terms.items():
+            self.record(f"loss/{name}", term, weight if term.ndim else None)
+        if max_grad_norm is not None:
+            self.record("grad_norm", norm)
+            if norm > max_grad_norm:
+                torch._foreach_mul_(gradients, max_grad_norm / (norm + 1e-6))
         with devices.flushing_denormals():  # an idle unit's momentum decays into them, and some CPUs then crawl
             stepper.step()
         self.clock.updates += optimizer == 0
 
-    def _limit_gradients(self, parameters: list[Any], max_norm: float | None) -> None:
-        if not parameters:
-            return
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([each.grad for each in parameters])))
-        if not math.isfinite(norm.item()):
-            worst = max(parameters, key=lambda each: each.grad.abs().nan_to_num(math.inf, math.inf).max())
-            name = next((name for name, each in self.named_parameters() if each is worst), "a parameter")
-            raise RunError(
-                f"The gradient of {name} became NaN or infinite at frame {self.clock.frames:,}, though the loss is "
-                "finite; the step was not taken. Look for a square root, logarithm or norm at 0."
+    def _not_finite(self, loss: Loss, total: Tensor, parameters: list[Any]) -> RunError:
+        when = f"became NaN or infinite at frame {self.clock.frames:,}"
+        if not total.isfinite():
+            names = ", ".join(repr(name) for name, term in loss.terms.items() if not term.isfinite().all()) or "sum"
+            return RunError(
+                f"The loss term {names} {when}; the step was not taken. "
+                "Try a lower lr, or normalize_observations and normalize_rewards."
             )
-        if max_norm is not None:
-            self.record("grad_norm", norm)
-            torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm, foreach=True)
+        sizes = {
+            each: each.grad.abs().nan_to_num(math.inf, math.inf).max() for each in parameters if each.grad is not None
+        }
+        worst = max(sizes, key=sizes.__getitem__)
+        name = next((name for name, each in self.named_parameters() if each is worst), "a parameter")
+        return RunError(
+            f"The gradient of {name} {when}, though the loss is finite; the step was not taken. "
+            "Look for a square root, logarithm or norm at 0."
+        )
 
     def all_optimizers(self) -> Sequence[Optimizer]:
         """The Trainer's; or, in a worker or a plain loop, those that `configure_optimizers` makes on first use."""
         if self._trainer is not None:
             return self._trainer.optimizers
         if not self._detached_optimizers:
-            self._detached_optimizers = _optimizers_in(self.configure_optimizers())
+            self._detached_optimizers = optimizers_in(self.configure_optimizers())
         return self._detached_optimizers
 
     def take_records(self) -> dict[str, tuple[float, int]]:
@@ -266,14 +272,3 @@ class Algorithm(Configurable, Hooks, LightningModule):
             raise UsageError(
                 f"The stored weights do not fit these settings; keep the run's own network. {detail}"
             ) from error
-
-
-def _optimizers_in(configured: Any) -> list[Optimizer]:
-    """The optimisers in any of the forms that Lightning lets `configure_optimizers` return."""
-    if isinstance(configured, Optimizer):
-        return [configured]
-    if isinstance(configured, dict):
-        return [configured["optimizer"]]
-    if isinstance(configured, list | tuple):
-        return [optimizer for part in configured for optimizer in _optimizers_in(part)]
-    return []

@@ -125,8 +125,10 @@ class Evolution(Acting):
 
     def begin_run(self, setup: Setup) -> list[str]:
         name, needed = type(self).__name__, self.default_num_envs
-        if setup.asynchronous or setup.learners > 1 or setup.precision != "32-true":
-            raise UsageError(f"{name} takes no gradient steps. Leave out asynchronous, learners and precision.")
+        if setup.asynchronous or setup.learners > 1 or setup.compiled or setup.precision != "32-true":
+            raise UsageError(
+                f"{name} takes no gradient steps. Leave compile, asynchronous, learners and precision out."
+            )
         if setup.workers > self.population:
             raise UsageError(f"A population of {self.population} has no work for {setup.workers} workers. Use fewer.")
         if setup.num_envs != needed and not self.clock.frames:

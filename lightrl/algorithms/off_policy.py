@@ -3,7 +3,7 @@
 import copy
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lightrl import checks, devices, text
 from lightrl.algorithms.agent import Agent
+from lightrl.algorithms.stepping import pieces
 from lightrl.collect.source import Setup, Source
 from lightrl.errors import UsageError
 from lightrl.networks.trunk import Percept, Trunk
@@ -24,6 +25,7 @@ from lightrl.replay.store import Key
 from lightrl.schedules import Linear, Rate, check_rate
 
 _SIZE_WORTH_SAYING = 10**8
+_DRAWN_BYTES = 2**18  # of observations, at once: small samples share the cost of a draw
 
 
 class OffPolicy(Agent):
@@ -126,10 +128,9 @@ class OffPolicy(Agent):
         self.replay.add(self.annotate(batch))
         self.track_lag(batch)
         samples = max(self.batch_size // self.sample_plan.sequence_length, 1)
-        on_the_cpu = self.replay.store.shelf.device.type == "cpu"
-        for _ in self._updates_due():
-            sample = self.replay.sample(samples, self.now(self.importance_exponent))
-            self.learn(self.to_learner(sample) if on_the_cpu else sample.to(self.device))
+        for updates in self._updates_due():
+            for sample in self._draw(samples, updates):
+                self.learn(sample)
         if self._lagging and (frames := self.clock.frames - self.warmup_frames) > 0:
             self.record("samples_per_frame", self.clock.updates * samples * self.sample_plan.sequence_length / frames)
         self._frames_learned = self.clock.frames
@@ -185,15 +186,21 @@ class OffPolicy(Agent):
     def load_bulk_state(self, state: dict[str, Any]) -> None:
         self.replay.load_state_dict(state)
 
-    def _updates_due(self) -> Iterator[None]:
-        """Paced by counters, not by clocks, so the ratio is exact whichever side is slower."""
+    def _updates_due(self) -> Iterator[int]:
+        """In groups to draw together. Counters pace them, not clocks, so the ratio holds whichever side is slower."""
         if (ratio := self.updates_per_frame) is not None:
             done, due = (int(max(n - self.warmup_frames, 0) * ratio) for n in (self._frames_learned, self.clock.frames))
-            yield from [None] * (due - done)
+            most = 1 if self.prioritized else max(_DRAWN_BYTES // (self.batch_size * self._least_step_bytes), 1)
+            yield from (min(most, due - start) for start in range(done, due, most))
         elif self.clock.frames > self.warmup_frames:
-            yield None
+            yield 1
             while not self._source.is_ready():
-                yield None
+                yield 1
+
+    def _draw(self, samples: int, updates: int) -> Sequence[TensorDict]:
+        drawn = self.replay.sample(samples * updates, self.now(self.importance_exponent))
+        drawn = self.to_learner(drawn) if self.replay.store.shelf.device.type == "cpu" else drawn.to(self.device)
+        return pieces(drawn, samples) if updates > 1 else [drawn]
 
     def _bytes_per_step(self) -> int:
         """What replay holds of a step, but for the first frame of each episode."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightrl import checks, peers
 from lightrl.algorithms.on_policy import OnPolicy
+from lightrl.algorithms.stepping import pieces
 from lightrl.errors import UsageError
 from lightrl.functional import clipped_policy_loss, value_loss, weighted_mean
 from lightrl.schedules import Rate, check_rate
@@ -92,7 +93,7 @@ class PPO(OnPolicy):
         sequences = rollout.exclude("collector").reshape(-1, self.sequence_length)
         for _ in range(self.epochs):
             order = torch.randperm(len(sequences), device=self.device)
-            yield from sequences[order].split(max(self.batch_size // self.sequence_length, 1))
+            yield from pieces(sequences, max(self.batch_size // self.sequence_length, 1), order)
 
     def _record_drift(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
         log_ratio, weight = log_prob - batch["action_log_prob"], batch["weight"]

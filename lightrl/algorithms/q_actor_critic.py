@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightrl.algorithms.base import Loss
 from lightrl.algorithms.off_policy import OffPolicy, follow, lagged_copy
+from lightrl.algorithms.stepping import frozen
 from lightrl.envs.spaces import Spaces
 from lightrl.functional import td_target
 from lightrl.networks.heads import BoundedPolicy
@@ -72,7 +73,8 @@ class QActorCritic(OffPolicy):
         self.optimize(loss, batch, CRITIC, max_grad_norm=self.max_grad_norm)
         self.prioritize(batch, loss.outputs["error"])
         if self.clock.updates % self.policy_delay == 0:
-            actor_loss = self.actor_loss(batch, loss.outputs["features"].detach())
+            with frozen(self.critics):
+                actor_loss = self.actor_loss(batch, loss.outputs["features"].detach())
             self.optimize(actor_loss, batch, ACTOR, max_grad_norm=self.max_grad_norm)
             self.move_lagged(self.now(self.tau))
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from lightrl import checks
 from lightrl.algorithms.base import Loss
 from lightrl.algorithms.off_policy import OffPolicy, follow, lagged_copy
+from lightrl.algorithms.stepping import Adam
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.exploration.novelty import Novelty
 from lightrl.exploration.policies import QPolicy
@@ -95,7 +96,7 @@ class QLearning(OffPolicy):
         others = [p for p in self.parameters() if p.requires_grad and all(p is not own for own in predictor)]
         optimizers = [self.make_optimizer(critic=others)]
         if predictor:
-            optimizers.append(torch.optim.Adam([{"params": predictor, "rate": "novelty_lr"}], fused=True))
+            optimizers.append(Adam([{"params": predictor, "rate": "novelty_lr"}]))
         return optimizers
 
     def annotate(self, rollout: TensorDict) -> TensorDict:

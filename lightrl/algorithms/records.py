@@ -11,11 +11,14 @@ _PILE = 128
 class Records:
     def __init__(self) -> None:
         self._piles: dict[str, list[tuple[Tensor, Tensor | None]]] = defaultdict(list)
-        self._totals: dict[str, list[tuple[Tensor, Tensor | int]]] = defaultdict(list)
+        self._totals: dict[str, list[tuple[Tensor | float, Tensor | int]]] = defaultdict(list)
 
     def add(self, name: str, values: Tensor | float, weight: Tensor | None = None) -> None:
         pile = self._piles[name]
-        pile.append((values.detach() if isinstance(values, Tensor) else torch.tensor(float(values)), weight))
+        if not isinstance(values, Tensor):
+            self._totals[name].append((float(values), 1))
+            return
+        pile.append((values.detach(), weight))
         if len(pile) == _PILE:
             self._sum_pile(name)
 

@@ -1,14 +1,12 @@
-"""The inner loop: a torchrl collector that steps arrays, and builds one TensorDict a rollout."""
+"""The inner loop: it steps arrays, and builds one TensorDict a rollout."""
 
 import pickle
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torchrl.collectors import BaseCollector, Collector
 
 from lightrl.collect.episodes import Episode, EpisodeCounter
 from lightrl.collect.source import Placement
@@ -32,45 +30,33 @@ class RolloutPlan:
     stop_at_episode_end: bool = False
 
 
-class ArrayCollector(Collector):
-    """Yields [B, T] batches; docs/architecture.md lists their keys. Of `Collector` it keeps only the interface."""
-
-    _open = False
+class ArrayCollector:
+    """Makes [B, T] batches; docs/architecture.md lists their keys."""
 
     def __init__(self, policy: Policy, plan: RolloutPlan, placement: Placement) -> None:
-        BaseCollector.__init__(self)
         self.policy, self.plan, self.placement = policy, plan, placement
         self.version = 0  # the learner's count of updates when these weights were made
         self.episodes: list[Episode] = []  # those that ended in the latest rollout
         self.envs = placement.env.make(placement.num_envs, placement.env_seed)
-        self._open = True
-        self.set_seed(placement.env_seed)
-
-    def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        self._seed = seed
-        self.reset()
-        return seed + self.envs.num_envs
-
-    def reset(self, *args: Any, **kwargs: Any) -> None:
         count = self.envs.num_envs
-        self.actor = Actor(self.policy, self.envs.reset(self._seed), count)
-        self.actor.habits = Habits(self.placement.first_env + np.arange(count), self.placement.all_envs or count)
+        try:
+            self.actor = Actor(policy, self.envs.reset(placement.env_seed), count)
+        except BaseException:
+            self.close()
+            raise
+        self.actor.habits = Habits(placement.first_env + np.arange(count), placement.all_envs or count)
         self.counter = EpisodeCounter(count)
         self.running_return = np.zeros(count)
         self.steps_taken = 0
 
-    def iterator(self) -> Iterator[TensorDict]:
-        while True:
-            yield self.rollout()
-
     def rollout(self) -> TensorDict:
         actor, envs, to_env = self.actor, self.envs, self.policy.spaces.actions.to_env
         rows, states, habits = [], [actor.state], actor.habits
-        self.episodes = []
+        self.episodes, mirror = [], self.policy.mirror(envs.num_envs)
         with self.policy.acting():
             for _ in range(self.plan.steps):
                 percept = actor.percept
-                action, log_prob = actor.act(greedy=False)
+                action, log_prob = actor.act(greedy=False) if mirror is None else actor.act_on_arrays(mirror)
                 step = envs.step(to_env(action))
                 notes = habits.notes if habits.option is None else habits.notes | {"option": habits.option}
                 rows.append((percept, action, log_prob, step, actor.observe(step), notes))
@@ -104,7 +90,6 @@ class ArrayCollector(Collector):
             state = torch.stack(states, 1).cpu()
             now["state"], after["state"] = state[:, :-1], state[:, 1:]
         env_ids = np.arange(shape[0])[:, None].repeat(shape[1], 1) + self.placement.first_env
-        # torchrl's synchronous collector insists on traj_ids; here they number environments.
         origin = {"traj_ids": env_ids, "policy_version": np.full(shape, self.version)}
         return TensorDict({**now, "next": after, "collector": origin}, shape)
 
@@ -142,7 +127,7 @@ class ArrayCollector(Collector):
             "recurrent_state": self.actor.state.cpu().clone(),
         }
 
-    def load_state_dict(self, state: dict[str, Any], **kwargs: Any) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         envs, acting, counter, self.running_return, self.steps_taken = pickle.loads(state["pickle"].numpy(force=True))
         self.envs.close()
         self.envs = pickle.loads(envs)
@@ -151,13 +136,8 @@ class ArrayCollector(Collector):
         self.actor.state = state["recurrent_state"].to(self.actor.device)
         vars(self.counter).update(counter)
 
-    def shutdown(self, *args: Any, **kwargs: Any) -> None:
-        if self._open:  # torchrl calls this more than once, and after a constructor that failed
-            self._open = False
-            self.envs.close()
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.placement.env}, num_envs={self.placement.num_envs})"
+    def close(self) -> None:
+        self.envs.close()
 
 
 def can_restore(state: dict[str, Any]) -> bool:

@@ -178,4 +178,4 @@ class _Learning:
         return True
 
     def close(self) -> None:
-        self.collector.shutdown()
+        self.collector.close()

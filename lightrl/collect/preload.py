@@ -6,6 +6,7 @@ import os
 
 import torch._dynamo  # noqa: F401 (the first optimiser would import it)
 
+import lightrl.collect.local_workers
 import lightrl.engine  # noqa: F401
 
 gc.freeze()  # or each worker's collector would touch, and so copy, every page

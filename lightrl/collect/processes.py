@@ -17,6 +17,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from lightrl.devices import keep_freed_memory, one_numpy_thread
 from lightrl.errors import RunError, UsageError
 from lightrl.randomness import seed_globals
 
@@ -97,9 +98,15 @@ def become_worker(seed: int, environ: Mapping[str, str]) -> None:
         signal.signal(stop_signal, signal.SIG_IGN)
     os.environ.clear()
     os.environ.update(environ)
-    torch.set_num_threads(1)
+    tune_worker()
     seed_globals(seed)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def tune_worker() -> None:
+    torch.set_num_threads(1)
+    one_numpy_thread()
+    keep_freed_memory()
 
 
 def _exit_with_parent() -> None:

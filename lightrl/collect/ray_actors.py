@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import ray
-import torch
 from tensordict import TensorDict
 from torchrl.collectors.distributed import RayCollector
 
@@ -129,7 +128,7 @@ class _ActorCollector(JobCollector):
         super().__init__(None)
         self.packed_job = given["job"]
         inherit(given)
-        torch.set_num_threads(1)
+        processes.tune_worker()
         seed_globals(given["seed"])
 
     def serve_pickled(self, order: Any) -> bytes:

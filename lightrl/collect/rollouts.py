@@ -54,7 +54,6 @@ class LocalRollouts(Source):
         shares_device = next(self.policy.parameters()).device == placement.device
         acting = self.policy if shares_device else copy.deepcopy(self.policy).to(placement.device)
         self.collector = ArrayCollector(acting, self.plan, placement)
-        self._batches = iter(self.collector)
         lost = None if state is None else _why_not_restored(state, self.setup)
         if state is not None and not lost:
             self.collector.load_state_dict(state["collectors"][0])
@@ -67,7 +66,7 @@ class LocalRollouts(Source):
             acting.load_state_dict(self.policy.state_dict())
         self.collector.version = self.setup.clock.updates
         self._mid_rollout = True
-        batch = next(self._batches)
+        batch = self.collector.rollout()
         self._mid_rollout = False
         return Delivery(batch, count_frames(batch), self.collector.episodes, [batch])
 
@@ -78,7 +77,7 @@ class LocalRollouts(Source):
 
     def close(self) -> None:
         if self.collector is not None:
-            self.collector.shutdown()
+            self.collector.close()
 
 
 class WorkerRollouts(Source):
@@ -158,4 +157,4 @@ class _Collecting:
         return collector.rollout(), collector.episodes
 
     def close(self) -> None:
-        self.collector.shutdown()
+        self.collector.close()

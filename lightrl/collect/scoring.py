@@ -49,8 +49,8 @@ class Playing:
             # Single environments give every candidate the same starts. Others can only be seeded row by row.
             first_row = order.seed + self.share.start * self.episodes
             envs = self._singles or self.env.make(len(self.share) * self.episodes, first_row)
-            if type(envs) is EnvList:
-                envs = self._singles = OneEpisodeEach(envs.envs, self.episodes)
+            if isinstance(envs, EnvList):
+                envs = self._singles = OneEpisodeEach(envs, self.episodes)
             if envs is self._singles:
                 return self._play(envs, order.seed)
             with closing(envs):

@@ -55,6 +55,7 @@ class Setup:
     ray_address: str | None = None
     learners: int = 1
     precision: str = "32-true"
+    compiled: bool = False
     supervision: Supervision = field(default_factory=Supervision)
 
     def describe_workers(self, kind: str = "") -> str:

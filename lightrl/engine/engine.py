@@ -40,6 +40,8 @@ class Engine(Configurable, Hooks):
         max_restarts: how many lost workers are replaced before the run ends.
         learners: processes that train data-parallel, each with `workers` and `num_envs` of its own.
         precision: "32-true", or "bf16-mixed" to run the learner's networks in bfloat16.
+        compile: run the learner's networks through `torch.compile`. It takes a C++ compiler, and a while to start.
+        cuda_graphs: also replay them as CUDA graphs, in updates and when acting in this process.
         accelerator: the learner's device: "cpu", "gpu", "cuda:1", "mps", or "auto" for a GPU if there is one.
         worker_devices: where policies act, one for each worker or fewer to be used in turn. By default workers use
             the CPU, and collection in this process uses the learner's device.
@@ -74,6 +76,8 @@ class Engine(Configurable, Hooks):
         max_restarts: int = 10,
         learners: int = 1,
         precision: str = "32-true",
+        compile: bool = False,
+        cuda_graphs: bool = False,
         accelerator: str = "cpu",
         worker_devices: Sequence[str] = (),
         threads: int = 1,
@@ -103,6 +107,8 @@ class Engine(Configurable, Hooks):
         self.max_restarts = checks.whole("max_restarts", max_restarts, 0)
         self.learners = checks.whole("learners", learners)
         self.precision = checks.one_of("precision", precision, PRECISIONS)
+        self.cuda_graphs = checks.flag("cuda_graphs", cuda_graphs)
+        self.compile = checks.flag("compile", compile) or self.cuda_graphs
         self.accelerator = devices.check_name("accelerator", accelerator)
         self.worker_devices = devices.check_names("worker_devices", worker_devices)
         self.threads = checks.whole("threads", threads)

@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightrl import storage
+from lightrl import devices, storage
 from lightrl.algorithms.base import Algorithm
 from lightrl.collect import processes
 from lightrl.engine import folder, trackers
+from lightrl.engine.compiling import compiled_networks
 from lightrl.engine.console import make_console
 from lightrl.engine.evaluators import Evaluators
 from lightrl.engine.learners import other_learners
@@ -19,7 +20,7 @@ from lightrl.engine.loop import Loop
 from lightrl.engine.preparation import prepare
 from lightrl.engine.process import quiet_lightning, torch_threads
 from lightrl.engine.run import Run
-from lightrl.engine.trainer import full_precision_outputs, make_trainer
+from lightrl.engine.trainer import full_precision_outputs, make_trainer, must_see_steps
 from lightrl.envs.factory import Task
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def fit(engine: "Engine", algorithm: Algorithm, env: Task, resume: Any, origin: 
         if automatic:
             resume = folder.find_own_run(path, algorithm, env)
         resume, checkpoint, notices = (None, None, []) if resume is None else storage.read_newest_whole(resume)
+        devices.keep_freed_memory()
         stack.enter_context(torch_threads(engine.threads))
         stack.enter_context(quiet_lightning())
         others = b"" if engine.learners == 1 else _pack_for_other_learners(engine, algorithm, env, resume)
@@ -99,11 +101,14 @@ class _Learner:
                 tracking = trackers.opened(path, loop.clock.frames, tensorboard=engine.tensorboard, wandb=engine.wandb)
                 loggers = [*engine.loggers, *stack.enter_context(tracking)]
                 trainer = make_trainer(self.devices, engine.precision, [*engine.callbacks, loop], loggers, path)
+                algorithm._steps_through_lightning = must_see_steps(trainer, algorithm)
                 stack.enter_context(full_precision_outputs(algorithm, engine.precision))
+                if engine.compile:
+                    stack.enter_context(compiled_networks(algorithm, cuda_graphs=engine.cuda_graphs))
                 with loop.signals, closing(source), closing(loop.evaluators):
                     trainer.fit(algorithm, loop.batches_from(source), ckpt_path=self.resume, weights_only=True)
         finally:
-            algorithm.trainer = None
+            algorithm.trainer, algorithm._steps_through_lightning = None, True
         loop.raise_any_failure()
 
 

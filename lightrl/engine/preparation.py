@@ -1,5 +1,8 @@
 """From an Engine's settings to a run's `Setup`. Everything that can refuse a run happens here, before any writing."""
 
+import os
+import shutil
+import sys
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from lightrl.engine.engine import Engine
 
 _LEAST_PROCESS_BYTES = 20 * 10**6
+_COMPILER = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,10 @@ def prepare(engine: "Engine", algorithm: Algorithm, env: Task, checkpoint: Any, 
     _refuse_contradictions(engine, workers, asynchronous)
     trackers.require(tensorboard=engine.tensorboard, wandb=engine.wandb)
     learners, acting = _place(engine, algorithm, workers, rank)
+    if engine.cuda_graphs and learners[0].type != "cuda":
+        raise UsageError("cuda_graphs needs a learner on a CUDA device. Set accelerator='gpu', or use compile=True.")
+    if engine.compile and learners[0].type == "cpu" and not shutil.which(os.environ.get("CXX", _COMPILER)):
+        raise UsageError(f"compile needs a C++ compiler on the CPU. Install {_COMPILER}, or name another in CXX.")
     evaluators = [devices.find(name) for name in engine.evaluator_devices or ("cpu",)] * engine.evaluators
 
     spaces, fixed_size = algorithm.survey(env)
@@ -81,6 +89,7 @@ def prepare(engine: "Engine", algorithm: Algorithm, env: Task, checkpoint: Any, 
         ray_address=engine.ray_address,
         learners=engine.learners,
         precision=engine.precision,
+        compiled=engine.compile,
         supervision=Supervision(engine.worker_timeout, engine.max_restarts),
     )
     if rank:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from lightrl.collect.processes import STOP_SIGNALS
+from lightrl.devices import one_numpy_thread
 
 _IRRELEVANT_WARNINGS = (
     "GPU available but not used",
@@ -61,7 +62,8 @@ def torch_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        yield
+        with one_numpy_thread():
+            yield
     finally:
         torch.set_num_threads(before)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import lightning
 import torch
+from lightning import LightningModule
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from lightrl import peers, storage
 
 PRECISIONS = ("32-true", "bf16-mixed")
+_STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "backward", "manual_backward")
 
 
 def make_trainer(
@@ -48,6 +50,18 @@ def make_trainer(
         enable_model_summary=False,
         enable_autolog_hparams=False,
     )
+
+
+def must_see_steps(trainer: Any, module: LightningModule) -> bool:
+    """Whether the strategy, the precision or anybody's hook has a part in each optimiser step."""
+    listeners = [(module, LightningModule), *((each, lightning.Callback) for each in trainer.callbacks)]
+    hooked = any(
+        getattr(getattr(each, name), "__func__", None) is not getattr(base, name)
+        for each, base in listeners
+        for name in _STEP_HOOKS
+        if hasattr(base, name)
+    )
+    return hooked or trainer.world_size > 1 or trainer.precision != "32-true"
 
 
 class _OwnProcesses(LightningEnvironment):

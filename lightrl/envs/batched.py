@@ -1,9 +1,9 @@
 """Every kind of environment behind one way of stepping: as arrays, with ended episodes restarted in the same step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +17,8 @@ OLD_API = (
     "The environment follows the old Gym API. Gymnasium's reset(seed=...) returns (observation, info), and its step "
     "returns (observation, reward, terminated, truncated, info); the shimmy package wraps old environments."
 )
+Rows: TypeAlias = slice | np.ndarray
+_ALL_ROWS = slice(None)
 
 
 class Sight(NamedTuple):
@@ -50,6 +52,16 @@ class Step(NamedTuple):
     metrics: dict[int, dict[str, Any]]  # by row, for episodes that ended
     idle: np.ndarray | None = None  # rows that spent this step resetting and ignored their action
     lesson: tuple[np.ndarray, np.ndarray] | None = None  # the reward and termination to learn from, if not the above
+
+
+class Outcome(NamedTuple):
+    """A step of some single environments."""
+
+    reached: Sight
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: Sequence[Mapping[str, Any]] | None
 
 
 class BatchedEnv:
@@ -97,58 +109,67 @@ class EnvList(BatchedEnv):
         self.envs = envs
 
     def reset(self, seed: int) -> Sight:
-        starts = [first_observation(env, seed + row) for row, env in enumerate(self.envs)]
-        self._look_for_masks(starts[0][1])
-        return self._see_listed(*zip(*starts, strict=True))
+        return self.start_rows(range(self.num_envs), range(seed, seed + self.num_envs))
 
     def step(self, actions: np.ndarray) -> Step:
-        results = [env.step(action) for env, action in zip(self.envs, actions, strict=True)]
+        reached, reward, terminated, truncated, infos = self.step_rows(_ALL_ROWS, actions)
+        ended = (terminated | truncated).nonzero()[0]
+        if not len(ended):
+            return Step(reached, reached, reward, terminated, truncated, {})
+        metrics = {row: episode_metrics(infos[row]) if infos else {} for row in ended.tolist()}
+        return Step(
+            reached, reached.merged(ended, self.start_rows(list(metrics))), reward, terminated, truncated, metrics
+        )
+
+    def start_rows(self, rows: Sequence[int], seeds: Sequence[int] | None = None) -> Sight:
+        """Without seeds, each goes on with its own generator."""
+        if seeds is None:
+            starts: list[Any] = [self.envs[row].reset() for row in rows]
+        else:
+            starts = [first_observation(self.envs[row], seed) for row, seed in zip(rows, seeds, strict=True)]
+            self._look_for_masks(starts[0][1])
+        return self._see_listed(*zip(*starts, strict=True))
+
+    def step_rows(self, rows: Rows, actions: np.ndarray) -> Outcome:
+        """Restarts nothing."""
+        envs = self.envs[rows] if isinstance(rows, slice) else [self.envs[row] for row in rows.tolist()]
+        results = [env.step(action) for env, action in zip(envs, actions, strict=True)]
         if len(results[0]) != 5:
             raise UsageError(OLD_API)
         observations, rewards, terminations, truncations, infos = zip(*results, strict=True)
-        sight = reached = self._see_listed(observations, infos)
         terminated, truncated = np.array(terminations, bool).ravel(), np.array(truncations, bool).ravel()
-        ended = np.flatnonzero(terminated | truncated)
-        metrics = {row: episode_metrics(infos[row]) for row in ended.tolist()}
-        if metrics:
-            sight = reached.merged(ended, self._see_listed(*zip(*(self.envs[r].reset() for r in ended), strict=True)))
-        return Step(reached, sight, np.array(rewards, float).reshape(self.num_envs), terminated, truncated, metrics)
+        reward = np.array(rewards, float).reshape(len(envs))
+        return Outcome(self._see_listed(observations, infos), reward, terminated, truncated, infos)
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
 
 
-class OneEpisodeEach(EnvList):
+class OneEpisodeEach(BatchedEnv):
     """Rows are seeded in repeating groups of `period`. One whose episode has ended stands still until `reset`."""
 
-    def __init__(self, envs: list[gym.Env], period: int) -> None:
-        super().__init__(envs)
-        self.period = period
+    def __init__(self, singles: EnvList, period: int) -> None:
+        self.singles, self.period, self.num_envs, self.spaces = singles, period, singles.num_envs, singles.spaces
 
     def reset(self, seed: int) -> Sight:
-        starts = [first_observation(env, seed + row % self.period) for row, env in enumerate(self.envs)]
-        self._look_for_masks(starts[0][1])
-        self._playing, self._sight = np.arange(self.num_envs), self._see_listed(*zip(*starts, strict=True))
+        rows = range(self.num_envs)
+        self._sight = self.singles.start_rows(rows, [seed + row % self.period for row in rows])
+        self._playing, self.spaces = np.arange(self.num_envs), self.singles.spaces
         return self._sight
 
     def step(self, actions: np.ndarray) -> Step:
         """Never flags an end, so that no row is restarted. `metrics` names the rows that ended."""
-        rows, envs = self._playing, self.envs
-        results = [envs[row].step(action) for row, action in zip(rows.tolist(), actions[rows], strict=True)]
-        if len(results[0]) != 5:
-            raise UsageError(OLD_API)
-        observations, rewards, terminations, truncations, infos = zip(*results, strict=True)
-        ended = np.array(terminations, bool).ravel() | np.array(truncations, bool).ravel()
-        seen, reward, never = (
-            self._see_listed(observations, infos),
-            np.zeros(self.num_envs),
-            np.zeros(self.num_envs, bool),
-        )
-        reward[rows], self._playing = np.ravel(rewards), rows[~ended]
-        metrics = {int(rows[index]): episode_metrics(infos[index]) for index in np.flatnonzero(ended)}
+        rows, reward, never = self._playing, np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
+        seen, reward[rows], terminated, truncated, infos = self.singles.step_rows(rows, actions[rows])
+        ended = terminated | truncated
+        metrics = {int(rows[i]): episode_metrics(infos[i]) if infos else {} for i in ended.nonzero()[0]}
+        self._playing = rows[~ended]
         self._sight = self._sight.merged(self._playing, seen.select(~ended) if metrics else seen)
         return Step(self._sight, self._sight, reward, never, never, metrics)
+
+    def close(self) -> None:
+        self.singles.close()
 
 
 class GymVector(BatchedEnv):

@@ -15,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from lightrl.envs.atari import Atari
 from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVector
+from lightrl.envs.classic import fastest_list
 from lightrl.envs.minigrid import make_minigrid
 from lightrl.errors import UsageError, suggest
 from lightrl.settings import Configurable, SettingError
@@ -109,7 +110,7 @@ class Env(Task):
         envs = [first, *(self.make_one() for _ in range(num_envs - 1))]
         if len({id(env.unwrapped) for env in envs}) < num_envs:
             raise UsageError(f"{self} returns the same environment on each call. Have it make a new one each time.")
-        return EnvList(envs)
+        return fastest_list(envs) if isinstance(target, EnvSpec) and not self.registration else EnvList(envs)
 
     @property
     def environment(self) -> "Env":

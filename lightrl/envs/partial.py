@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 
-class _KeepEntries(gym.ObservationWrapper):
+class KeepEntries(gym.ObservationWrapper):
     def __init__(self, env: gym.Env, entries: list[int]) -> None:
         super().__init__(env)
         space = env.observation_space
@@ -20,9 +20,9 @@ class _KeepEntries(gym.ObservationWrapper):
 
 def cartpole_without_velocity(**kwargs: Any) -> gym.Env:
     """CartPole-v1, showing the cart's position and the pole's angle."""
-    return _KeepEntries(gym.make("CartPole-v1", **kwargs), [0, 2])
+    return KeepEntries(gym.make("CartPole-v1", **kwargs), [0, 2])
 
 
 def pendulum_without_velocity(**kwargs: Any) -> gym.Env:
     """Pendulum-v1, showing the cosine and sine of the angle."""
-    return _KeepEntries(gym.make("Pendulum-v1", **kwargs), [0, 1])
+    return KeepEntries(gym.make("Pendulum-v1", **kwargs), [0, 1])

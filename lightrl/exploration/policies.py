@@ -10,6 +10,7 @@ from lightrl.envs.spaces import Spaces
 from lightrl.exploration.strategies import Exploration, Turn
 from lightrl.functional.options import end_probability, option_probabilities
 from lightrl.networks.actor import Habits
+from lightrl.networks.mirror import Mirror, mirror_of
 from lightrl.networks.policy import Policy
 from lightrl.networks.trunk import Percept
 from lightrl.networks.values import QNetwork, allowed
@@ -34,9 +35,18 @@ class QPolicy(Policy):
 
     def behave(self, percept: Percept, state: Tensor, habits: Habits) -> tuple[np.ndarray, np.ndarray, Tensor]:
         features, state = self.trunk(percept, state)
-        turn = self._turn(self.head(features), percept, habits)
-        action = turn.random() if self.warming_up else self.exploration.choose(turn)
-        return action, np.zeros(len(action), np.float32), state
+        return *self._explore(self._turn(self.head(features), percept, habits)), state
+
+    def mirror(self, rows: int) -> Mirror | None:
+        return mirror_of(self.trunk, self.head, rows) if type(self) is QPolicy else None
+
+    def choose_from(self, outputs: np.ndarray, percept: Percept, habits: Habits) -> tuple[np.ndarray, np.ndarray]:
+        q = outputs if percept.mask is None else np.where(percept.mask, outputs, -np.inf)
+        return self._explore(Turn(q, percept.is_init, self.progress.item(), habits))
+
+    def _explore(self, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
+        action = turn.random() if self.warming_up.item() else self.exploration.choose(turn)
+        return action, np.zeros(len(action), np.float32)
 
     def _turn(self, q: Tensor, percept: Percept, habits: Habits) -> Turn:
         return Turn(_rows(allowed(q, percept.mask)), _rows(percept.is_init), float(self.progress), habits)

@@ -30,6 +30,10 @@ class Turn(NamedTuple):
         """Uniform among the allowed actions."""
         return np.where(self.q == -np.inf, -1.0, np.random.random(self.q.shape)).argmax(1)
 
+    def random_or_greedy(self, epsilon: Any) -> np.ndarray:
+        exploring = self.chance(epsilon)
+        return np.where(exploring, self.random(), self.greedy()) if np.count_nonzero(exploring) else self.greedy()
+
     def allows(self, actions: np.ndarray) -> np.ndarray:
         return self.q[np.arange(len(actions)), actions] != -np.inf
 
@@ -53,7 +57,7 @@ class EpsilonGreedy(Exploration):
         self.epsilon = check_rate("epsilon", epsilon, 1.0)
 
     def choose(self, turn: Turn) -> np.ndarray:
-        return np.where(turn.chance(value_at(self.epsilon, turn.progress)), turn.random(), turn.greedy())
+        return turn.random_or_greedy(value_at(self.epsilon, turn.progress))
 
 
 class VectorEpsilon(Exploration):
@@ -77,8 +81,7 @@ class VectorEpsilon(Exploration):
         return self.min_epsilon + self.spread * rungs
 
     def choose(self, turn: Turn) -> np.ndarray:
-        epsilons = self.epsilons(turn.habits.rank, turn.habits.total, turn.progress)
-        return np.where(turn.chance(epsilons), turn.random(), turn.greedy())
+        return turn.random_or_greedy(self.epsilons(turn.habits.rank, turn.habits.total, turn.progress))
 
 
 class EpsilonZ(Exploration):

@@ -23,7 +23,8 @@ def clipped_policy_loss(log_prob: Tensor, behaviour_log_prob: Tensor, advantage:
     """
     same_shape(log_prob=log_prob, behaviour_log_prob=behaviour_log_prob, advantage=advantage)
     ratio, advantage = (log_prob - behaviour_log_prob.detach()).exp(), advantage.detach()
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    clipped, cost = ratio.detach().clamp(1 - clip, 1 + clip), -advantage
+    return ratio.where((ratio.detach() - clipped) * cost >= 0, clipped) * cost  # the worse of the two
 
 
 def value_loss(value: Tensor, target: Tensor, *, old_value: Tensor | None = None, clip: float | None = None) -> Tensor:

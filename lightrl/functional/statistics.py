@@ -9,7 +9,7 @@ from lightrl.functional.shapes import same_shape
 def weighted_mean(values: Tensor, weight: Tensor) -> Tensor:
     """The sum of values * weight over the number of steps that count, so importance weights keep their scale."""
     same_shape(values=values, weight=weight)
-    return (values * weight).sum() / weight.count_nonzero().clamp(min=1)
+    return (values * (weight / weight.count_nonzero().clamp(min=1))).sum()
 
 
 def standardize(values: Tensor, weight: Tensor) -> Tensor:

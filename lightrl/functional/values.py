@@ -8,7 +8,8 @@ from lightrl.functional.shapes import same_shape
 
 def value_of(q: Tensor, action: Tensor) -> Tensor:
     """[B, T], the values of these [B, T] actions."""
-    same_shape(q=q[..., 0], action=action)
+    if q.shape[:-1] != action.shape:
+        same_shape(q=q[..., 0], action=action)
     return q.gather(-1, action.unsqueeze(-1)).squeeze(-1)
 
 
@@ -19,6 +20,8 @@ def greedy_value(q: Tensor, chooser: Tensor, mask: Tensor | None = None) -> Tens
     (van Hasselt et al. 2016). A mask that allows nothing, as an episode's last may, counts as none.
     """
     same_shape(q=q, chooser=chooser)
+    if mask is None and chooser is q:
+        return q.detach().amax(-1)
     if mask is not None:
         chooser = chooser.where(mask | ~mask.any(-1, keepdim=True), -torch.inf)
     return value_of(q, chooser.argmax(-1)).detach()

@@ -7,11 +7,15 @@ import numpy as np
 import torch
 
 from lightrl.envs.batched import Sight, Step
+from lightrl.envs.spaces import map_leaves
 from lightrl.errors import RunError
+from lightrl.networks.mirror import Mirror
 from lightrl.networks.trunk import Percept
 
 if TYPE_CHECKING:
     from lightrl.networks.policy import Policy
+
+_NO_STATE = np.empty(0, np.float32)
 
 
 @dataclass
@@ -50,13 +54,14 @@ class Actor:
         self.device = next(policy.parameters()).device
         self.state = torch.zeros(num_envs, policy.state_size, device=self.device)
         self.habits = Habits(np.arange(num_envs), num_envs)
+        self._trunk = policy.trunk  # a module's attributes are slow to find
         self._recurrent = policy.trunk.core is not None
         self.begin(sight)
 
     def begin(self, sight: Sight) -> None:
         """Starts an episode in every environment."""
-        feedback = np.zeros((self.num_envs, self.policy.trunk.feedback_size), np.float32) if self._recurrent else None
-        observation = self.policy.trunk.history.begin(sight.observation)
+        feedback = np.zeros((self.num_envs, self._trunk.feedback_size), np.float32) if self._recurrent else None
+        observation = self._trunk.history.begin(sight.observation)
         self.percept = Percept(observation, np.ones(self.num_envs, bool), feedback, sight.mask)
 
     def act(self, *, greedy: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -71,9 +76,17 @@ class Actor:
         self._action = action.numpy(force=True)[:, 0]
         return self._action, log_prob.numpy(force=True)[:, 0]
 
+    def act_on_arrays(self, mirror: Mirror) -> tuple[np.ndarray, np.ndarray]:
+        """An exploring `act` through the policy's mirror."""
+        outputs, state = mirror(self.percept, self.state.numpy() if self._recurrent else _NO_STATE)
+        if self._recurrent:
+            self.state = torch.from_numpy(state)
+        self._action, log_probs = self.policy.choose_from(outputs, self.percept, self.habits)
+        return self._action, log_probs
+
     def advance(self, sight: Sight, reward: np.ndarray) -> None:
         """Takes in where the last action led, within the same episodes."""
-        trunk, feedback = self.policy.trunk, None
+        trunk, feedback = self._trunk, None
         if self._recurrent:
             feedback = np.empty((self.num_envs, trunk.feedback_size), np.float32)
             if "action" in trunk.core_inputs:
@@ -89,15 +102,22 @@ class Actor:
         reached, starts = self.percept, step.terminated | step.truncated
         if step.idle is not None:
             starts = starts | step.idle
-        if starts.any():
-            self.begin(step.sight)
-            self.percept = self.percept.map(lambda new, old: np.where(starts, new.T, old.T).T.copy(), reached)
+        if np.count_nonzero(starts):
+            self.percept = self._restarted(step.sight, starts)
         if step.sight.mask is not None:
             # An environment that resets on its next step still shows the last mask, which may well be empty.
             self._check_mask(
                 step.sight.mask if step.idle is None else step.sight.mask[~(step.terminated | step.truncated)]
             )
         return reached
+
+    def _restarted(self, sight: Sight, starts: np.ndarray) -> Percept:
+        def choose(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+            return np.where(starts.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+        observation = map_leaves(choose, self._trunk.history.begin(sight.observation), self.percept.observation)
+        feedback = np.where(starts[:, None], 0, self.percept.feedback) if self._recurrent else None
+        return Percept(observation, starts, feedback, sight.mask)
 
     def _check_mask(self, mask: np.ndarray) -> None:
         parts = np.split(mask, np.cumsum(self.policy.spaces.actions.choices)[:-1], axis=1)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -94,3 +95,16 @@ class Gaussian:
         sample = self.sample()
         log_slope = 2 * (math.log(2) - sample - softplus(-2 * sample))
         return sample.tanh(), self.log_prob(sample) - log_slope.sum(-1)
+
+
+def draw_categorical(logits: np.ndarray, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """`Categorical`'s sample and its log-probability, for [N, options] arrays."""
+    logits = logits if mask is None else np.where(mask, logits, _FORBIDDEN)
+    action = (logits + np.random.gumbel(size=logits.shape)).argmax(1)
+    return action, logits[np.arange(len(action)), action] - np.logaddexp.reduce(logits, 1)
+
+
+def draw_gaussian(mean: np.ndarray, log_std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`Gaussian`'s sample and its log-probability, for [N, size] arrays."""
+    noise = np.random.standard_normal(mean.shape).astype(np.float32)
+    return mean + np.exp(log_std) * noise, (-0.5 * noise * noise - (log_std + _HALF_LOG_TWO_PI)).sum(1)

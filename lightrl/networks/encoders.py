@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightrl import checks
 from lightrl.envs.spaces import Tree, named_leaves
 from lightrl.errors import UsageError
+from lightrl.networks.layers import Dense
 from lightrl.settings import Configurable
 
 
@@ -22,6 +23,7 @@ class SpaceEncoder(nn.Module):
         super().__init__()
         self.names = list(leaves)
         self.parts = nn.ModuleList(_encoder_for(space, name in images) for name, space in leaves.items())
+        self.only_flattens = self.names == [""] and isinstance(self.parts[0], _Flatten)
 
     def forward(self, observation: Tree) -> Tensor:
         leaves = named_leaves(observation)
@@ -79,11 +81,11 @@ class Convolutions(Configurable):
             raise UsageError(f"Convolutions needs one image, not {space}. The default encoder takes any observation.")
         network, (channels, *sides) = _ConvolutionStack(), space.shape or ()
         for filters, kernel, stride in self.layers:
-            network.extend([nn.Conv2d(channels, filters, kernel, stride, self.padding), nn.ReLU()])
+            network.extend([nn.Conv2d(channels, filters, kernel, stride, self.padding), nn.ReLU(inplace=True)])
             channels, sides = filters, [(side + 2 * self.padding - kernel) // stride + 1 for side in sides]
             if min(sides) < 1:
                 raise UsageError(f"An image of {space.shape} is too small for these layers. Use fewer, or padding.")
-        network.extend([nn.Flatten(), nn.Linear(channels * math.prod(sides), self.width), nn.ReLU()])
+        network.extend([nn.Flatten(), Dense(channels * math.prod(sides), self.width), nn.ReLU()])
         for layer in network:
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
                 nn.init.orthogonal_(layer.weight, math.sqrt(2))

@@ -4,13 +4,21 @@ import math
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
 from lightrl.envs.spaces import Spaces
 from lightrl.networks.actor import Habits
-from lightrl.networks.distributions import Categorical, Distribution, Gaussian, MultiCategorical
-from lightrl.networks.layers import mlp
+from lightrl.networks.distributions import (
+    Categorical,
+    Distribution,
+    Gaussian,
+    MultiCategorical,
+    draw_categorical,
+    draw_gaussian,
+)
+from lightrl.networks.layers import is_hooked, mlp
+from lightrl.networks.mirror import Mirror, mirror_of
 from lightrl.networks.policy import Policy
 from lightrl.networks.trunk import Architecture, Percept, Trunk
 
@@ -41,6 +49,15 @@ class StochasticPolicy(Policy):
         distribution = self.distribution(self.head(features), mask)
         action = distribution.mode() if greedy else distribution.sample()
         return action, distribution.log_prob(action)
+
+    def mirror(self, rows: int) -> Mirror | None:
+        is_stock = type(self) is StochasticPolicy and isinstance(self.spaces.action, Box | Discrete)
+        return mirror_of(self.trunk, self.head, rows) if is_stock and not is_hooked(self) else None
+
+    def choose_from(self, outputs: np.ndarray, percept: Percept, habits: Habits) -> tuple[np.ndarray, np.ndarray]:
+        if self.spaces.actions.continuous:
+            return draw_gaussian(outputs, self.log_std.numpy(force=True))
+        return draw_categorical(outputs, percept.mask)
 
 
 class GreedyPolicy(StochasticPolicy):

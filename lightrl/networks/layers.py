@@ -1,35 +1,80 @@
 """Stacks of dense layers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+from lightrl.networks import kernels
+from lightrl.networks.small_stack import SmallStack
 
 
-def dense(inputs: int, outputs: int, gain: float | None) -> nn.Linear:
+class Dense(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.linear(x, self.weight, self.bias)
+
+
+class Tanh(nn.Tanh):
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.tanh(x)
+
+
+class Layers(nn.Sequential):
+    """Dense layers and activations, over [..., inputs]."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._modules:
+            return x
+        if kernels.is_plain(x) and x.numel() and (stack := self.as_small_stack(x.numel() // x.shape[-1])):
+            return SmallStack.apply(x, stack[0], *stack[1])
+        return super().forward(x.flatten(0, -2) if x.ndim > 2 else x).view(*x.shape[:-1], -1)
+
+    def as_small_stack(self, rows: int) -> tuple[list[str | None], list[Tensor]] | None:
+        """Its activations and parameters, if the layers are stock ones without hooks, and light for so many rows."""
+        activations: list[str | None] = []
+        parameters: list[Any] = []
+        for layer in self:
+            if is_hooked(layer):
+                return None
+            if type(layer) is Dense and rows * layer.in_features * layer.out_features < kernels.HEAVY_PRODUCT:
+                activations.append(None)
+                parameters += layer.weight, layer.bias
+            elif type(layer) in _SIMPLE and activations[-1:] == [None]:
+                activations[-1] = _SIMPLE[type(layer)]
+            else:
+                return None
+        return activations, parameters
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+_SIMPLE: dict[type, str] = {Tanh: "tanh", nn.ReLU: "relu"}
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+
+
+def dense(inputs: int, outputs: int, gain: float | None) -> Dense:
     """Orthogonal weights of this gain and no bias at first; torch's own initialisation if `gain` is None."""
-    layer = nn.Linear(inputs, outputs)
+    layer = Dense(inputs, outputs)
     if gain is not None:
         nn.init.orthogonal_(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     return layer
 
 
-def hidden_layers(
-    inputs: int, widths: Sequence[int], activation: str, gain: float | None = math.sqrt(2)
-) -> nn.Sequential:
+def hidden_layers(inputs: int, widths: Sequence[int], activation: str, gain: float | None = math.sqrt(2)) -> Layers:
     pairs = ((dense(*sizes, gain), ACTIVATIONS[activation]()) for sizes in pairwise((inputs, *widths)))
-    return nn.Sequential(*(layer for pair in pairs for layer in pair))
+    return Layers(*(layer for pair in pairs for layer in pair))
 
 
-def mlp(inputs: int, widths: Sequence[int], outputs: int, activation: str, output_gain: float | None) -> nn.Sequential:
+def mlp(inputs: int, widths: Sequence[int], outputs: int, activation: str, output_gain: float | None) -> Layers:
     layers = hidden_layers(inputs, widths, activation, None if output_gain is None else math.sqrt(2))
-    return layers.append(dense((inputs, *widths)[-1], outputs, output_gain))
+    return Layers(*layers, dense((inputs, *widths)[-1], outputs, output_gain))
 
 
 class _EnsembleLayer(nn.Module):
@@ -41,7 +86,7 @@ class _EnsembleLayer(nn.Module):
 
 
 class QEnsemble(nn.Module):
-    """Several independent Q networks, evaluated in one batched product a layer."""
+    """Several independent Q networks, evaluated in one batched product a layer unless they are large."""
 
     def __init__(self, count: int, inputs: int, widths: Sequence[int], activation: str) -> None:
         super().__init__()
@@ -51,11 +96,17 @@ class QEnsemble(nn.Module):
 
     def forward(self, features: Tensor, action: Tensor, *, first: int | None = None) -> Tensor:
         """[count, B, T] values of [B, T, _] inputs; from only the `first` so many networks if given."""
-        x = torch.cat([features, action], -1).flatten(0, 1).expand(first or self.count, -1, -1)
-        layer: Any
-        for depth, layer in enumerate(self.layers):
-            weight, bias = layer.weight, layer.bias
-            if first not in (None, self.count):
-                weight, bias = weight[:first], bias[:first]
-            x = torch.baddbmm(bias, self.activation(x) if depth else x, weight)
-        return x.view(-1, *action.shape[:2])
+        x, count = torch.cat([features, action], -1).flatten(0, 1), first or self.count
+        layers: list[Any] = [(layer.weight, layer.bias) for layer in self.layers]
+        if any(kernels.is_heavy(len(x) // self.count, weight) for weight, _ in layers):
+            members = list(zip(*(zip(weight.mT, bias.squeeze(1), strict=True) for weight, bias in layers), strict=True))
+            values = torch.stack([self._run(x, member, kernels.linear) for member in members[:count]])
+        else:
+            layers = layers if count == self.count else [(weight[:count], bias[:count]) for weight, bias in layers]
+            values = self._run(x.expand(count, -1, -1), layers, lambda x, weight, bias: bias.baddbmm(x, weight))
+        return values.view(count, *action.shape[:2])
+
+    def _run(self, x: Tensor, layers: Sequence[tuple[Tensor, Tensor]], product: Callable[..., Tensor]) -> Tensor:
+        for depth, (weight, bias) in enumerate(layers):
+            x = product(self.activation(x) if depth else x, weight, bias)
+        return x

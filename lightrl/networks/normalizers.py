@@ -66,6 +66,8 @@ class ObservationScaler(nn.Module):
         self.moments = nn.ModuleList(RunningMoments(boxes[name].shape) for name in self.tracked)
 
     def forward(self, observation: Tree) -> Tree:
+        if isinstance(observation, Tensor) and not (self.bytes or self.tracked):
+            return observation
         leaves = named_leaves(observation)
         for name in self.bytes:
             leaves[name] = leaves[name].to(torch.float32, copy=True).div_(self.pixel_range.get(name, 1.0))

@@ -12,6 +12,7 @@ from lightrl.envs.batched import Sight
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.errors import UsageError
 from lightrl.networks.actor import Actor, Habits
+from lightrl.networks.mirror import Mirror
 from lightrl.networks.trunk import Percept, Trunk
 
 
@@ -37,6 +38,14 @@ class Policy(nn.Module):
         """One exploring step: [N, ...] actions, their [N] log-probabilities, and the state. It may change `habits`."""
         action, log_prob, state = self(percept, state)
         return action.numpy(force=True)[:, 0], log_prob.numpy(force=True)[:, 0], state
+
+    def mirror(self, rows: int) -> Mirror | None:
+        """Its network in NumPy, if it has a `choose_from` that explores with that as `behave` would."""
+        return None
+
+    def choose_from(self, outputs: np.ndarray, percept: Percept, habits: Habits) -> tuple[np.ndarray, np.ndarray]:
+        """Exploring actions and their log-probabilities, from the head's [N, _] outputs and [N, ...] arrays."""
+        raise NotImplementedError
 
     def choose(self, features: Tensor, mask: Tensor | None, greedy: bool) -> tuple[Tensor, Tensor]:
         """Actions and their log-probabilities, which are 0 for a policy that has none."""

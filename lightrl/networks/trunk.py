@@ -100,6 +100,8 @@ class Trunk(nn.Module):
 
     def _encode(self, observation: Tree) -> Tensor:
         observation = self.scaler(observation)
+        if type(observation) is Tensor and type(self.encoder) is SpaceEncoder and self.encoder.only_flattens:
+            return observation if observation.ndim == 3 else observation.reshape(*observation.shape[:2], -1)
         rows = len(observation if isinstance(observation, Tensor) else next(iter(observation.values())))
         features = self.encoder(map_leaves(lambda leaf: leaf.flatten(0, 1), observation))
         return features.reshape(rows, -1, features.shape[-1])

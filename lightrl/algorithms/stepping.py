@@ -1,0 +1,91 @@
+"""The parts of an update, in as few calls as they can take. On small networks the calls are the cost."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+class Adam(torch.optim.Adam):
+    """torch's fused Adam, going straight to its kernel."""
+
+    def __init__(self, groups: Any, **settings: Any) -> None:
+        super().__init__(groups, fused=True, **settings)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            parameters = [each for each in group["params"] if each.grad is not None]
+            if not parameters:
+                continue
+            states = [self.state[each] for each in parameters]
+            if not all(states):
+                self._init_group(group, [], [], [], [], [], [])
+            steps, means, squares = ([state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq"))
+            with torch.no_grad():
+                torch._foreach_add_(steps, 1)
+                torch._fused_adam_(
+                    *(parameters, [each.grad for each in parameters], means, squares, [], steps),
+                    lr=group["lr"],
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    amsgrad=False,
+                    maximize=group["maximize"],
+                )
+        return loss
+
+
+def gradient_norm(gradients: list[Tensor]) -> float:
+    """On a GPU, this waits for the work that is queued."""
+    if all(each.is_cpu and each.dtype is torch.float32 and not each.is_sparse for each in gradients):
+        arrays = [each.numpy() for each in gradients]
+        return math.sqrt(sum(float(np.vdot(array, array)) for array in arrays))
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).item()
+
+
+def pieces(batch: TensorDict, size: int, order: Tensor | None = None) -> list[TensorDict]:
+    """`batch[order].split(size)`, without TensorDict's checks on each leaf of each piece."""
+    leaves = {
+        key: pieces(leaf, size, order)
+        if isinstance(leaf, TensorDict)
+        else (leaf if order is None else leaf.index_select(0, order)).split(size)
+        for key, leaf in batch.items()
+    }
+    rows, *rest = batch.shape
+    return [
+        TensorDict._new_unsafe(dict(zip(leaves, parts, strict=True)), torch.Size([min(size, rows - start), *rest]))
+        for start, *parts in zip(range(0, rows, size), *leaves.values(), strict=True)
+    ]
+
+
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    """Gradients pass through it, and none is computed for its own parameters."""
+    trained = [each for each in module.parameters() if each.requires_grad]
+    for each in trained:
+        each.requires_grad = False
+    try:
+        yield
+    finally:
+        for each in trained:
+            each.requires_grad = True
+
+
+def optimizers_in(configured: Any) -> list[Optimizer]:
+    """The optimisers in any of the forms that Lightning lets `configure_optimizers` return."""
+    if isinstance(configured, Optimizer):
+        return [configured]
+    if isinstance(configured, dict):
+        return [configured["optimizer"]]
+    if isinstance(configured, list | tuple):
+        return [optimizer for part in configured for optimizer in optimizers_in(part)]
+    return []

@@ -1,0 +1,94 @@
+"""Gymnasium's CartPole and Pendulum, stepped as arrays. Each row is what its single environment would give.
+
+The single environments still hold the constants and draw every start. The equations are those of Barto et al. (1983)
+and of a rigid rod, in Gymnasium's order of operations so that they round alike.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from lightrl.envs.batched import EnvList, Outcome, Rows, Sight
+from lightrl.envs.partial import KeepEntries
+
+_FEWEST_WORTH_ARRAYS = 3
+
+
+def fastest_list(envs: list[gym.Env]) -> EnvList:
+    """Takes environments that were made from one id, and that nobody else holds."""
+    env: Any = envs[0]
+    limit, entries = np.inf, slice(None)
+    while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker, KeepEntries):
+        own = vars(env)
+        limit, entries, env = min(limit, own.get("_max_episode_steps", limit)), own.get("entries", entries), env.env
+    kind = {CartPoleEnv: _CartPoles, PendulumEnv: _Pendulums}.get(type(env))
+    if kind is None or len(envs) < _FEWEST_WORTH_ARRAYS or env.render_mode or vars(env).get("_sutton_barto_reward"):
+        return EnvList(envs)
+    return kind(envs, limit, entries)
+
+
+class _ArrayPhysics(EnvList):
+    variables: int
+
+    def __init__(self, envs: list[gym.Env], limit: float, entries: Any) -> None:
+        super().__init__(envs)
+        self.model: Any = envs[0].unwrapped
+        self.limit, self.entries = limit, entries
+        self.state, self.steps = np.zeros((self.variables, len(envs))), np.zeros(len(envs), np.int64)
+
+    def start_rows(self, rows: Sequence[int], seeds: Sequence[int] | None = None) -> Sight:
+        sight = super().start_rows(rows, seeds)
+        for row in rows:
+            self.state[:, row], self.steps[row] = vars(self.envs[row].unwrapped)["state"], 0
+        return sight
+
+    def step_rows(self, rows: Rows, actions: np.ndarray) -> Outcome:
+        state, seen, reward, terminated = self.move(self.state[:, rows], actions)
+        self.state[:, rows] = state
+        self.steps[rows] = steps = self.steps[rows] + 1
+        observation = np.array(seen, np.float32).T[:, self.entries].copy()
+        return Outcome(Sight(observation, None), reward, terminated, steps >= self.limit, None)
+
+    def move(self, state: np.ndarray, actions: np.ndarray) -> tuple[Any, Any, np.ndarray, np.ndarray]:
+        """The next [variables, N] state, the [entries, N] observation, the rewards and the terminations."""
+        raise NotImplementedError
+
+
+class _CartPoles(_ArrayPhysics):
+    variables = 4
+
+    def move(self, state: np.ndarray, actions: np.ndarray) -> tuple[Any, Any, np.ndarray, np.ndarray]:
+        model, (_, speed, angle, spin) = self.model, state
+        cos, sin = np.cos(angle), np.sin(angle)
+        force = np.array([-model.force_mag, model.force_mag]).take(actions)
+        push = (force + model.polemass_length * (spin * spin) * sin) / model.total_mass
+        inertia = model.length * (4 / 3 - model.masspole * (cos * cos) / model.total_mass)
+        turning = (model.gravity * sin - cos * push) / inertia
+        speeding = push - model.polemass_length * turning * cos / model.total_mass
+        state = state + model.tau * np.array([speed, speeding, spin, turning])
+        reach = np.abs(state)
+        fallen = (reach[0] > model.x_threshold) | (reach[2] > model.theta_threshold_radians)
+        return state, state, np.ones(len(fallen)), fallen
+
+
+class _Pendulums(_ArrayPhysics):
+    variables = 2
+
+    def move(self, state: np.ndarray, actions: np.ndarray) -> tuple[Any, Any, np.ndarray, np.ndarray]:
+        model, (angle, spin) = self.model, state
+        torque = actions[:, 0].clip(-model.max_torque, model.max_torque)
+        lean = (angle + np.pi) % (2 * np.pi) - np.pi
+        cost = np.float_power(lean, 2) + 0.1 * np.float_power(spin, 2) + 0.001 * _scalar_square(torque)
+        turning = 3 * model.g / (2 * model.l) * np.sin(angle) + 3 / (model.m * model.l**2) * torque
+        spin = (spin + turning * model.dt).clip(-model.max_speed, model.max_speed)
+        angle = angle + spin * model.dt
+        return (angle, spin), (np.cos(angle), np.sin(angle), spin), -cost, np.zeros(len(cost), bool)
+
+
+def _scalar_square(values: np.ndarray) -> np.ndarray:
+    """A lone number is squared by `pow`, which now and then rounds otherwise than a product does."""
+    return np.array([value**2 for value in values])

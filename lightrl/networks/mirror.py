@@ -1,0 +1,88 @@
+"""A small policy's network in NumPy, on the same memory. For a few rows, torch spends most of its time on calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from lightrl.networks.cores import LSTM
+from lightrl.networks.encoders import SpaceEncoder
+from lightrl.networks.kernels import HEAVY_PRODUCT
+from lightrl.networks.layers import Layers, is_hooked
+from lightrl.networks.normalizers import CLIP, ObservationScaler, RunningMoments
+from lightrl.networks.small_stack import outputs_of
+from lightrl.networks.trunk import Percept, Trunk
+
+Stage = Callable[[np.ndarray], np.ndarray]
+Mirror = Callable[[Percept, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+class _OnlyInTorch(Exception):
+    pass
+
+
+def mirror_of(trunk: Trunk, head: nn.Module, rows: int) -> Mirror | None:
+    """From [N, ...] arrays and the state, to the head's outputs and the next state. Good until the next update.
+
+    None unless every part is a stock one, small, on the CPU and without hooks.
+    """
+    try:
+        scaler, encoder = _stock(_stock(trunk, Trunk).scaler, ObservationScaler), _stock(trunk.encoder, SpaceEncoder)
+        if not encoder.only_flattens or scaler.bytes:
+            raise _OnlyInTorch
+        scale, finish = _scaling(*scaler.moments), _stack(head, rows)
+        remember = None if trunk.core is None else _memory(trunk, rows)
+    except _OnlyInTorch:
+        return None
+
+    def run(percept: Percept, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        features = scale(percept.observation.reshape(rows, -1))
+        if remember is not None:
+            features, state = remember(features, percept, state)
+        return finish(features), state
+
+    return run
+
+
+def _stock(module: Any, kind: type) -> Any:
+    if is_hooked(module) or type(module) is not kind:
+        raise _OnlyInTorch
+    return module
+
+
+def _view(tensor: Any, rows: int = 0) -> np.ndarray:
+    if not tensor.is_cpu or tensor.element_size() != 4 or rows * tensor.numel() >= HEAVY_PRODUCT:
+        raise _OnlyInTorch
+    return tensor.numpy(force=True)
+
+
+def _scaling(moments: RunningMoments | None = None) -> Stage:
+    if moments is None:
+        return lambda x: x
+    mean, scale = _view(moments.mean).ravel(), (_view(moments.var).ravel() + 1e-8) ** -0.5
+    return lambda x: np.minimum(np.maximum((x - mean) * scale, -CLIP), CLIP)
+
+
+def _stack(layers: nn.Module, rows: int) -> Stage:
+    if not (stack := _stock(layers, Layers).as_small_stack(rows)):
+        raise _OnlyInTorch
+    activations, arrays = stack[0], [_view(each) for each in stack[1]]
+    return lambda x: outputs_of(x, arrays, activations)[-1]
+
+
+def _memory(trunk: Trunk, rows: int) -> Callable[[np.ndarray, Percept, np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    core, body, skip = _stock(trunk.core, LSTM), _stack(trunk.body, rows), trunk.skip_core
+    from_input, from_hidden, *biases = (_view(each, rows).T for each in core.rnn.all_weights[0])
+    bias, units = sum(biases), len(from_hidden)
+
+    def run(encoded: np.ndarray, percept: Percept, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        state = state * ~percept.is_init[:, None]
+        x = np.concatenate([body(encoded), percept.feedback], 1)
+        gates = x.dot(from_input) + state[:, :units].dot(from_hidden) + bias
+        admit, keep, _, emit = (0.5 * np.tanh(0.5 * gates) + 0.5).reshape(rows, 4, units).swapaxes(0, 1)  # sigmoid
+        cell = keep * state[:, units:] + admit * np.tanh(gates[:, 2 * units : 3 * units])
+        hidden = emit * np.tanh(cell)
+        return np.concatenate([hidden, encoded], 1) if skip else hidden, np.concatenate([hidden, cell], 1)
+
+    return run

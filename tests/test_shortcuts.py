@@ -1,0 +1,180 @@
+"""Each faster route must give what the plain one does."""
+
+import copy
+
+import gymnasium as gym
+import lightning
+import numpy as np
+import pytest
+import torch
+from helpers import built, checkpoint_of, collector_for, same_weights, small, task_for
+from tensordict import TensorDict
+from torch import nn
+
+from lightrl import Env, UsageError
+from lightrl.algorithms import A3C, CEM, DQN, DRQN, PPO, SAC
+from lightrl.algorithms.stepping import Adam, gradient_norm, pieces
+from lightrl.envs.batched import EnvList
+from lightrl.networks.distributions import Categorical, Gaussian, draw_categorical, draw_gaussian
+from lightrl.networks.layers import QEnsemble, mlp
+
+
+def derivatives(network, x):
+    """The output, its gradients, and those of a gradient penalty."""
+    given = [x, *network.parameters()]
+    output = network(x)
+    first = torch.autograd.grad(output.square().mean(), given)
+    (slope,) = torch.autograd.grad(network(x).square().sum(), x, create_graph=True)
+    return [output, *first, *torch.autograd.grad(slope.square().mean(), given)]
+
+
+def assert_close(ours, exact):
+    for one, other in zip(ours, exact, strict=True):
+        assert (one - other).abs().max() <= 2e-4 * other.abs().max()
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu", "elu"])
+@pytest.mark.parametrize(("rows", "width"), [(5, 16), (128, 200)], ids=["light", "heavy"])
+def test_dense_layers_agree_with_double_precision_torch_to_the_second_derivative(rows, width, activation):
+    torch.manual_seed(0)
+    network, x = mlp(7, (width, width), 3, activation, None), torch.randn(rows, 2, 7, requires_grad=True)
+    assert_close(derivatives(network, x), derivatives(copy.deepcopy(network).double(), x.double()))
+
+
+@pytest.mark.parametrize("first", [None, 1])
+def test_large_critics_agree_with_the_batched_product(first):
+    class Given(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.critics = QEnsemble(2, 8, (200, 200), "relu")
+
+        def forward(self, x):
+            return self.critics(x[..., :5], x[..., 5:], first=first)
+
+    torch.manual_seed(0)
+    network, x = Given(), torch.randn(128, 1, 8, requires_grad=True)
+    assert_close(derivatives(network, x), derivatives(copy.deepcopy(network).double(), x.double()))
+
+
+def test_a_hook_on_a_layer_is_called_in_acting_and_in_learning():
+    algorithm, rows = built(small(PPO), "CartPole-v1"), []
+    algorithm.policy.head[0].register_forward_hook(lambda _, given, output: rows.append(len(output)))
+    algorithm.loss(collector_for(algorithm, "CartPole-v1", 3, 2).rollout())
+    assert rows == [3, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"), [(PPO, {}), (PPO, {"core": "lstm", "frame_stack": 2}), (DQN, {}), (DRQN, {})]
+)
+def test_the_mirror_computes_what_the_policy_does(method, settings):
+    torch.manual_seed(0)
+    collector = collector_for(small(method, **settings), "CartPole-v1", 6, 1)
+    policy, actor = collector.policy, collector.actor
+    policy.trunk.scaler.moments[0].update(0.01 * torch.randn(9, *actor.percept.observation.shape[1:]) + 0.02)
+    restarts = 0
+    for _ in range(30):
+        collector.rollout()
+        restarts += actor.percept.is_init.sum()
+        features, state = policy.trunk(actor.percept.map(lambda array: torch.tensor(array[:, None])), actor.state)
+        outputs, mirrored = policy.mirror(6)(actor.percept, actor.state.numpy())
+        np.testing.assert_allclose(outputs, policy.head(features)[:, 0].detach(), atol=1e-5)
+        np.testing.assert_allclose(mirrored, state.detach(), atol=1e-5)
+    assert restarts
+
+
+def test_draws_on_arrays_follow_their_distributions():
+    np.random.seed(0)
+    logits, mask = torch.tensor([[0.5, 9.0, -1.0, 1.0]]).repeat(20_000, 1), torch.tensor([True, False, True, True])
+    action, log_prob = draw_categorical(logits.numpy(), mask.expand_as(logits).numpy())
+    truth = Categorical(logits, mask)
+    np.testing.assert_allclose(np.bincount(action) / len(action), truth.log_probs[0].exp(), atol=0.01)
+    np.testing.assert_allclose(log_prob, truth.log_prob(torch.tensor(action)), atol=1e-5)
+
+    log_std = torch.tensor([-1.0, 0.0, 0.3, -2.0])
+    action, log_prob = draw_gaussian(logits.numpy(), log_std.numpy())
+    np.testing.assert_allclose(action.std(0), log_std.exp(), rtol=0.02)
+    np.testing.assert_allclose(log_prob, Gaussian(logits, log_std).log_prob(torch.tensor(action)), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        Env("CartPole-v1", max_episode_steps=20),
+        Env("Pendulum-v1", g=6.0),
+        Env("lightrl/CartPoleNoVelocity-v0"),
+        Env("lightrl/PendulumNoVelocity-v0", max_episode_steps=70),
+    ],
+    ids=str,
+)
+def test_classic_control_on_arrays_is_gymnasiums_to_the_bit(env):
+    ours, theirs = env.make(5), EnvList([env.make_one() for _ in range(5)])
+    assert type(ours) is not EnvList
+    assert np.array_equal(ours.reset(3).observation, theirs.reset(3).observation)
+    space = gym.vector.utils.batch_space(ours.spaces.action, 5)
+    space.seed(0)
+    for _ in range(1000):
+        actions = space.sample()
+        np.testing.assert_equal(ours.step(actions), theirs.step(actions))
+
+
+def test_a_users_own_cartpole_is_stepped_as_it_is():
+    assert type(Env(lambda: gym.make("CartPole-v1")).make(5)) is EnvList
+    assert type(Env("CartPole-v1", sutton_barto_reward=True).make(5)) is EnvList
+
+
+def test_adam_the_norm_and_the_pieces_equal_the_libraries_own():
+    torch.manual_seed(0)
+    networks = [network := nn.Linear(3, 2), copy.deepcopy(network)]
+    settings = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3}
+    optimizers = [Adam(network.parameters(), **settings), torch.optim.Adam(networks[1].parameters(), **settings)]
+    for step, x in enumerate(torch.randn(6, 4, 3)):
+        for each, optimizer in zip(networks, optimizers, strict=True):
+            each.zero_grad()
+            each(x).square().sum().backward(inputs=list(each.parameters())[: 1 + step % 2])
+            optimizer.step()
+    assert_close(*(list(each.parameters()) for each in networks))
+    gradients = [each.grad for each in network.parameters()]
+    assert gradient_norm(gradients) == pytest.approx(nn.utils.get_total_norm(gradients).item())
+
+    batch, order = TensorDict({"a": torch.randn(7, 2, 3), "next": {"b": torch.randn(7, 2)}}, [7, 2]), torch.randperm(7)
+    for ours, theirs in zip(pieces(batch, 3, order), batch[order].split(3), strict=True):
+        assert ours.shape == ours["next"].shape == theirs.shape and (ours == theirs).all()
+
+
+@pytest.mark.parametrize("hook", ["on_before_backward", "on_after_backward", "on_before_optimizer_step"])
+def test_a_lightning_hook_sees_every_step_and_changes_nothing(engine, hook):
+    calls, plain, watched = [], small(PPO), small(PPO)
+    watcher = type("Watcher", (lightning.Callback,), {hook: lambda *_: calls.append(hook)})
+    engine(256).fit(plain, "CartPole-v1")
+    engine(256, callbacks=[watcher()]).fit(watched, "CartPole-v1")
+    assert len(calls) == watched.clock.updates == 8 and same_weights(plain, watched)
+
+
+@pytest.mark.parametrize(
+    ("method", "device", "option"),
+    [
+        (DQN, "cpu", "compile"),
+        *(
+            pytest.param(method, "gpu", option, marks=pytest.mark.gpu)
+            for method in (DQN, PPO, SAC)
+            for option in ("compile", "cuda_graphs")
+        ),
+    ],
+)
+def test_compiled_networks_learn_what_eager_ones_do(engine, method, device, option):
+    eager, compiled = (engine(256, num_envs=4, accelerator=device, **{option: on}) for on in (False, True))
+    eager.fit(small(method), task_for(method))
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    compiled.fit(small(method), task_for(method))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
+    torch.testing.assert_close(
+        *(checkpoint_of(each.out)["state_dict"] for each in (eager, compiled)), atol=1e-4, rtol=0
+    )
+
+
+def test_options_that_could_do_nothing_are_refused(engine):
+    with pytest.raises(UsageError, match="cuda_graphs needs"):
+        engine(64, cuda_graphs=True).fit(PPO(), "CartPole-v1")
+    for algorithm in (A3C(), CEM()):
+        with pytest.raises(UsageError, match="Leave compile"):
+            engine(64, compile=True).fit(algorithm, "CartPole-v1")
