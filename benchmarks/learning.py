@@ -14,6 +14,22 @@ from lightrl import Recipe
 from lightrl.cli.parsing import parse_assignments
 
 
+def train_and_score(name: str, seed: int, settings: dict, episodes: int, best: bool, out: Path | None = None) -> dict:
+    with tempfile.TemporaryDirectory() as scratch:
+        own = {"engine.seed": seed, "engine.out": Path(out or scratch, str(seed)), "engine.console": False}
+        recipe = Recipe.load(name).override(settings | own)
+        summary, scored = recipe.fit(), recipe.algorithm
+        if best:
+            scored = scored.load_from_checkpoint(Path(summary["folder"], "checkpoints", "best.ckpt"))
+    results = recipe.engine.evaluate(scored, recipe.env, episodes=episodes)
+    return {
+        "frames": summary["frames"],
+        "seconds": round(summary["seconds"]),
+        "score": scored.score(results),
+        **results,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("recipe")
@@ -23,24 +39,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="keep the runs here")
     parser.add_argument("--best", action="store_true", help="score the best checkpoint instead")
     args = parser.parse_args()
-    returns = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for seed in args.seeds:
-            settings = {
-                "engine.seed": seed,
-                "engine.out": Path(args.out or scratch, str(seed)),
-                "engine.console": False,
-            }
-            recipe = Recipe.load(args.recipe).override(parse_assignments(args.set) | settings)
-            summary = recipe.fit()
-            scored = recipe.algorithm
-            if args.best:
-                scored = scored.load_from_checkpoint(Path(summary["folder"], "checkpoints", "best.ckpt"))
-            results = recipe.engine.evaluate(scored, recipe.env, episodes=args.episodes)
-            returns.append(scored.score(results))
-            cost = {"frames": summary["frames"], "seconds": round(summary["seconds"])}
-            print(json.dumps({"recipe": args.recipe, "set": args.set, "seed": seed, **cost, **results}), flush=True)
-    print(f"median score {statistics.median(returns):.4g}, mean {statistics.mean(returns):.4g}")
+    scores = []
+    for seed in args.seeds:
+        results = train_and_score(args.recipe, seed, parse_assignments(args.set), args.episodes, args.best, args.out)
+        scores.append(results["score"])
+        print(json.dumps({"recipe": args.recipe, "set": args.set, "seed": seed, **results}), flush=True)
+    print(f"median score {statistics.median(scores):.4g}, mean {statistics.mean(scores):.4g}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,94 @@
+"""Every recipe's learning check. It prints a table as they end, and exits with 1 if any misses its target.
+
+python benchmarks/all_recipes.py              # those that take minutes
+python benchmarks/all_recipes.py --long       # also those that take up to an hour a seed
+python benchmarks/all_recipes.py 'pendulum_*' # by name
+"""
+
+import argparse
+import statistics
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from fnmatch import fnmatch
+from multiprocessing import get_context
+from typing import NamedTuple
+
+from learning import train_and_score
+
+from lightrl import shipped
+
+
+class Check(NamedTuple):
+    """`target` is for the median over the seeds. With None there is only a figure to report."""
+
+    target: float | None
+    seeds: int = 5
+    episodes: int = 20
+    best: bool = False
+    frames: int | None = None
+    long: bool = False
+
+
+def _each(names: str, check: Check) -> dict[str, Check]:
+    return dict.fromkeys(names.split(), check)
+
+
+CHECKS = {
+    "cartpole_ppo": Check(495),
+    **_each("cartpole_a2c cartpole_vpg cartpole_impala cartpole_cmaes cartpole_cem cartpole_openaies", Check(475)),
+    "cartpole_dqn": Check(475, best=True),
+    "cartpole_recurrent_ppo": Check(450),
+    **_each("pendulum_ddpg pendulum_td3 pendulum_sac", Check(-200)),
+    "pendulum_cmaes": Check(-250),
+    "pendulum_recurrent_td3": Check(-300),
+    "cue_drqn": Check(0.9, 3, 1000),
+    **_each("digits_vae digits_conv_vae", Check(-116, 1)),
+    "catch_vae_cmaes": Check(0.8, 1, 200),
+    "harlow_a3c": Check(99, 3, 1000),
+    **_each("harlow_gru harlow_rgu harlow_episodic", Check(95, 1, 1000)),
+    "minigrid_lesson": Check(0.9, 1),
+    **_each("minigrid_epsilon_greedy minigrid_epsilon_z minigrid_rnd", Check(None, 1)),
+    "halfcheetah_ppo": Check(None, 1),
+    **_each("halfcheetah_td3 halfcheetah_sac", Check(2400, 3, frames=50_000, long=True)),
+    "harlow_original": Check(90, 1, 1000, long=True),
+    **_each("breakout_ddqn_short breakout_impala_short", Check(5, 1, best=True, long=True)),
+}
+NEED_A_GPU = {"atari_ddqn", "atari_impala_elite"}
+
+
+def score(name: str, seed: int) -> tuple[float, int]:
+    """For Harlow, the per cent right on trials 2 to 6."""
+    check = CHECKS[name]
+    settings = {"engine.frames": check.frames} if check.frames else {}
+    results = train_and_score(name, seed, settings, check.episodes, best=check.best)
+    if "trial_accuracy" in results:
+        return 100 * statistics.mean(results["trial_accuracy"][1:]), results["frames"]
+    return results["score"], results["frames"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("patterns", nargs="*", default=["*"])
+    parser.add_argument("--long", action="store_true")
+    parser.add_argument("--jobs", type=int, default=2)
+    args = parser.parse_args()
+    if unchecked := set(shipped.shipped_recipes()) - set(CHECKS) - NEED_A_GPU:
+        sys.exit(f"Add a check for {', '.join(sorted(unchecked))}.")
+    names = [name for name in CHECKS if any(fnmatch(name, each) for each in args.patterns)]
+    names, missed = [name for name in names if args.long or not CHECKS[name].long], False
+    if not names:
+        sys.exit("No recipe matches. The longest need --long.")
+    print("| recipe | frames | score on each seed | median | target |\n|---|---|---|---|---|")
+    with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
+        runs = {name: [pool.submit(score, name, seed) for seed in range(CHECKS[name].seeds)] for name in names}
+        for name, seeds in runs.items():
+            scores, frames = zip(*(each.result() for each in seeds), strict=True)
+            median, target = statistics.median(scores), CHECKS[name].target
+            missed |= (short := target is not None and median < target)
+            listed, verdict = ", ".join(f"{each:.4g}" for each in scores), f"{target or 'none'}{', missed' * short}"
+            print(f"| `{name}` | {min(frames) / 1e3:,.0f}k | {listed} | {median:.4g} | {verdict} |", flush=True)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

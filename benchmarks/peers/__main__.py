@@ -1,0 +1,94 @@
+"""lightrl and its peers in turn on the same work. Needs the benchmarks extra. Run nothing else meanwhile.
+
+python benchmarks/peers             # every line, three times
+python benchmarks/peers dqn ppo-8   # some of them
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from work import LINES, Work
+
+COLUMNS = {
+    "startup_seconds": ("start-up, s", ".1f"),
+    "frames_per_second": ("frames/s", ",.0f"),
+    "peak_megabytes": ("peak MB", ",.0f"),
+    "return": ("final return", ",.0f"),
+    "goal_seconds": ("s to the goal", ".1f"),
+}
+Figures = dict[str, float]
+
+
+def launch(library: str, line: str, seed: int, threads: int, *frames: int) -> Figures:
+    words = [Path(__file__).with_name("contender.py"), library, line, seed, threads, time.time(), *frames]
+    ended = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True)
+    if ended.returncode:
+        sys.exit(f"{library} failed on {line}:\n{ended.stderr}")
+    return json.loads(ended.stdout.splitlines()[-1])
+
+
+def best_threads(library: str, line: str) -> int:
+    """One or all, by a short trial of each, which also warms the file cache."""
+    if (work := LINES[line]).method == "race":  # whose small networks are fastest on one
+        return 1
+    frames = work.warmup_frames + max(work.frames // 10, 6 * work.num_envs * work.rollout_steps)
+    counts = sorted({1, len(os.sched_getaffinity(0))})
+    return max(counts, key=lambda count: launch(library, line, 0, count, frames)["frames_per_second"])
+
+
+def each(runs: list[Figures], name: str, form: str) -> str:
+    """Returns and times to a goal depend on the seed, so they are given singly. The rest are medians."""
+    values = [run.get(name) for run in runs]
+    if not any(value is not None for value in values):
+        return "-"
+    if name in ("return", "goal_seconds"):
+        return "; ".join("never" if value is None else format(value, form) for value in values)
+    return format(statistics.median(values), form)
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f} x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def lead(work: Work, ours: list[Figures], theirs: list[Figures]) -> str:
+    pairs, never = list(zip(ours, theirs, strict=True)), float("inf")
+    if work.method == "race":
+        return spread([b.get("goal_seconds", never) / a.get("goal_seconds", never) for a, b in pairs]) + " sooner"
+    speed = spread([a["frames_per_second"] / b["frames_per_second"] for a, b in pairs])
+    if "replay_megabytes" in theirs[0]:
+        return f"{speed}, with {ours[0]['replay_megabytes'] / theirs[0]['replay_megabytes']:.3f} of the replay memory"
+    return speed
+
+
+def compare(line: str, repeats: int, threads: int | None) -> None:
+    work = LINES[line]
+    counts = {library: threads or best_threads(library, line) for library in ("lightrl", *work.peers)}
+    runs: dict[str, list[Figures]] = {library: [] for library in counts}
+    for seed in range(repeats):
+        for library, count in counts.items():
+            runs[library].append(launch(library, line, seed, count))
+    for library, own in runs.items():
+        ratio = "" if library == "lightrl" else lead(work, runs["lightrl"], own)
+        target = f"{work.target:g} x" if library == work.peers[0] else ""
+        cells = [line, library, counts[library], *(each(own, name, form) for name, (_, form) in COLUMNS.items())]
+        print("|", " | ".join(map(str, [*cells, ratio, target])), "|", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("lines", nargs="*", metavar="LINE", help=", ".join(LINES))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--threads", type=int, help="for every library, instead of trying for each one's best")
+    args = parser.parse_args()
+    if unknown := set(args.lines) - set(LINES):
+        parser.error(f"There is no line {unknown.pop()!r}. Choose from: {', '.join(LINES)}.")
+    headings = ["work", "library", "threads", *(label for label, _ in COLUMNS.values()), "lightrl's lead", "target"]
+    print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
+    for name in args.lines or LINES:
+        compare(name, args.repeats, args.threads)

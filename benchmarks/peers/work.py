@@ -1,0 +1,54 @@
+"""The lines of the comparison. Every library gets the same environment, network, batch and updates a frame."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Work:
+    """`goal` is the return that is timed, and `target` the ratio wanted over the first of the `peers`."""
+
+    method: str
+    env: str
+    num_envs: int
+    frames: int
+    rollout_steps: int
+    batch_size: int = 0
+    hidden: tuple[int, ...] = (64, 64)
+    lr: float = 1e-3
+    warmup_frames: int = 0
+    updates_per_frame: float = 1.0
+    target_every: int = 64  # updates
+    goal: float | None = None
+    target: float = 1.5
+    peers: tuple[str, ...] = ("sb3",)
+    episodes: int = 10  # in the final evaluation
+
+
+PPO_EPOCHS, CORE_SIZE, BUFFER_SIZE = 4, 64, 100_000
+RACE_CHECKS_EVERY = 2048
+
+_WITH_FLOOR = ("sb3", "floor")
+_PPO = Work("ppo", "CartPole-v1", 8, 102_400, 128, 256, goal=300, target=3, peers=("sb3", "torchrl"))
+_DQN = Work(
+    "dqn", "CartPole-v1", 1, 30_720, 256, 64, (64, 64), 2.3e-3, 1024, 0.25, goal=100, target=3, peers=_WITH_FLOOR
+)
+_PENDULUM = Work("td3", "Pendulum-v1", 1, 5000, 8, 256, (256, 256), warmup_frames=504, goal=-1000)
+_CHEETAH = replace(_PENDULUM, env="HalfCheetah-v5", frames=2504, goal=None, episodes=2)
+_COLLECTING = Work("collect", "CartPole-v1", 8, 102_400, 128, target=5, peers=("torchrl",))
+
+LINES = {
+    "ppo-8": _PPO,
+    "ppo-64": replace(_PPO, num_envs=64, frames=327_680, batch_size=2048),
+    "recurrent-ppo": replace(_PPO, method="lstm", frames=40_960, hidden=(), lr=3e-3, goal=50, target=5, peers=("sb3",)),
+    "dqn-1": _DQN,
+    "dqn-8": replace(_DQN, num_envs=8, rollout_steps=32),
+    "td3-pendulum": _PENDULUM,
+    "sac-pendulum": replace(_PENDULUM, method="sac"),
+    "td3-halfcheetah": _CHEETAH,
+    "sac-halfcheetah": replace(_CHEETAH, method="sac"),
+    "ddqn-atari": Work("ddqn", "Breakout", 4, 3200, 16, 32, (), 1e-4, 640, 0.25, 250, peers=_WITH_FLOOR, episodes=0),
+    # Each library's own best recipe, until 20 greedy episodes average the goal.
+    "race": Work("race", "CartPole-v1", 8, 61_440, 0, goal=475, target=2, peers=_WITH_FLOOR, episodes=20),
+    "collect-8": _COLLECTING,
+    "collect-64": replace(_COLLECTING, num_envs=64, frames=409_600),
+}
