@@ -28,7 +28,7 @@ def rollout_of(algorithm, env):
     assert batch["next", "truncated"].any()
     with torch.no_grad():  # so that ratios leave 1, and lagged networks differ from their originals
         for parameter in algorithm.parameters():
-            parameter.add_(0.25 * torch.randn_like(parameter))
+            parameter.add_(0.15 * torch.randn_like(parameter))
     return batch
 
 
@@ -60,6 +60,7 @@ def test_on_policy_losses(method, env):
     extra = {"value_clip": 0.05} if method is PPO else {}
     ours = method(**RAW, normalize_advantages=False, value_lambda=None, gae_lambda=0.8, entropy_cost=0.03, **extra)
     batch = rollout_of(ours, Env(env, max_episode_steps=15))
+    batch["action_log_prob"] += 0.2 * torch.randn(batch.shape)  # so that some ratios pass the clip
     policy = ours.policy
     if env == "CartPole-v1":
         assert batch["next", "terminated"].any()
@@ -83,7 +84,7 @@ def test_on_policy_losses(method, env):
     if method is PPO:
         ours.critic[-1].bias.data += 0.1  # past the value clip
         theirs = objectives.ClipPPOLoss(actor, critic, clip_epsilon=0.2, clip_value=0.05, **common)(data)
-        assert theirs["clip_fraction"] > 0
+        assert 0 < theirs["clip_fraction"] < 1
     else:
         theirs = objectives.A2CLoss(actor, critic, **common)(data)
         del batch["advantage"]

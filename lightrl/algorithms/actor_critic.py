@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from lightrl import checks
 from lightrl.algorithms.agent import Agent
-from lightrl.envs.spaces import Spaces
+from lightrl.envs.spaces import MASK_KEY, Spaces
+from lightrl.networks.distributions import Distribution
 from lightrl.networks.heads import StochasticPolicy
 from lightrl.networks.layers import mlp
 from lightrl.networks.trunk import Percept
@@ -53,6 +54,21 @@ class ActorCritic(Agent):
     def features(self, batch: TensorDict) -> Tensor:
         state = batch["state"][:, 0] if self.core else torch.empty(0)
         return self.policy.trunk.unroll(Percept.of(batch), state)
+
+    def assess(self, batch: TensorDict) -> tuple[Distribution, dict[str, Tensor]]:
+        """The present policy at each step, and a loss's `features`, `logits`, `log_prob`, `entropy` and `value`."""
+        features = self.features(batch)
+        logits, value = self.policy.head(features), self.critic(features).squeeze(-1)
+        policy = self.policy.distribution(logits, batch.get(MASK_KEY, None))
+        log_prob, entropy = policy.log_prob(batch["action"]), policy.entropy()
+        self.record("entropy", entropy, batch["weight"])
+        return policy, {
+            "features": features,
+            "logits": logits,
+            "log_prob": log_prob,
+            "entropy": entropy,
+            "value": value,
+        }
 
     @torch.no_grad()
     def next_values(self, after: TensorDict, value: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from lightrl.exploration.policies import QPolicy
 from lightrl.exploration.strategies import RND, EpsilonGreedy, Exploration, as_strategy
 from lightrl.networks.values import QNetwork
 from lightrl.plain import Missing
-from lightrl.schedules import schedules_in
 
 _EPSILON_GREEDY = EpsilonGreedy()
 
@@ -40,11 +39,7 @@ class DQN(QLearning):
         return super().reward(batch)
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
-        strategy = self.exploration
-        acting = strategy.acting if isinstance(strategy, RND) else strategy
-        bonus = {} if acting is strategy else schedules_in(strategy, strategy.settings)
-        rnd = {f"rnd_{name}": rate for name, rate in bonus.items()}
-        return super().schedules() | schedules_in(acting, acting.settings) | rnd
+        return super().schedules() | self.exploration.schedules()
 
 
 class DDQN(DQN):

@@ -124,11 +124,14 @@ class IMPALA(ActorCritic):
         self.optimize(self.loss(batch), batch, max_grad_norm=self.max_grad_norm)
 
     def loss(self, batch: TensorDict) -> Loss:
-        """Terms `policy`, `value`, `entropy`, `policy_cloning` and `value_cloning`. Outputs as in `OnPolicy`."""
-        features, mask, weight = self.features(batch), batch.get(MASK_KEY, None), batch["weight"]
-        logits, value = self.policy.head(features), self.critic(features).squeeze(-1)
-        policy = self.policy.distribution(logits, mask)
-        log_prob, entropy = policy.log_prob(batch["action"]), policy.entropy()
+        """Terms `policy`, `value`, `entropy`, `policy_cloning` and `value_cloning`. The outputs of `assess`."""
+        policy, outputs = self.assess(batch)
+        log_prob, value, mask, weight = (
+            outputs["log_prob"],
+            outputs["value"],
+            batch.get(MASK_KEY, None),
+            batch["weight"],
+        )
         behaviour = self.policy.recorded_distribution(batch["behaviour"], mask) if "behaviour" in batch else None
         trusted = torch.ones_like(weight, dtype=torch.bool)
         if behaviour is not None and self.trust_region is not None:
@@ -140,13 +143,11 @@ class IMPALA(ActorCritic):
             "value": self.now(self.value_cost) * trusted * value_loss(value, target),
         }
         if cost := self.now(self.entropy_cost):
-            terms["entropy"] = -cost * entropy
+            terms["entropy"] = -cost * outputs["entropy"]
         if (cost := self.now(self.policy_cloning_cost)) and behaviour is not None and self.replays:
             terms["policy_cloning"] = cost * (trusted & batch["replayed"]) * behaviour.kl(policy)
         if (cost := self.now(self.value_cloning_cost)) and "state_value" in batch and self.replays:
             terms["value_cloning"] = cost * (trusted & batch["replayed"]) * value_loss(value, batch["state_value"])
-        self.record("entropy", entropy, weight)
-        outputs = {"features": features, "logits": logits, "log_prob": log_prob, "entropy": entropy, "value": value}
         return Loss(terms, outputs)
 
     @torch.no_grad()

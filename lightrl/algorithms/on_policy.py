@@ -9,7 +9,6 @@ from torch import Tensor
 from lightrl import checks
 from lightrl.algorithms.actor_critic import ActorCritic
 from lightrl.algorithms.base import Loss
-from lightrl.envs.spaces import MASK_KEY
 from lightrl.functional import explained_variance, generalized_advantages, standardize, value_loss
 
 
@@ -46,21 +45,17 @@ class OnPolicy(ActorCritic):
         self.optimize(self.loss(batch), batch, max_grad_norm=self.max_grad_norm)
 
     def loss(self, batch: TensorDict) -> Loss:
-        """Terms `policy`, `value` and `entropy`. Outputs `features`, `logits`, `log_prob`, `entropy` and `value`."""
-        features = self.features(batch)
-        logits, value = self.policy.head(features), self.critic(features).squeeze(-1)
-        distribution = self.policy.distribution(logits, batch.get(MASK_KEY, None))
-        log_prob, entropy = distribution.log_prob(batch["action"]), distribution.entropy()
+        """Terms `policy`, `value` and `entropy`, and the outputs of `assess`."""
+        _, outputs = self.assess(batch)
+        log_prob, value = outputs["log_prob"], outputs["value"]
         if "advantage" not in batch:
             self.add_targets(batch, value.detach())
-        self.record("entropy", entropy, batch["weight"])
         terms = {
             "policy": self.policy_loss(batch, log_prob),
             "value": self.now(self.value_cost) * self.value_loss(batch, value),
         }
         if entropy_cost := self.now(self.entropy_cost):
-            terms["entropy"] = -entropy_cost * entropy
-        outputs = {"features": features, "logits": logits, "log_prob": log_prob, "entropy": entropy, "value": value}
+            terms["entropy"] = -entropy_cost * outputs["entropy"]
         return Loss(terms, outputs)
 
     def policy_loss(self, batch: TensorDict, log_prob: Tensor) -> Tensor:

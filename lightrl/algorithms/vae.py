@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lightrl import checks, peers, pictures, storage
 from lightrl.algorithms.base import Algorithm, Loss
+from lightrl.algorithms.stepping import Adam
 from lightrl.collect.examples import ShuffledExamples
 from lightrl.collect.source import Setup, Source
 from lightrl.data.data import Data
@@ -82,7 +83,7 @@ class VAE(Algorithm):
         self.encoder, self.decoder = self.make_encoder(self.shape), self.make_decoder(self.shape)
 
     def configure_optimizers(self) -> Optimizer:
-        return torch.optim.Adam([{"params": self.parameters(), "rate": "lr", "lr": self.now(self.lr)}], fused=True)
+        return Adam([{"params": self.parameters(), "rate": "lr", "lr": self.now(self.lr)}])
 
     def update(self, batch: TensorDict) -> None:
         self.optimize(self.loss(batch), batch)

@@ -1,5 +1,6 @@
 """Strategies hold only settings. They act on NumPy arrays, and draw from its global generator, which runs save."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from lightrl import checks
 from lightrl.errors import UsageError
 from lightrl.networks.actor import Habits
 from lightrl.plain import Missing
-from lightrl.schedules import Linear, Rate, check_rate, value_at
+from lightrl.schedules import Linear, Rate, check_rate, schedules_in, value_at
 from lightrl.settings import Configurable
 
 _FALLING = Linear(1.0, 0.05, until=0.2)
@@ -46,6 +47,10 @@ class Exploration(Configurable):
     def choose(self, turn: Turn) -> np.ndarray:
         """[N] action indices."""
         raise NotImplementedError
+
+    def schedules(self) -> dict[str, Callable[[float], float]]:
+        """Those of its settings that are logged."""
+        return schedules_in(self, self.settings)
 
 
 class EpsilonGreedy(Exploration):
@@ -123,6 +128,9 @@ class RND(Exploration):
 
     def choose(self, turn: Turn) -> np.ndarray:
         return self.acting.choose(turn)
+
+    def schedules(self) -> dict[str, Callable[[float], float]]:
+        return self.acting.schedules() | {f"rnd_{name}": rate for name, rate in super().schedules().items()}
 
 
 _BY_NAME = {"epsilon_greedy": EpsilonGreedy, "vector_epsilon": VectorEpsilon, "epsilon_z": EpsilonZ, "rnd": RND}

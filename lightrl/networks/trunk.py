@@ -39,7 +39,7 @@ class Percept(NamedTuple):
 
 @dataclass(frozen=True)
 class Architecture:
-    """The network settings that every algorithm has; `Agent` documents them."""
+    """The network settings that every algorithm has; `Acting` documents them."""
 
     hidden: tuple[int, ...]
     activation: str
