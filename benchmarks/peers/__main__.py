@@ -35,7 +35,7 @@ def launch(library: str, line: str, seed: int, threads: int, *frames: int) -> Fi
 
 def best_threads(library: str, line: str) -> int:
     """One or all, by a short trial of each, which also warms the file cache."""
-    if (work := LINES[line]).method == "race":  # whose small networks are fastest on one
+    if (work := LINES[line]).method in ("race", "collect"):  # whose products are too small to share
         return 1
     frames = work.warmup_frames + max(work.frames // 10, 6 * work.num_envs * work.rollout_steps)
     counts = sorted({1, len(os.sched_getaffinity(0))})

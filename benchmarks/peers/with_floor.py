@@ -1,36 +1,68 @@
-"""What no trainer on these libraries could avoid: Q-learning's updates alone, or importing Lightning."""
+"""What a trainer on these libraries starts from: the updates alone in plain torch, or importing Lightning."""
 
 import copy
+from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from log import Log
-from torch import nn
-from work import Work
+from torch import Tensor, nn
+from work import PPO_EPOCHS, Work
 
 
 def run(work: Work, seed: int, threads: int, log: Log) -> dict[str, float]:
-    """The updates are in plain torch on one fixed batch, with no environment, acting, replay or logging."""
+    """The updates are on one fixed batch, with no environment, acting, replay or logging."""
     if work.method == "race":
         import lightning  # noqa: F401
 
         return {"startup_seconds": log.seconds(), "goal_seconds": log.seconds()}
     torch.set_num_threads(threads)
-    if double := work.method == "ddqn":
+    network, loss = ppo(work) if work.method == "ppo" else q_learning(work)
+    frames_each = work.batch_size / PPO_EPOCHS if work.method == "ppo" else 1 / work.updates_per_frame
+    optimizer = torch.optim.Adam(network.parameters(), 1e-5, fused=True)
+    for update in range(int(work.frames / frames_each) // 4):
+        optimizer.zero_grad()
+        loss().backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 10)
+        optimizer.step()
+        log.collected(work.warmup_frames + int(update * frames_each))
+    return log.conclude()
+
+
+def stack(layers: list[nn.Module], activation: type[nn.Module]) -> nn.Module:
+    return nn.Sequential(*(part for layer in layers for part in (layer, activation())))[:-1]
+
+
+def dense(work: Work, outputs: int) -> list[nn.Module]:
+    return [nn.Linear(*sizes) for sizes in pairwise((4, *work.hidden, outputs))]
+
+
+def ppo(work: Work) -> tuple[nn.Module, Callable[[], Tensor]]:
+    actor, critic = (stack(dense(work, outputs), nn.Tanh) for outputs in (2, 1))
+    observation, action = torch.rand(work.batch_size, 4), torch.randint(2, (work.batch_size, 1))
+    behaviour, advantage, target = torch.randn(3, work.batch_size, 1)
+
+    def loss() -> Tensor:
+        log_probs = actor(observation).log_softmax(1)
+        ratio = (log_probs.gather(1, action) - behaviour).exp()
+        gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
+        return nn.functional.mse_loss(critic(observation), target) - gain + (log_probs.exp() * log_probs).mean() / 50
+
+    return nn.ModuleList([actor, critic]), loss
+
+
+def q_learning(work: Work) -> tuple[nn.Module, Callable[[], Tensor]]:
+    if pixels := work.method == "ddqn":
         layers = [nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)]
         layers += [nn.Sequential(nn.Flatten(), nn.Linear(3136, 512)), nn.Linear(512, 4)]
-    else:
-        layers = [nn.Linear(4, 64), nn.Linear(64, 64), nn.Linear(64, 2)]
-    online = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))[:-1]
-    lagged, optimizer = copy.deepcopy(online), torch.optim.Adam(online.parameters(), work.lr, fused=True)
-    before, after = torch.rand(2, work.batch_size, *((4, 84, 84) if double else (4,)))
+    online = stack(layers if pixels else dense(work, 2), nn.ReLU)
+    lagged, (before, after) = copy.deepcopy(online), torch.rand(2, work.batch_size, *((4, 84, 84) if pixels else (4,)))
     action, reward = torch.randint(2, (work.batch_size, 1)), torch.rand(work.batch_size, 1)
-    for update in range(int(work.frames * work.updates_per_frame) // 4):
+
+    def loss() -> Tensor:
         with torch.no_grad():
             values = lagged(after)
-            target = reward + 0.99 * values.gather(1, (online(after) if double else values).argmax(1, True))
-        optimizer.zero_grad()
-        nn.functional.huber_loss(online(before).gather(1, action), target).backward()
-        nn.utils.clip_grad_norm_(online.parameters(), 10)
-        optimizer.step()
-        log.collected(work.warmup_frames + int(update / work.updates_per_frame))
-    return log.conclude()
+            target = reward + 0.99 * values.gather(1, (online(after) if pixels else values).argmax(1, True))
+        return nn.functional.huber_loss(online(before).gather(1, action), target)
+
+    return online, loss

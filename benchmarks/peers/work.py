@@ -28,7 +28,7 @@ PPO_EPOCHS, CORE_SIZE, BUFFER_SIZE = 4, 64, 100_000
 RACE_CHECKS_EVERY = 2048
 
 _WITH_FLOOR = ("sb3", "floor")
-_PPO = Work("ppo", "CartPole-v1", 8, 102_400, 128, 256, goal=300, target=3, peers=("sb3", "torchrl"))
+_PPO = Work("ppo", "CartPole-v1", 8, 102_400, 128, 256, goal=300, target=3, peers=("sb3", "torchrl", "floor"))
 _DQN = Work(
     "dqn", "CartPole-v1", 1, 30_720, 256, 64, (64, 64), 2.3e-3, 1024, 0.25, goal=100, target=3, peers=_WITH_FLOOR
 )

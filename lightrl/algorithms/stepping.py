@@ -11,6 +11,8 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+_ONE = torch.ones(())  # on the CPU, a plain number is converted anew for each parameter
+
 
 class Adam(torch.optim.Adam):
     """torch's fused Adam, going straight to its kernel."""
@@ -30,7 +32,7 @@ class Adam(torch.optim.Adam):
                 self._init_group(group, [], [], [], [], [], [])
             steps, means, squares = ([state[name] for state in states] for name in ("step", "exp_avg", "exp_avg_sq"))
             with torch.no_grad():
-                torch._foreach_add_(steps, 1)
+                torch._foreach_add_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
                 torch._fused_adam_(
                     *(parameters, [each.grad for each in parameters], means, squares, [], steps),
                     lr=group["lr"],
@@ -54,17 +56,24 @@ def gradient_norm(gradients: list[Tensor]) -> float:
 
 def pieces(batch: TensorDict, size: int, order: Tensor | None = None) -> list[TensorDict]:
     """`batch[order].split(size)`, without TensorDict's checks on each leaf of each piece."""
+    rows, *rest = batch.shape
+    sizes = [min(size, rows - start) for start in range(0, rows, size)]
     leaves = {
         key: pieces(leaf, size, order)
         if isinstance(leaf, TensorDict)
-        else (leaf if order is None else leaf.index_select(0, order)).split(size)
+        else (leaf if order is None else _rows(leaf, order)).split_with_sizes(sizes)
         for key, leaf in batch.items()
     }
-    rows, *rest = batch.shape
     return [
-        TensorDict._new_unsafe(dict(zip(leaves, parts, strict=True)), torch.Size([min(size, rows - start), *rest]))
-        for start, *parts in zip(range(0, rows, size), *leaves.values(), strict=True)
+        TensorDict._new_unsafe(dict(zip(leaves, parts, strict=True)), torch.Size([count, *rest]))
+        for count, *parts in zip(sizes, *leaves.values(), strict=True)
     ]
+
+
+def _rows(leaf: Tensor, order: Tensor) -> Tensor:
+    if leaf.is_cpu and not leaf.requires_grad and leaf.dtype is not torch.bfloat16:
+        return torch.from_numpy(leaf.numpy().take(order.numpy(), 0))  # several times faster on short rows
+    return leaf.index_select(0, order)
 
 
 @contextmanager

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-HEAVY_PRODUCT = 2**22  # multiplications; below this the longer call costs more than it saves
-_MANY_ENTRIES = 2**13
+_HEAVY_PRODUCT = 2**22  # multiplications; below this the longer call costs more than it saves
+_MANY_ENTRIES = 2**14
 _HAS_WIDE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def is_heavy(rows: int, weight: Tensor) -> bool:
     """Whether `linear` takes its own route for so many rows."""
-    return _HAS_WIDE_ONEDNN and is_plain(weight) and rows * weight.numel() >= HEAVY_PRODUCT
+    return _HAS_WIDE_ONEDNN and is_plain(weight) and rows * weight.numel() >= _HEAVY_PRODUCT
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -25,12 +25,26 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
 
 
+def times_transposed(left: np.ndarray, right: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
+    """`left @ right.T + bias`. oneDNN would copy a transposed `left`, which only a wide product repays."""
+    is_wide = min(left.shape[0], right.shape[0]) >= 128
+    if left.size * len(right) >= _HEAVY_PRODUCT and _HAS_WIDE_ONEDNN and (is_wide or left.flags.c_contiguous):
+        given = [None if each is None else torch.from_numpy(each) for each in (left, right, bias)]
+        return torch.ops.mkldnn._linear_pointwise.default(*given, "none", [], "").numpy()
+    product = left.dot(right.T)
+    if bias is not None:
+        product += bias
+    return product
+
+
+def tanh_slope(slope: np.ndarray, output: np.ndarray) -> np.ndarray:
+    if output.size >= _MANY_ENTRIES:  # one pass, not three
+        return torch.ops.aten.tanh_backward.default(torch.from_numpy(slope), torch.from_numpy(output)).numpy()
+    return slope * (1 - output * output)
+
+
 def tanh(x: Tensor) -> Tensor:
-    if not is_plain(x):
-        return x.tanh()
-    if not x.requires_grad:  # at any size, or a population's scores would depend on each worker's share
-        return torch.from_numpy(np.tanh(x.numpy()))
-    return _Tanh.apply(x) if x.numel() >= _MANY_ENTRIES else x.tanh()
+    return torch.from_numpy(np.tanh(x.numpy())) if is_plain(x) and not x.requires_grad else x.tanh()
 
 
 def is_plain(x: Tensor) -> bool:
@@ -44,7 +58,7 @@ def is_plain(x: Tensor) -> bool:
     )
 
 
-def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.is_grad_enabled():  # for a second derivative
         return torch.nn.functional.linear(left, right, bias)
     return torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
@@ -54,30 +68,18 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _times_transposed(x, weight, bias)
+        return _product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         of_weight = None
         if for_weight and weight.is_contiguous():
-            of_weight = _times_transposed(gradient.T, x.T)
+            of_weight = _product(gradient.T, x.T)
         elif for_weight:  # laid out as the weight is, which saves a copy
-            of_weight = _times_transposed(x.T, gradient.T).T
+            of_weight = _product(x.T, gradient.T).T
         return (
-            _times_transposed(gradient, weight.T) if for_x else None,
+            _product(gradient, weight.T) if for_x else None,
             of_weight,
             gradient.sum(0) if for_bias else None,
         )
-
-
-class _Tanh(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        np.tanh(x.numpy(force=True), out=(y := torch.empty_like(x)).numpy())
-        ctx.save_for_backward(y)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return torch.ops.aten.tanh_backward.default(gradient, *ctx.saved_tensors)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightrl.networks import kernels
-from lightrl.networks.small_stack import SmallStack
+from lightrl.networks.fused import FusedStack
 
 
 class Dense(nn.Linear):
@@ -28,18 +28,18 @@ class Layers(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         if not self._modules:
             return x
-        if kernels.is_plain(x) and x.numel() and (stack := self.as_small_stack(x.numel() // x.shape[-1])):
-            return SmallStack.apply(x, stack[0], *stack[1])
+        if kernels.is_plain(x) and x.numel() and (stack := self.as_fused()):
+            return FusedStack.apply(x, stack[0], *stack[1])
         return super().forward(x.flatten(0, -2) if x.ndim > 2 else x).view(*x.shape[:-1], -1)
 
-    def as_small_stack(self, rows: int) -> tuple[list[str | None], list[Tensor]] | None:
-        """Its activations and parameters, if the layers are stock ones without hooks, and light for so many rows."""
+    def as_fused(self) -> tuple[list[str | None], list[Tensor]] | None:
+        """Its activations and parameters, if the layers are stock ones without hooks."""
         activations: list[str | None] = []
         parameters: list[Any] = []
         for layer in self:
             if is_hooked(layer):
                 return None
-            if type(layer) is Dense and rows * layer.in_features * layer.out_features < kernels.HEAVY_PRODUCT:
+            if type(layer) is Dense:
                 activations.append(None)
                 parameters += layer.weight, layer.bias
             elif type(layer) in _SIMPLE and activations[-1:] == [None]:

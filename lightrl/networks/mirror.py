@@ -1,4 +1,4 @@
-"""A small policy's network in NumPy, on the same memory. For a few rows, torch spends most of its time on calls."""
+"""A policy's network in NumPy, on the same memory. For a few rows, torch spends most of its time on calls."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,10 @@ from torch import nn
 
 from lightrl.networks.cores import LSTM
 from lightrl.networks.encoders import SpaceEncoder
-from lightrl.networks.kernels import HEAVY_PRODUCT
+from lightrl.networks.fused import outputs_of
+from lightrl.networks.kernels import times_transposed
 from lightrl.networks.layers import Layers, is_hooked
 from lightrl.networks.normalizers import CLIP, ObservationScaler, RunningMoments
-from lightrl.networks.small_stack import outputs_of
 from lightrl.networks.trunk import Percept, Trunk
 
 Stage = Callable[[np.ndarray], np.ndarray]
@@ -25,13 +25,13 @@ class _OnlyInTorch(Exception):
 def mirror_of(trunk: Trunk, head: nn.Module, rows: int) -> Mirror | None:
     """From [N, ...] arrays and the state, to the head's outputs and the next state. Good until the next update.
 
-    None unless every part is a stock one, small, on the CPU and without hooks.
+    None unless every part is a stock one, on the CPU and without hooks.
     """
     try:
         scaler, encoder = _stock(_stock(trunk, Trunk).scaler, ObservationScaler), _stock(trunk.encoder, SpaceEncoder)
         if not encoder.only_flattens or scaler.bytes:
             raise _OnlyInTorch
-        scale, finish = _scaling(*scaler.moments), _stack(head, rows)
+        scale, finish = _scaling(*scaler.moments), _stack(head)
         remember = None if trunk.core is None else _memory(trunk, rows)
     except _OnlyInTorch:
         return None
@@ -51,8 +51,8 @@ def _stock(module: Any, kind: type) -> Any:
     return module
 
 
-def _view(tensor: Any, rows: int = 0) -> np.ndarray:
-    if not tensor.is_cpu or tensor.element_size() != 4 or rows * tensor.numel() >= HEAVY_PRODUCT:
+def _view(tensor: Any) -> np.ndarray:
+    if not tensor.is_cpu or tensor.element_size() != 4:
         raise _OnlyInTorch
     return tensor.numpy(force=True)
 
@@ -64,22 +64,22 @@ def _scaling(moments: RunningMoments | None = None) -> Stage:
     return lambda x: np.minimum(np.maximum((x - mean) * scale, -CLIP), CLIP)
 
 
-def _stack(layers: nn.Module, rows: int) -> Stage:
-    if not (stack := _stock(layers, Layers).as_small_stack(rows)):
+def _stack(layers: nn.Module) -> Stage:
+    if not (stack := _stock(layers, Layers).as_fused()):
         raise _OnlyInTorch
     activations, arrays = stack[0], [_view(each) for each in stack[1]]
     return lambda x: outputs_of(x, arrays, activations)[-1]
 
 
 def _memory(trunk: Trunk, rows: int) -> Callable[[np.ndarray, Percept, np.ndarray], tuple[np.ndarray, np.ndarray]]:
-    core, body, skip = _stock(trunk.core, LSTM), _stack(trunk.body, rows), trunk.skip_core
-    from_input, from_hidden, *biases = (_view(each, rows).T for each in core.rnn.all_weights[0])
-    bias, units = sum(biases), len(from_hidden)
+    core, body, skip = _stock(trunk.core, LSTM), _stack(trunk.body), trunk.skip_core
+    from_input, from_hidden, *biases = map(_view, core.rnn.all_weights[0])
+    weight, bias, units = np.concatenate([from_input, from_hidden], 1), np.add(*biases), from_hidden.shape[1]
 
     def run(encoded: np.ndarray, percept: Percept, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         state = state * ~percept.is_init[:, None]
-        x = np.concatenate([body(encoded), percept.feedback], 1)
-        gates = x.dot(from_input) + state[:, :units].dot(from_hidden) + bias
+        x = np.concatenate([body(encoded), percept.feedback, state[:, :units]], 1)
+        gates = times_transposed(x, weight, bias)
         admit, keep, _, emit = (0.5 * np.tanh(0.5 * gates) + 0.5).reshape(rows, 4, units).swapaxes(0, 1)  # sigmoid
         cell = keep * state[:, units:] + admit * np.tanh(gates[:, 2 * units : 3 * units])
         hidden = emit * np.tanh(cell)

@@ -1,4 +1,4 @@
-"""A small stack of dense layers as one step of autograd, in NumPy. In torch its calls cost more than its sums."""
+"""A stack of dense layers as one step of autograd, on NumPy arrays. In torch the calls cost as much as the sums."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightrl.networks.kernels import tanh_slope, times_transposed
+
 Activations = Sequence[str | None]  # after each layer: "tanh", "relu" or None
 
 
@@ -14,8 +16,7 @@ def outputs_of(x: np.ndarray, arrays: Sequence[np.ndarray], activations: Activat
     """The [N, inputs] input, and then each layer's output. `arrays` alternates weights and biases."""
     outputs = [x]
     for weight, bias, activation in zip(arrays[::2], arrays[1::2], activations, strict=True):
-        x = x.dot(weight.T)
-        x += bias
+        x = times_transposed(x, weight, bias)
         if activation == "tanh":
             np.tanh(x, out=x)
         elif activation == "relu":
@@ -24,14 +25,14 @@ def outputs_of(x: np.ndarray, arrays: Sequence[np.ndarray], activations: Activat
     return outputs
 
 
-class SmallStack(torch.autograd.Function):
+class FusedStack(torch.autograd.Function):
     """From [..., inputs], the activations, and alternating weights and biases."""
 
     @staticmethod
     @np.errstate(all="ignore")  # the loss's own check names what is not finite
     def forward(ctx: Any, x: Tensor, activations: Activations, *parameters: Tensor) -> Tensor:
-        ctx.arrays, ctx.activations = [each.numpy(force=True) for each in parameters], activations
-        ctx.outputs = outputs_of(x.numpy(force=True).reshape(-1, x.shape[-1]), ctx.arrays, activations)
+        ctx.arrays, ctx.activations = [each.numpy() for each in parameters], activations
+        ctx.outputs = outputs_of(x.numpy().reshape(-1, x.shape[-1]), ctx.arrays, activations)
         ctx.save_for_backward(x, *parameters)
         return torch.from_numpy(ctx.outputs[-1].reshape(*x.shape[:-1], -1).copy())  # the caller may write to it
 
@@ -42,14 +43,17 @@ class SmallStack(torch.autograd.Function):
         if torch.is_grad_enabled():
             return _differentiable_backward(gradient, x, ctx.activations, parameters)
         outputs, gradients = ctx.outputs, []
-        slope, ones = gradient.numpy(force=True).reshape(outputs[-1].shape), np.ones(len(outputs[0]), np.float32)
+        slope, ones = gradient.numpy().reshape(outputs[-1].shape), np.ones(len(outputs[0]), np.float32)
         for depth, activation in reversed(list(enumerate(ctx.activations))):
             if activation is not None:
                 output = outputs[depth + 1]
-                slope = slope * (1 - output * output if activation == "tanh" else output > 0)
-            gradients += [torch.from_numpy(ones.dot(slope)), torch.from_numpy(slope.T.dot(outputs[depth]))]
+                slope = tanh_slope(slope, output) if activation == "tanh" else slope * (output > 0)
+            gradients += [
+                torch.from_numpy(ones.dot(slope)),
+                torch.from_numpy(times_transposed(slope.T, outputs[depth].T)),
+            ]
             if depth or x.requires_grad:
-                slope = slope.dot(ctx.arrays[2 * depth])
+                slope = times_transposed(slope, ctx.arrays[2 * depth].T)
         return torch.from_numpy(slope.reshape(x.shape)) if x.requires_grad else None, None, *reversed(gradients)
 
 
