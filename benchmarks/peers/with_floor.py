@@ -1,4 +1,4 @@
-"""What a trainer on these libraries starts from: the updates alone in plain torch, or importing Lightning."""
+"""What a trainer on these libraries starts from: plain torch's updates or products alone, or the imports."""
 
 import copy
 from collections.abc import Callable
@@ -17,6 +17,13 @@ def run(work: Work, seed: int, threads: int, log: Log) -> dict[str, float]:
 
         return {"startup_seconds": log.seconds(), "goal_seconds": log.seconds()}
     torch.set_num_threads(threads)
+    if work.method in ("td3", "sac"):
+        products = halfcheetah_products(work)
+        for frames in range(work.warmup_frames, work.warmup_frames + 400, 2):
+            for left, right in products:
+                torch.mm(left, right)
+            log.collected(frames)
+        return log.conclude()
     network, loss = ppo(work) if work.method == "ppo" else q_learning(work)
     frames_each = work.batch_size / PPO_EPOCHS if work.method == "ppo" else 1 / work.updates_per_frame
     optimizer = torch.optim.Adam(network.parameters(), 1e-5, fused=True)
@@ -27,6 +34,23 @@ def run(work: Work, seed: int, threads: int, log: Log) -> dict[str, float]:
         optimizer.step()
         log.collected(work.warmup_frames + int(update * frames_each))
     return log.conclude()
+
+
+def halfcheetah_products(work: Work) -> list[tuple[Tensor, Tensor]]:
+    """The matrix products of two updates."""
+
+    def passes(widths: tuple[int, ...], forward: int, to_inputs: int, to_weights: int) -> list[tuple[Tensor, Tensor]]:
+        found = []
+        for depth, (inputs, outputs) in enumerate(pairwise(widths)):
+            x, y, weight = torch.rand(rows, inputs), torch.rand(rows, outputs), torch.rand(outputs, inputs)
+            found += [(x, weight.T)] * forward + [(y.T, x)] * to_weights
+            found += [(y, weight)] * (to_inputs + to_weights * (depth > 0))
+        return found
+
+    rows, critic = work.batch_size, (23, *work.hidden, 1)
+    if work.method == "td3":
+        return passes((17, *work.hidden, 6), 3, 0, 1) + passes(critic, 9, 1, 4)
+    return passes((17, *work.hidden, 12), 4, 0, 2) + passes(critic, 12, 4, 4)
 
 
 def stack(layers: list[nn.Module], activation: type[nn.Module]) -> nn.Module:

@@ -33,7 +33,7 @@ _DQN = Work(
     "dqn", "CartPole-v1", 1, 30_720, 256, 64, (64, 64), 2.3e-3, 1024, 0.25, goal=100, target=3, peers=_WITH_FLOOR
 )
 _PENDULUM = Work("td3", "Pendulum-v1", 1, 5000, 8, 256, (256, 256), warmup_frames=504, goal=-1000)
-_CHEETAH = replace(_PENDULUM, env="HalfCheetah-v5", frames=2504, goal=None, episodes=2)
+_CHEETAH = replace(_PENDULUM, env="HalfCheetah-v5", frames=2504, goal=None, peers=_WITH_FLOOR, episodes=2)
 _COLLECTING = Work("collect", "CartPole-v1", 8, 102_400, 128, target=5, peers=("torchrl",))
 
 LINES = {
