@@ -35,7 +35,7 @@ class Stopwatch(Callback):
 
 
 def engine_rate(recipe: Recipe, skip: int = 0) -> float:
-    """With the console, metrics.csv and ten checkpoints, but no evaluation, which the peers do not do either."""
+    """With the console, metrics.csv and checkpoints, but no evaluation, which the peers do not do either."""
     stopwatch = Stopwatch()
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
         recipe.override({"engine.out": out, "engine.callbacks": [stopwatch], "engine.eval_every": None}).fit()
@@ -81,7 +81,9 @@ def main() -> None:
         )
         print(f"{statistics.median(ratios):.1f} x the plain loop ({ratios[0]:.1f} to {ratios[-1]:.1f}); target 10 x")
     else:
-        recipe = harlow.override({"engine.workers": 0, "engine.num_envs": 64, "engine.frames": 600_000})
+        # A quarter of the recipe, logging and saving as often as the whole of it does.
+        intervals = {"engine.log_every": 12_500, "engine.checkpoint_every": 250_000}
+        recipe = harlow.override({"engine.workers": 0, "engine.num_envs": 64, "engine.frames": 625_000, **intervals})
         ratios = compare(
             "bare loop",
             lambda: engine_rate(recipe),
