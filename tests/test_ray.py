@@ -54,6 +54,7 @@ def test_its_own_ray_listens_on_loopback_replaces_a_lost_actor_and_is_gone_after
     assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     rays = [each for each in psutil.wait_procs(family, timeout=10)[1] if each.status() != "zombie"]
     assert not ray.is_initialized() and not [each for each in rays if "multiprocessing" not in " ".join(each.cmdline())]
+    assert engine(128, backend="ray", workers=1, num_envs=8).fit(IMPALA(), "CartPole-v1")["frames"] == 128  # a second
 
 
 @pytest.fixture(scope="module")

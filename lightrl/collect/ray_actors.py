@@ -1,13 +1,16 @@
 """Workers as Ray actors, each that of one torchrl `RayCollector`, so that it can be replaced alone."""
 
+import atexit
 import os
 import pickle
+import shutil
 import site
 import sys
 import tempfile
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +94,7 @@ def connect(address: str | None, cpus: int | None, cleanup: ExitStack) -> dict[s
         return inherited
     if address is None:
         inherited["environ"] = {"HOME": str(Path.home())}
-        start_private_ray(Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))), cpus)
+        start_private_ray(Path(_private_home().name), cpus)
     else:
         try:
             with processes.variables(RAY_USAGE_STATS_ENABLED="0"):
@@ -105,6 +108,17 @@ def connect(address: str | None, cpus: int | None, cleanup: ExitStack) -> dict[s
 def inherit(inherited: dict[str, Any]) -> None:
     os.environ.update(inherited["environ"])
     sys.path.extend(entry for entry in inherited["path"] if entry not in sys.path)  # a recipe's sibling files
+
+
+@cache
+def _private_home() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process, which reads Ray's token only once, and starts with the user's own token."""
+    home = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    atexit.register(home.cleanup)
+    if (token := Path.home() / ".ray" / "auth_token").is_file():
+        (folder := Path(home.name, ".ray")).mkdir(mode=0o700)
+        shutil.copy(token, folder)
+    return home
 
 
 def start_private_ray(home: Path, cpus: int | None) -> None:
