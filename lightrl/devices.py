@@ -1,12 +1,10 @@
-"""Checking the names of devices, finding them, and the CPU's floating-point mode, allocator and threads."""
+"""Checking the names of devices, finding them, and the CPU's allocator and threads."""
 
 import ctypes
 import os
 import platform
 import re
-import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -54,17 +52,6 @@ def find_several(name: str, count: int) -> tuple[torch.device, ...]:
 def elsewhere(name: str) -> torch.device:
     """A device of another machine, which is taken on trust. "auto" cannot look there, and means the CPU."""
     return CPU if name in ("cpu", "auto") else torch.device("cuda:0" if name in ("gpu", "cuda") else name)
-
-
-@contextmanager
-def flushing_denormals() -> Iterator[None]:
-    """Kept brief, since the mode also reaches NumPy's and Python's floats in this thread."""
-    was_on = sys.float_info.min / 2 == 0  # torch has no getter
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(was_on)
 
 
 def keep_freed_memory() -> None:

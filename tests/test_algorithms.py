@@ -226,22 +226,14 @@ def test_every_setting_is_documented(method):
     assert [name for name in inspect.signature(method).parameters if f"{name}: " not in manual] == []
 
 
-@pytest.mark.parametrize("users_mode", [False, True])
-def test_a_step_clears_denormal_momentum_and_leaves_the_cpus_mode_as_it_was(users_mode):
-    if not torch.set_flush_denormal(False):
-        pytest.skip("this CPU has no such mode")
+def test_an_idle_units_momentum_never_decays_into_denormal_numbers():
     algorithm = small(DQN)
-    batch = replayed(algorithm, "CartPole-v1", 4)
-    loss = algorithm.loss(batch)
-    algorithm.optimize(Loss({"tiny": 1e-39 * loss.outputs["q"]}), batch)
-    momenta = [state["exp_avg"] for state in algorithm.all_optimizers()[0].state.values()]
-    assert momenta and not any(momentum.view(torch.int32).bitwise_and(2**31 - 1).any() for momentum in momenta)
-    torch.set_flush_denormal(users_mode)
-    try:
-        algorithm.learn(batch)
-        assert (torch.tensor(2e-38) / 4 == 0).item() == users_mode
-    finally:
-        torch.set_flush_denormal(False)
+    batch, weight = replayed(algorithm, "CartPole-v1", 4), next(algorithm.policy.head.parameters())
+    for update in range(1200):
+        algorithm.optimize(Loss({"once": weight.sum() * (update == 0)}), batch)
+        momentum = algorithm.all_optimizers()[0].state[weight]["exp_avg"].max().item()
+        assert momentum == 0 or momentum >= torch.finfo().tiny
+        assert update > 500 or momentum == pytest.approx(0.1 * 0.9**update, rel=1e-3, abs=0)
 
 
 @pytest.mark.parametrize(("prioritized", "extra"), [(False, set()), (True, {"importance_exponent"})])

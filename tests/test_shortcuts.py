@@ -13,16 +13,24 @@ from torch import nn
 
 from lightrl import Env, UsageError
 from lightrl.algorithms import A3C, CEM, DQN, DRQN, PPO, SAC
-from lightrl.algorithms.stepping import Adam, gradient_norm, pieces
+from lightrl.algorithms.stepping import Adam, frozen, gradient_norm, pieces
 from lightrl.envs.batched import EnvList
+from lightrl.networks import kernels
 from lightrl.networks.distributions import Categorical, Gaussian, draw_categorical, draw_gaussian
 from lightrl.networks.layers import QEnsemble, mlp
 
 
+@pytest.fixture(params=[False, True], ids=["mkl", "onednn"])
+def either_library(request, monkeypatch):
+    if request.param and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(kernels, "_MKL_IS_SLOW", request.param)
+
+
 def derivatives(network, x):
     """The output, its gradients, and those of a gradient penalty."""
-    given = [x, *network.parameters()]
-    output = network(x)
+    given = [x, *(each for each in network.parameters() if each.requires_grad)]
+    output = network(x).mul_(2)  # a caller may write to it
     first = torch.autograd.grad(output.square().mean(), given)
     (slope,) = torch.autograd.grad(network(x).square().sum(), x, create_graph=True)
     return [output, *first, *torch.autograd.grad(slope.square().mean(), given)]
@@ -33,6 +41,7 @@ def assert_close(ours, exact):
         assert (one - other).abs().max() <= 2e-4 * other.abs().max()
 
 
+@pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize("activation", ["tanh", "relu", "elu"])
 @pytest.mark.parametrize(("rows", "width"), [(5, 16), (128, 200)], ids=["light", "heavy"])
 def test_dense_layers_agree_with_double_precision_torch_to_the_second_derivative(rows, width, activation):
@@ -41,6 +50,7 @@ def test_dense_layers_agree_with_double_precision_torch_to_the_second_derivative
     assert_close(derivatives(network, x), derivatives(copy.deepcopy(network).double(), x.double()))
 
 
+@pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize("first", [None, 1])
 def test_large_critics_agree_with_the_batched_product(first):
     class Given(nn.Module):
@@ -54,6 +64,8 @@ def test_large_critics_agree_with_the_batched_product(first):
     torch.manual_seed(0)
     network, x = Given(), torch.randn(128, 1, 8, requires_grad=True)
     assert_close(derivatives(network, x), derivatives(copy.deepcopy(network).double(), x.double()))
+    with frozen(network):
+        assert_close(derivatives(network, x), derivatives(copy.deepcopy(network).double(), x.double()))
 
 
 def test_a_hook_on_a_layer_is_called_in_acting_and_in_learning():

@@ -15,9 +15,9 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightrl import devices, plain, storage
+from lightrl import plain, storage
 from lightrl.algorithms.records import Records
-from lightrl.algorithms.stepping import gradient_norm, optimizers_in
+from lightrl.algorithms.stepping import SWEEP_EVERY, gradient_norm, optimizers_in, sweep_moments
 from lightrl.clock import Clock
 from lightrl.collect.source import Setup, Source
 from lightrl.envs.factory import Env
@@ -176,8 +176,9 @@ class Algorithm(Configurable, Hooks, LightningModule):
             self.record("grad_norm", norm)
             if norm > max_grad_norm:
                 torch._foreach_mul_(gradients, max_grad_norm / (norm + 1e-6))
-        with devices.flushing_denormals():  # an idle unit's momentum decays into them, and some CPUs then crawl
-            stepper.step()
+        stepper.step()
+        if optimizer == 0 and self.clock.updates % SWEEP_EVERY == 0:
+            sweep_moments(self.all_optimizers())
         self.clock.updates += optimizer == 0
 
     def _not_finite(self, loss: Loss, total: Tensor, parameters: list[Any]) -> RunError:

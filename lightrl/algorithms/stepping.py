@@ -1,7 +1,7 @@
 """The parts of an update, in as few calls as they can take. On small networks the calls are the cost."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,8 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+SWEEP_EVERY = 128  # updates, in which a decay of 0.9 takes nothing from `_NEGLIGIBLE` to a denormal
+_NEGLIGIBLE = 1e-30
 _ONE = torch.ones(())  # on the CPU, a plain number is converted anew for each parameter
 
 
@@ -44,6 +46,15 @@ class Adam(torch.optim.Adam):
                     maximize=group["maximize"],
                 )
         return loss
+
+
+def sweep_moments(optimizers: Iterable[Optimizer]) -> None:
+    """An idle unit's moments decay into denormal numbers and stay there, which makes a step ten times slower."""
+    for optimizer in optimizers:
+        for state in optimizer.state.values():
+            for name in state.keys() & {"exp_avg", "exp_avg_sq", "square_avg"}:
+                if (moment := state[name]).is_cpu:
+                    torch.ops.aten.hardshrink.out(moment, _NEGLIGIBLE, out=moment)
 
 
 def gradient_norm(gradients: list[Tensor]) -> float:

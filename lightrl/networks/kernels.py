@@ -1,46 +1,100 @@
-"""Faster CPU routes to the two costs of a dense network. Anywhere else, these are torch's own functions.
+"""The sums of a dense layer on the CPU, without autograd, in two forms: NumPy for small ones and torch for large."""
 
-torch sends both to MKL, which on AMD processors leaves the widest instructions unused. oneDNN and NumPy do not.
-"""
-
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_HEAVY_PRODUCT = 2**22  # multiplications; below this the longer call costs more than it saves
-_MANY_ENTRIES = 2**14
-_HAS_WIDE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_HEAVY_PRODUCT = 2**22  # multiplications
+
+# torch sends products to MKL, which uses the widest instructions on Intel's processors alone. oneDNN does on all.
+_MKL_IS_SLOW = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
+)
 
 
-def is_heavy(rows: int, weight: Tensor) -> bool:
-    """Whether `linear` takes its own route for so many rows."""
-    return _HAS_WIDE_ONEDNN and is_plain(weight) and rows * weight.numel() >= _HEAVY_PRODUCT
+class OnArrays:
+    """A call costs a fraction of torch's, and has one thread."""
+
+    take: Any = staticmethod(Tensor.numpy)
+    give: Any = staticmethod(torch.from_numpy)
+
+    @staticmethod
+    def product(left: Any, right: Any, bias: Any = None) -> Any:
+        product = left.dot(right)
+        if bias is not None:
+            product += bias
+        return product
+
+    @staticmethod
+    def activate(x: Any, activation: str) -> None:
+        np.tanh(x, out=x) if activation == "tanh" else np.maximum(x, 0, out=x)
+
+    @staticmethod
+    def pass_back(slope: Any, output: Any, activation: str) -> None:
+        """Turns the slope at an activation's output into that at its input."""
+        slope *= 1 - output * output if activation == "tanh" else output > 0
+
+    @staticmethod
+    def sum_rows(slope: Any) -> Any:
+        return np.ones(len(slope), np.float32).dot(slope)  # several times faster than `sum`
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if x.ndim == 2 and is_heavy(x.shape[0], weight):
-        return _Linear.apply(x, weight, bias)
-    return torch.nn.functional.linear(x, weight, bias)
+class OnTensors(OnArrays):
+    """Uses every thread, and also takes [networks, rows, columns] operands."""
+
+    take = give = staticmethod(Tensor.detach)
+
+    @staticmethod
+    def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+        if prefers_onednn(left, right):
+            return _by_onednn(left, right, bias)
+        if right.shape[-1] == 1 and not left.is_contiguous() and bias is None:  # MKL is slow down the columns
+            return (right.mT @ left.mT).mT
+        product = left.mm(right) if right.ndim == 2 else left.bmm(right)
+        return product if bias is None else product.add_(bias)
+
+    @staticmethod
+    def activate(x: Tensor, activation: str) -> None:
+        OnArrays.activate(x.numpy(), activation) if activation == "tanh" else x.relu_()
+
+    @staticmethod
+    def pass_back(slope: Tensor, output: Tensor, activation: str) -> None:
+        if activation == "tanh":
+            torch.ops.aten.tanh_backward.grad_input(slope, output, grad_input=slope)
+        else:
+            torch.ops.aten.threshold_backward.grad_input(slope, output, 0, grad_input=slope)
+
+    @staticmethod
+    def sum_rows(slope: Tensor) -> Tensor:
+        return slope.sum(-2, keepdim=slope.ndim == 3)
 
 
-def times_transposed(left: np.ndarray, right: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
-    """`left @ right.T + bias`. oneDNN would copy a transposed `left`, which only a wide product repays."""
-    is_wide = min(left.shape[0], right.shape[0]) >= 128
-    if left.size * len(right) >= _HEAVY_PRODUCT and _HAS_WIDE_ONEDNN and (is_wide or left.flags.c_contiguous):
-        given = [None if each is None else torch.from_numpy(each) for each in (left, right, bias)]
-        return torch.ops.mkldnn._linear_pointwise.default(*given, "none", [], "").numpy()
-    product = left.dot(right.T)
-    if bias is not None:
-        product += bias
-    return product
+Kernels = type[OnArrays]
 
 
-def tanh_slope(slope: np.ndarray, output: np.ndarray) -> np.ndarray:
-    if output.size >= _MANY_ENTRIES:  # one pass, not three
-        return torch.ops.aten.tanh_backward.default(torch.from_numpy(slope), torch.from_numpy(output)).numpy()
-    return slope * (1 - output * output)
+def kernels_for(rows: int, weights: Sequence[Tensor]) -> Kernels:
+    is_large = weights[0].ndim == 3 or rows * max(map(Tensor.numel, weights)) >= _HEAVY_PRODUCT
+    return OnTensors if is_large else OnArrays
+
+
+def prefers_onednn(left: Tensor, right: Tensor) -> bool:
+    """It would copy a transposed `left`, which only a wide product repays."""
+    if not _MKL_IS_SLOW:
+        return False
+    (rows, inner), columns = left.shape[-2:], right.shape[-1]
+    return rows * inner * columns >= _HEAVY_PRODUCT and (left.is_contiguous() or min(rows, columns) >= 128)
+
+
+def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    if right.ndim == 2:
+        return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
+    biases = [None] * len(right) if bias is None else bias.squeeze(1)
+    return torch.stack([_by_onednn(*each) for each in zip(left, right, biases, strict=True)])
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -56,30 +110,3 @@ def is_plain(x: Tensor) -> bool:
         and not (torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active())
         and not torch.jit.is_tracing()
     )
-
-
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.is_grad_enabled():  # for a second derivative
-        return torch.nn.functional.linear(left, right, bias)
-    return torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return _product(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        of_weight = None
-        if for_weight and weight.is_contiguous():
-            of_weight = _product(gradient.T, x.T)
-        elif for_weight:  # laid out as the weight is, which saves a copy
-            of_weight = _product(x.T, gradient.T).T
-        return (
-            _product(gradient, weight.T) if for_x else None,
-            of_weight,
-            gradient.sum(0) if for_bias else None,
-        )

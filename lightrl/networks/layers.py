@@ -1,7 +1,7 @@
 """Stacks of dense layers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from lightrl.networks import kernels
-from lightrl.networks.fused import FusedStack
+from lightrl.networks.fused import fused_stack
 
 
 class Dense(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.linear(x, self.weight, self.bias)
+        if kernels.is_plain(x) and x.ndim == 2 and kernels.prefers_onednn(x, self.weight.T):
+            return fused_stack(x, [None], [self.weight, self.bias])
+        return super().forward(x)
 
 
 class Tanh(nn.Tanh):
@@ -29,7 +31,7 @@ class Layers(nn.Sequential):
         if not self._modules:
             return x
         if kernels.is_plain(x) and x.numel() and (stack := self.as_fused()):
-            return FusedStack.apply(x, stack[0], *stack[1])
+            return fused_stack(x, *stack)
         return super().forward(x.flatten(0, -2) if x.ndim > 2 else x).view(*x.shape[:-1], -1)
 
     def as_fused(self) -> tuple[list[str | None], list[Tensor]] | None:
@@ -86,27 +88,23 @@ class _EnsembleLayer(nn.Module):
 
 
 class QEnsemble(nn.Module):
-    """Several independent Q networks, evaluated in one batched product a layer unless they are large."""
+    """Several independent Q networks, evaluated in one batched product a layer."""
 
     def __init__(self, count: int, inputs: int, widths: Sequence[int], activation: str) -> None:
         super().__init__()
         self.count = count
         self.layers = nn.ModuleList(_EnsembleLayer(count, *sizes) for sizes in pairwise((inputs, *widths, 1)))
-        self.activation = torch.relu_ if activation == "relu" else ACTIVATIONS[activation]()
+        self.activation = ACTIVATIONS[activation]()
 
     def forward(self, features: Tensor, action: Tensor, *, first: int | None = None) -> Tensor:
         """[count, B, T] values of [B, T, _] inputs; from only the `first` so many networks if given."""
-        x, count = torch.cat([features, action], -1).flatten(0, 1), first or self.count
-        layers: list[Any] = [(layer.weight, layer.bias) for layer in self.layers]
-        if any(kernels.is_heavy(len(x) // self.count, weight) for weight, _ in layers):
-            members = list(zip(*(zip(weight.mT, bias.squeeze(1), strict=True) for weight, bias in layers), strict=True))
-            values = torch.stack([self._run(x, member, kernels.linear) for member in members[:count]])
-        else:
-            layers = layers if count == self.count else [(weight[:count], bias[:count]) for weight, bias in layers]
-            values = self._run(x.expand(count, -1, -1), layers, lambda x, weight, bias: bias.baddbmm(x, weight))
-        return values.view(count, *action.shape[:2])
-
-    def _run(self, x: Tensor, layers: Sequence[tuple[Tensor, Tensor]], product: Callable[..., Tensor]) -> Tensor:
-        for depth, (weight, bias) in enumerate(layers):
-            x = product(self.activation(x) if depth else x, weight, bias)
-        return x
+        x, count = torch.cat([features, action], -1), first or self.count
+        parameters: list[Any] = [each for layer in self.layers for each in (layer.weight, layer.bias)]
+        if count < self.count:
+            parameters = [each[:count] for each in parameters]
+        if kernels.is_plain(x) and x.numel() and (activation := _SIMPLE.get(type(self.activation))):
+            return fused_stack(x, [activation] * (len(self.layers) - 1) + [None], parameters).squeeze(-1)
+        x = x.flatten(0, 1).expand(count, -1, -1)
+        for depth, (weight, bias) in enumerate(zip(parameters[::2], parameters[1::2], strict=True)):
+            x = bias.baddbmm(self.activation(x) if depth else x, weight)
+        return x.view(count, *action.shape[:2])

@@ -9,9 +9,9 @@ from torch import nn
 from lightrl.networks.cores import LSTM
 from lightrl.networks.encoders import SpaceEncoder
 from lightrl.networks.fused import outputs_of
-from lightrl.networks.kernels import times_transposed
+from lightrl.networks.kernels import OnArrays
 from lightrl.networks.layers import Layers, is_hooked
-from lightrl.networks.normalizers import CLIP, ObservationScaler, RunningMoments
+from lightrl.networks.normalizers import CLIP, EPSILON, ObservationScaler, RunningMoments
 from lightrl.networks.trunk import Percept, Trunk
 
 Stage = Callable[[np.ndarray], np.ndarray]
@@ -60,7 +60,7 @@ def _view(tensor: Any) -> np.ndarray:
 def _scaling(moments: RunningMoments | None = None) -> Stage:
     if moments is None:
         return lambda x: x
-    mean, scale = _view(moments.mean).ravel(), (_view(moments.var).ravel() + 1e-8) ** -0.5
+    mean, scale = _view(moments.mean).ravel(), (_view(moments.var).ravel() + EPSILON) ** -0.5
     return lambda x: np.minimum(np.maximum((x - mean) * scale, -CLIP), CLIP)
 
 
@@ -68,18 +68,18 @@ def _stack(layers: nn.Module) -> Stage:
     if not (stack := _stock(layers, Layers).as_fused()):
         raise _OnlyInTorch
     activations, arrays = stack[0], [_view(each) for each in stack[1]]
-    return lambda x: outputs_of(x, arrays, activations)[-1]
+    return lambda x: outputs_of(x, activations, arrays, OnArrays)[-1]
 
 
 def _memory(trunk: Trunk, rows: int) -> Callable[[np.ndarray, Percept, np.ndarray], tuple[np.ndarray, np.ndarray]]:
     core, body, skip = _stock(trunk.core, LSTM), _stack(trunk.body), trunk.skip_core
     from_input, from_hidden, *biases = map(_view, core.rnn.all_weights[0])
-    weight, bias, units = np.concatenate([from_input, from_hidden], 1), np.add(*biases), from_hidden.shape[1]
+    weight, bias, units = np.concatenate([from_input.T, from_hidden.T]), np.add(*biases), from_hidden.shape[1]
 
     def run(encoded: np.ndarray, percept: Percept, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         state = state * ~percept.is_init[:, None]
         x = np.concatenate([body(encoded), percept.feedback, state[:, :units]], 1)
-        gates = times_transposed(x, weight, bias)
+        gates = OnArrays.product(x, weight, bias)
         admit, keep, _, emit = (0.5 * np.tanh(0.5 * gates) + 0.5).reshape(rows, 4, units).swapaxes(0, 1)  # sigmoid
         cell = keep * state[:, units:] + admit * np.tanh(gates[:, 2 * units : 3 * units])
         hidden = emit * np.tanh(cell)

@@ -12,6 +12,7 @@ from lightrl import peers
 from lightrl.envs.spaces import Tree, named_leaves
 
 CLIP = 10.0
+EPSILON = 1e-8  # added to the variance
 
 
 class RunningMoments(nn.Module):
@@ -44,7 +45,7 @@ class RunningMoments(nn.Module):
         return self.rescale(x - self.mean)
 
     def rescale(self, x: Tensor) -> Tensor:
-        return (x * (self.var + 1e-8).rsqrt()).clamp(-CLIP, CLIP)
+        return (x * (self.var + EPSILON).rsqrt()).clamp(-CLIP, CLIP)
 
 
 def _moments(samples: Tensor) -> tuple[Tensor, Tensor]:
