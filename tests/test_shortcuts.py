@@ -10,10 +10,11 @@ import torch
 from helpers import built, checkpoint_of, collector_for, same_weights, small, task_for
 from tensordict import TensorDict
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightrl import Env, UsageError
 from lightrl.algorithms import A3C, CEM, DQN, DRQN, PPO, SAC
-from lightrl.algorithms.stepping import Adam, frozen, gradient_norm, pieces
+from lightrl.algorithms.stepping import Adam, frozen, gradient_norm, pieces, take_step
 from lightrl.envs.batched import EnvList
 from lightrl.networks import kernels
 from lightrl.networks.distributions import Categorical, Gaussian, draw_categorical, draw_gaussian
@@ -151,6 +152,18 @@ def test_adam_the_norm_and_the_pieces_equal_the_libraries_own():
     batch, order = TensorDict({"a": torch.randn(7, 2, 3), "next": {"b": torch.randn(7, 2)}}, [7, 2]), torch.randperm(7)
     for ours, theirs in zip(pieces(batch, 3, order), batch[order].split(3), strict=True):
         assert ours.shape == ours["next"].shape == theirs.shape and (ours == theirs).all()
+
+
+@pytest.mark.parametrize(
+    "watch", [Adam.register_step_pre_hook, lambda _, hook: register_optimizer_step_post_hook(hook)]
+)
+def test_a_step_moves_once_and_calls_torchs_hooks(watch):
+    weight, calls = nn.Parameter(torch.zeros(1)), []
+    weight.grad, optimizer = torch.ones(1), Adam([weight], lr=1.0)
+    with watch(optimizer, lambda *_: calls.append(None)):
+        take_step(optimizer)
+    take_step(optimizer)
+    assert len(calls) == 1 and weight.item() == pytest.approx(-2)
 
 
 @pytest.mark.parametrize("hook", ["on_before_backward", "on_after_backward", "on_before_optimizer_step"])

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from lightrl import plain, storage
 from lightrl.algorithms.records import Records
-from lightrl.algorithms.stepping import SWEEP_EVERY, gradient_norm, optimizers_in, sweep_moments
+from lightrl.algorithms.stepping import SWEEP_EVERY, gradient_norm, optimizers_in, sweep_moments, take_step
 from lightrl.clock import Clock
 from lightrl.collect.source import Setup, Source
 from lightrl.envs.factory import Env
@@ -176,7 +176,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
             self.record("grad_norm", norm)
             if norm > max_grad_norm:
                 torch._foreach_mul_(gradients, max_grad_norm / (norm + 1e-6))
-        stepper.step()
+        take_step(stepper)
         if optimizer == 0 and self.clock.updates % SWEEP_EVERY == 0:
             sweep_moments(self.all_optimizers())
         self.clock.updates += optimizer == 0

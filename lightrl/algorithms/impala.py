@@ -126,12 +126,8 @@ class IMPALA(ActorCritic):
     def loss(self, batch: TensorDict) -> Loss:
         """Terms `policy`, `value`, `entropy`, `policy_cloning` and `value_cloning`. The outputs of `assess`."""
         policy, outputs = self.assess(batch)
-        log_prob, value, mask, weight = (
-            outputs["log_prob"],
-            outputs["value"],
-            batch.get(MASK_KEY, None),
-            batch["weight"],
-        )
+        log_prob, value = outputs["log_prob"], outputs["value"]
+        mask, weight = batch.get(MASK_KEY, None), batch["weight"]
         behaviour = self.policy.recorded_distribution(batch["behaviour"], mask) if "behaviour" in batch else None
         trusted = torch.ones_like(weight, dtype=torch.bool)
         if behaviour is not None and self.trust_region is not None:

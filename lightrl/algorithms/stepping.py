@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 SWEEP_EVERY = 128  # updates, in which a decay of 0.9 takes nothing from `_NEGLIGIBLE` to a denormal
 _NEGLIGIBLE = 1e-30
@@ -25,6 +26,10 @@ class Adam(torch.optim.Adam):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        self.descend()
+        return loss
+
+    def descend(self) -> None:
         for group in self.param_groups:
             parameters = [each for each in group["params"] if each.grad is not None]
             if not parameters:
@@ -45,7 +50,16 @@ class Adam(torch.optim.Adam):
                     amsgrad=False,
                     maximize=group["maximize"],
                 )
-        return loss
+
+
+def take_step(optimizer: Any) -> None:
+    """Skips the wrapper that torch puts round `step`, unless a hook or a scheduler is watching."""
+    if type(optimizer) is Adam and "step" not in vars(optimizer):
+        own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        if not (own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks):
+            optimizer.descend()
+            return
+    optimizer.step()
 
 
 def sweep_moments(optimizers: Iterable[Optimizer]) -> None:

@@ -41,9 +41,9 @@ class Layers(nn.Sequential):
         for layer in self:
             if is_hooked(layer):
                 return None
-            if type(layer) is Dense:
+            if type(layer) is Dense and len(layer._parameters) == 2:
                 activations.append(None)
-                parameters += layer.weight, layer.bias
+                parameters += layer._parameters["weight"], layer._parameters["bias"]  # faster than the attributes
             elif type(layer) in _SIMPLE and activations[-1:] == [None]:
                 activations[-1] = _SIMPLE[type(layer)]
             else:
