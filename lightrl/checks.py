@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from importlib.util import find_spec
 from numbers import Real
 from typing import Any
 
@@ -54,6 +55,13 @@ def fits_in_memory(what: str, byte_count: int, remedy: str) -> None:
         raise UsageError(
             f"{what} would take {text.size(byte_count)}, and this machine has {text.size(total)}. {remedy}"
         )
+
+
+def can_use_backend(backend: str, ray_address: str | None) -> None:
+    if ray_address is not None and backend != "ray":
+        raise UsageError("ray_address needs backend='ray'.")
+    if backend == "ray" and not find_spec("ray"):
+        raise UsageError("backend='ray' needs Ray, as in lightrl's ray extra. Install it with: pip install ray")
 
 
 def several(value: Any) -> tuple[Any, ...]:

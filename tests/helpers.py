@@ -19,6 +19,7 @@ from lightrl.engine.metrics import read_rows
 from lightrl.replay.buffer import Replay
 
 ROOT = Path(__file__).parent.parent
+FIT_OR_RESUME = ["fit", "--algo=a2c", "--env=CartPole-v1", "--resume=auto", "--set=engine.eval_every=None", "--frames"]
 _REPLAY = {"batch_size": 32, "warmup_frames": 64, "sequence_length": 8, "burn_in": 2}
 _VALUES = {**_REPLAY, "target_every": 4, "n_step": 2, "updates_per_frame": 0.5, "lr": 2e-3}
 

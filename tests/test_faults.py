@@ -14,7 +14,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, Counting, StopAt, Witness, checkpoint_of, learning_columns, noisy, same_weights, small
+from helpers import (
+    FIT_OR_RESUME,
+    ROOT,
+    Counting,
+    StopAt,
+    Witness,
+    checkpoint_of,
+    learning_columns,
+    noisy,
+    same_weights,
+    small,
+)
 
 from lightrl import Callback, Env, RunError, UsageError, load_policy
 from lightrl.algorithms import A2C, A3C, CEM, DQN, IMPALA, PPO
@@ -215,28 +226,19 @@ def test_a_folder_in_use_refuses_a_second_writer(engine):
 def test_the_same_command_with_resume_auto_starts_continues_and_then_does_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
-    words = [
-        "fit",
-        "--algo",
-        "a2c",
-        "--env",
-        "CartPole-v1",
-        "--resume",
-        "auto",
-        "--set",
-        "engine.eval_every=None",
-        "--frames",
-    ]
     for frames, said in (("256", "Finished"), ("1e3", "resuming at 256"), ("1_000", "already had")):
-        assert main([*words, frames]) == 0 and said in capsys.readouterr().out
+        assert main([*FIT_OR_RESUME, frames]) == 0 and said in capsys.readouterr().out
     (run,) = Path("runs").iterdir()
     (run / "summary.json").unlink()  # as if killed just before writing it
-    assert main([*words, "1k"]) == 0 and (run / "summary.json").is_file()
+    assert main([*FIT_OR_RESUME, "1k"]) == 0 and (run / "summary.json").is_file()
     for checkpoint in run.glob("checkpoints/*"):  # and before the first checkpoint
         checkpoint.unlink()
-    assert main([*words, "256"]) == 0 and len(learning_columns(run)) == 1
-    assert main([*words, "256", "--seed", "1"]) == 0 and len(list(Path("runs").iterdir())) == 2
-    assert main([*words, "256", "--out", str(run), "--algo", "ppo"]) == 2 and "another run" in capsys.readouterr().err
+    assert main([*FIT_OR_RESUME, "256"]) == 0 and len(learning_columns(run)) == 1
+    assert main([*FIT_OR_RESUME, "256", "--seed", "1"]) == 0 and len(list(Path("runs").iterdir())) == 2
+    assert (
+        main([*FIT_OR_RESUME, "256", "--out", str(run), "--algo", "ppo"]) == 2
+        and "another run" in capsys.readouterr().err
+    )
 
 
 def test_a_nan_gradient_is_named_and_never_reaches_the_weights(engine):

@@ -31,7 +31,7 @@ def test_a_private_ray_is_told_to_stay_on_loopback_and_ask_nobody(monkeypatch, t
 
 
 def test_without_ray_the_install_command_is_given(engine, monkeypatch):
-    monkeypatch.setattr("lightrl.engine.preparation.find_spec", lambda name: None)
+    monkeypatch.setattr("lightrl.checks.find_spec", lambda name: None)
     with pytest.raises(UsageError, match="pip install ray"):
         engine(10, backend="ray").fit(PPO(), "CartPole-v1")
 

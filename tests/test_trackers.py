@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from helpers import Counting, Witness, small
+from helpers import FIT_OR_RESUME, Counting, Witness, small
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
@@ -11,24 +11,11 @@ from lightrl import Linear, UsageError, load_policy
 from lightrl.algorithms import A2C, A3C, CEM
 from lightrl.cli import main
 
-FIT = [
-    "fit",
-    "--algo",
-    "a2c",
-    "--env",
-    "CartPole-v1",
-    "--resume",
-    "auto",
-    "--set",
-    "engine.eval_every=None",
-    "--frames",
-]
-
 
 def test_tensorboard_has_frames_on_the_x_axis_across_a_resume(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     for frames in ("512", "1024"):
-        assert main([*FIT, frames, "--tensorboard", "--out", str(tmp_path)]) == 0
+        assert main([*FIT_OR_RESUME, frames, "--tensorboard", "--out", str(tmp_path)]) == 0
     curve = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss/value")
     assert [point.step for point in curve] == [256, 512, 768, 1024]
 
@@ -41,7 +28,7 @@ def test_weights_and_biases_offline_gets_a_run_for_each_fit(tmp_path, monkeypatc
     wandb = pytest.importorskip("wandb")
     try:
         for name in ("one", "two"):
-            assert main([*FIT, "768", "--wandb", "my-project", "--out", str(tmp_path / name)]) == 0
+            assert main([*FIT_OR_RESUME, "768", "--wandb", "my-project", "--out", str(tmp_path / name)]) == 0
             assert wandb.run is None
     finally:
         wandb.teardown()

@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -112,10 +111,7 @@ def _refuse_contradictions(engine: "Engine", workers: int, asynchronous: bool) -
         raise UsageError("evaluator_devices needs evaluator processes. Set evaluators to 1 or more.")
     if engine.learners > 1 and engine.evaluators:
         raise UsageError("Several learners evaluate in step, not in the background. Set evaluators to 0.")
-    if engine.ray_address is not None and engine.backend != "ray":
-        raise UsageError("ray_address needs backend='ray'.")
-    if engine.backend == "ray" and not find_spec("ray"):
-        raise UsageError("backend='ray' needs Ray, as in lightrl's ray extra. Install it with: pip install ray")
+    checks.can_use_backend(engine.backend, engine.ray_address)
     if engine.backend == "local":
         count = engine.learners * (workers + 1) + engine.evaluators
         checks.fits_in_memory(f"{count:,} processes", count * _LEAST_PROCESS_BYTES, "Lower workers, or use Ray.")

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from lightrl.engine.console import make_console
 from lightrl.engine.live_console import LiveConsole
 from lightrl.engine.metrics import read_rows
 from lightrl.engine.process import StopSignals
-from lightrl.errors import UsageError
 from lightrl.experiments.launching import LocalRuns, RayRuns
 from lightrl.experiments.results import Curve, evaluations
 from lightrl.recipe import Recipe
@@ -66,10 +64,7 @@ class Board:
     def __init__(self, parallel: int | None, backend: str, ray_address: str | None, console: bool) -> None:
         self.parallel = None if parallel is None else checks.whole("parallel", parallel)
         self.backend, self.ray_address = checks.one_of("backend", backend, ("local", "ray")), ray_address
-        if ray_address is not None and backend != "ray":
-            raise UsageError("ray_address needs backend='ray'.")
-        if backend == "ray" and not find_spec("ray"):
-            raise UsageError("backend='ray' needs Ray, as in lightrl's ray extra. Install it with: pip install ray")
+        checks.can_use_backend(backend, ray_address)
         self.console = make_console(console)
         self.entries: list[Entry] = []
 

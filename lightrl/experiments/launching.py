@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -27,36 +27,41 @@ def _wants_a_gpu(recipe: Recipe) -> bool:
     return recipe.engine.accelerator in ("auto", "gpu", "cuda") and recipe.engine.learners == 1
 
 
+class _LocalRun(NamedTuple):
+    process: Any
+    pipe: Any
+    cores: int
+    device: str
+
+
 class LocalRuns:
     """As many at once as the cores allow, or `parallel`. Runs that want any GPU get the least busy one."""
 
     def __init__(self, parallel: int | None) -> None:
         self.parallel = parallel
         self.cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else psutil.cpu_count() or 1
-        self._running: dict[Any, tuple[Any, Any, int, str]] = {}  # a process, its pipe, its cores and its device
+        self._running: dict[Any, _LocalRun] = {}
 
     def has_room_for(self, recipe: Recipe) -> bool:
         if self.parallel is not None or not self._running:
             return len(self._running) < (self.parallel or 1)
-        return sum(cores for _, _, cores, _ in self._running.values()) + cores_for(recipe) <= self.cores
+        return sum(run.cores for run in self._running.values()) + cores_for(recipe) <= self.cores
 
     def start(self, key: Any, recipe: Recipe, log: Path) -> None:
         if _wants_a_gpu(recipe) and (gpus := [f"cuda:{index}" for index in range(torch.cuda.device_count())]):
-            in_use = [device for *_, device in self._running.values()]
+            in_use = [run.device for run in self._running.values()]
             recipe = recipe.override({"engine.accelerator": min(gpus, key=in_use.count)})
         job, device = processes.pack(recipe), recipe.engine.accelerator
         with processes.spawning([devices.find(device)]) as context:
             ours, theirs = context.Pipe()
             (process := context.Process(target=_run_here, args=(theirs, job, log, dict(os.environ)))).start()
             theirs.close()
-        self._running[key] = process, ours, cores_for(recipe), device
+        self._running[key] = _LocalRun(process, ours, cores_for(recipe), device)
 
     def ended(self, seconds: float) -> dict[Any, str | None]:
         """The runs that have ended, within a wait of that long, each with its error if it failed."""
-        ready, found = (
-            wait([part for each in self._running.values() for part in (each[1], each[0].sentinel)], seconds),
-            {},
-        )
+        ready = wait([part for run in self._running.values() for part in (run.pipe, run.process.sentinel)], seconds)
+        found = {}
         for key, (process, pipe, *_) in list(self._running.items()):
             if pipe in ready or process.sentinel in ready:
                 try:
@@ -64,17 +69,17 @@ class LocalRuns:
                 except (EOFError, OSError):
                     found[key] = f"It {processes.death_of(process)}."
                 processes.end_processes([process], patience=10.0)
-                self._running.pop(key)[1].close()
+                self._running.pop(key).pipe.close()
         return found
 
     def stop(self, key: Any) -> None:
         """It saves, and then ends."""
-        self._running[key][0].terminate()
+        self._running[key].process.terminate()
 
     def close(self) -> None:
         for key in self._running:
             self.stop(key)
-        processes.end_processes([process for process, *_ in self._running.values()], patience=30.0)
+        processes.end_processes([run.process for run in self._running.values()], patience=30.0)
 
 
 class RayRuns:

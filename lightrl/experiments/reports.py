@@ -132,10 +132,8 @@ def _tables(groups: Sequence[Group], scores: list[dict[str, Any]], comparisons: 
     if len(keys) <= len(groups):
         head, rows = ["setting", *keys], [[g.name, *(g.settings.get(key, "-") for key in keys)] for g in groups]
     else:
-        head, rows = (
-            ["name", *(g.name for g in groups)],
-            [[key, *(g.settings.get(key, "-") for g in groups)] for key in keys],
-        )
+        head = ["name", *(g.name for g in groups)]
+        rows = [[key, *(g.settings.get(key, "-") for g in groups)] for key in keys]
     tables = [
         _Table(
             "Final scores", ["setting", "seeds", "frames", "measure", "IQM", "95 % interval"], list(map(scored, scores))

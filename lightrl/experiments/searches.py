@@ -43,10 +43,8 @@ def search(
         raise UsageError(
             "A search needs Optuna, as in lightrl's search extra. Install it with: pip install optuna"
         ) from error
-    base, board = (
-        recipe if isinstance(recipe, Recipe) else Recipe.load(recipe),
-        Board(parallel, backend, ray_address, console),
-    )
+    base = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    board = Board(parallel, backend, ray_address, console)
     refuse_own_settings(ranges)
     if not ranges or base.engine.eval_every is None:
         raise UsageError("A search needs at least one range, and a recipe that evaluates. Set eval_every.")
@@ -81,18 +79,13 @@ class _Range:
             self.choices = {repr(each): each for each in checks.several(given)}
             if not self.choices:
                 raise UsageError(f"{key} needs at least one choice.")
-            self.distribution, self.extremes = (
-                kinds.CategoricalDistribution(list(self.choices)),
-                list(self.choices.values()),
-            )
+            self.distribution = kinds.CategoricalDistribution(list(self.choices))
+            self.extremes = list(self.choices.values())
             return
         try:
             low, high, log = re.fullmatch(r"(.+?)\.\.(.+?)(:log)?", given.strip()).groups()  # type: ignore[union-attr]
-            number, kind = (
-                (int, kinds.IntDistribution)
-                if (low + high).replace("-", "").isdigit()
-                else (float, kinds.FloatDistribution)
-            )
+            is_whole = (low + high).replace("-", "").isdigit()
+            number, kind = (int, kinds.IntDistribution) if is_whole else (float, kinds.FloatDistribution)
             self.choices, self.extremes = {}, [number(low), number(high)]
             self.distribution = kind(*self.extremes, log=bool(log))
         except (AttributeError, ValueError) as error:

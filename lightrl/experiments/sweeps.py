@@ -40,10 +40,8 @@ def sweep(
     Returns:
         For each run its `setting`, `changes`, `seed`, `folder`, `status`, `score` and `error`.
     """
-    base, board = (
-        recipe if isinstance(recipe, Recipe) else Recipe.load(recipe),
-        Board(parallel, backend, ray_address, console),
-    )
+    base = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    board = Board(parallel, backend, ray_address, console)
     chosen = seeds if isinstance(seeds, Sequence) else range(checks.whole("seeds", seeds))
     axes = {key: checks.several(values) for key, values in (grid or {}).items()}
     refuse_own_settings(axes)
@@ -69,10 +67,8 @@ def make_entry(base: Recipe, out: Path, name: str, changes: dict[str, Any], seed
     if (folder / storage.CONFIG).is_file():
         config = storage.read_config(folder)
         for part in ("algorithm", "env"):
-            before, now = (
-                config[part]["settings"],
-                json.loads(json.dumps(plain.encode(getattr(entry.recipe, part))))["settings"],
-            )
+            before = config[part]["settings"]
+            now = json.loads(json.dumps(plain.encode(getattr(entry.recipe, part))))["settings"]
             if changed := [key for key in before if before[key] != now.get(key)]:
                 raise UsageError(f"{folder} holds a run with another {part}.{changed[0]}. Choose another --out.")
         summary = finished_summary(folder)
