@@ -9,7 +9,7 @@ import tempfile
 
 from scipy import stats
 
-from lightrl import Callback, Recipe
+from lightrl import Callback, Linear, Recipe
 from lightrl.replay import AttentiveReplay, EliteReplay, UniformReplay
 
 RULES = {
@@ -45,7 +45,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as out:
                 engine = {"seed": seed, "frames": args.frames, "out": out, "workers": 0, "num_envs": 16}
                 engine |= {"console": False, "checkpoint_every": None, "callbacks": [scores := Scores()]}
-                changes = {f"engine.{key}": value for key, value in engine.items()} | {"algorithm.replay": rule}
+                changes = {f"engine.{key}": value for key, value in engine.items()}
+                changes |= {"algorithm.replay": rule, "algorithm.lr": Linear(2e-3, 0)}  # quicker, for so short a run
                 seconds.append(Recipe.load("cartpole_impala").override(changes).fit()["seconds"])
             curves.append(scores.returns)
         means, finals = [statistics.mean(curve) for curve in curves], [curve[-1] for curve in curves]
