@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from learning import train_and_score
 
-from lightrl import shipped
+from lightrl.config import shipped
 
 
 class Check(NamedTuple):

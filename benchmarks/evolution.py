@@ -15,8 +15,8 @@ import torch
 
 from lightrl import Engine, Env
 from lightrl.algorithms import CEM, CMAES
-from lightrl.collect.scoring import Generation, Playing
-from lightrl.networks.population import evolved
+from lightrl.collect.scoring import EpisodeScorer, Generation
+from lightrl.policies.population import evolved
 
 TARGET = 1e-8
 
@@ -87,7 +87,7 @@ def compare_scoring(name: str, **settings) -> None:
     with tempfile.TemporaryDirectory() as out:
         Engine(frames=60_000, out=out, console=False, eval_every=None).fit(algorithm, env)
     policy, candidates = algorithm.policy, algorithm.ask()
-    job, single = Playing(policy, env, range(64), 1, 30_000, torch.device("cpu"), None), env.make_one()
+    job, single = EpisodeScorer(policy, env, range(64), 1, 30_000, torch.device("cpu"), None), env.make_one()
     order = Generation(candidates, 0, {key: each.numpy() for key, each in policy.trunk.scaler.state_dict().items()})
     loops = {"policy.act": one_at_a_time} | ({} if algorithm.core else {"a bare torch loop": bare_loop})
     batched, ratios = [], {loop: [] for loop in loops}

@@ -16,10 +16,10 @@ import torch
 
 from lightrl import Callback, Engine, Env
 from lightrl.algorithms import DDQN
-from lightrl.clock import Clock
 from lightrl.collect.collector import ArrayCollector
 from lightrl.collect.source import Setup
 from lightrl.replay.buffer import Replay
+from lightrl.runtime.clock import Clock
 
 
 def sampling_seconds(replay: Replay) -> float:

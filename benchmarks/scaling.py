@@ -18,7 +18,7 @@ import torch
 
 from lightrl import Callback, Engine, Recipe
 from lightrl.algorithms import IMPALA, PPO
-from lightrl.collect.weights import CopiedWeights, SharedWeights
+from lightrl.distributed.weights import CopiedWeights, SharedWeights
 
 QUIET = {"console": False, "eval_every": None, "checkpoint_every": None}
 

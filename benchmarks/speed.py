@@ -15,9 +15,9 @@ import plain_a3c
 import torch
 
 from lightrl import Callback, Recipe
-from lightrl.clock import Clock
 from lightrl.collect.collector import ArrayCollector
 from lightrl.collect.source import Placement
+from lightrl.runtime.clock import Clock
 
 
 class Stopwatch(Callback):

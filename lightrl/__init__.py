@@ -6,17 +6,18 @@ Names load on first use, so that importing the package (and `lightrl --help`) do
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightrl import _compat
 from lightrl.envs.registry import register_environments
 
 if TYPE_CHECKING:
+    from lightrl.config.schedules import Linear, Polynomial
     from lightrl.data.data import Data
     from lightrl.engine import Callback, Engine
     from lightrl.envs.factory import Env
     from lightrl.errors import RunError, UsageError
+    from lightrl.loading import load_policy
     from lightrl.networks.encoders import Convolutions
     from lightrl.recipe import Recipe
-    from lightrl.reopen import load_policy
-    from lightrl.schedules import Linear, Polynomial
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,12 +40,12 @@ _HOMES = {
     "Data": "lightrl.data.data",
     "Engine": "lightrl.engine",
     "Env": "lightrl.envs.factory",
-    "Linear": "lightrl.schedules",
-    "Polynomial": "lightrl.schedules",
+    "Linear": "lightrl.config.schedules",
+    "Polynomial": "lightrl.config.schedules",
     "Recipe": "lightrl.recipe",
     "RunError": "lightrl.errors",
     "UsageError": "lightrl.errors",
-    "load_policy": "lightrl.reopen",
+    "load_policy": "lightrl.loading",
 }
 
 
@@ -53,11 +54,12 @@ def __getattr__(name: str) -> Any:
         return getattr(import_module(_HOMES[name]), name)
     if name in ("algorithms", "experiments", "exploration", "replay"):
         return import_module(f"lightrl.{name}")
-    raise AttributeError(f"module 'lightrl' has no attribute {name!r}")
+    return _compat.old_name_in(__name__, name)
 
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__", "algorithms", "experiments", "exploration", "replay"]
 
 
+_compat.serve_old_modules()
 register_environments()

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.config.configurable import Configurable
+from lightrl.config.shipped import find_recipe
+from lightrl.config.user_code import run_file
 from lightrl.engine import Engine
-from lightrl.engine.folder import Origin
 from lightrl.errors import UsageError, suggest
-from lightrl.settings import Configurable
-from lightrl.shipped import find_recipe
-from lightrl.usercode import run_file
+from lightrl.storage.folder import Origin
 
 PARTS = ("algorithm", "env", "engine")
 

@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 from lightrl import Engine
-from lightrl.randomness import seed_globals
+from lightrl.runtime.seeding import seed_globals
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -13,10 +13,10 @@ from torch.testing import assert_close
 
 from lightrl import Callback, Env, Linear
 from lightrl.algorithms import A2C, A3C, PPO, SAC
-from lightrl.clock import Clock
 from lightrl.collect.source import Setup
 from lightrl.envs.probes import RememberCue
-from lightrl.randomness import seed_globals
+from lightrl.runtime.clock import Clock
+from lightrl.runtime.seeding import seed_globals
 
 
 @pytest.fixture(autouse=True)

@@ -4,10 +4,10 @@ import pytest
 import rich.console
 from helpers import Counting
 
-from lightrl import text
 from lightrl.algorithms import PPO
-from lightrl.engine.live_console import LiveConsole
+from lightrl.console.live import LiveConsole
 from lightrl.engine.metrics import read_rows
+from lightrl.runtime import text
 
 HOSTILE = "=[bold]x[/]\x1b[2J"
 

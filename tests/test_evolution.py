@@ -12,11 +12,11 @@ from torch.testing import assert_close
 from lightrl import Env, RunError, UsageError, load_policy
 from lightrl.algorithms import CEM, CMAES, OpenAIES
 from lightrl.cli import main
-from lightrl.collect.scoring import Generation, Playing
+from lightrl.collect.scoring import EpisodeScorer, Generation
 from lightrl.envs.probes import MatchCue, RememberCue
 from lightrl.functional.statistics import centered_ranks
 from lightrl.networks.cores import CORES
-from lightrl.networks.population import evolved
+from lightrl.policies.population import evolved
 
 EACH = pytest.mark.parametrize("method", [CMAES, CEM, OpenAIES])
 
@@ -45,7 +45,7 @@ def test_large_policies_get_the_diagonal_form(engine):
 
 def test_cem_refits_to_the_cheapest_fifth():
     algorithm, rng = CEM(population=64, start=[0, 0]), np.random.default_rng(0)
-    algorithm.ensure_built(algorithm.survey(None)[0])
+    algorithm.ensure_built(algorithm.infer_spaces(None)[0])
     candidates, costs = rng.normal(size=(64, 2)), rng.normal(size=64)
     elites = np.array([x for _, x in sorted(zip(costs, candidates.tolist(), strict=True))[:12]])
     np.testing.assert_allclose([algorithm.tell(candidates, costs), algorithm.variance], [elites.mean(0), elites.var(0)])
@@ -84,7 +84,7 @@ def test_a_batched_population_scores_as_its_candidates_do_one_by_one(env, settin
     policy, single, expected = algorithm.policy, env.make_one(), []
     candidates = algorithm.mean.numpy() + 0.05 * np.random.default_rng(0).normal(size=(3, len(algorithm.mean)))
     order = Generation(candidates, 7, {key: each.numpy() for key, each in policy.trunk.scaler.state_dict().items()})
-    scores, episodes = Playing(policy, env, range(3), 2, 1000, torch.device("cpu"), None).work(order)
+    scores, episodes = EpisodeScorer(policy, env, range(3), 2, 1000, torch.device("cpu"), None).work(order)
     for candidate in torch.tensor(candidates).float():
         nn.utils.vector_to_parameters(candidate, evolved(policy).values())
         for seed in (7, 8):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from lightrl import Linear, UsageError
 from lightrl.algorithms import DQN
 from lightrl.exploration import RND, EpsilonGreedy, EpsilonZ, Turn, VectorEpsilon
-from lightrl.networks.actor import Habits
-from lightrl.networks.trunk import Percept
+from lightrl.networks.trunk import PolicyInput
+from lightrl.policies.actor import ExplorationState
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def turn_for(habits, starting=False, progress=0.0):
 
 
 def test_epsilon_greedy_follows_its_schedule():
-    turn = turn_for(Habits(np.arange(20_000), 20_000), progress=0.6)
+    turn = turn_for(ExplorationState(np.arange(20_000), 20_000), progress=0.6)
     shares = np.bincount(EpsilonGreedy(Linear(1, 0)).choose(turn)) / 20_000
     assert shares == pytest.approx([0.7, 0.1, 0.1, 0.1], abs=0.01)
 
@@ -37,13 +37,13 @@ def test_vector_epsilon_keeps_its_spread_among_few_environments():
         assert strategy.epsilons(np.arange(total), total, 1.0)[-2:] == pytest.approx([0.01, 0.41])
     alone = [strategy.epsilons(np.arange(1), 1, progress).item() for progress in (0, 1)]
     assert alone == pytest.approx([0.81, 0.0356])
-    turn = turn_for(Habits(np.repeat([0, 3], 10_000), 4))
+    turn = turn_for(ExplorationState(np.repeat([0, 3], 10_000), 4))
     departures = (strategy.choose(turn) != 0).reshape(2, -1).mean(1)
     assert departures == pytest.approx([0.75 * 0.01, 0.75 * 0.61], abs=0.015)
 
 
 def test_epsilon_z_holds_an_action_for_a_zeta_distributed_time_within_one_episode():
-    habits, strategy = Habits(np.arange(20_000), 20_000), EpsilonZ(Linear(1, 0))
+    habits, strategy = ExplorationState(np.arange(20_000), 20_000), EpsilonZ(Linear(1, 0))
     first = strategy.choose(turn_for(habits))
     held = [(strategy.choose(turn_for(habits, progress=1.0)) == first)[first != 0].mean() for _ in range(2)]
     assert held == pytest.approx([1 - 6 / np.pi**2, 1 - 7.5 / np.pi**2], abs=0.015)
@@ -66,7 +66,7 @@ def test_rnd_trains_only_its_predictor_and_finds_the_unseen_novel(engine):
     frozen = {name: value.clone() for name, value in algorithm.novelty.target.state_dict().items()}
     engine(400).fit(algorithm, Counting)
     assert same_weights(frozen, algorithm.novelty.target)
-    seen, unseen = algorithm.novelty.error(Percept(torch.tensor([[[3.0], [30.0]]])))[0]
+    seen, unseen = algorithm.novelty.error(PolicyInput(torch.tensor([[[3.0], [30.0]]])))[0]
     assert unseen > 30 * seen
     batch = algorithm.replay.sample(16)
     assert batch["next", "novelty"].any()

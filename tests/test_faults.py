@@ -30,7 +30,7 @@ from helpers import (
 from lightrl import Callback, Env, RunError, UsageError, load_policy
 from lightrl.algorithms import A2C, A3C, CEM, DQN, IMPALA, PPO
 from lightrl.cli import main
-from lightrl.collect import crew
+from lightrl.distributed import pool
 
 
 class Faulty(Counting):
@@ -132,7 +132,7 @@ def test_a_signal_saves_and_ends_the_run_although_a_worker_hangs(engine, monkeyp
             if run.clock.frames == 48:
                 threading.Timer(1.0, os.kill, (os.getpid(), signal.SIGTERM)).start()
 
-    monkeypatch.setattr(crew, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(pool, "_GRACE_SECONDS", 0.1)
     trainer = engine(10_000, workers=1, num_envs=1, callbacks=[Interrupt()])
     with pytest.raises(SystemExit, match="143"):
         trainer.fit(A2C(), Env(Faulty, how="hangs"))

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from lightrl import Env, UsageError
 from lightrl.algorithms import DQN, DRQN
+from lightrl.replay.allocator import Allocator
 from lightrl.replay.buffer import Replay, SamplePlan
-from lightrl.replay.shelf import Shelf
 
 
 class Film(gym.Env):
@@ -42,9 +42,9 @@ class Film(gym.Env):
         return self.show(), 1.0, ended and not cut, ended and cut, {}
 
 
-def film_replay(capacity, plan, depth, shelf=None):
+def film_replay(capacity, plan, depth, allocator=None):
     depths = {("observation", name): depth for name in Film.observation_space}
-    return Replay(capacity, 2, plan, None, 0, depths, shelf)
+    return Replay(capacity, 2, plan, None, 0, depths, allocator)
 
 
 @given(
@@ -147,6 +147,6 @@ def test_replay_on_disk_learns_and_resumes_the_same_and_leaves_no_file(engine, t
 
 
 def test_observations_stay_on_the_replays_device():
-    replay = film_replay(40, SamplePlan(0.9), 2, Shelf(torch.device("meta")))
+    replay = film_replay(40, SamplePlan(0.9), 2, Allocator(torch.device("meta")))
     replay.add(collector_for(DQN(hidden=(), frame_stack=2), Film, 2, 9).rollout())
     assert replay.sample(30)["next", "observation", "picture"].is_meta

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 from lightrl import Env
 from lightrl.algorithms import LESSON
-from lightrl.exploration.policies import OPTIONS
 from lightrl.functional.options import option_probabilities, termination_loss, value_on_arrival
-from lightrl.networks.trunk import Percept
+from lightrl.networks.trunk import PolicyInput
+from lightrl.policies.q import OPTIONS
 from lightrl.replay.buffer import Replay
 
 
@@ -48,10 +48,10 @@ def test_the_losses_equal_a_sample_by_sample_reference():
         now, after = step["observation"][0], step["next", "observation"][0]
         action, option, alive = step["action"].item(), step["option"].item(), step["next", "discount"].item() > 0
         novelty, onward = step["next", "novelty"].item(), 0.9 * alive
-        task = policy.head(now)[action] - 10 - onward * agent.lagged.head(after).max()
-        novel = policy.novelty_q.head(now)[action] - 2 * novelty - onward * agent.lagged_novelty_q.head(after).max()
+        task = policy.head(now)[action] - 10 - onward * agent.target_network.head(after).max()
+        novel = policy.novelty_q.head(now)[action] - 2 * novelty - onward * agent.target_novelty_q.head(after).max()
         ends = policy.option_net.head(after)[4 + option].sigmoid().clamp(0.1, 0.9).detach()
-        later, present = agent.lagged_option_net.head(after)[:4], agent.lagged_option_net.head(now)[:4]
+        later, present = agent.target_option_net.head(after)[:4], agent.target_option_net.head(now)[:4]
         target = 10 + 0.3 * novelty + onward * ((1 - ends) * later[option] + ends * later.max())
         own = policy.option_net.head(now)
         rows.append([huber(task), huber(novel), (own[option] - target) ** 2 / 2, alive * own[4 + option].sigmoid()])
@@ -82,11 +82,11 @@ def test_each_option_acts_as_it_should(core):
     last.weight.data.zero_()
     last.bias.data.copy_(tensor([0, 0, 0, 0.02, -9, -9, -9, -9]))
     batch = collector.rollout()
-    option, action, percept = batch["option"], batch["action"], Percept.of(batch)
+    option, action, inputs = batch["option"], batch["action"], PolicyInput.of(batch)
     assert np.bincount(option.flatten()) / option.numel() == pytest.approx([0.175] * 3 + [0.475], abs=0.05)
     state = torch.zeros(64, policy.trunk.state_size)
     for index, network in ((3, policy), (2, policy.novelty_q)):  # stepwise, they chose what a whole unroll does
-        best = network.head(network.trunk.unroll(percept, state)).argmax(-1)
+        best = network.head(network.trunk.unroll(inputs, state)).argmax(-1)
         assert torch.equal(action[option == index], best[option == index])
     within, stayed = ~batch["is_init"][:, 1:], option[:, 1:] == option[:, :-1]
     assert stayed[within].float().mean() == pytest.approx(0.9 + 0.1 * 0.318, abs=0.02)
@@ -99,7 +99,7 @@ def test_the_recurrent_novelty_network_replays_from_its_own_state():
     agent = LESSON(hidden=(8,), core="lstm", core_size=4, burn_in=2, sequence_length=3)
     rollout = collector_for(agent, "CartPole-v1", 4, 40).rollout()
     trunk = agent.policy.novelty_q.trunk
-    acted = trunk.unroll(Percept.of(rollout), torch.zeros(4, trunk.state_size))
+    acted = trunk.unroll(PolicyInput.of(rollout), torch.zeros(4, trunk.state_size))
     replay = Replay(160, 4, agent.sample_plan, None, 0)
     replay.add(rollout)
     assert_close(agent.features(replay.gather(np.arange(160)), trunk, trunk.state_size)[0][:, 0], acted.flatten(0, 1))

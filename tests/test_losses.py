@@ -132,7 +132,7 @@ def test_off_policy_losses(method, monkeypatch):
 
     head, bounds = copy.deepcopy(ours.policy.head), Bounded(-1, 1, (1,))
     critics, lagged = (
-        [critic_alone(each, i) for i in range(each.count)] for each in (ours.critics, ours.lagged_critics)
+        [critic_alone(each, i) for i in range(each.count)] for each in (ours.critics, ours.target_critics)
     )
     if method is SAC:
         split = lambda net, x: (net(x)[..., :1], net(x)[..., 1:].clamp(-20, 2).exp())  # noqa: E731
@@ -146,7 +146,7 @@ def test_off_policy_losses(method, monkeypatch):
         else:
             theirs = objectives.DDPGLoss(actor, critics[0], loss_function="l2", delay_actor=True)
         for target, source in zip(
-            in_layer_order(theirs.target_actor_network_params), ours.lagged_head.parameters(), strict=True
+            in_layer_order(theirs.target_actor_network_params), ours.target_head.parameters(), strict=True
         ):
             target.data.copy_(source)
     name = "value" if method is DDPG else "qvalue"

@@ -12,13 +12,13 @@ from torch.testing import assert_close
 
 from lightrl import Env, Linear, Recipe, UsageError, load_policy
 from lightrl.algorithms import IMPALA
-from lightrl.clock import Clock
 from lightrl.envs import probes
 from lightrl.functional.distances import DISTANCES, feature_distance
 from lightrl.replay import AttentiveReplay, EliteReplay, UniformReplay
-from lightrl.replay.mixture import Mixture
-from lightrl.replay.records import Codec
-from lightrl.replay.sampling import Stored, pick
+from lightrl.replay.trajectories.mixture import Mixture
+from lightrl.replay.trajectories.records import Codec
+from lightrl.replay.trajectories.sampling import Stored, pick
+from lightrl.runtime.clock import Clock
 
 RULES = [
     UniformReplay(),

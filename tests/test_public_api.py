@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 
 from lightrl.cli import make_parser
+from lightrl.config.shipped import shipped_recipes
 from lightrl.engine.run import Run
-from lightrl.networks.policy import Policy
-from lightrl.replay.sampling import Stored
-from lightrl.shipped import shipped_recipes
+from lightrl.policies.base import Policy
+from lightrl.replay.trajectories.sampling import Stored
 
 SNAPSHOT = Path(__file__).parent / "stored" / "public-api.txt"
 PACKAGES = ["", ".algorithms", ".experiments", ".exploration", ".functional", ".replay"]

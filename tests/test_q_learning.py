@@ -18,7 +18,7 @@ from lightrl import Convolutions, Env, Recipe, UsageError, load_policy
 from lightrl.algorithms import DDQN, DQN, DRQN, LESSON
 from lightrl.envs.probes import RememberCue
 from lightrl.functional import greedy_value, huber_loss, td_target
-from lightrl.networks.trunk import Percept
+from lightrl.networks.trunk import PolicyInput
 from lightrl.networks.values import Dueling
 
 
@@ -46,7 +46,7 @@ def test_the_loss_and_its_gradient_equal_torchrls(method, huber, distance):
     )
     theirs.make_value_estimator(gamma=0.9)
     for name, target in theirs.target_value_network_params.items(True, True):
-        target.data.copy_(algorithm.lagged.head.get_parameter(".".join(name[-2:])))
+        target.data.copy_(algorithm.target_network.head.get_parameter(".".join(name[-2:])))
     ended = batch["next", "discount"] == 0
     assert ended.any()
     after = {"observation": batch["next", "observation"][:, 0], "reward": batch["next", "reward"]}
@@ -65,10 +65,10 @@ def test_a_recurrent_target_comes_from_the_lagged_network_stepping_through_the_w
     batch = replayed(algorithm, "CartPole-v1", 6)
     target, state = algorithm.loss(batch).outputs["target"], batch["state"]
     for step in range(5):
-        percept = Percept.of(batch["window"]).map(lambda leaf, step=step: leaf[:, step : step + 1])
-        features, state = algorithm.lagged.trunk(percept, state)
+        inputs = PolicyInput.of(batch["window"]).map(lambda leaf, step=step: leaf[:, step : step + 1])
+        features, state = algorithm.target_network.trunk(inputs, state)
         if step:
-            value, real = algorithm.lagged.head(features)[:, 0].amax(-1), batch["weight"][:, step - 1] > 0
+            value, real = algorithm.target_network.head(features)[:, 0].amax(-1), batch["weight"][:, step - 1] > 0
             assert_close(target[real, step - 1], (1 + batch["next", "discount"][:, step - 1] * value)[real])
 
 
@@ -83,9 +83,9 @@ def test_hard_and_soft_targets(tau, every, moved):
     assert same_weights(built(algorithm, Counting).lagged.head, algorithm.policy.head)
     batch = replayed(algorithm, Counting, 8)
     for share in moved:
-        before = algorithm.lagged.head[0].weight.clone()
+        before = algorithm.target_network.head[0].weight.clone()
         algorithm.learn(batch)
-        assert_close(algorithm.lagged.head[0].weight, before.lerp(algorithm.policy.head[0].weight, share))
+        assert_close(algorithm.target_network.head[0].weight, before.lerp(algorithm.policy.head[0].weight, share))
 
 
 def test_the_atari_recipe_has_the_originals_network_and_schedules():
@@ -138,7 +138,7 @@ def test_a_target_ignores_the_value_of_a_forbidden_action(method):
     algorithm = method(hidden=(4,), n_step=1)
     batch = replayed(algorithm, Forbidden, 32)
     before = algorithm.loss(batch).outputs["target"]
-    for network in (algorithm.policy, algorithm.lagged):
+    for network in (algorithm.policy, algorithm.target_network):
         network.head[-1].bias.data[0] = 1e3
     assert_close(algorithm.loss(batch).outputs["target"], before)
 

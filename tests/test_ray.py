@@ -16,7 +16,7 @@ ray = pytest.importorskip("ray")
 
 
 def test_a_private_ray_is_told_to_stay_on_loopback_and_ask_nobody(monkeypatch, tmp_path):
-    from lightrl.collect.ray_actors import start_private_ray
+    from lightrl.distributed.ray_transport import start_private_ray
 
     def init(**arguments):
         bootstrap = Path("~/ray_bootstrap_config.yaml").expanduser().read_text()
@@ -31,7 +31,7 @@ def test_a_private_ray_is_told_to_stay_on_loopback_and_ask_nobody(monkeypatch, t
 
 
 def test_without_ray_the_install_command_is_given(engine, monkeypatch):
-    monkeypatch.setattr("lightrl.checks.find_spec", lambda name: None)
+    monkeypatch.setattr("lightrl.config.checks.find_spec", lambda name: None)
     with pytest.raises(UsageError, match="pip install ray"):
         engine(10, backend="ray").fit(PPO(), "CartPole-v1")
 

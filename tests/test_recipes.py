@@ -7,10 +7,11 @@ from helpers import same_weights
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightrl import Engine, Env, Linear, Recipe, UsageError, plain
+from lightrl import Engine, Env, Linear, Recipe, UsageError
 from lightrl.algorithms import PPO
 from lightrl.cli.parsing import parse_count, parse_value
-from lightrl.shipped import shipped_recipes
+from lightrl.config import serialization
+from lightrl.config.shipped import shipped_recipes
 
 
 class Calm(PPO):
@@ -32,7 +33,7 @@ def test_an_override_rebuilds_from_the_recorded_arguments_of_a_subclass():
     )
     assert (algorithm.hidden, algorithm.clip(1.0), changed.engine.frames, changed.engine.seed) == ((8,), 0.1, 10, 4)
     assert changed.env.make_one().unwrapped.g == 5.0 and recipe.algorithm.hidden == (64, 64)
-    assert plain.decode(plain.encode(algorithm)).logit_cost == 0.25
+    assert serialization.decode(serialization.encode(algorithm)).logit_cost == 0.25
     assert {"logit_cost", "gamma", "clip"} <= inspect.signature(Calm).parameters.keys()
     with pytest.raises(UsageError, match="Calm fixes 'epochs'"):
         recipe.override({"algorithm.epochs": 3})
@@ -52,7 +53,7 @@ values = st.recursive(scalars, lambda inner: st.lists(inner) | st.tuples(inner) 
 
 @given(values)
 def test_plain_settings_survive_strict_json(value):
-    assert plain.decode(json.loads(json.dumps(plain.encode(value), allow_nan=False))) == value
+    assert serialization.decode(json.loads(json.dumps(serialization.encode(value), allow_nan=False))) == value
 
 
 @pytest.mark.parametrize(

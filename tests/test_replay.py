@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from lightrl import Env
 from lightrl.algorithms import TD3
-from lightrl.networks.trunk import Percept
+from lightrl.networks.trunk import PolicyInput
 from lightrl.replay.buffer import Replay, SamplePlan
 from lightrl.replay.sum_tree import SumTree
 
@@ -57,9 +57,9 @@ def test_a_time_limit_bootstraps_from_the_true_last_observation():
 @pytest.mark.parametrize("core", ["lstm", "gru", "episodic"])
 def test_replayed_sequences_give_the_features_that_the_actor_had(core, burn_in):
     replay, everything, agent = filled(SamplePlan(0.9, 2, 4, burn_in), 45, 6, core=core)
-    acted = agent.policy.trunk.unroll(Percept.of(everything), everything["state"][:, 0])
+    acted = agent.policy.trunk.unroll(PolicyInput.of(everything), everything["state"][:, 0])
     after = everything["next"].reshape(-1, 1)
-    reached = agent.policy.trunk(Percept.of(after), after["state"][:, 0])[0].view_as(acted)
+    reached = agent.policy.trunk(PolicyInput.of(after), after["state"][:, 0])[0].view_as(acted)
     slots = replay.store.held_slots()
     sample = replay.gather(slots)
     features, next_features = agent.features(sample)

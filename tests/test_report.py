@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from lightrl import Engine, Env, UsageError, plain
+from lightrl import Engine, Env, UsageError
 from lightrl.algorithms import PPO
 from lightrl.cli import main
+from lightrl.config import serialization
 from lightrl.experiments import interquartile_mean, probability_of_improvement, report
 from lightrl.experiments.figures import band
 
@@ -52,7 +53,7 @@ def test_a_band_never_extends_a_short_run():
 def fake_run(folder, seed, score, *, finished=True, env="CartPole-v1", **settings):
     folder.mkdir(parents=True)
     parts = {"algorithm": PPO(**settings), "env": Env(env), "engine": Engine(seed=seed, frames=200, out=folder)}
-    (folder / "config.json").write_text(json.dumps({"format_version": 1, **plain.encode(parts)}))
+    (folder / "config.json").write_text(json.dumps({"format_version": 1, **serialization.encode(parts)}))
     rows = "" if score is None else f"100,1,0\n200,2,{score}\n300,"  # the last line was cut short
     (folder / "metrics.csv").write_text(f"frames,train/return_mean,eval/return_mean\n{rows}")
     if finished:

@@ -14,11 +14,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightrl import Env, UsageError
 from lightrl.algorithms import A3C, CEM, DQN, DRQN, PPO, SAC
-from lightrl.algorithms.stepping import Adam, frozen, gradient_norm, pieces, take_step
 from lightrl.envs.batched import EnvList
-from lightrl.networks import kernels
+from lightrl.fast import kernels
 from lightrl.networks.distributions import Categorical, Gaussian, draw_categorical, draw_gaussian
 from lightrl.networks.layers import QEnsemble, mlp
+from lightrl.optim.stepping import Adam, frozen, gradient_norm, take_step
 
 
 @pytest.fixture(params=[False, True], ids=["mkl", "onednn"])
@@ -83,13 +83,13 @@ def test_the_mirror_computes_what_the_policy_does(method, settings):
     torch.manual_seed(0)
     collector = collector_for(small(method, **settings), "CartPole-v1", 6, 1)
     policy, actor = collector.policy, collector.actor
-    policy.trunk.scaler.moments[0].update(0.01 * torch.randn(9, *actor.percept.observation.shape[1:]) + 0.02)
+    policy.trunk.scaler.moments[0].update(0.01 * torch.randn(9, *actor.inputs.observation.shape[1:]) + 0.02)
     restarts = 0
     for _ in range(30):
         collector.rollout()
-        restarts += actor.percept.is_init.sum()
-        features, state = policy.trunk(actor.percept.map(lambda array: torch.tensor(array[:, None])), actor.state)
-        outputs, mirrored = policy.mirror(6)(actor.percept, actor.state.numpy())
+        restarts += actor.inputs.is_init.sum()
+        features, state = policy.trunk(actor.inputs.map(lambda array: torch.tensor(array[:, None])), actor.state)
+        outputs, mirrored = policy.mirror(6)(actor.inputs, actor.state.numpy())
         np.testing.assert_allclose(outputs, policy.head(features)[:, 0].detach(), atol=1e-5)
         np.testing.assert_allclose(mirrored, state.detach(), atol=1e-5)
     assert restarts
@@ -150,7 +150,7 @@ def test_adam_the_norm_and_the_pieces_equal_the_libraries_own():
     assert gradient_norm(gradients) == pytest.approx(nn.utils.get_total_norm(gradients).item())
 
     batch, order = TensorDict({"a": torch.randn(7, 2, 3), "next": {"b": torch.randn(7, 2)}}, [7, 2]), torch.randperm(7)
-    for ours, theirs in zip(pieces(batch, 3, order), batch[order].split(3), strict=True):
+    for ours, theirs in zip(split_batch(batch, 3, order), batch[order].split(3), strict=True):
         assert ours.shape == ours["next"].shape == theirs.shape and (ours == theirs).all()
 
 

@@ -14,7 +14,7 @@ from lightrl import Callback, Engine, Linear, Recipe, UsageError
 from lightrl.algorithms import A2C, CEM
 from lightrl.cli import main
 from lightrl.cli.parsing import parse_list
-from lightrl.collect import processes
+from lightrl.distributed import processes
 from lightrl.experiments import report, search, sweep
 
 QUICK = {"eval_episodes": 1, "checkpoint_every": None, "eval_every": 10**6}

@@ -6,8 +6,8 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.algorithms.on_policy import OnPolicy
+from lightrl.config.schedules import Rate
 from lightrl.functional import policy_gradient_loss
-from lightrl.schedules import Rate
 
 
 class A2C(OnPolicy):

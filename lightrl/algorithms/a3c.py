@@ -5,11 +5,11 @@ from typing import Any
 
 from tensordict import TensorDict
 
-from lightrl import checks
 from lightrl.algorithms.a2c import A2C
 from lightrl.collect.hogwild import Hogwild
 from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
+from lightrl.config import checks
 from lightrl.errors import UsageError
 
 

@@ -7,18 +7,18 @@ from typing import Any
 
 from torch import nn
 
-from lightrl import checks
 from lightrl.algorithms.base import Algorithm
 from lightrl.collect.evaluation import evaluate_policy
 from lightrl.collect.source import Setup
+from lightrl.config import checks
 from lightrl.envs.factory import Env
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
 from lightrl.networks.autoencoders import FrozenCodes
 from lightrl.networks.cores import CORES
 from lightrl.networks.layers import ACTIVATIONS
-from lightrl.networks.policy import Policy
 from lightrl.networks.trunk import Architecture
+from lightrl.policies.base import Policy
 
 
 class Acting(Algorithm):
@@ -76,16 +76,18 @@ class Acting(Algorithm):
         )
 
     @classmethod
-    def objection(cls, spaces: Spaces) -> str | None:
+    def unsupported_reason(cls, spaces: Spaces) -> str | None:
         """Why this method cannot act in these spaces, if it cannot."""
         return None
 
     def ensure_built(self, spaces: Spaces) -> None:
-        if objection := self.objection(spaces):
+        if unsupported_reason := self.unsupported_reason(spaces):
             from lightrl.algorithms import METHODS
 
-            fitting = ", ".join(name for name, method in METHODS.items() if not method.objection(spaces))
-            raise UsageError(f"{type(self).__name__} {objection} These fit the environment as it is: {fitting}.")
+            fitting = ", ".join(name for name, method in METHODS.items() if not method.unsupported_reason(spaces))
+            raise UsageError(
+                f"{type(self).__name__} {unsupported_reason} These fit the environment as it is: {fitting}."
+            )
         plan, shapes = self.architecture, [leaf.shape or () for leaf in spaces.observations.leaves.values()]
         self._least_step_bytes = sum(map(math.prod, shapes)) * plan.frame_stack
         weights = sum(a * b for a, b in pairwise((1, *plan.hidden))) + bool(plan.core) * 4 * plan.core_size**2

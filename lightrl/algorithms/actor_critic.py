@@ -7,14 +7,14 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightrl import checks
 from lightrl.algorithms.agent import Agent
+from lightrl.config import checks
+from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.networks.distributions import Distribution
-from lightrl.networks.heads import StochasticPolicy
 from lightrl.networks.layers import mlp
-from lightrl.networks.trunk import Percept
-from lightrl.schedules import Rate, check_rate
+from lightrl.networks.trunk import PolicyInput
+from lightrl.policies.heads import StochasticPolicy
 
 
 class ActorCritic(Agent):
@@ -53,9 +53,9 @@ class ActorCritic(Agent):
 
     def features(self, batch: TensorDict) -> Tensor:
         state = batch["state"][:, 0] if self.core else torch.empty(0)
-        return self.policy.trunk.unroll(Percept.of(batch), state)
+        return self.policy.trunk.unroll(PolicyInput.of(batch), state)
 
-    def assess(self, batch: TensorDict) -> tuple[Distribution, dict[str, Tensor]]:
+    def evaluate_actions(self, batch: TensorDict) -> tuple[Distribution, dict[str, Tensor]]:
         """The present policy at each step, and a loss's `features`, `logits`, `log_prob`, `entropy` and `value`."""
         features = self.features(batch)
         logits, value = self.policy.head(features), self.critic(features).squeeze(-1)
@@ -78,6 +78,6 @@ class ActorCritic(Agent):
         if unknown.is_meta:  # no data to select by
             return value
         where = unknown.nonzero(as_tuple=True)
-        percept = Percept.of(after).map(lambda tensor: tensor[where].unsqueeze(1))
-        features, _ = self.policy.trunk(percept, after["state"][where] if self.core else torch.empty(0))
+        inputs = PolicyInput.of(after).map(lambda tensor: tensor[where].unsqueeze(1))
+        features, _ = self.policy.trunk(inputs, after["state"][where] if self.core else torch.empty(0))
         return value.roll(-1, 1).index_put_(where, self.critic(features).flatten())

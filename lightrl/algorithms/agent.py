@@ -8,15 +8,15 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightrl import checks
 from lightrl.algorithms.acting import Acting
-from lightrl.algorithms.stepping import Adam
 from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
+from lightrl.config import checks
+from lightrl.config.schedules import Rate, check_rate
 from lightrl.errors import UsageError
 from lightrl.networks.normalizers import RunningMoments
-from lightrl.schedules import Rate, check_rate
+from lightrl.optim.stepping import Adam
 
 
 class Agent(Acting):

@@ -15,19 +15,21 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightrl import plain, storage
-from lightrl.algorithms.records import Records
-from lightrl.algorithms.stepping import SWEEP_EVERY, gradient_norm, optimizers_in, sweep_moments, take_step
-from lightrl.clock import Clock
+from lightrl import storage
+from lightrl._compat import OldNames
+from lightrl.algorithms.hooks import Hooks
 from lightrl.collect.source import Setup, Source
+from lightrl.config import serialization
+from lightrl.config.configurable import Configurable
+from lightrl.config.schedules import Rate, schedules_in, value_at
 from lightrl.envs.factory import Env
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import RunError, UsageError
 from lightrl.functional import weighted_mean
-from lightrl.hooks import Hooks
-from lightrl.randomness import borrowed_globals
-from lightrl.schedules import Rate, schedules_in, value_at
-from lightrl.settings import Configurable
+from lightrl.optim.metrics import MetricAccumulator
+from lightrl.optim.stepping import SWEEP_EVERY, gradient_norm, optimizers_in, sweep_moments, take_step
+from lightrl.runtime.clock import Clock
+from lightrl.runtime.seeding import borrowed_globals
 
 
 @dataclass
@@ -59,7 +61,7 @@ class Loss:
         return reduce(torch.add, scalars)
 
 
-class Algorithm(Configurable, Hooks, LightningModule):
+class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     """A LightningModule fed by a stream of TensorDict batches. One Trainer step is one batch and all its updates."""
 
     # What an Engine uses where it is not told otherwise.
@@ -75,7 +77,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
         self.automatic_optimization = False
         self.clock = Clock()
         self.spaces: Spaces | None = None
-        self._records = Records()
+        self._records = MetricAccumulator()
         self._steps_through_lightning = True  # the Engine clears this when nothing there would act on a step
         self._detached_optimizers: list[Optimizer] = []
 
@@ -83,7 +85,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
         """The `Task` that the Engine's `env` argument names."""
         return Env.of(env)
 
-    def survey(self, env: Any) -> tuple[Any, int | None]:
+    def infer_spaces(self, env: Any) -> tuple[Any, int | None]:
         """What `build` is to be given, and the number of environments if `env` makes that many whatever it is asked."""
         with borrowed_globals(0), closing(env.make(1)) as envs:
             envs.reset(0)
@@ -126,11 +128,11 @@ class Algorithm(Configurable, Hooks, LightningModule):
     def why_cpu_only(self, workers: int) -> str | None:
         return None
 
-    def bulk_state(self) -> dict[str, Any] | None:
+    def replay_state(self) -> dict[str, Any] | None:
         """State too large for a checkpoint, such as replay. It is saved beside it, and read only to resume."""
         return None
 
-    def load_bulk_state(self, state: dict[str, Any]) -> None:
+    def load_replay_state(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
 
     def now(self, rate: Rate) -> float:
@@ -243,8 +245,8 @@ class Algorithm(Configurable, Hooks, LightningModule):
         stored = checkpoint[storage.KEY]["algorithm"]
         changes.pop("weights_only", None)  # Lightning's argument; we never load any other way
         name = stored["$class"].rpartition(":")[2].rpartition(".")[2]
-        kind = cls if cls.__name__ == name else plain.find(stored["$class"])
-        if isinstance(kind, plain.Missing):
+        kind = cls if cls.__name__ == name else serialization.find(stored["$class"])
+        if isinstance(kind, serialization.Missing):
             kind()
         if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
             raise UsageError(f"{checkpoint_path} names {stored['$class']}, which is not an algorithm.")
@@ -252,7 +254,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
             raise UsageError(
                 f"{checkpoint_path} holds a {name}, not a {cls.__name__}. Use {name}.load_from_checkpoint."
             )
-        algorithm: Any = (kind if issubclass(kind, cls) else cls)(**plain.decode(stored["settings"]) | changes)
+        algorithm: Any = (kind if issubclass(kind, cls) else cls)(**serialization.decode(stored["settings"]) | changes)
         algorithm.restore(checkpoint)
         return algorithm.to(map_location) if isinstance(map_location, str | torch.device) else algorithm
 

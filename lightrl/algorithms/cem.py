@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightrl import checks
 from lightrl.algorithms.evolution import Evolution
+from lightrl.config import checks
+from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.envs.spaces import Spaces
-from lightrl.schedules import Linear, Rate, check_rate
 
 
 class CEM(Evolution):

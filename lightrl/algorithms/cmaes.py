@@ -6,8 +6,8 @@ import cmaes
 import numpy as np
 import torch
 
-from lightrl import checks
 from lightrl.algorithms.evolution import Evolution
+from lightrl.config import checks
 from lightrl.envs.spaces import Spaces
 
 _LARGEST_FULL = 200  # beyond it the package's sampling, which is cubic, outlasts the episodes

@@ -6,11 +6,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.algorithms.base import Loss
-from lightrl.algorithms.off_policy import follow, lagged_copy
+from lightrl.algorithms.off_policy import soft_update, target_copy
 from lightrl.algorithms.q_actor_critic import QActorCritic
+from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import Spaces
-from lightrl.networks.heads import DeterministicPolicy
-from lightrl.schedules import Rate, check_rate
+from lightrl.policies.heads import DeterministicPolicy
 
 
 class DDPG(QActorCritic):
@@ -33,21 +33,21 @@ class DDPG(QActorCritic):
 
     def build(self, spaces: Spaces) -> None:
         super().build(spaces)
-        self.lagged_head = lagged_copy(self.policy.head)
+        self.target_head = target_copy(self.policy.head)
 
     def next_value(self, next_features: Tensor) -> Tensor:
-        return self.lagged_critics(next_features, self.next_action(next_features)).amin(0)
+        return self.target_critics(next_features, self.next_action(next_features)).amin(0)
 
     def next_action(self, next_features: Tensor) -> Tensor:
-        return self.lagged_head(next_features).tanh()
+        return self.target_head(next_features).tanh()
 
     def actor_loss(self, batch: TensorDict, features: Tensor) -> Loss:
         action = self.policy.best(features)
         return Loss({"actor": -self.critics(features, action, first=1)[0]}, {"action": action})
 
-    def move_lagged(self, tau: float) -> None:
-        super().move_lagged(tau)
-        follow(self.lagged_head, self.policy.head, tau)
+    def update_targets(self, tau: float) -> None:
+        super().update_targets(tau)
+        soft_update(self.target_head, self.policy.head, tau)
 
     def set_exploration(self) -> None:
         super().set_exploration()

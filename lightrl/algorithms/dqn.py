@@ -7,11 +7,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.algorithms.q_learning import QLearning
+from lightrl.config.serialization import Missing
 from lightrl.envs.spaces import Spaces
-from lightrl.exploration.policies import QPolicy
 from lightrl.exploration.strategies import RND, EpsilonGreedy, Exploration, as_strategy
 from lightrl.networks.values import QNetwork
-from lightrl.plain import Missing
+from lightrl.policies.q import QPolicy
 
 _EPSILON_GREEDY = EpsilonGreedy()
 

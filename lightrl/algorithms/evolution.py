@@ -12,18 +12,18 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightrl import checks
 from lightrl.algorithms.acting import Acting
 from lightrl.collect.generations import Generations
-from lightrl.collect.scoring import Calling, Playing, cost_of
+from lightrl.collect.scoring import EpisodeScorer, FunctionScorer, cost_of
 from lightrl.collect.source import Setup, Source
+from lightrl.config import checks
 from lightrl.envs.factory import Env
 from lightrl.envs.objective import Objective
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
-from lightrl.networks.heads import GreedyPolicy
-from lightrl.networks.population import evolved
-from lightrl.randomness import borrowed_globals, derive_seed
+from lightrl.policies.heads import GreedyPolicy
+from lightrl.policies.population import evolved
+from lightrl.runtime.seeding import borrowed_globals, derive_seed
 
 
 class Evolution(Acting):
@@ -94,9 +94,9 @@ class Evolution(Acting):
     def task(self, env: Any) -> Env:
         return Env.of(env) if self.start is None else Objective.of(env)
 
-    def survey(self, env: Env) -> tuple[Spaces, int | None]:
+    def infer_spaces(self, env: Env) -> tuple[Spaces, int | None]:
         if self.start is None:
-            spaces, fixed_size = super().survey(env)
+            spaces, fixed_size = super().infer_spaces(env)
             if fixed_size is not None:
                 raise UsageError(
                     f"{env} always makes {fixed_size} environments. Give the function a num_envs parameter."
@@ -145,9 +145,9 @@ class Evolution(Acting):
     def make_source(self, setup: Setup) -> Source:
         def job(share: range, device: torch.device) -> Any:
             if isinstance(setup.env, Objective):
-                return partial(Calling, setup.env.function, share)
+                return partial(FunctionScorer, setup.env.function, share)
             policy = copy.deepcopy(self.policy).cpu()
-            return partial(Playing, policy, setup.env, share, self.episodes, self.max_episode_steps, device)
+            return partial(EpisodeScorer, policy, setup.env, share, self.episodes, self.max_episode_steps, device)
 
         scaler = self.policy.trunk.scaler if self.start is None else nn.Module()
         return Generations(self.ask, self.population, job, scaler, setup)

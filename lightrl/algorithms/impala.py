@@ -7,19 +7,19 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightrl import checks
 from lightrl.algorithms.actor_critic import ActorCritic
 from lightrl.algorithms.base import Loss
 from lightrl.collect.source import Setup
+from lightrl.config import checks
+from lightrl.config.schedules import Rate, check_rate, schedules_in
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.errors import UsageError
 from lightrl.functional import explained_variance, policy_gradient_loss, value_loss, vtrace
 from lightrl.functional.returns import REWARD_CLIPS
-from lightrl.networks.heads import RecordingPolicy
-from lightrl.randomness import derive_seed
-from lightrl.replay.mixture import Mixture, check_shares
-from lightrl.replay.sampling import UniformReplay, as_buffers
-from lightrl.schedules import Rate, check_rate, schedules_in
+from lightrl.policies.heads import RecordingPolicy
+from lightrl.replay.trajectories.mixture import Mixture, check_shares
+from lightrl.replay.trajectories.sampling import UniformReplay, as_buffers
+from lightrl.runtime.seeding import derive_seed
 
 
 class IMPALA(ActorCritic):
@@ -124,8 +124,8 @@ class IMPALA(ActorCritic):
         self.optimize(self.loss(batch), batch, max_grad_norm=self.max_grad_norm)
 
     def loss(self, batch: TensorDict) -> Loss:
-        """Terms `policy`, `value`, `entropy`, `policy_cloning` and `value_cloning`. The outputs of `assess`."""
-        policy, outputs = self.assess(batch)
+        """Terms `policy`, `value`, `entropy`, `policy_cloning` and `value_cloning`. The outputs of `evaluate_actions`."""
+        policy, outputs = self.evaluate_actions(batch)
         log_prob, value = outputs["log_prob"], outputs["value"]
         mask, weight = batch.get(MASK_KEY, None), batch["weight"]
         behaviour = self.policy.recorded_distribution(batch["behaviour"], mask) if "behaviour" in batch else None
@@ -171,10 +171,10 @@ class IMPALA(ActorCritic):
             rates |= {name + suffix: rate for name, rate in schedules_in(buffer, buffer.settings).items()}
         return rates
 
-    def bulk_state(self) -> dict[str, Any]:
+    def replay_state(self) -> dict[str, Any]:
         return self.mixture.state_dict()
 
-    def load_bulk_state(self, state: dict[str, Any]) -> None:
+    def load_replay_state(self, state: dict[str, Any]) -> None:
         self.mixture.load_state_dict(state)
         stored = tuple(name for name in self._recordable() if self.mixture.holds(name))
         if missing := [name for name in self.policy.recorded if name not in stored]:

@@ -8,19 +8,19 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightrl import checks
 from lightrl.algorithms.base import Loss
-from lightrl.algorithms.off_policy import lagged_copy
+from lightrl.algorithms.off_policy import target_copy
 from lightrl.algorithms.q_learning import QLearning
+from lightrl.config import checks
+from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
-from lightrl.exploration.policies import OPTIONS, OptionPolicy, option_outputs
 from lightrl.functional import td_target, value_loss, value_of
 from lightrl.functional.options import end_probability, termination_loss, value_on_arrival
 from lightrl.networks.layers import mlp
-from lightrl.networks.trunk import Percept, Trunk
+from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.networks.values import QNetwork, q_network
-from lightrl.schedules import Rate, check_rate
+from lightrl.policies.q import OPTIONS, OptionPolicy, option_outputs
 
 
 class LESSON(QLearning):
@@ -73,17 +73,17 @@ class LESSON(QLearning):
 
     def build(self, spaces: Spaces) -> None:
         super().build(spaces)
-        self.lagged_novelty_q: QNetwork = lagged_copy(self.policy.novelty_q)
-        self.lagged_option_net: QNetwork = lagged_copy(self.policy.option_net)
+        self.target_novelty_q: QNetwork = target_copy(self.policy.novelty_q)
+        self.target_option_net: QNetwork = target_copy(self.policy.option_net)
 
-    def lagged_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        own = [(self.lagged_novelty_q, self.policy.novelty_q), (self.lagged_option_net, self.policy.option_net)]
-        return [*super().lagged_pairs(), *own]
+    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        own = [(self.target_novelty_q, self.policy.novelty_q), (self.target_option_net, self.policy.option_net)]
+        return [*super().target_pairs(), *own]
 
     def annotate(self, rollout: TensorDict) -> TensorDict:
         """Also logs each option's share of the steps, and its chance of ending after one."""
         with torch.no_grad():
-            ends = end_probability(option_outputs(self.policy.option_net, Percept.of(rollout["next"]))[1])
+            ends = end_probability(option_outputs(self.policy.option_net, PolicyInput.of(rollout["next"]))[1])
         for index, name in enumerate(self.options):
             active = (rollout["option"] == index).float()
             self.record(f"share/{name}", active, rollout["weight"])
@@ -93,19 +93,19 @@ class LESSON(QLearning):
     def loss(self, batch: TensorDict) -> Loss:
         """Adds the terms `novelty_q`, `option_value` and `termination`."""
         loss, reward = super().loss(batch), self.novelty_scale * batch["next", "novelty"]
-        novel = self.backup(batch, reward, self.policy.novelty_q, self.lagged_novelty_q, self.policy.trunk.state_size)
+        novel = self.backup(batch, reward, self.policy.novelty_q, self.target_novelty_q, self.policy.trunk.state_size)
         loss.terms |= {"novelty_q": self.td_loss(novel["q"], novel["target"]), **self.option_terms(batch)}
         return loss
 
     def option_terms(self, batch: TensorDict) -> dict[str, Tensor]:
-        online, lagged = self.policy.option_net, self.lagged_option_net
-        now, after = Percept.of(batch), Percept.of(batch["next"])
+        online, target = self.policy.option_net, self.target_option_net
+        now, after = PolicyInput.of(batch), PolicyInput.of(batch["next"])
         option, discount = batch["option"], batch["next", "discount"]
         with torch.no_grad():
             reward = self.reward(batch) + self.now(self.rnd_scale) * batch["next", "novelty"]
-            arrival = value_on_arrival(option_outputs(lagged, after)[0], option_outputs(online, after)[1], option)
-            lagged_values = option_outputs(lagged, now)[0]
-            advantage = value_of(lagged_values, option) - lagged_values.amax(-1)
+            arrival = value_on_arrival(option_outputs(target, after)[0], option_outputs(online, after)[1], option)
+            target_values = option_outputs(target, now)[0]
+            advantage = value_of(target_values, option) - target_values.amax(-1)
         values, end_logits = option_outputs(online, now)
         ends = value_of(end_logits, option).sigmoid()
         self.record("option_advantage", advantage, batch["weight"])

@@ -4,6 +4,7 @@ import copy
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,21 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightrl import checks, devices, text
+from lightrl import _compat
 from lightrl.algorithms.agent import Agent
-from lightrl.algorithms.stepping import pieces
 from lightrl.collect.source import Setup, Source
+from lightrl.config import checks
+from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.errors import UsageError
-from lightrl.networks.trunk import Percept, Trunk
-from lightrl.randomness import derive_seed
+from lightrl.networks.trunk import PolicyInput, Trunk
+from lightrl.optim.stepping import split_batch
+from lightrl.replay.allocator import Allocator
 from lightrl.replay.buffer import Replay, SamplePlan
-from lightrl.replay.shelf import Shelf
-from lightrl.replay.store import Key
-from lightrl.schedules import Linear, Rate, check_rate
+from lightrl.replay.storage import Key
+from lightrl.runtime import devices, text
+from lightrl.runtime.seeding import derive_seed
 
+__getattr__ = partial(_compat.old_name_in, __name__)
 _SIZE_WORTH_SAYING = 10**8
 _DRAWN_BYTES = 2**18  # of observations, at once: small samples share the cost of a draw
 
@@ -78,7 +82,7 @@ class OffPolicy(Agent):
         self.updates_per_frame = (
             None if updates_per_frame is None else checks.positive("updates_per_frame", updates_per_frame)
         )
-        self.replay_device = devices.check_name("replay_device", replay_device)
+        self.replay_device = checks.device("replay_device", replay_device)
         self.replay_folder = None if replay_folder is None else Path(str(replay_folder)).expanduser()
         if self.replay_folder is not None and self.replay_device != "cpu":
             raise UsageError("Replay is either on a GPU or on disk. Set one of replay_device and replay_folder.")
@@ -96,20 +100,22 @@ class OffPolicy(Agent):
             raise UsageError("updates_per_frame=None needs an Engine with asynchronous=True. Or give it a number.")
         if self.updates_per_frame is None and setup.learners > 1:
             raise UsageError("Several learners must take the same updates. Give updates_per_frame a number.")
-        shelf = Shelf(devices.find(self.replay_device), self.replay_folder)
+        allocator = Allocator(devices.find(self.replay_device), self.replay_folder)
         step_bytes = self._bytes_per_step()
         held = min(self.buffer_size, self.clock.budget)
-        shelf.require(step_bytes * self.buffer_size, step_bytes * held)
+        allocator.require(step_bytes * self.buffer_size, step_bytes * held)
         exponent = self.priority_exponent if self.prioritized else None
         seed = derive_seed(setup.seed, "replay", self.clock.frames)
         stacks = self.policy.trunk.history.depths.items()
         depths: dict[Key, int] = {("observation", name) if name else ("observation",): depth for name, depth in stacks}
-        self.replay = Replay(self.buffer_size, setup.num_envs, self.sample_plan, exponent, seed, depths, shelf)
+        self.replay = Replay(self.buffer_size, setup.num_envs, self.sample_plan, exponent, seed, depths, allocator)
         self._frames_learned = self.clock.frames
         self.set_exploration()
         notices = super().begin_run(setup)
         if step_bytes * held >= _SIZE_WORTH_SAYING:
-            notices.append(f"Replay will grow to {text.size(step_bytes * held)} {shelf}, and so will its checkpoint.")
+            notices.append(
+                f"Replay will grow to {text.size(step_bytes * held)} {allocator}, and so will its checkpoint."
+            )
         if self.clock.budget <= self.warmup_frames:
             notices.append(
                 f"The budget ends within warmup_frames ({self.warmup_frames:,}), so nothing will be learned."
@@ -156,13 +162,13 @@ class OffPolicy(Agent):
         """
         trunk = trunk or self.policy.trunk
         if trunk.core is None:
-            return trunk.unroll(Percept.of(batch), torch.empty(0)), _memoryless_next(batch, trunk)
+            return trunk.unroll(PolicyInput.of(batch), torch.empty(0)), _memoryless_next(batch, trunk)
         own = slice(offset, offset + trunk.state_size)
         state = batch["state"][:, own]
         if (before := batch.get("burn_in", None)) is not None:
             with torch.no_grad():
-                state = trunk(Percept.of(before), before["state"][:, own])[1].where(before["held"], state)
-        window, index = trunk.unroll(Percept.of(batch["window"]), state), batch["next", "index"]
+                state = trunk(PolicyInput.of(before), before["state"][:, own])[1].where(before["held"], state)
+        window, index = trunk.unroll(PolicyInput.of(batch["window"]), state), batch["next", "index"]
         return window[:, : index.shape[1]], window.detach().take_along_dim(index.unsqueeze(-1), 1)
 
     @torch.no_grad()
@@ -180,10 +186,10 @@ class OffPolicy(Agent):
         idle = () if self.prioritized else ("importance_exponent",)
         return {name: rate for name, rate in super().schedules().items() if name not in idle}
 
-    def bulk_state(self) -> dict[str, Any]:
+    def replay_state(self) -> dict[str, Any]:
         return self.replay.state_dict()
 
-    def load_bulk_state(self, state: dict[str, Any]) -> None:
+    def load_replay_state(self, state: dict[str, Any]) -> None:
         self.replay.load_state_dict(state)
 
     def _updates_due(self) -> Iterator[int]:
@@ -199,8 +205,8 @@ class OffPolicy(Agent):
 
     def _draw(self, samples: int, updates: int) -> Sequence[TensorDict]:
         drawn = self.replay.sample(samples * updates, self.now(self.importance_exponent))
-        drawn = self.to_learner(drawn) if self.replay.store.shelf.device.type == "cpu" else drawn.to(self.device)
-        return pieces(drawn, samples) if updates > 1 else [drawn]
+        drawn = self.to_learner(drawn) if self.replay.store.allocator.device.type == "cpu" else drawn.to(self.device)
+        return split_batch(drawn, samples) if updates > 1 else [drawn]
 
     def _bytes_per_step(self) -> int:
         """What replay holds of a step, but for the first frame of each episode."""
@@ -214,18 +220,18 @@ class OffPolicy(Agent):
 
 @torch.no_grad()
 def _memoryless_next(batch: TensorDict, trunk: Trunk) -> Tensor:
-    return trunk.unroll(Percept.of(batch["next"]), torch.empty(0))
+    return trunk.unroll(PolicyInput.of(batch["next"]), torch.empty(0))
 
 
-def lagged_copy(module: nn.Module) -> Any:
+def target_copy(module: nn.Module) -> Any:
     return copy.deepcopy(module).requires_grad_(False)
 
 
 @torch.no_grad()
-def follow(lagged: nn.Module, online: nn.Module, tau: float) -> None:
-    """Moves a lagged copy the share `tau` of the way to its original. Buffers are copied."""
-    parameters: list[Tensor] = list(lagged.parameters())
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    """Moves a target network the share `tau` of the way to its original (Polyak averaging). Buffers are copied."""
+    parameters: list[Tensor] = list(target.parameters())
     if parameters:
         torch._foreach_lerp_(parameters, list(online.parameters()), tau)
-    for buffer, original in zip(lagged.buffers(), online.buffers(), strict=True):
+    for buffer, original in zip(target.buffers(), online.buffers(), strict=True):
         buffer.copy_(original)

@@ -6,9 +6,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightrl import checks
 from lightrl.algorithms.actor_critic import ActorCritic
 from lightrl.algorithms.base import Loss
+from lightrl.config import checks
 from lightrl.functional import explained_variance, generalized_advantages, standardize, value_loss
 
 
@@ -45,8 +45,8 @@ class OnPolicy(ActorCritic):
         self.optimize(self.loss(batch), batch, max_grad_norm=self.max_grad_norm)
 
     def loss(self, batch: TensorDict) -> Loss:
-        """Terms `policy`, `value` and `entropy`, and the outputs of `assess`."""
-        _, outputs = self.assess(batch)
+        """Terms `policy`, `value` and `entropy`, and the outputs of `evaluate_actions`."""
+        _, outputs = self.evaluate_actions(batch)
         log_prob, value = outputs["log_prob"], outputs["value"]
         if "advantage" not in batch:
             self.add_targets(batch, value.detach())

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightrl import checks
 from lightrl.algorithms.evolution import Evolution
+from lightrl.config import checks
+from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.errors import UsageError
 from lightrl.functional.statistics import centered_ranks
-from lightrl.schedules import Linear, Rate, check_rate
 
 
 class OpenAIES(Evolution):

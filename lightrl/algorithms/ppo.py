@@ -7,12 +7,13 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightrl import checks, peers
 from lightrl.algorithms.on_policy import OnPolicy
-from lightrl.algorithms.stepping import pieces
+from lightrl.config import checks
+from lightrl.config.schedules import Rate, check_rate
+from lightrl.distributed import collectives
 from lightrl.errors import UsageError
 from lightrl.functional import clipped_policy_loss, value_loss, weighted_mean
-from lightrl.schedules import Rate, check_rate
+from lightrl.optim.stepping import split_batch
 
 
 class PPO(OnPolicy):
@@ -76,7 +77,7 @@ class PPO(OnPolicy):
             loss = self.loss(minibatch)
             kl = self._record_drift(minibatch, loss.outputs["log_prob"].detach())
             if self.target_kl is not None:
-                peers.average([mean_kl := weighted_mean(kl, minibatch["weight"])])
+                collectives.average([mean_kl := weighted_mean(kl, minibatch["weight"])])
                 if mean_kl > self.target_kl:
                     return
             self.optimize(loss, minibatch, max_grad_norm=self.max_grad_norm)
@@ -93,7 +94,7 @@ class PPO(OnPolicy):
         sequences = rollout.exclude("collector").reshape(-1, self.sequence_length)
         for _ in range(self.epochs):
             order = torch.randperm(len(sequences), device=self.device)
-            yield from pieces(sequences, max(self.batch_size // self.sequence_length, 1), order)
+            yield from split_batch(sequences, max(self.batch_size // self.sequence_length, 1), order)
 
     def _record_drift(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
         log_ratio, weight = log_prob - batch["action_log_prob"], batch["weight"]

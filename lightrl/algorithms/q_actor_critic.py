@@ -1,4 +1,4 @@
-"""What DDPG, TD3 and SAC share: Q critics with lagged copies, and an actor that climbs them."""
+"""What DDPG, TD3 and SAC share: Q critics with target networks, and an actor that climbs them."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightrl.algorithms.base import Loss
-from lightrl.algorithms.off_policy import OffPolicy, follow, lagged_copy
-from lightrl.algorithms.stepping import frozen
+from lightrl.algorithms.off_policy import OffPolicy, soft_update, target_copy
+from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import Spaces
 from lightrl.functional import td_target
-from lightrl.networks.heads import BoundedPolicy
 from lightrl.networks.layers import QEnsemble
-from lightrl.schedules import Rate, check_rate
+from lightrl.optim.stepping import frozen
+from lightrl.policies.heads import BoundedPolicy
 
 CRITIC, ACTOR = 0, 1  # the optimisers
 
@@ -24,10 +24,10 @@ class QActorCritic(OffPolicy):
     """Actions run from -1 to 1 here, and are rescaled to the environment's bounds.
 
     The actor and the critics share the encoder and the core. Only the critics' loss trains those, and they have no
-    lagged copy (as in Yarats et al. 2022). Without either, the networks share nothing.
+    target network (as in Yarats et al. 2022). Without either, the networks share nothing.
 
     Args:
-        tau: the share by which lagged networks approach their originals at each move.
+        tau: the share by which target networks approach their originals at each move.
         **settings: those of `OffPolicy` and `Agent`.
     """
 
@@ -40,7 +40,7 @@ class QActorCritic(OffPolicy):
         self.tau = check_rate("tau", tau, 1.0)
 
     @classmethod
-    def objection(cls, spaces: Spaces) -> str | None:
+    def unsupported_reason(cls, spaces: Spaces) -> str | None:
         if not spaces.actions.continuous:
             return f"needs continuous (Box) actions, and this environment's are {spaces.action}."
         if not spaces.actions.bounded:
@@ -54,7 +54,7 @@ class QActorCritic(OffPolicy):
         self.policy = self.make_policy(spaces)
         inputs = self.policy.trunk.size + spaces.actions.size
         self.critics = QEnsemble(self.critic_count, inputs, self.hidden, self.architecture.activation)
-        self.lagged_critics: QEnsemble = lagged_copy(self.critics)
+        self.target_critics: QEnsemble = target_copy(self.critics)
 
     def make_policy(self, spaces: Spaces) -> BoundedPolicy:
         raise NotImplementedError
@@ -76,7 +76,7 @@ class QActorCritic(OffPolicy):
             with frozen(self.critics):
                 actor_loss = self.actor_loss(batch, loss.outputs["features"].detach())
             self.optimize(actor_loss, batch, ACTOR, max_grad_norm=self.max_grad_norm)
-            self.move_lagged(self.now(self.tau))
+            self.update_targets(self.now(self.tau))
 
     def loss(self, batch: TensorDict) -> Loss:
         """The term `critic`, summed over critics. Outputs `features`, `q` ([critics, B, L]), `target` and `error`."""
@@ -97,8 +97,8 @@ class QActorCritic(OffPolicy):
     def actor_loss(self, batch: TensorDict, features: Tensor) -> Loss:
         raise NotImplementedError
 
-    def move_lagged(self, tau: float) -> None:
-        follow(self.lagged_critics, self.critics, tau)
+    def update_targets(self, tau: float) -> None:
+        soft_update(self.target_critics, self.critics, tau)
 
     def set_exploration(self) -> None:
         self.policy.warming_up.fill_(self.clock.frames < self.warmup_frames)

@@ -1,4 +1,4 @@
-"""What DQN and LESSON share: action values trained towards a lagged copy's, and a novelty bonus if one is wanted."""
+"""What DQN and LESSON share: action values trained towards a target network's, and a novelty bonus if one is wanted."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +9,17 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightrl import checks
 from lightrl.algorithms.base import Loss
-from lightrl.algorithms.off_policy import OffPolicy, follow, lagged_copy
-from lightrl.algorithms.stepping import Adam
+from lightrl.algorithms.off_policy import OffPolicy, soft_update, target_copy
+from lightrl.config import checks
+from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.exploration.novelty import Novelty
-from lightrl.exploration.policies import QPolicy
 from lightrl.functional import greedy_value, huber_loss, td_target, value_loss, value_of
-from lightrl.networks.trunk import Percept
+from lightrl.networks.trunk import PolicyInput
 from lightrl.networks.values import QNetwork, q_network
-from lightrl.schedules import Linear, Rate, check_rate
+from lightrl.optim.stepping import Adam
+from lightrl.policies.q import QPolicy
 
 VALUES, NOVELTY = 0, 1  # the optimisers
 _FADING = Linear(2e-3, 0.0, after=0.3)
@@ -27,10 +27,10 @@ _FADING = Linear(2e-3, 0.0, after=0.3)
 
 class QLearning(OffPolicy):
     """Args:
-    double: the online network picks the next action, and the lagged one values it.
+    double: the online network picks the next action, and the target network values it.
     dueling: values are a state's value plus each action's advantage.
     huber: the error beyond which the loss grows linearly, or None for the squared error.
-    target_every: updates between moves of the lagged network.
+    target_every: updates between moves of the target network.
     tau: the share of the way that it moves: 1 is a copy, and a small one with `target_every=1` a soft target.
     reward_scale: multiplies the rewards that are learned from.
     **settings: those of `OffPolicy` and `Agent`.
@@ -75,7 +75,7 @@ class QLearning(OffPolicy):
         self.reward_scale = checks.positive("reward_scale", reward_scale)
 
     @classmethod
-    def objection(cls, spaces: Spaces) -> str | None:
+    def unsupported_reason(cls, spaces: Spaces) -> str | None:
         if not isinstance(spaces.action, Discrete):
             return f"needs Discrete actions, and this environment's are {spaces.action}."
         return None
@@ -83,7 +83,7 @@ class QLearning(OffPolicy):
     def build(self, spaces: Spaces) -> None:
         network = q_network(spaces, self.architecture, self.dueling)
         self.policy = self.make_policy(spaces, network)
-        self.lagged: QNetwork = lagged_copy(network)
+        self.target_network: QNetwork = target_copy(network)
         if self.novelty_lr is not None:
             self.novelty = Novelty(spaces, self.architecture)
             self.novelty.trunk.scaler = network.trunk.scaler
@@ -104,7 +104,7 @@ class QLearning(OffPolicy):
         if self.novelty_lr is None:
             return rollout
         with torch.no_grad():
-            errors = self.novelty.error(Percept.of(rollout["next"])).cpu().T  # in the order that they happened
+            errors = self.novelty.error(PolicyInput.of(rollout["next"])).cpu().T  # in the order that they happened
         counted, bonus = rollout["weight"].cpu().T > 0, torch.zeros_like(errors)
         bonus[counted] = torch.from_numpy(self.novelty.standardize(errors[counted].numpy())).float()
         return rollout.copy().set(("next", "novelty"), bonus.T)
@@ -114,13 +114,13 @@ class QLearning(OffPolicy):
         self.optimize(loss, batch, VALUES, max_grad_norm=self.max_grad_norm)
         self.prioritize(batch, loss.outputs["error"])
         if self.novelty_lr is not None:
-            self.optimize(Loss({"rnd": self.novelty.error(Percept.of(batch["next"]))}), batch, NOVELTY)
+            self.optimize(Loss({"rnd": self.novelty.error(PolicyInput.of(batch["next"]))}), batch, NOVELTY)
         if self.clock.updates % self.target_every == 0:
-            self.move_lagged(self.now(self.tau))
+            self.update_targets(self.now(self.tau))
 
     def loss(self, batch: TensorDict) -> Loss:
         """The term `q`. Outputs `features`, `values` ([B, L, actions]), and the [B, L] `q`, `target` and `error`."""
-        outputs = self.backup(batch, self.reward(batch), self.policy, self.lagged)
+        outputs = self.backup(batch, self.reward(batch), self.policy, self.target_network)
         self.record("q", outputs["q"], batch["weight"])
         return Loss({"q": self.td_loss(outputs["q"], outputs["target"])}, outputs)
 
@@ -132,15 +132,15 @@ class QLearning(OffPolicy):
         return value_loss(q, target) if self.huber is None else huber_loss(q, target, delta=self.huber)
 
     def backup(
-        self, batch: TensorDict, reward: Tensor, online: QPolicy | QNetwork, lagged: QNetwork, offset: int = 0
+        self, batch: TensorDict, reward: Tensor, online: QPolicy | QNetwork, target_network: QNetwork, offset: int = 0
     ) -> dict[str, Tensor]:
         """The outputs of `loss` for any pair of networks, whose recurrent state starts at `offset` in the policy's."""
         if self.double_q or self.core:
             features, next_features = self.features(batch, online.trunk, offset)
         else:
-            features = online.trunk.unroll(Percept.of(batch), torch.empty(0))
+            features = online.trunk.unroll(PolicyInput.of(batch), torch.empty(0))
         with torch.no_grad():
-            next_values = lagged.head(self.next_features(batch, lagged.trunk, offset))
+            next_values = target_network.head(self.next_features(batch, target_network.trunk, offset))
             chooser = online.head(next_features) if self.double_q else next_values
             next_value = greedy_value(next_values, chooser, batch.get(("next", MASK_KEY), None))
             target = td_target(reward, batch["next", "discount"], next_value)
@@ -148,12 +148,12 @@ class QLearning(OffPolicy):
         q = value_of(values, batch["action"])
         return {"features": features, "values": values, "q": q, "target": target, "error": (q.detach() - target).abs()}
 
-    def lagged_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        return [(self.lagged.trunk, self.policy.trunk), (self.lagged.head, self.policy.head)]
+    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        return [(self.target_network.trunk, self.policy.trunk), (self.target_network.head, self.policy.head)]
 
-    def move_lagged(self, tau: float) -> None:
-        for lagged, online in self.lagged_pairs():
-            follow(lagged, online, tau)
+    def update_targets(self, tau: float) -> None:
+        for target, online in self.target_pairs():
+            soft_update(target, online, tau)
 
     def set_exploration(self) -> None:
         self.policy.warming_up.fill_(self.clock.frames < self.warmup_frames)

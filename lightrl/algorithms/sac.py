@@ -7,11 +7,11 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightrl import checks
 from lightrl.algorithms.base import Loss
 from lightrl.algorithms.q_actor_critic import QActorCritic
+from lightrl.config import checks
 from lightrl.envs.spaces import Spaces
-from lightrl.networks.heads import SquashedPolicy
+from lightrl.policies.heads import SquashedPolicy
 
 
 class SAC(QActorCritic):
@@ -49,7 +49,7 @@ class SAC(QActorCritic):
 
     def next_value(self, next_features: Tensor) -> Tensor:
         action, log_prob = self.policy.gaussian(next_features).sample_squashed()
-        return self.lagged_critics(next_features, action).amin(0) - self.log_temperature.exp() * log_prob
+        return self.target_critics(next_features, action).amin(0) - self.log_temperature.exp() * log_prob
 
     def actor_loss(self, batch: TensorDict, features: Tensor) -> Loss:
         """Terms `actor` and `temperature`. Outputs `action` and `log_prob`."""

@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightrl import checks
 from lightrl.algorithms.ddpg import DDPG
-from lightrl.schedules import Rate, check_rate
+from lightrl.config import checks
+from lightrl.config.schedules import Rate, check_rate
 
 
 class TD3(DDPG):
     """DDPG whose target takes the lower of two critics at a noisy action, and whose actor moves less often.
 
     Args:
-        policy_delay: critic updates for each move of the actor and the lagged networks.
+        policy_delay: critic updates for each move of the actor and the target networks.
         target_noise: the deviation of the noise on the target's action, where 1 is half the action range.
         target_noise_clip: the limit on that noise.
         **settings: those of `DDPG`.

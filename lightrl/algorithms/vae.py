@@ -12,19 +12,22 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightrl import checks, peers, pictures, storage
+from lightrl import storage
 from lightrl.algorithms.base import Algorithm, Loss
-from lightrl.algorithms.stepping import Adam
 from lightrl.collect.examples import ShuffledExamples
 from lightrl.collect.source import Setup, Source
+from lightrl.config import checks
+from lightrl.config.schedules import Rate, check_rate
+from lightrl.data import pictures
 from lightrl.data.data import Data
 from lightrl.data.forms import as_floats
+from lightrl.distributed import collectives
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
 from lightrl.functional.variational import LIKELIHOODS, log_importance, prior_kl, reconstruction_loss
 from lightrl.networks import autoencoders
-from lightrl.randomness import borrowed_globals
-from lightrl.schedules import Rate, check_rate
+from lightrl.optim.stepping import Adam
+from lightrl.runtime.seeding import borrowed_globals
 
 if TYPE_CHECKING:
     from lightrl.algorithms.vae_encoder import VAEEncoder
@@ -119,7 +122,7 @@ class VAE(Algorithm):
     @torch.no_grad()
     def evaluate(self, env: Data, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
         """On all test examples: the `elbo`, its `reconstruction` and `kl` costs, and Burda et al.'s (2016) `iwae`."""
-        self.ensure_built(self.survey(env)[0])
+        self.ensure_built(self.infer_spaces(env)[0])
         test, was_training = env.examples.test, self.training
         with borrowed_globals(seed):
             self.eval()
@@ -145,7 +148,7 @@ class VAE(Algorithm):
         return results["elbo"]
 
     def on_evaluation(self, run: "Run", results: dict[str, Any]) -> None:
-        if len(self.shape) == 3 and peers.rank == 0:
+        if len(self.shape) == 3 and collectives.rank == 0:
             shown = self._data.examples.test[:32]
             pairs = torch.stack([as_floats(shown), self.decode(self.encode(shown)).cpu()], 1).flatten(0, 1)
             codes = torch.randn(64, self.latent_size, generator=torch.Generator().manual_seed(0))
@@ -155,13 +158,13 @@ class VAE(Algorithm):
                 )
 
     @classmethod
-    def objection(cls, spaces: Spaces) -> str:
+    def unsupported_reason(cls, spaces: Spaces) -> str:
         return "does not act."
 
     def task(self, env: Any) -> Data:
         return env if isinstance(env, Data) else Data(env)
 
-    def survey(self, env: Data) -> tuple[Spaces, None]:
+    def infer_spaces(self, env: Data) -> tuple[Spaces, None]:
         train = env.examples.train
         if self.likelihood == "bernoulli" and train.is_floating_point():
             low, high = min(part.min() for part in env.examples), max(part.max() for part in env.examples)

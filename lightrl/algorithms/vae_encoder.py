@@ -7,10 +7,10 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from lightrl.algorithms.vae import VAE
+from lightrl.config.configurable import Configurable
+from lightrl.config.serialization import Missing
 from lightrl.errors import UsageError
 from lightrl.networks.autoencoders import FrozenCodes
-from lightrl.plain import Missing
-from lightrl.settings import Configurable
 
 
 class VAEEncoder(Configurable):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightrl.algorithms.a2c import A2C
-from lightrl.schedules import Rate
+from lightrl.config.schedules import Rate
 
 
 class VPG(A2C):

@@ -2,9 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
-from lightrl import text
 from lightrl.cli.parsing import parse_assignments
 from lightrl.errors import UsageError
+from lightrl.runtime import text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,11 +24,11 @@ def run(arguments: Namespace) -> None:
     report = diagnose(env)
 
     from lightrl.algorithms import METHODS
-    from lightrl.engine.console import make_console
+    from lightrl.console.plain import make_console
 
     lines, fitting = [], []
     if report.spaces is not None:
-        fitting = [name for name, method in METHODS.items() if not method.objection(report.spaces)]
+        fitting = [name for name, method in METHODS.items() if not method.unsupported_reason(report.spaces)]
         lines += [("spaces", str(report.spaces)), ("algorithms", ", ".join(fitting))]
     if report.steps:
         lines.append(("speed", f"{text.count(report.steps / report.seconds)} steps/s on one core"))

@@ -5,9 +5,11 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 
-from lightrl import checks, storage, text
+from lightrl import storage
 from lightrl.cli.parsing import parse_count
+from lightrl.config import checks
 from lightrl.errors import UsageError
+from lightrl.runtime import text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,10 +28,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     episodes, checkpoint = checks.whole("--episodes", arguments.episodes), storage.find_checkpoint(arguments.run)
 
+    from lightrl.console.plain import make_console
     from lightrl.engine import Engine
-    from lightrl.engine.console import make_console
     from lightrl.experiments import record_video
-    from lightrl.reopen import StoredRun
+    from lightrl.loading import StoredRun
 
     with redirect_stdout(sys.stderr):  # whatever an environment prints must stay out of the JSON
         stored = StoredRun(checkpoint, trust=arguments.trust)

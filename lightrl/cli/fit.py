@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from lightrl import storage
 from lightrl.cli.parsing import parse_assignments, parse_count
+from lightrl.config.shipped import find_recipe
 from lightrl.errors import UsageError, suggest
-from lightrl.shipped import find_recipe
 
 if TYPE_CHECKING:
     from lightrl.recipe import Recipe
@@ -87,6 +87,6 @@ def run(arguments: Namespace) -> None:
         raise UsageError("--resume continues in the run's own environment. Leave out --env.")
     checkpoint = storage.find_checkpoint(arguments.resume)
 
-    from lightrl.reopen import StoredRun
+    from lightrl.loading import StoredRun
 
     StoredRun(checkpoint, trust=True).recipe().override(changes).fit(resume=checkpoint)

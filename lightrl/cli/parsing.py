@@ -82,7 +82,7 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
 
 
 def _parse_schedule(text: str) -> Any:
-    from lightrl import schedules
+    from lightrl.config import schedules
 
     try:
         call: Any = ast.parse(text, mode="eval").body

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from lightrl.shipped import find_recipe, headline, shipped_recipes
+from lightrl.config.shipped import find_recipe, headline, shipped_recipes
 
 
 def add_arguments(parser: ArgumentParser) -> None:

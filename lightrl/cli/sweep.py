@@ -4,10 +4,10 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from lightrl import text
 from lightrl.cli import fit
 from lightrl.cli.parsing import parse_count, parse_list
 from lightrl.errors import RunError, UsageError
+from lightrl.runtime import text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> None:
     where["backend"] = "local" if arguments.ray is None else "ray"
 
     from lightrl import experiments
-    from lightrl.engine.console import make_console
+    from lightrl.console.plain import make_console
 
     if arguments.search:
         ranges = {key: value if ".." in value else parse_list(value) for key, value in given.items()}

@@ -12,9 +12,9 @@ from lightrl.collect.episodes import Episode, EpisodeCounter
 from lightrl.collect.source import Placement
 from lightrl.envs.spaces import MASK_KEY, named_leaves
 from lightrl.errors import RunError
-from lightrl.networks.actor import Actor, Habits
-from lightrl.networks.policy import Policy
-from lightrl.networks.trunk import Percept
+from lightrl.networks.trunk import PolicyInput
+from lightrl.policies.actor import Actor, ExplorationState
+from lightrl.policies.base import Policy
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ArrayCollector:
         except BaseException:
             self.close()
             raise
-        self.actor.habits = Habits(placement.first_env + np.arange(count), placement.all_envs or count)
+        self.actor.habits = ExplorationState(placement.first_env + np.arange(count), placement.all_envs or count)
         self.counter = EpisodeCounter(count)
         self.running_return = np.zeros(count)
         self.steps_taken = 0
@@ -55,11 +55,11 @@ class ArrayCollector:
         self.episodes, mirror = [], self.policy.mirror(envs.num_envs)
         with self.policy.acting():
             for _ in range(self.plan.steps):
-                percept = actor.percept
+                inputs = actor.inputs
                 action, log_prob = actor.act(greedy=False) if mirror is None else actor.act_on_arrays(mirror)
                 step = envs.step(to_env(action))
                 notes = habits.notes if habits.option is None else habits.notes | {"option": habits.option}
-                rows.append((percept, action, log_prob, step, actor.observe(step), notes))
+                rows.append((inputs, action, log_prob, step, actor.observe(step), notes))
                 states.append(actor.state)
                 self.episodes.extend(self.counter.count(step).values())
                 if self.episodes and self.plan.stop_at_episode_end:
@@ -67,12 +67,12 @@ class ArrayCollector:
         return self._assemble(rows, states)
 
     def _assemble(self, rows: list[tuple[Any, ...]], states: list[torch.Tensor]) -> TensorDict:
-        percepts, actions, log_probs, steps, reached, notes = zip(*rows, strict=True)
-        lessons = [step.lesson or (step.reward, step.terminated) for step in steps]
+        inputs_seen, actions, log_probs, steps, reached, notes = zip(*rows, strict=True)
+        lessons = [step.learner_signal or (step.reward, step.terminated) for step in steps]
         reward, terminated = (_stack(*part) for part in zip(*lessons, strict=True))
         done = terminated | _stack(*(s.truncated for s in steps))
         shape = done.shape
-        now = _keyed(percepts[0].map(_stack, *percepts[1:]))
+        now = _keyed(inputs_seen[0].map(_stack, *inputs_seen[1:]))
         now["action"], now["action_log_prob"] = _stack(*actions), _stack(*log_probs)
         now["weight"] = np.ones(shape, np.float32)
         now |= {name: _stack(*(note[name] for note in notes)) for name in notes[0]}
@@ -120,7 +120,7 @@ class ArrayCollector:
         envs = self.envs.snapshot()
         if envs is None:
             return {}
-        acting = (self.actor.percept._asdict(), vars(self.actor.habits))
+        acting = (self.actor.inputs._asdict(), vars(self.actor.habits))
         mid_episode = (envs, acting, vars(self.counter), self.running_return, self.steps_taken)
         return {
             "pickle": torch.frombuffer(bytearray(pickle.dumps(mid_episode)), dtype=torch.uint8),
@@ -131,7 +131,7 @@ class ArrayCollector:
         envs, acting, counter, self.running_return, self.steps_taken = pickle.loads(state["pickle"].numpy(force=True))
         self.envs.close()
         self.envs = pickle.loads(envs)
-        self.actor.percept = Percept(**acting[0])
+        self.actor.inputs = PolicyInput(**acting[0])
         vars(self.actor.habits).update(acting[1])
         self.actor.state = state["recurrent_state"].to(self.actor.device)
         vars(self.counter).update(counter)
@@ -157,6 +157,6 @@ def _stack(*steps: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))  # several times faster than np.stack
 
 
-def _keyed(percept: Percept) -> dict[str, Any]:
-    keyed = zip(("observation", "is_init", "feedback", MASK_KEY), percept, strict=True)
+def _keyed(inputs: PolicyInput) -> dict[str, Any]:
+    keyed = zip(("observation", "is_init", "feedback", MASK_KEY), inputs, strict=True)
     return {key: value for key, value in keyed if value is not None}

@@ -8,9 +8,9 @@ import numpy as np
 from lightrl.collect.episodes import Episode, EpisodeCounter, summarize
 from lightrl.envs.factory import Env
 from lightrl.errors import UsageError
-from lightrl.networks.actor import Actor
-from lightrl.networks.policy import Policy
-from lightrl.randomness import borrowed_globals
+from lightrl.policies.actor import Actor
+from lightrl.policies.base import Policy
+from lightrl.runtime.seeding import borrowed_globals
 
 
 def evaluate_policy(
@@ -23,10 +23,10 @@ def evaluate_policy(
     """
     width = min(episodes, max(8, min(episodes // 16, 64)))
     with borrowed_globals(seed), closing(env.make(width, seed)) as envs, policy.acting():
-        sight, count = envs.reset(seed), envs.num_envs
+        obs, count = envs.reset(seed), envs.num_envs
         if not policy.spaces.fits(envs.spaces):
             raise UsageError(f"The policy was made for {policy.spaces}, but {env} has {envs.spaces}.")
-        actor, counter = Actor(policy, sight, count), EpisodeCounter(count)
+        actor, counter = Actor(policy, obs, count), EpisodeCounter(count)
         owed = episodes // count + (np.arange(count) < episodes % count)
         played: list[Episode] = []
         cut = 0

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightrl import peers
 from lightrl.collect.source import Delivery, Setup, Source
-from lightrl.randomness import derive_seed
+from lightrl.distributed import collectives
+from lightrl.runtime.seeding import derive_seed
 
 
 class ShuffledExamples(Source):
@@ -23,15 +23,15 @@ class ShuffledExamples(Source):
         return "data", self.description
 
     def start(self, state: Any = None) -> None:
-        self.seed = peers.gather(self.seed)[0]
+        self.seed = collectives.gather(self.seed)[0]
 
     def fetch(self) -> Delivery:
         epoch, position = divmod(self.clock.frames, len(self.examples))
         if epoch != self._epoch:
             rng = np.random.default_rng(derive_seed(self.seed, "order", epoch))
             self._epoch, self._order = epoch, torch.from_numpy(rng.permutation(len(self.examples)))
-        step = self._order[position : position + self.batch_size * peers.count]
-        own = step[peers.rank :: peers.count]
+        step = self._order[position : position + self.batch_size * collectives.world_size]
+        own = step[collectives.rank :: collectives.world_size]
         rows = own if len(own) else step  # every learner must take the step
         return Delivery(TensorDict({"example": self.examples[rows]}, [len(rows)]), len(own))
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightrl.collect.crew import Crew, Job
 from lightrl.collect.scoring import Generation
 from lightrl.collect.source import Delivery, Placement, Setup, Source
+from lightrl.distributed.pool import Job, WorkerPool
 from lightrl.errors import RunError
-from lightrl.randomness import derive_seed
+from lightrl.runtime.seeding import derive_seed
 
 
 class Generations(Source):
@@ -35,7 +35,7 @@ class Generations(Source):
         count = max(setup.workers, 1)
         self.shares = [range(size * index // count, size * (index + 1) // count) for index in range(count)]
         self.description = setup.describe_workers() if setup.workers else "in this process"
-        self.crew = Crew(setup, self._brief) if setup.workers else None
+        self.pool = WorkerPool(setup, self._brief) if setup.workers else None
         self._own: Any = None
         self._warned = False
 
@@ -43,10 +43,10 @@ class Generations(Source):
         return "scoring", f"{self.shares[-1].stop} candidates a generation, {self.description}"
 
     def start(self, state: Any = None) -> None:
-        if self.crew is None:
+        if self.pool is None:
             self._own = self.job(self.shares[0], self.setup.devices[0])(None)
         else:
-            self.crew.start()
+            self.pool.start()
 
     def _brief(self, index: int, placement: Placement, replacing: bool) -> Callable[[Any], Job]:
         return self.job(self.shares[index], placement.device)
@@ -55,7 +55,7 @@ class Generations(Source):
         candidates, seed = self.ask(), derive_seed(self.setup.seed, "generation", self.setup.clock.updates)
         scaler = {name: tensor.numpy(force=True) for name, tensor in self.scaler.state_dict().items()}
         orders = [Generation(candidates[share.start : share.stop], seed, scaler) for share in self.shares]
-        replies = [self._own.work(orders[0])] if self.crew is None else self.crew.ask_all(orders)
+        replies = [self._own.work(orders[0])] if self.pool is None else self.pool.ask_all(orders)
         scores, played = zip(*replies, strict=True)
         batch: Any = torch.cat(scores)
         batch["candidate"] = torch.from_numpy(candidates)
@@ -77,6 +77,6 @@ class Generations(Source):
         return {"nan_fitness": (float(broken.sum()), 1)} if broken.any() else {}
 
     def close(self) -> None:
-        for part in (self._own, self.crew):
+        for part in (self._own, self.pool):
             if part is not None:
                 part.close()

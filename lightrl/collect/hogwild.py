@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightrl.clock import Clock
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
-from lightrl.collect.crew import Crew, Interrupted, Reply
 from lightrl.collect.source import Delivery, Placement, Setup, Source
+from lightrl.distributed.pool import Interrupted, Reply, WorkerPool
+from lightrl.runtime.clock import Clock
 
 if TYPE_CHECKING:
     from lightrl.algorithms.agent import Agent
@@ -31,7 +31,7 @@ class Hogwild(Source):
         self.description = f"{setup.describe_workers()} updating shared weights"
         # Tensors stay shared only as arguments of the process; through cloudpickle, workers would train copies.
         self._shared: dict[str, Any] = {}
-        self.crew = Crew(setup, self._brief, self._shared)
+        self.pool = WorkerPool(setup, self._brief, self._shared)
 
     def start(self, state: Any = None) -> str | None:
         """Call after restoring: loading an optimiser's state replaces shared tensors with private ones."""
@@ -44,7 +44,7 @@ class Hogwild(Source):
             optimizers=[_share_state(optimizer) for optimizer in agent.all_optimizers()],
             counts=self._reported.clone().share_memory_(),
         )
-        self.crew.start()
+        self.pool.start()
         return None if state is None else "The environments start new episodes, because A3C's workers are not in step."
 
     def _brief(self, index: int, placement: Placement, replacing: bool) -> Any:
@@ -53,20 +53,20 @@ class Hogwild(Source):
         return partial(_Learning, index, self.agent, self.plan, placement, self._start, *reporting)
 
     def fetch(self) -> Delivery:
-        self.crew.send_to_idle(None)
+        self.pool.send_to_idle(None)
         index, report = self._next_report()
-        self.crew.send(index, None)
+        self.pool.send(index, None)
         return report
 
     def pause(self) -> list[Delivery]:
         reports = []
         with suppress(Interrupted):
-            while self.crew.busy:
+            while self.pool.busy:
                 reports.append(self._next_report()[1])
         return reports
 
     def _next_report(self) -> tuple[int, Delivery]:
-        index, (_, report) = self.crew.next_reply()
+        index, (_, report) = self.pool.next_reply()
         self._reported[index] += torch.tensor([report.frames, report.updates])
         return index, report
 
@@ -74,7 +74,7 @@ class Hogwild(Source):
         return {"collectors": None}
 
     def close(self) -> None:
-        self.crew.close()
+        self.pool.close()
 
 
 def _share_state(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, can_restore, count_frames
-from lightrl.collect.crew import Crew, Interrupted, Reply
 from lightrl.collect.source import Delivery, Placement, Setup, Source
-from lightrl.collect.weights import CopiedWeights, SharedWeights
-from lightrl.networks.policy import Policy
-from lightrl.randomness import global_state, restore_globals
+from lightrl.distributed.pool import Interrupted, Reply, WorkerPool
+from lightrl.distributed.weights import CopiedWeights, SharedWeights
+from lightrl.policies.base import Policy
+from lightrl.runtime.seeding import global_state, restore_globals
 
 _SAVE = "save"
 
@@ -90,7 +90,7 @@ class WorkerRollouts(Source):
         self.policy, self.plan, self.setup = policy, plan, setup
         self.description = setup.describe_workers("asynchronous" if setup.asynchronous else "synchronous")
         self._shared = SharedWeights(policy) if setup.backend == "local" else None
-        self.crew = Crew(setup, self._brief, self._shared)
+        self.pool = WorkerPool(setup, self._brief, self._shared)
         self._states: list[Any] | None = None
         self._order: Any = None
         self._published = 0
@@ -98,7 +98,7 @@ class WorkerRollouts(Source):
     def start(self, state: Any = None) -> str | None:
         lost = None if state is None else _why_not_restored(state, self.setup)
         self._states = None if state is None or lost else state["collectors"]
-        self.crew.start()
+        self.pool.start()
         return lost
 
     def _brief(self, index: int, placement: Placement, replacing: bool) -> Any:
@@ -108,11 +108,11 @@ class WorkerRollouts(Source):
     def fetch(self) -> Delivery:
         self._publish()
         if self.setup.asynchronous:
-            self.crew.send_to_idle(self._order)
-            index, (batch, episodes) = self.crew.next_reply()
-            self.crew.send(index, self._order)  # so each worker is at most one rollout ahead of the learner
+            self.pool.send_to_idle(self._order)
+            index, (batch, episodes) = self.pool.next_reply()
+            self.pool.send(index, self._order)  # so each worker is at most one rollout ahead of the learner
         else:
-            batches, news = zip(*self.crew.ask_all([self._order] * self.setup.workers), strict=True)
+            batches, news = zip(*self.pool.ask_all([self._order] * self.setup.workers), strict=True)
             batch, episodes = torch.cat(batches), [episode for some in news for episode in some]
         return Delivery(batch, count_frames(batch), episodes, [batch])
 
@@ -121,23 +121,23 @@ class WorkerRollouts(Source):
         # Exploration settings travel with the weights, and change during warm-up too.
         if every == 1 or not self._published or updates // every > self._published // every:
             if self._shared is None:
-                self._order = self.crew.transport.broadcast(CopiedWeights(self.policy, updates))
+                self._order = self.pool.transport.broadcast(CopiedWeights(self.policy, updates))
             else:
                 self._shared.publish(self.policy, updates)
             self._published = updates
 
     def is_ready(self) -> bool:
-        return self.crew.is_ready()
+        return self.pool.is_ready()
 
     def state_dict(self) -> Any:
         saved: list[Reply] = []
-        if not (self.setup.asynchronous or self.crew.broken):
+        if not (self.setup.asynchronous or self.pool.broken):
             with suppress(Interrupted):
-                saved = self.crew.ask_all([_SAVE] * self.setup.workers)
+                saved = self.pool.ask_all([_SAVE] * self.setup.workers)
         return _source_state([state for _, state in saved], self.setup)
 
     def close(self) -> None:
-        self.crew.close()
+        self.pool.close()
 
 
 class _Collecting:

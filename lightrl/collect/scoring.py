@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightrl.collect.crew import Reply
 from lightrl.collect.episodes import Episode, EpisodeCounter
+from lightrl.distributed.pool import Reply
 from lightrl.envs.batched import BatchedEnv, EnvList, OneEpisodeEach
 from lightrl.envs.factory import Env
 from lightrl.envs.spaces import named_leaves
 from lightrl.errors import UsageError
-from lightrl.networks.actor import Actor
-from lightrl.networks.policy import Policy
-from lightrl.networks.population import Population
-from lightrl.randomness import borrowed_globals
+from lightrl.policies.actor import Actor
+from lightrl.policies.base import Policy
+from lightrl.policies.population import Population
+from lightrl.runtime.seeding import borrowed_globals
 
 
 class Generation(NamedTuple):
@@ -28,7 +28,7 @@ class Generation(NamedTuple):
     scaler: dict[str, np.ndarray]  # the state of the observation scaler
 
 
-class Playing:
+class EpisodeScorer:
     """A job that gives each candidate's `cost`, the negative of its mean return, and its `frames`.
 
     `moments0`, `moments1` and so on are the sums over those frames of each standardised leaf, and of its square.
@@ -64,7 +64,7 @@ class Playing:
         played: dict[int, Episode] = {}
         active = np.ones(rows, bool)
         for _ in range(self.max_steps):
-            leaves = named_leaves(actor.percept.observation)
+            leaves = named_leaves(actor.inputs.observation)
             for name, total in zip(tracked, sums, strict=True):
                 values = np.where(active[:, None], leaves[name].reshape(rows, -1), 0).astype(float)
                 total[:, 0] += values
@@ -87,7 +87,7 @@ class Playing:
             self._singles.close()
 
 
-class Calling:
+class FunctionScorer:
     """A job that gives each candidate's `cost` under a function. One call is one frame."""
 
     def __init__(self, function: Callable[[np.ndarray], Any], share: range, _shared: Any) -> None:

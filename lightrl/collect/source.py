@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from lightrl.clock import Clock
 from lightrl.collect.episodes import Episode
 from lightrl.envs.factory import Env
-from lightrl.randomness import derive_seed
+from lightrl.runtime.clock import Clock
+from lightrl.runtime.seeding import derive_seed
 
 
 @dataclass(frozen=True)

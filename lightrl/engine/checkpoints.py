@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from lightning import Trainer
 
-from lightrl import peers, storage
+from lightrl import storage
+from lightrl.distributed import collectives
 
 
 def save(trainer: Trainer, folder: Path, frames: int, bulk: Any, copies: Sequence[str]) -> list[Path]:
     """Writes last.ckpt and its named copies. It comes last, so it never lacks a file that it speaks of."""
     if bulk is not None:
-        storage.write_tensors(_bulk_path(folder, frames, peers.rank), bulk)
+        storage.write_tensors(_bulk_path(folder, frames, collectives.rank), bulk)
     paths, staged = [folder / name for name in copies], folder / ".next.draft"
     try:
         trainer.save_checkpoint(staged, weights_only=False)  # which here means: keep the optimisers
-        if peers.rank == 0:
+        if collectives.rank == 0:
             for path in paths:
                 with storage.replacing(path) as draft:
                     shutil.copyfile(staged, draft)
@@ -26,9 +27,9 @@ def save(trainer: Trainer, folder: Path, frames: int, bulk: Any, copies: Sequenc
             for outdated in set(folder.glob("replay-*.pt")) - set(folder.glob(f"replay-{frames:010d}*.pt")):
                 outdated.unlink()
     finally:
-        if peers.rank == 0:
+        if collectives.rank == 0:
             staged.unlink(missing_ok=True)
-    peers.gather(None)  # or another learner could start its next side file while we clear old ones
+    collectives.gather(None)  # or another learner could start its next side file while we clear old ones
     return [folder / "last.ckpt", *paths]
 
 

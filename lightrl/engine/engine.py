@@ -8,15 +8,16 @@ from typing import Any, Literal
 import lightning
 from lightning.pytorch.loggers import Logger
 
-from lightrl import checks, devices, plain
 from lightrl.algorithms.base import Algorithm
-from lightrl.engine import fitting, folder
-from lightrl.engine.process import torch_threads
-from lightrl.engine.trainer import PRECISIONS
+from lightrl.algorithms.hooks import Hooks
+from lightrl.config import checks, serialization
+from lightrl.config.configurable import Configurable
+from lightrl.engine import fitting
+from lightrl.engine.lightning_trainer import PRECISIONS
+from lightrl.engine.signals import torch_threads
 from lightrl.errors import UsageError
-from lightrl.hooks import Hooks
-from lightrl.randomness import borrowed_globals, derive_seed
-from lightrl.settings import Configurable
+from lightrl.runtime.seeding import borrowed_globals, derive_seed
+from lightrl.storage import folder
 
 Interval = int | Literal["auto"] | None
 
@@ -109,14 +110,14 @@ class Engine(Configurable, Hooks):
         self.precision = checks.one_of("precision", precision, PRECISIONS)
         self.cuda_graphs = checks.flag("cuda_graphs", cuda_graphs)
         self.compile = checks.flag("compile", compile) or self.cuda_graphs
-        self.accelerator = devices.check_name("accelerator", accelerator)
-        self.worker_devices = devices.check_names("worker_devices", worker_devices)
+        self.accelerator = checks.device("accelerator", accelerator)
+        self.worker_devices = checks.devices("worker_devices", worker_devices)
         self.threads = checks.whole("threads", threads)
         self.eval_every = _check_interval("eval_every", eval_every)
         self.eval_episodes = checks.whole("eval_episodes", eval_episodes)
         self.eval_max_steps = checks.whole("eval_max_steps", eval_max_steps)
         self.evaluators = checks.whole("evaluators", evaluators, 0)
-        self.evaluator_devices = devices.check_names("evaluator_devices", evaluator_devices)
+        self.evaluator_devices = checks.devices("evaluator_devices", evaluator_devices)
         self.checkpoint_every = _check_interval("checkpoint_every", checkpoint_every)
         self.log_every = log_every if log_every == "auto" else checks.whole("log_every", log_every)
         self.callbacks = _check_instances("callbacks", callbacks, lightning.Callback)
@@ -159,7 +160,7 @@ class Engine(Configurable, Hooks):
         seed = derive_seed(self.seed if seed is None else checks.whole("seed", seed, 0), "evaluate")
         if algorithm.spaces is None:  # an untrained baseline, with the weights that `fit` would start from
             with borrowed_globals(derive_seed(self.seed, "weights")):
-                algorithm.ensure_built(algorithm.survey(env)[0])
+                algorithm.ensure_built(algorithm.infer_spaces(env)[0])
         with torch_threads(self.threads):
             return algorithm.evaluate(env, episodes, seed, greedy=greedy, max_steps=self.eval_max_steps)
 
@@ -181,7 +182,7 @@ def _check_interval(name: str, value: Any) -> Interval:
 
 def _check_instances(name: str, values: Any, kind: type) -> tuple[Any, ...]:
     for value in checks.several(values):
-        if isinstance(value, plain.Missing):
+        if isinstance(value, serialization.Missing):
             value()
         if not isinstance(value, kind):
             raise UsageError(f"{name} must hold instances of Lightning's {kind.__name__}, got {value!r}.")

@@ -14,7 +14,7 @@ import torch
 
 from lightrl import storage
 from lightrl.algorithms.base import Algorithm
-from lightrl.collect import processes
+from lightrl.distributed import processes
 from lightrl.envs.factory import Task
 from lightrl.errors import RunError
 

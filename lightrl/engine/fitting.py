@@ -8,20 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightrl import devices, storage
+from lightrl import storage
 from lightrl.algorithms.base import Algorithm
-from lightrl.collect import processes
-from lightrl.engine import folder, trackers
+from lightrl.console.plain import make_console
+from lightrl.distributed import processes
+from lightrl.engine import trackers
 from lightrl.engine.compiling import compiled_networks
-from lightrl.engine.console import make_console
 from lightrl.engine.evaluators import Evaluators
 from lightrl.engine.learners import other_learners
+from lightrl.engine.lightning_trainer import full_precision_outputs, make_trainer, must_see_steps
 from lightrl.engine.loop import Loop
 from lightrl.engine.preparation import prepare
-from lightrl.engine.process import quiet_lightning, torch_threads
 from lightrl.engine.run import Run
-from lightrl.engine.trainer import full_precision_outputs, make_trainer, must_see_steps
+from lightrl.engine.signals import quiet_lightning, torch_threads
 from lightrl.envs.factory import Task
+from lightrl.runtime import devices
+from lightrl.storage import folder
 
 if TYPE_CHECKING:
     from lightrl.engine.engine import Engine

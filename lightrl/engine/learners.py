@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from lightrl import peers
-from lightrl.collect import processes
+from lightrl.distributed import collectives, processes
 
-_LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": peers.LOOPBACK, "NCCL_SOCKET_IFNAME": peers.LOOPBACK}
+_LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": collectives.LOOPBACK, "NCCL_SOCKET_IFNAME": collectives.LOOPBACK}
 
 
 @contextmanager
@@ -38,7 +37,7 @@ def other_learners(job: bytes, folder: Path, devices: Sequence[torch.device]) ->
                 pipe.send_bytes(job)
             for pipe, process in others.items():
                 _hear(pipe, process)
-            with peers.joined(meeting, 0, len(devices), devices[0]):
+            with collectives.joined(meeting, 0, len(devices), devices[0]):
                 try:
                     yield
                 except RuntimeError:  # as when another learner has gone, which knows the cause
@@ -68,7 +67,7 @@ def _follow(
     try:
         train: Callable[[], None] = pickle.loads(pipe.recv_bytes())(rank, folder)
         pipe.send(None)
-        with peers.joined(meeting, rank, len(devices), devices[rank]):
+        with collectives.joined(meeting, rank, len(devices), devices[rank]):
             train()
     except Exception as error:
         failure = processes.describe_failure(error)

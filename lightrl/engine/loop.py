@@ -13,18 +13,21 @@ import torch
 from lightning import LightningModule, Trainer
 from tensordict import TensorDict
 
-from lightrl import peers, plain, storage, text
-from lightrl.collect.crew import Interrupted
+from lightrl import storage
 from lightrl.collect.source import Delivery, Setup, Source
+from lightrl.config import serialization
+from lightrl.console.plain import Console
+from lightrl.distributed import collectives
+from lightrl.distributed.pool import Interrupted
 from lightrl.engine import checkpoints
-from lightrl.engine.console import Console
 from lightrl.engine.evaluators import Evaluators, Snapshot
 from lightrl.engine.metrics import MetricsFile, Tally, column_name, columns
 from lightrl.engine.preparation import Intervals
-from lightrl.engine.process import StopSignals
 from lightrl.engine.run import Run
+from lightrl.engine.signals import StopSignals
 from lightrl.errors import RunError
-from lightrl.randomness import derive_seed, global_state, restore_globals
+from lightrl.runtime import text
+from lightrl.runtime.seeding import derive_seed, global_state, restore_globals
 
 if TYPE_CHECKING:
     from lightrl.engine.engine import Engine
@@ -95,7 +98,7 @@ class Loop(lightning.Callback):
             self._failure = error
         news = own and replace(own, batch=None, rollouts=[])
         everyones, failed, restarts = zip(
-            *peers.gather((news, bool(self._failure), self.supervision.restarts)), strict=True
+            *collectives.gather((news, bool(self._failure), self.supervision.restarts)), strict=True
         )
         self._restarts = sum(restarts)
         if own is None or None in everyones:
@@ -121,7 +124,7 @@ class Loop(lightning.Callback):
             self.metrics = MetricsFile(self.run.folder / storage.METRICS, self.clock.frames)
             checkpoints.remove_leftovers(self.run.folder / storage.CHECKPOINTS)
         self.evaluators.start()
-        for lost in dict.fromkeys(filter(None, peers.gather(self.source.start(self._resumed.get("source"))))):
+        for lost in dict.fromkeys(filter(None, collectives.gather(self.source.start(self._resumed.get("source"))))):
             self.run.say(lost)
         self.signals.install()  # Ray puts in its own
         self._first_frames = self.clock.frames
@@ -141,7 +144,7 @@ class Loop(lightning.Callback):
         self._counted = trainer.global_step, clock.updates
         if clock.crossed(every.evaluation, last.submitted) or clock.crossed(every.checkpoint, last.numbered):
             self._pause()
-        stopping, signalled = zip(*peers.gather((trainer.should_stop, self.signals.received)), strict=True)
+        stopping, signalled = zip(*collectives.gather((trainer.should_stop, self.signals.received)), strict=True)
         self._hurried = any(signalled)
         trainer.should_stop = any(stopping) or clock.spent or self._hurried
         self._keep_books(trainer, final=trainer.should_stop)
@@ -154,11 +157,11 @@ class Loop(lightning.Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         assert self.algorithm.spaces is not None
         self.tally.add_records(self.algorithm.take_records())
-        first, *others = peers.gather({"source": self.source.state_dict(), "generators": global_state()})
+        first, *others = collectives.gather({"source": self.source.state_dict(), "generators": global_state()})
         checkpoint[storage.KEY] = {
             "format_version": storage.FORMAT_VERSION,
-            "algorithm": plain.encode(self.algorithm),
-            "env": plain.encode(self.env),
+            "algorithm": serialization.encode(self.algorithm),
+            "env": serialization.encode(self.env),
             "env_package": self.env.package,
             "spaces": self.algorithm.spaces.to_plain(),
             "clock": asdict(self.clock),
@@ -186,15 +189,15 @@ class Loop(lightning.Callback):
         self.tally.load_state_dict(self._resumed["tally"])
         if not (self.run.folder / storage.CHECKPOINTS / "best.ckpt").exists():  # continued in a new folder
             self.last.best_frames = self.last.best_return = None
-        if plain.encode(self.env) != checkpoint[storage.KEY]["env"]:
+        if serialization.encode(self.env) != checkpoint[storage.KEY]["env"]:
             self._resumed["source"] = None
             notices.append("The environments start new episodes, because their settings changed.")
-        if len(others) + 1 == self.engine.learners and self.algorithm.bulk_state() is not None:
+        if len(others) + 1 == self.engine.learners and self.algorithm.replay_state() is not None:
             bulks = checkpoints.read_bulk(path, self.clock.frames, self.engine.learners)
             if bulks is None:
                 notices.append("Replay starts empty: its file is damaged, or gone, as for all but the last checkpoint.")
             else:
-                self.algorithm.load_bulk_state(bulks[self.rank])
+                self.algorithm.load_replay_state(bulks[self.rank])
         return notices
 
     def conclude(self) -> dict[str, Any]:
@@ -216,7 +219,9 @@ class Loop(lightning.Callback):
 
     def _needs_trust(self) -> bool:
         """Whether opening the run may take code that only its recipe or script has."""
-        return plain.mentions_user_code(plain.encode([self.algorithm, self.env])) or bool(self.env.registration)
+        return serialization.mentions_user_code(serialization.encode([self.algorithm, self.env])) or bool(
+            self.env.registration
+        )
 
     def _summary(self) -> dict[str, Any]:
         return {
@@ -284,7 +289,7 @@ class Loop(lightning.Callback):
             results = self.algorithm.evaluate(
                 self.env, engine.eval_episodes, self._evaluation_seed(), greedy=True, max_steps=engine.eval_max_steps
             )
-        return self._take_results(self.clock.frames, peers.gather(results)[0])
+        return self._take_results(self.clock.frames, collectives.gather(results)[0])
 
     def _evaluation_seed(self) -> int:
         return derive_seed(self.engine.seed, "evaluation", self.clock.frames)
@@ -349,7 +354,7 @@ class Loop(lightning.Callback):
 
     def _save(self, trainer: Trainer, copies: list[str]) -> None:
         folder, frames = self.run.folder / storage.CHECKPOINTS, self.clock.frames
-        bulk = None if frames == self._saved_frames else self.algorithm.bulk_state()  # it may be gigabytes
+        bulk = None if frames == self._saved_frames else self.algorithm.replay_state()  # it may be gigabytes
         paths = checkpoints.save(trainer, folder, frames, bulk, copies)
         self._saved_frames = frames
         self.console.event(frames, "checkpoint", ", ".join(path.name for path in paths))

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightrl import checks, devices, plain, storage
+from lightrl import storage
 from lightrl.algorithms.base import Algorithm
-from lightrl.clock import Clock
 from lightrl.collect.source import Setup, Supervision
+from lightrl.config import checks, serialization
 from lightrl.engine import trackers
 from lightrl.envs.factory import Task
 from lightrl.errors import UsageError
-from lightrl.randomness import derive_seed, seed_globals
+from lightrl.runtime import devices
+from lightrl.runtime.clock import Clock
+from lightrl.runtime.seeding import derive_seed, seed_globals
 
 if TYPE_CHECKING:
     from lightrl.engine.engine import Engine
@@ -57,7 +59,7 @@ def prepare(engine: "Engine", algorithm: Algorithm, env: Task, checkpoint: Any, 
         raise UsageError(f"compile needs a C++ compiler on the CPU. Install {_COMPILER}, or name another in CXX.")
     evaluators = [devices.find(name) for name in engine.evaluator_devices or ("cpu",)] * engine.evaluators
 
-    spaces, fixed_size = algorithm.survey(env)
+    spaces, fixed_size = algorithm.infer_spaces(env)
     seed_globals(derive_seed(engine.seed, "weights"))
     algorithm.ensure_built(spaces)
     num_envs = _count_envs(engine, algorithm, env, workers, fixed_size)
@@ -146,7 +148,10 @@ def _count_envs(engine: "Engine", algorithm: Algorithm, env: Task, workers: int,
 
 
 def _refuse_changes_without_effect(algorithm: Algorithm, seed: int, stored: dict[str, Any]) -> None:
-    before = {"seed": stored["run"]["seed"], **algorithm.fixed_at_start(plain.decode(stored["algorithm"]["settings"]))}
+    before = {
+        "seed": stored["run"]["seed"],
+        **algorithm.fixed_at_start(serialization.decode(stored["algorithm"]["settings"])),
+    }
     for name, value in {"seed": seed, **algorithm.fixed_at_start(algorithm.settings)}.items():
         if value != before[name]:
             raise UsageError(

@@ -7,13 +7,13 @@ from typing import Any
 import lightning
 
 from lightrl.algorithms.base import Algorithm
-from lightrl.clock import Clock
-from lightrl.engine.console import Console
-from lightrl.hooks import Hooks
+from lightrl.algorithms.hooks import Hooks
+from lightrl.console.plain import Console
+from lightrl.runtime.clock import Clock
 
 
 class Callback(Hooks, lightning.Callback):
-    """A Lightning callback that also has the hooks of `lightrl.hooks.Hooks`."""
+    """A Lightning callback that also has the hooks of `lightrl.algorithms.hooks.Hooks`."""
 
 
 class Run:

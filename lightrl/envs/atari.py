@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lightrl import checks
-from lightrl.envs.batched import BatchedEnv, EnvList, EnvPool, Sight, Step
+from lightrl.config import checks
+from lightrl.envs.batched import BatchedEnv, EnvList, EnvPool, Observation, Step
 from lightrl.errors import UsageError, suggest
 
 
@@ -61,7 +61,7 @@ class Atari(BatchedEnv):
             self._games = _through_ale(game, num_envs, shared)
         super().__init__(num_envs, self._games.spaces.observation, self._games.spaces.action)
 
-    def reset(self, seed: int) -> Sight:
+    def reset(self, seed: int) -> Observation:
         self._lives = np.zeros(self.num_envs, int)  # none can be lost on a game's first step
         return self._games.reset(seed)
 
@@ -73,7 +73,7 @@ class Atari(BatchedEnv):
         lost = (lives < self._lives) & ~ended & self.life_loss_ends
         self._lives = np.where(ended, 0, lives)
         reward = np.sign(step.reward) if self.clip_rewards else step.reward
-        return step._replace(lesson=(reward, step.terminated | lost))
+        return step._replace(learner_signal=(reward, step.terminated | lost))
 
     def snapshot(self) -> bytes | None:
         return None if isinstance(self._games, EnvPool) else super().snapshot()

@@ -21,13 +21,13 @@ Rows: TypeAlias = slice | np.ndarray
 _ALL_ROWS = slice(None)
 
 
-class Sight(NamedTuple):
+class Observation(NamedTuple):
     """What the agent is shown in each environment."""
 
     observation: Tree  # [N, ...]
     mask: np.ndarray | None  # [N, options]
 
-    def merged(self, rows: np.ndarray, part: "Sight") -> "Sight":
+    def merged(self, rows: np.ndarray, part: "Observation") -> "Observation":
         """A copy in which `rows` come from `part`, which has just that many."""
 
         def put(whole: np.ndarray, some: np.ndarray) -> np.ndarray:
@@ -36,28 +36,30 @@ class Sight(NamedTuple):
             return whole
 
         mask = None if self.mask is None or part.mask is None else put(self.mask, part.mask)
-        return Sight(map_leaves(put, self.observation, part.observation), mask)
+        return Observation(map_leaves(put, self.observation, part.observation), mask)
 
-    def select(self, rows: np.ndarray) -> "Sight":
+    def select(self, rows: np.ndarray) -> "Observation":
         mask = None if self.mask is None else self.mask[rows]
-        return Sight(map_leaves(lambda leaf: leaf[rows], self.observation), mask)
+        return Observation(map_leaves(lambda leaf: leaf[rows], self.observation), mask)
 
 
 class Step(NamedTuple):
-    reached: Sight  # where the action led: the true last observation if the episode ended
-    sight: Sight  # what to act on next: the new episode's first observation if it ended
+    final_obs: Observation  # where the action led: the true last observation if the episode ended
+    next_obs: Observation  # what to act on next: the new episode's first observation if it ended
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
     metrics: dict[int, dict[str, Any]]  # by row, for episodes that ended
     idle: np.ndarray | None = None  # rows that spent this step resetting and ignored their action
-    lesson: tuple[np.ndarray, np.ndarray] | None = None  # the reward and termination to learn from, if not the above
+    learner_signal: tuple[np.ndarray, np.ndarray] | None = (
+        None  # the reward and termination to learn from, if not the above
+    )
 
 
 class Outcome(NamedTuple):
     """A step of some single environments."""
 
-    reached: Sight
+    reached: Observation
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -73,7 +75,7 @@ class BatchedEnv:
         self.num_envs = num_envs
         self.spaces = Spaces(observation_space, action_space)
 
-    def reset(self, seed: int) -> Sight:
+    def reset(self, seed: int) -> Observation:
         """Starts every episode anew; row i is seeded with seed + i. `spaces.masked` is known after this."""
         raise NotImplementedError
 
@@ -92,13 +94,13 @@ class BatchedEnv:
         if MASK_KEY in info and not self.spaces.masked:
             self.spaces = replace(self.spaces, masked=True)
 
-    def _see_listed(self, observations: Any, infos: Any) -> Sight:
+    def _see_listed(self, observations: Any, infos: Any) -> Observation:
         count, mask = len(observations), None
         if self.spaces.masked:
             holders = observations if self.spaces.mask_in_observation else infos
             anything = np.ones(self.spaces.actions.size, bool)  # a last step often leaves the mask out
             mask = self.spaces.actions.mask([each.get(MASK_KEY, anything) for each in holders], count, listed=True)
-        return Sight(self.spaces.observations.batch(observations, count, listed=True), mask)
+        return Observation(self.spaces.observations.batch(observations, count, listed=True), mask)
 
 
 class EnvList(BatchedEnv):
@@ -108,7 +110,7 @@ class EnvList(BatchedEnv):
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space)
         self.envs = envs
 
-    def reset(self, seed: int) -> Sight:
+    def reset(self, seed: int) -> Observation:
         return self.start_rows(range(self.num_envs), range(seed, seed + self.num_envs))
 
     def step(self, actions: np.ndarray) -> Step:
@@ -121,7 +123,7 @@ class EnvList(BatchedEnv):
             reached, reached.merged(ended, self.start_rows(list(metrics))), reward, terminated, truncated, metrics
         )
 
-    def start_rows(self, rows: Sequence[int], seeds: Sequence[int] | None = None) -> Sight:
+    def start_rows(self, rows: Sequence[int], seeds: Sequence[int] | None = None) -> Observation:
         """Without seeds, each goes on with its own generator."""
         if seeds is None:
             starts: list[Any] = [self.envs[row].reset() for row in rows]
@@ -152,11 +154,11 @@ class OneEpisodeEach(BatchedEnv):
     def __init__(self, singles: EnvList, period: int) -> None:
         self.singles, self.period, self.num_envs, self.spaces = singles, period, singles.num_envs, singles.spaces
 
-    def reset(self, seed: int) -> Sight:
+    def reset(self, seed: int) -> Observation:
         rows = range(self.num_envs)
-        self._sight = self.singles.start_rows(rows, [seed + row % self.period for row in rows])
+        self._obs = self.singles.start_rows(rows, [seed + row % self.period for row in rows])
         self._playing, self.spaces = np.arange(self.num_envs), self.singles.spaces
-        return self._sight
+        return self._obs
 
     def step(self, actions: np.ndarray) -> Step:
         """Never flags an end, so that no row is restarted. `metrics` names the rows that ended."""
@@ -165,8 +167,8 @@ class OneEpisodeEach(BatchedEnv):
         ended = terminated | truncated
         metrics = {int(rows[i]): episode_metrics(infos[i]) if infos else {} for i in ended.nonzero()[0]}
         self._playing = rows[~ended]
-        self._sight = self._sight.merged(self._playing, seen.select(~ended) if metrics else seen)
-        return Step(self._sight, self._sight, reward, never, never, metrics)
+        self._obs = self._obs.merged(self._playing, seen.select(~ended) if metrics else seen)
+        return Step(self._obs, self._obs, reward, never, never, metrics)
 
     def close(self) -> None:
         self.singles.close()
@@ -186,7 +188,7 @@ class GymVector(BatchedEnv):
         self._resets_on_request = self._mode is AutoresetMode.DISABLED or stock
         self._resetting = np.zeros(self.num_envs, bool)
 
-    def reset(self, seed: int) -> Sight:
+    def reset(self, seed: int) -> Observation:
         observation, info = self._reset_all(seed)
         self._resetting = np.zeros(self.num_envs, bool)
         self._look_for_masks(info)
@@ -196,19 +198,19 @@ class GymVector(BatchedEnv):
         observation, reward, terminated, truncated, info = self.env.step(actions)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         self.info = info
-        sight = reached = self._see(observation, info)
+        obs = reached = self._see(observation, info)
         done = terminated | truncated
         ended, idle = np.flatnonzero(done), None
         if self._mode is AutoresetMode.SAME_STEP:
             if len(ended):
                 finals, info = info["final_obs"], info.get("final_info", {})
-                reached = sight.merged(ended, self._see_final(finals, info, ended))
+                reached = obs.merged(ended, self._see_final(finals, info, ended))
         elif not self._resets_on_request:
             idle, self._resetting = self._resetting, done
         elif len(ended):
-            sight = reached.merged(ended, self._reset_rows(done))
+            obs = reached.merged(ended, self._reset_rows(done))
         metrics = {row: episode_metrics(_info_of(info, row)) for row in ended.tolist()}
-        return Step(reached, sight, np.array(reward, float), terminated, truncated, metrics, idle)
+        return Step(reached, obs, np.array(reward, float), terminated, truncated, metrics, idle)
 
     def close(self) -> None:
         self.env.close()
@@ -220,10 +222,10 @@ class GymVector(BatchedEnv):
     def _reset_all(self, seed: int) -> tuple[Any, dict[str, Any]]:
         return self.env.reset(seed=seed)
 
-    def _reset_rows(self, done: np.ndarray) -> Sight:
+    def _reset_rows(self, done: np.ndarray) -> Observation:
         return self._see(*self.env.reset(options={"reset_mask": done})).select(done)
 
-    def _see(self, observation: Any, info: Mapping[str, Any], count: int | None = None) -> Sight:
+    def _see(self, observation: Any, info: Mapping[str, Any], count: int | None = None) -> Observation:
         count, mask = count or self.num_envs, None
         if self.spaces.mask_in_observation:
             mask = self.spaces.actions.mask(observation[MASK_KEY], count)
@@ -231,9 +233,9 @@ class GymVector(BatchedEnv):
             anything = np.ones(self.spaces.actions.size, bool)
             masks = [_info_of(info, row).get(MASK_KEY, anything) for row in range(count)]
             mask = self.spaces.actions.mask(masks, count, listed=True)
-        return Sight(self.spaces.observations.batch(observation, count), mask)
+        return Observation(self.spaces.observations.batch(observation, count), mask)
 
-    def _see_final(self, finals: Any, info: Mapping[str, Any], ended: np.ndarray) -> Sight:
+    def _see_final(self, finals: Any, info: Mapping[str, Any], ended: np.ndarray) -> Observation:
         if isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object):
             return self._see_listed([finals[row] for row in ended], [_info_of(info, row) for row in ended])
         return self._see(finals, info).select(ended)
@@ -252,7 +254,7 @@ class EnvPool(GymVector):
     def _reset_all(self, seed: int) -> tuple[Any, dict[str, Any]]:
         return self.env.reset()
 
-    def _reset_rows(self, done: np.ndarray) -> Sight:
+    def _reset_rows(self, done: np.ndarray) -> Observation:
         observation, info = self.env.reset(options={"reset_mask": done})  # answers for those rows alone
         return self._see(observation, info, int(done.sum())).select(np.argsort(info["env_id"]))
 

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from lightrl.envs.batched import EnvList, Outcome, Rows, Sight
+from lightrl.envs.batched import EnvList, Observation, Outcome, Rows
 from lightrl.envs.partial import KeepEntries
 
 _FEWEST_WORTH_ARRAYS = 3
@@ -40,18 +40,18 @@ class _ArrayPhysics(EnvList):
         self.limit, self.entries = limit, entries
         self.state, self.steps = np.zeros((self.variables, len(envs))), np.zeros(len(envs), np.int64)
 
-    def start_rows(self, rows: Sequence[int], seeds: Sequence[int] | None = None) -> Sight:
-        sight = super().start_rows(rows, seeds)
+    def start_rows(self, rows: Sequence[int], seeds: Sequence[int] | None = None) -> Observation:
+        obs = super().start_rows(rows, seeds)
         for row in rows:
             self.state[:, row], self.steps[row] = vars(self.envs[row].unwrapped)["state"], 0
-        return sight
+        return obs
 
     def step_rows(self, rows: Rows, actions: np.ndarray) -> Outcome:
         state, seen, reward, terminated = self.move(self.state[:, rows], actions)
         self.state[:, rows] = state
         self.steps[rows] = steps = self.steps[rows] + 1
         observation = np.array(seen, np.float32).T[:, self.entries].copy()
-        return Outcome(Sight(observation, None), reward, terminated, steps >= self.limit, None)
+        return Outcome(Observation(observation, None), reward, terminated, steps >= self.limit, None)
 
     def move(self, state: np.ndarray, actions: np.ndarray) -> tuple[Any, Any, np.ndarray, np.ndarray]:
         """The next [variables, N] state, the [entries, N] observation, the rewards and the terminations."""

@@ -1,4 +1,4 @@
-"""Playing an environment with random actions to find its faults."""
+"""EpisodeScorer an environment with random actions to find its faults."""
 
 import time
 import traceback
@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from lightrl.envs.batched import BatchedEnv, EnvList, Sight, Step
+from lightrl.envs.batched import BatchedEnv, EnvList, Observation, Step
 from lightrl.envs.factory import Env
 from lightrl.envs.spaces import Spaces, follow_path, named_leaves, walk
 from lightrl.errors import UsageError
@@ -109,7 +109,7 @@ def _inspect_steps(env: Env, report: Report) -> None:
             report.steps += envs.num_envs
             if not watched:
                 report.seconds += seconds
-                for name, leaf in named_leaves(step.reached.observation).items():
+                for name, leaf in named_leaves(step.final_obs.observation).items():
                     for row in leaf:
                         _inspect_leaf(name, np.asarray(row), envs.spaces.observations.leaves[name], report)
             if not np.isfinite(step.reward).all():
@@ -132,7 +132,7 @@ def _inspect_seeding(env: Env, report: Report) -> None:
         seen = []
         with closing(env.make(1, seed=1)) as envs:
             for _, (step, _) in zip(range(min(SEED_STEPS, report.steps)), _play(envs, seed=1), strict=False):
-                seen += [leaf.tobytes() for leaf in (*named_leaves(step.sight.observation).values(), step.reward)]
+                seen += [leaf.tobytes() for leaf in (*named_leaves(step.next_obs.observation).values(), step.reward)]
         return seen
 
     if trace() != trace():
@@ -144,19 +144,19 @@ def _inspect_seeding(env: Env, report: Report) -> None:
 
 def _play(envs: BatchedEnv, seed: int) -> Iterator[tuple[Step, float]]:
     """Random legal steps, each with the seconds it took."""
-    rng, sight = np.random.default_rng(seed), envs.reset(seed)
+    rng, obs = np.random.default_rng(seed), envs.reset(seed)
     while True:
-        actions = envs.spaces.actions.to_env(_random_actions(envs, sight, rng))
+        actions = envs.spaces.actions.to_env(_random_actions(envs, obs, rng))
         started = time.perf_counter()
         step = envs.step(actions)
-        sight = step.sight
+        obs = step.next_obs
         yield step, time.perf_counter() - started
 
 
-def _random_actions(envs: BatchedEnv, sight: Sight, rng: np.random.Generator) -> np.ndarray:
+def _random_actions(envs: BatchedEnv, obs: Observation, rng: np.random.Generator) -> np.ndarray:
     codec = envs.spaces.actions
     scores = rng.uniform(-1, 1, (envs.num_envs, codec.size))
     if codec.continuous:
         return scores
-    scores = scores if sight.mask is None else np.where(sight.mask, scores, -2)
+    scores = scores if obs.mask is None else np.where(obs.mask, scores, -2)
     return np.stack([part.argmax(1) for part in np.split(scores, np.cumsum(codec.choices)[:-1], axis=1)], axis=1)

@@ -13,13 +13,13 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from lightrl.config.configurable import Configurable, SettingError
+from lightrl.config.user_code import run_file
 from lightrl.envs.atari import Atari
 from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVector
 from lightrl.envs.classic import fastest_list
 from lightrl.envs.minigrid import make_minigrid
 from lightrl.errors import UsageError, suggest
-from lightrl.settings import Configurable, SettingError
-from lightrl.usercode import run_file
 
 EnvSource: TypeAlias = "str | Callable[..., Any] | Env"
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from lightrl import checks
+from lightrl.config import checks
 from lightrl.errors import UsageError, suggest
 
 _MISSION_WORDS = 24  # LockedRoom's, the longest, has 21

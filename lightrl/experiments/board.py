@@ -9,14 +9,16 @@ from typing import Any
 
 from rich.live import Live
 
-from lightrl import checks, storage, text
-from lightrl.engine.console import make_console
-from lightrl.engine.live_console import LiveConsole
+from lightrl import storage
+from lightrl.config import checks
+from lightrl.console.live import LiveConsole
+from lightrl.console.plain import make_console
 from lightrl.engine.metrics import read_rows
-from lightrl.engine.process import StopSignals
+from lightrl.engine.signals import StopSignals
 from lightrl.experiments.launching import LocalRuns, RayRuns
 from lightrl.experiments.results import Curve, evaluations
 from lightrl.recipe import Recipe
+from lightrl.runtime import text
 
 _HEAD = ["setting", "seed", "status", "frames", "training", "evaluation"]
 _URGENCY = ["running", "failed", "waiting"]

@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from lightrl import storage
 from lightrl.envs.spaces import MASK_KEY
 from lightrl.errors import RunError, UsageError
-from lightrl.networks.policy import Policy
-from lightrl.networks.trunk import Percept
-from lightrl.reopen import load_policy
+from lightrl.loading import load_policy
+from lightrl.networks.trunk import PolicyInput
+from lightrl.policies.base import Policy
 
 Signature = dict[str, tuple[tuple[int, ...], str]]
 
@@ -104,7 +104,7 @@ class Standalone(nn.Module):
         view = self._view(leaves, dict(zip(self.kept, earlier, strict=True)), start)
         feedback = self._feedback(last_action, reward, start) if self.recurrent else None
         observation = {name: leaf[None] for name, leaf in view.items()}
-        percept = Percept(observation.get("", observation), None if start is None else start[None], feedback, mask)
+        percept = PolicyInput(observation.get("", observation), None if start is None else start[None], feedback, mask)
         action, _, core = self.policy(percept, core, greedy=True)
         if not self.remembers:
             return self._to_env(action[0])

@@ -10,10 +10,10 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from lightrl import text
 from lightrl.experiments import harlow
 from lightrl.experiments.results import Curve, Group
 from lightrl.experiments.statistics import Estimate, interquartile_mean
+from lightrl.runtime import text
 
 _POINTS = 50
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from lightrl import storage
+from lightrl.config.configurable import Configurable
 from lightrl.engine.metrics import read_rows
 from lightrl.engine.run import Callback, Run
 from lightrl.envs.harlow import TRIALS
-from lightrl.settings import Configurable
 
 PARTS = 5
 _COLUMNS = [f"train/trial_accuracy_{trial}" for trial in range(1, TRIALS + 1)]

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from lightrl import devices
-from lightrl.collect import processes
+from lightrl.distributed import processes
 from lightrl.recipe import Recipe
+from lightrl.runtime import devices
 
 
 def cores_for(recipe: Recipe) -> int:
@@ -86,10 +86,10 @@ class RayRuns:
     """Each reserves its cores, and a GPU if it wants one and the cluster has any. Every machine must see the folder."""
 
     def __init__(self, parallel: int | None, address: str | None) -> None:
-        from lightrl.collect import ray_actors
+        from lightrl.distributed import ray_transport
 
-        self.ray, self.parallel, self._cleanup = ray_actors.ray, parallel, ExitStack()
-        self._inherited = ray_actors.connect(address, None, self._cleanup)
+        self.ray, self.parallel, self._cleanup = ray_transport.ray, parallel, ExitStack()
+        self._inherited = ray_transport.connect(address, None, self._cleanup)
         self._running: dict[Any, tuple[Any, int]] = {}
 
     def has_room_for(self, recipe: Recipe) -> bool:
@@ -134,7 +134,7 @@ def _run_here(pipe: Connection, job: bytes, log: Path, environ: dict[str, str]) 
 
 
 def _run_on_ray(job: bytes, log: Path, inherited: dict[str, Any]) -> str | None:
-    from lightrl.collect.ray_actors import inherit
+    from lightrl.distributed.ray_transport import inherit
 
     inherit(inherited)
     return _fit(job, log)

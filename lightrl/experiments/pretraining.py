@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from lightrl import peers
 from lightrl.algorithms.vae_encoder import VAEEncoder
+from lightrl.config.configurable import Configurable
+from lightrl.distributed import collectives
 from lightrl.engine import Callback, Engine
 from lightrl.engine.run import Run
 from lightrl.errors import UsageError
 from lightrl.networks.autoencoders import FrozenCodes
-from lightrl.randomness import borrowed_globals
-from lightrl.settings import Configurable
+from lightrl.runtime.seeding import borrowed_globals
 
 
 class TrainEncoder(Configurable, Callback):
@@ -25,7 +25,7 @@ class TrainEncoder(Configurable, Callback):
 
     def on_start(self, run: Run) -> None:
         encoder = getattr(getattr(run.algorithm, "architecture", None), "encoder", None)
-        if not isinstance(encoder, VAEEncoder) or peers.count > 1:
+        if not isinstance(encoder, VAEEncoder) or collectives.world_size > 1:
             raise UsageError("TrainEncoder needs one learner, and an algorithm with encoder=VAE(...).as_encoder().")
         untrained = [each for each in run.algorithm.modules() if isinstance(each, FrozenCodes) and not each.trained]
         if untrained:

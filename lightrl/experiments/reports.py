@@ -12,10 +12,11 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from lightrl import storage, text
-from lightrl.engine.console import make_console
+from lightrl import storage
+from lightrl.console.plain import make_console
 from lightrl.experiments.results import Group, differing, read_groups
 from lightrl.experiments.statistics import FEWEST_SEEDS, interquartile_mean, probability_of_improvement
+from lightrl.runtime import text
 
 _MOST_PAIRS = 28  # beyond eight settings, only the best is compared with each
 _STYLE = """

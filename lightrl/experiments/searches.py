@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightrl import checks
-from lightrl.engine.folder import locked
+from lightrl.config import checks
 from lightrl.errors import UsageError
 from lightrl.experiments.board import Board, Entry
 from lightrl.experiments.sweeps import make_entry, refuse_own_settings
 from lightrl.recipe import Recipe
+from lightrl.storage.folder import locked
 
 
 def search(

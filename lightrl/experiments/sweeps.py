@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightrl import checks, plain, storage
+from lightrl import storage
+from lightrl.config import checks, serialization
 from lightrl.errors import UsageError
 from lightrl.experiments.board import Board, Entry
 from lightrl.experiments.results import finished_summary
@@ -68,7 +69,7 @@ def make_entry(base: Recipe, out: Path, name: str, changes: dict[str, Any], seed
         config = storage.read_config(folder)
         for part in ("algorithm", "env"):
             before = config[part]["settings"]
-            now = json.loads(json.dumps(plain.encode(getattr(entry.recipe, part))))["settings"]
+            now = json.loads(json.dumps(serialization.encode(getattr(entry.recipe, part))))["settings"]
             if changed := [key for key in before if before[key] != now.get(key)]:
                 raise UsageError(f"{folder} holds a run with another {part}.{changed[0]}. Choose another --out.")
         summary = finished_summary(folder)
@@ -82,5 +83,5 @@ def _folder_name(changes: dict[str, Any], base: Recipe) -> str:
     """Safe on any file system. Where that costs a character, a digest keeps names apart."""
     name = ",".join(f"{key.partition('.')[2]}={value}" for key, value in changes.items())
     safe = re.sub(r"[^\w=,.+-]+", "_", name).strip("_")[:100]
-    digest = hashlib.sha256(json.dumps(plain.encode(changes)).encode()).hexdigest()[:6]
+    digest = hashlib.sha256(json.dumps(serialization.encode(changes)).encode()).hexdigest()[:6]
     return (name if safe == name else f"{safe}-{digest}") or base._origin.name or "default"

@@ -19,9 +19,9 @@ from lightrl.envs.factory import Env
 from lightrl.envs.history import image_layout
 from lightrl.envs.spaces import named_leaves
 from lightrl.errors import RunError, UsageError
-from lightrl.networks.actor import Actor
-from lightrl.networks.policy import Policy
-from lightrl.randomness import borrowed_globals
+from lightrl.policies.actor import Actor
+from lightrl.policies.base import Policy
+from lightrl.runtime.seeding import borrowed_globals
 
 _SMALLEST_SIDE = 160
 
@@ -74,15 +74,15 @@ def _open(env: Env, seed: int) -> BatchedEnv:
 def _play(
     policy: Policy, env: Env, envs: BatchedEnv, single: Any, episodes: int, seed: int, greedy: bool
 ) -> Iterator[np.ndarray]:
-    sight = envs.reset(seed)
+    obs = envs.reset(seed)
     if not policy.spaces.fits(envs.spaces):
         raise UsageError(f"The policy was made for {policy.spaces}, but {env} has {envs.spaces}.")
-    actor = Actor(policy, sight, envs.num_envs)
+    actor = Actor(policy, obs, envs.num_envs)
     while episodes:
-        yield _observed(env, envs, sight.observation) if single is None else _rendered(single)
+        yield _observed(env, envs, obs.observation) if single is None else _rendered(single)
         step = envs.step(envs.spaces.actions.to_env(actor.act(greedy=greedy)[0]))
         actor.observe(step)
-        sight, episodes = step.sight, episodes - (0 in step.metrics)
+        obs, episodes = step.next_obs, episodes - (0 in step.metrics)
 
 
 def _rendered(env: gym.Env) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightrl.envs.spaces import Spaces
 from lightrl.networks.layers import hidden_layers, mlp
-from lightrl.networks.trunk import Architecture, Percept, Trunk
+from lightrl.networks.trunk import Architecture, PolicyInput, Trunk
 
 _WIDTH, _OUTPUTS = 64, 16
 
@@ -27,10 +27,10 @@ class Novelty(nn.Module):
         self.predictor = mlp(size, (_WIDTH,), _OUTPUTS, "relu", None)
         self._moments = np.zeros(3)  # count, mean and summed squared deviation; float64, which not every GPU has
 
-    def error(self, percept: Percept) -> Tensor:
+    def error(self, inputs: PolicyInput) -> Tensor:
         """[B, T]."""
         self.trunk.eval()
-        encoded = self.body(self.trunk.unroll(percept, torch.empty(0)))
+        encoded = self.body(self.trunk.unroll(inputs, torch.empty(0)))
         return (self.predictor(encoded) - self.target(encoded)).square().mean(-1)
 
     def standardize(self, errors: np.ndarray) -> np.ndarray:

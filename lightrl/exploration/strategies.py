@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightrl import checks
+from lightrl.config import checks
+from lightrl.config.configurable import Configurable
+from lightrl.config.schedules import Linear, Rate, check_rate, schedules_in, value_at
+from lightrl.config.serialization import Missing
 from lightrl.errors import UsageError
-from lightrl.networks.actor import Habits
-from lightrl.plain import Missing
-from lightrl.schedules import Linear, Rate, check_rate, schedules_in, value_at
-from lightrl.settings import Configurable
+from lightrl.policies.actor import ExplorationState
 
 _FALLING = Linear(1.0, 0.05, until=0.2)
 _NARROWING = Linear(1.0, 0.032, until=0.2)
@@ -22,7 +22,7 @@ class Turn(NamedTuple):
     q: np.ndarray  # [N, actions], minus infinity where a mask forbids
     is_init: np.ndarray  # [N]
     progress: float  # of the run, from 0 to 1
-    habits: Habits
+    habits: ExplorationState
 
     def greedy(self) -> np.ndarray:
         return self.q.argmax(1)

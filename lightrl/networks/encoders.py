@@ -9,11 +9,11 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
-from lightrl import checks
+from lightrl.config import checks
+from lightrl.config.configurable import Configurable
 from lightrl.envs.spaces import Tree, named_leaves
 from lightrl.errors import UsageError
 from lightrl.networks.layers import Dense
-from lightrl.settings import Configurable
 
 
 class SpaceEncoder(nn.Module):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightrl.networks import kernels
-from lightrl.networks.fused import fused_stack
+from lightrl.fast import kernels
+from lightrl.fast.fused import fused_stack
 
 
 class Dense(nn.Linear):

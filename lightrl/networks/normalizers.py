@@ -8,7 +8,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from lightrl import peers
+from lightrl.distributed import collectives
 from lightrl.envs.spaces import Tree, named_leaves
 
 CLIP = 10.0
@@ -30,8 +30,8 @@ class RunningMoments(nn.Module):
     def update(self, samples: Tensor) -> None:
         """Merges in [N, *shape] samples (Chan et al. 1979), and those of any other learners."""
         parts = [(torch.tensor(len(samples), device=samples.device), *_moments(samples.float()))]
-        if peers.count > 1:
-            parts = list(zip(*map(peers.gather_tensor, parts[0]), strict=True))
+        if collectives.world_size > 1:
+            parts = list(zip(*map(collectives.gather_tensor, parts[0]), strict=True))
         for part in parts:
             self.merge(*part)
 

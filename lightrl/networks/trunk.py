@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightrl import _compat
 from lightrl.envs.history import History
 from lightrl.envs.spaces import MASK_KEY, Spaces, Tree, map_leaves
 from lightrl.errors import UsageError
@@ -17,10 +19,11 @@ from lightrl.networks.encoders import SpaceEncoder
 from lightrl.networks.layers import hidden_layers
 from lightrl.networks.normalizers import ObservationScaler
 
+__getattr__ = partial(_compat.old_name_in, __name__)
 CUE_KEY = "cue"
 
 
-class Percept(NamedTuple):
+class PolicyInput(NamedTuple):
     """A policy's input, as [B, T, ...] tensors."""
 
     observation: Tree
@@ -29,12 +32,12 @@ class Percept(NamedTuple):
     mask: Any = None  # for environments that mask actions
 
     @classmethod
-    def of(cls, batch: Any) -> "Percept":
+    def of(cls, batch: Any) -> "PolicyInput":
         return cls(*(batch.get(key, None) for key in ("observation", "is_init", "feedback", MASK_KEY)))
 
-    def map(self, function: Callable[..., Any], *others: "Percept") -> "Percept":
+    def map(self, function: Callable[..., Any], *others: "PolicyInput") -> "PolicyInput":
         fields = zip(self, *others, strict=True)
-        return Percept(*(None if field[0] is None else map_leaves(function, *field) for field in fields))
+        return PolicyInput(*(None if field[0] is None else map_leaves(function, *field) for field in fields))
 
 
 @dataclass(frozen=True)
@@ -83,20 +86,20 @@ class Trunk(nn.Module):
             self.state_size = sum(self.core.widths)
             self.size = plan.core_size + skip_core * self.size
 
-    def forward(self, percept: Percept, state: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: PolicyInput, state: Tensor) -> tuple[Tensor, Tensor]:
         """[B, T, size] features, and the [B, state_size] state after the last step."""
-        encoded = self._encode(percept.observation)
+        encoded = self._encode(inputs.observation)
         if self.core is None:
             return encoded, state
-        outputs, state = self.core(self._core_input(encoded, percept), state)
+        outputs, state = self.core(self._core_input(encoded, inputs), state)
         return self._join(outputs, encoded), state
 
-    def unroll(self, percept: Percept, state: Tensor) -> Tensor:
+    def unroll(self, inputs: PolicyInput, state: Tensor) -> Tensor:
         """The features alone, which is faster on long sequences."""
-        encoded = self._encode(percept.observation)
+        encoded = self._encode(inputs.observation)
         if self.core is None:
             return encoded
-        return self._join(self.core.unroll(self._core_input(encoded, percept), state), encoded)
+        return self._join(self.core.unroll(self._core_input(encoded, inputs), state), encoded)
 
     def _encode(self, observation: Tree) -> Tensor:
         observation = self.scaler(observation)
@@ -106,11 +109,11 @@ class Trunk(nn.Module):
         features = self.encoder(map_leaves(lambda leaf: leaf.flatten(0, 1), observation))
         return features.reshape(rows, -1, features.shape[-1])
 
-    def _core_input(self, encoded: Tensor, percept: Percept) -> CoreInput:
+    def _core_input(self, encoded: Tensor, inputs: PolicyInput) -> CoreInput:
         cue = features = self.body(encoded)
         if self.has_cue:
-            cue = percept.observation[CUE_KEY].reshape(*features.shape[:2], -1).float()
-        return CoreInput(features, percept.feedback, percept.is_init, cue)
+            cue = inputs.observation[CUE_KEY].reshape(*features.shape[:2], -1).float()
+        return CoreInput(features, inputs.feedback, inputs.is_init, cue)
 
     def _join(self, outputs: Tensor, encoded: Tensor) -> Tensor:
         return torch.cat([outputs, encoded], -1) if self.skip_core else outputs

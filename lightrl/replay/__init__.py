@@ -1,5 +1,5 @@
 """Stored experience: steps for the off-policy methods, and the trajectory buffers that IMPALA's `replay` takes."""
 
-from lightrl.replay.sampling import AttentiveReplay, EliteReplay, UniformReplay
+from lightrl.replay.trajectories.sampling import AttentiveReplay, EliteReplay, UniformReplay
 
 __all__ = ["AttentiveReplay", "EliteReplay", "UniformReplay"]

@@ -10,8 +10,8 @@ from tensordict import TensorDict
 
 from lightrl.envs.spaces import MASK_KEY
 from lightrl.errors import UsageError
-from lightrl.replay.shelf import Shelf
-from lightrl.replay.store import Key, StepStore, arrays_of
+from lightrl.replay.allocator import Allocator
+from lightrl.replay.storage import Key, StepStore, arrays_of
 from lightrl.replay.sum_tree import SumTree
 
 _OF_THE_STEP = (("action",), ("option",), (MASK_KEY,))
@@ -39,10 +39,10 @@ class Replay:
         slot: [B], for `prioritize`.
         action_mask, next.action_mask, option, next.novelty: if the rollouts have them. Novelty is summed like reward.
     and for a recurrent policy:
-        window: [B, L + n_step] percepts from the drawn step on, ending with the true last observation.
+        window: [B, L + n_step] inputs_seen from the drawn step on, ending with the true last observation.
         next.index: [B, L], where in the window each next observation is.
         state: [B, _], the actor's at the window's start.
-        burn_in: [B, burn_in] percepts before the window, the `state` before them, and whether all are still `held`.
+        burn_in: [B, burn_in] inputs_seen before the window, the `state` before them, and whether all are still `held`.
 
     Args:
         priority_exponent: alpha of Schaul et al. (2016), or None for uniform sampling.
@@ -57,9 +57,9 @@ class Replay:
         priority_exponent: float | None,
         seed: int,
         depths: Mapping[Key, int] | None = None,
-        shelf: Shelf | None = None,
+        allocator: Allocator | None = None,
     ) -> None:
-        self.store = StepStore(capacity, num_envs, depths or {}, shelf or Shelf())
+        self.store = StepStore(capacity, num_envs, depths or {}, allocator or Allocator())
         self.plan, self.priority_exponent = plan, priority_exponent
         self.tree = None if priority_exponent is None else SumTree(capacity)
         self.top_priority = 1.0

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightrl.replay.shelf import Shelf
+from lightrl.replay.allocator import Allocator
 
 
 class Frames:
@@ -21,15 +21,15 @@ class Frames:
     """
 
     def __init__(
-        self, length: int, num_envs: int, depth: int, shape: tuple[int, ...], dtype: Any, shelf: Shelf
+        self, length: int, num_envs: int, depth: int, shape: tuple[int, ...], dtype: Any, allocator: Allocator
     ) -> None:
-        self.depth, self.shape, self.dtype, self.shelf, self.num_envs = depth, shape, dtype, shelf, num_envs
+        self.depth, self.shape, self.dtype, self.allocator, self.num_envs = depth, shape, dtype, allocator, num_envs
         self.rows = length + depth  # the oldest step's stack reaches further back
         self.frame_size = int(np.prod(shape)) // depth
         cells = self.rows * num_envs
-        self.ring = shelf.tensor((cells, self.frame_size), dtype)
-        self.pool = shelf.tensor((num_envs, self.frame_size), dtype)
-        self.start = shelf.array((cells,), np.int32)  # 1 + the pool's row if an episode starts at this step, else 0
+        self.ring = allocator.tensor((cells, self.frame_size), dtype)
+        self.pool = allocator.tensor((num_envs, self.frame_size), dtype)
+        self.start = allocator.array((cells,), np.int32)  # 1 + the pool's row if an episode starts at this step, else 0
         self.cells_used = 0
         self._free = list(range(num_envs))
 
@@ -78,16 +78,16 @@ class Frames:
         return (times + self.depth) % self.rows * self.num_envs + envs
 
     def _index(self, rows: np.ndarray) -> Tensor:
-        return torch.as_tensor(rows, dtype=torch.int64, device=self.shelf.device)
+        return torch.as_tensor(rows, dtype=torch.int64, device=self.allocator.device)
 
     def _put(self, target: Tensor, rows: np.ndarray, frames: np.ndarray) -> None:
-        source = torch.from_numpy(frames).reshape(-1, self.frame_size).to(self.shelf.device)
+        source = torch.from_numpy(frames).reshape(-1, self.frame_size).to(self.allocator.device)
         target.index_copy_(0, self._index(rows.ravel()), source)
 
     def _claim(self, count: int) -> np.ndarray:
         if count > len(self._free):
             held = self.pool
-            self.pool = self.shelf.tensor((len(held) * 5 // 4 + count, self.frame_size), self.dtype)
+            self.pool = self.allocator.tensor((len(held) * 5 // 4 + count, self.frame_size), self.dtype)
             self.pool[: len(held)] = held
             self._free[:0] = reversed(range(len(held), len(self.pool)))
         return np.array([self._free.pop() for _ in range(count)])

@@ -1,0 +1,1 @@
+"""Settings: checking, recording and storing them, and finding the user's code that they name."""

@@ -1,0 +1,86 @@
+"""Checks for constructor arguments. Each returns the value in its proper type, or says what is allowed."""
+
+import math
+import re
+from collections.abc import Iterable
+from importlib.util import find_spec
+from numbers import Real
+from typing import Any
+
+import psutil
+
+from lightrl.errors import UsageError, suggest
+from lightrl.runtime import text
+
+
+def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    """A finite number from `low` to `high`, inclusive."""
+    if not (_is_finite(value) and low <= value <= high):
+        bounds = f" from {low:g} to {high:g}" if high < math.inf else f" of {low:g} or more" if low > -math.inf else ""
+        raise UsageError(f"{name} must be a number{bounds}, got {value!r}.")
+    return float(value)
+
+
+def fraction(name: str, value: Any) -> float:
+    return number(name, value, 0.0, 1.0)
+
+
+def positive(name: str, value: Any) -> float:
+    if not (_is_finite(value) and value > 0):
+        raise UsageError(f"{name} must be a number above 0, got {value!r}.")
+    return float(value)
+
+
+def whole(name: str, value: Any, low: int = 1) -> int:
+    """A whole number; 1e6 counts as one."""
+    if not (_is_finite(value) and value == int(value) and value >= low):
+        raise UsageError(f"{name} must be a whole number of {low} or more, got {value!r}.")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise UsageError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def one_of(name: str, value: Any, options: Iterable[str]) -> str:
+    options = list(options)
+    if value not in options:
+        raise UsageError(f"{name} cannot be {value!r}. {suggest(str(value), options)}")
+    return value
+
+
+def device(setting: str, name: Any) -> str:
+    """Only the spelling: a recipe for a GPU must still load where there is none."""
+    name = str(name)
+    return name if re.fullmatch(r"cuda:\d+", name) else one_of(setting, name, ("cpu", "auto", "gpu", "cuda", "mps"))
+
+
+def devices(setting: str, names: Any) -> tuple[str, ...]:
+    return tuple(device(setting, name) for name in several(names))
+
+
+def fits_in_memory(what: str, byte_count: int, remedy: str) -> None:
+    if byte_count > (total := psutil.virtual_memory().total):
+        raise UsageError(
+            f"{what} would take {text.size(byte_count)}, and this machine has {text.size(total)}. {remedy}"
+        )
+
+
+def can_use_backend(backend: str, ray_address: str | None) -> None:
+    if ray_address is not None and backend != "ray":
+        raise UsageError("ray_address needs backend='ray'.")
+    if backend == "ray" and not find_spec("ray"):
+        raise UsageError("backend='ray' needs Ray, as in lightrl's ray extra. Install it with: pip install ray")
+
+
+def several(value: Any) -> tuple[Any, ...]:
+    """A tuple from a list, a lone item or None, since `--set algorithm.hidden=64` means (64,)."""
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

@@ -1,0 +1,134 @@
+"""Settings as plain data that JSON and `torch.load(weights_only=True)` both accept, and back again.
+
+Classes and functions are stored by name. Whatever has no importable name comes back as a `Missing`.
+"""
+
+import importlib
+import inspect
+import math
+from pathlib import PurePath
+from typing import Any, NoReturn
+
+import numpy as np
+
+from lightrl.config.configurable import Configurable
+from lightrl.config.user_code import FILE_MODULE
+from lightrl.errors import UsageError
+
+
+class Missing:
+    """Stands in for the user's own code. It fails only when used, so a policy loads without its lr schedule."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = f"{self.name.partition(':')[2]} from its recipe" if self.name.startswith(FILE_MODULE) else self.name
+        raise UsageError(
+            f"This run uses {name}, which cannot be imported here. Make it importable, or, if you trust the "
+            "run, let lightrl execute its copy of the recipe: add --trust (trust=True in Python)."
+        )
+
+
+def qualified_name(code: Any) -> str:
+    """`module:Name`, through the public package for our own classes so that their files can move."""
+    for package in (
+        ("lightrl", ".".join(code.__module__.split(".")[:2])) if code.__module__.startswith("lightrl.") else ()
+    ):
+        if code.__name__ in getattr(importlib.import_module(package), "__all__", ()):
+            return f"{package}:{code.__name__}"
+    return f"{code.__module__}:{code.__qualname__}"
+
+
+def find(name: str) -> Any:
+    """The class or function that `qualified_name` named, or a `Missing`."""
+    module, _, path = name.partition(":")
+    try:
+        found: Any = importlib.import_module(module)
+        for attribute in path.split("."):
+            found = getattr(found, attribute)
+    except (ImportError, AttributeError):
+        return Missing(name)
+    return found
+
+
+def encode(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, PurePath):
+        return str(value)
+    if type(value) is list:
+        return [encode(item) for item in value]
+    if type(value) is tuple:
+        return {"$tuple": [encode(item) for item in value]}
+    if type(value) is dict and all(isinstance(key, str) and not key.startswith("$") for key in value):
+        return {key: encode(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"$array": encode(value.tolist()), "dtype": value.dtype.name}
+    if isinstance(value, Configurable):
+        return {"$class": qualified_name(type(value)), "settings": encode(value.settings)}
+    if inspect.isclass(value) or inspect.isfunction(value):
+        return {"$code": qualified_name(value)}
+    return {"$opaque": value.name if isinstance(value, Missing) else f"an instance of {qualified_name(type(value))}"}
+
+
+def decode(plain: Any) -> Any:
+    """The inverse of `encode`. It imports what is named, and constructs nothing but `Configurable`s."""
+    if isinstance(plain, list):
+        return [decode(item) for item in plain]
+    if not isinstance(plain, dict):
+        return plain
+    if "$float" in plain:
+        return float(plain["$float"])
+    if "$tuple" in plain:
+        return tuple(decode(plain["$tuple"]))
+    if "$array" in plain:
+        return np.array(decode(plain["$array"]), dtype=plain["dtype"])
+    if "$opaque" in plain:
+        return Missing(plain["$opaque"])
+    if "$code" in plain:
+        return find(plain["$code"])
+    if "$class" in plain:
+        cls = find(plain["$class"])
+        if not (inspect.isclass(cls) and issubclass(cls, Configurable)):
+            return Missing(plain["$class"])
+        return cls(**decode(plain["settings"]))
+    return {key: decode(item) for key, item in plain.items()}
+
+
+def as_source(plain: Any) -> str:
+    """A Python expression for encoded settings that mention no user code. Names in it are fully dotted."""
+    if isinstance(plain, list):
+        return f"[{', '.join(map(as_source, plain))}]"
+    if not isinstance(plain, dict):
+        return repr(plain)
+    if "$float" in plain:
+        return f"float({plain['$float']!r})"
+    if "$tuple" in plain:
+        return f"({', '.join(map(as_source, plain['$tuple']))}{',' * (len(plain['$tuple']) == 1)})"
+    if "$array" in plain:
+        return f"numpy.array({as_source(plain['$array'])}, {plain['dtype']!r})"
+    if "$code" in plain or "$class" in plain:
+        name = (plain.get("$code") or plain["$class"]).replace(":", ".")
+        arguments = ", ".join(f"{key}={as_source(value)}" for key, value in plain.get("settings", {}).items())
+        return name if "$code" in plain else f"{name}({arguments})"
+    return "{" + ", ".join(f"{key!r}: {as_source(value)}" for key, value in plain.items()) + "}"
+
+
+def mentions_user_code(plain: Any) -> bool:
+    """Whether encoded settings hold anything that lightrl alone could not rebuild."""
+    if isinstance(plain, list):
+        return any(mentions_user_code(item) for item in plain)
+    if not isinstance(plain, dict):
+        return False
+    name = plain.get("$class") or plain.get("$code")
+    if "$opaque" in plain or (name and not name.startswith(("lightrl:", "lightrl."))):
+        return True
+    return any(mentions_user_code(item) for item in plain.values())

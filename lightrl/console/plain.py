@@ -1,0 +1,153 @@
+"""What a run prints: plain lines when piped, and in `live_console` a live display for terminals."""
+
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import rich.console
+
+from lightrl.collect.source import Setup
+from lightrl.runtime import text
+from lightrl.runtime.clock import Clock
+
+Lines = Sequence[tuple[str, str]]
+LINE_SECONDS = 10.0
+
+
+def make_console(enabled: bool) -> "Console":
+    if not enabled:
+        return Silent()
+    terminal = rich.console.Console(markup=False, emoji=False, highlight=False)
+    if terminal.is_jupyter or terminal.is_dumb_terminal or not sys.stdout.isatty():
+        return Console()
+    from lightrl.console.live import LiveConsole
+
+    return LiveConsole(terminal)
+
+
+class Console:
+    """Plain text with no escape codes: a progress line every tenth of the budget, or every ten seconds."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, float] = {}
+        self._marks: deque[tuple[float, int]] = deque(maxlen=40)
+
+    def begin(
+        self, algorithm: Any, setup: Setup, source: tuple[str, str], learners: Any, folder: Path, notices: list[str]
+    ) -> None:
+        clock = setup.clock
+        given = ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in algorithm._given.items())
+        weights = sum(parameter.numel() for parameter in algorithm.parameters() if parameter.requires_grad)
+        mixed = f", {setup.precision}" * (setup.precision != "32-true")
+        resuming = f", resuming at {clock.frames:,}" if clock.frames else ""
+        lines = [
+            ("spaces", algorithm.describe_spaces()),
+            ("settings", given or "defaults"),
+            ("learner", f"{weights:,} parameters on {', '.join(map(str, learners))}{mixed}"),
+            source,
+            ("budget", f"{clock.budget:,} frames{resuming}, seed {setup.seed}"),
+            ("folder", str(folder)),
+        ]
+        self.block(f"{type(algorithm).__name__} on {setup.env}", lines)
+        for notice in notices:
+            self.event(clock.frames, "note", notice)
+
+    def start_progress(self, clock: Clock, earlier_rows: Sequence[Mapping[str, float]]) -> None:
+        self.clock = clock
+        self._marks.append((time.monotonic(), clock.frames))
+
+    def row(self, row: Mapping[str, float]) -> None:
+        self.latest |= {name: value for name, value in row.items() if is_shown(name)}
+        printed_at, printed_frames = self._marks[-1]
+        if (
+            self.clock.crossed(max(self.clock.budget // 10, 1), printed_frames)
+            or time.monotonic() - printed_at > LINE_SECONDS
+        ):
+            values = "  ".join(f"{label(name)} {text.figure(value)}" for name, value in self.latest.items())
+            self.event(self.clock.frames, f"{self.clock.progress:.0%}", f"{self.pace()}  {values}")
+
+    def tick(self) -> None:
+        """Called after every batch."""
+
+    def pace(self) -> str:
+        """Speed and time left, over the last forty calls."""
+        self._marks.append((time.monotonic(), self.clock.frames))
+        (then, frames_then), (now, frames) = self._marks[0], self._marks[-1]
+        rate = (frames - frames_then) / max(now - then, 1e-9)
+        left = text.duration(max(self.clock.budget - frames, 0) / rate) if rate else "?"
+        return f"{text.count(rate)} frames/s  {left} left"
+
+    def evaluation(self, frames: int, results: Mapping[str, Any], *, is_best: bool) -> None:
+        cut = f", {results['cut_episodes']} cut at eval_max_steps" if "cut_episodes" in results else ""
+        if "return_mean" in results:
+            score = f"return {text.figure(results['return_mean'])} (sd {text.figure(results['return_std'])})"
+        else:
+            score = "  ".join(map(" ".join, text.describe_results(results)))
+        self.event(frames, "evaluation", f"{score}{cut}{', new best' * is_best}")
+
+    def finish(self, summary: Mapping[str, Any], *, needs_trust: bool) -> None:
+        folder, seconds = text.quoted(summary["folder"]), summary["seconds"]
+        work = f"{summary['frames']:,} frames, {summary['updates']:,} updates"
+        work += f", {summary['episodes']:,} episodes" * bool(summary["episodes"])
+        lines = [
+            ("trained", work),
+            ("time", f"{text.duration(seconds)}, {text.count(summary['frames'] / seconds)} frames/s in all"),
+        ]
+        if summary["evaluation_frames"] == summary["frames"]:
+            lines += text.describe_results(summary["evaluation"])
+        elif summary["train_return"] is not None:
+            lines.append(("return", f"{text.figure(summary['train_return'])} in the latest training episodes"))
+        if summary["best_return"] is not None:
+            lines.append(("best", f"{text.figure(summary['best_return'])} at {summary['best_frames']:,} frames"))
+        self.block(summary["status"].capitalize(), lines)
+        if summary["status"] == "interrupted":
+            self.command(f"lightrl fit --resume {folder}")
+        else:
+            self.command(
+                f"lightrl eval {folder}{' --episodes 100' * bool(summary['episodes'])}{' --trust' * needs_trust}"
+            )
+
+    def block(self, title: str, lines: Lines) -> None:
+        width = max(len(name) for name, _ in lines)
+        for line in (title, *(f"  {name:<{width}}  {value}" for name, value in lines)):
+            self.write(line)
+
+    def table(self, title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+        self.write(title)
+        for cells in (head, *rows):
+            self.write("  " + "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip())
+
+    def event(self, frames: int, kind: str, message: str) -> None:
+        self.write(f"{text.count(frames):>6}  {kind:<10}  {message}")
+
+    def command(self, command: str) -> None:
+        self.write(f"Next: {command}")
+
+    def write(self, line: str) -> None:
+        encoding = sys.stdout.encoding or "utf-8"
+        try:
+            print(text.printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        except BrokenPipeError:  # `| head` has seen enough, which is no reason to lose the run
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def close(self) -> None:
+        """Takes down anything live. The closing summary comes after."""
+
+
+class Silent(Console):
+    def write(self, line: str) -> None:
+        pass
+
+
+def is_shown(column: str) -> bool:
+    shown = ("train/return_mean", "train/length_mean", "train/success", "eval/return_mean", "eval/elbo", "eval/cost")
+    return column in shown or ("/" in column and not column.startswith(("train/", "eval/")))
+
+
+def label(column: str) -> str:
+    return column.removeprefix("stats/").removeprefix("train/").removeprefix("schedule/").removesuffix("_mean")

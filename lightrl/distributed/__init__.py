@@ -1,0 +1,1 @@
+"""Other processes: the worker pool, its transports, shared weights and the learners' collectives."""

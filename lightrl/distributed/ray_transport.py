@@ -1,0 +1,151 @@
+"""Workers as Ray actors, each that of one torchrl `RayCollector`, so that it can be replaced alone."""
+
+import atexit
+import os
+import pickle
+import shutil
+import site
+import sys
+import tempfile
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import ray
+from tensordict import TensorDict
+from torchrl.collectors.distributed import RayCollector
+
+from lightrl.collect.source import Placement, Setup
+from lightrl.distributed import processes
+from lightrl.distributed.job_collector import JobCollector, no_env
+from lightrl.distributed.pool import Reply
+from lightrl.errors import UsageError
+from lightrl.runtime.seeding import seed_globals
+
+_QUIET = {"logging_level": "error"}
+
+
+class RayActors:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._collectors: dict[int, Any] = {}
+        self._pending: dict[int, Any] = {}
+        self._inherited: dict[str, Any] = {}
+        self._cleanup = ExitStack()
+
+    def start(self, jobs: dict[int, tuple[bytes, Placement]]) -> None:
+        self._inherited = self._inherited or connect(self.setup.ray_address, self.setup.workers, self._cleanup)
+        for index, (job, placement) in jobs.items():
+            given = {"job": job, "seed": placement.seed, **self._inherited}
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The policy is not an nn.Module")  # weights travel with the orders
+                self._collectors[index] = RayCollector(
+                    [no_env],
+                    frames_per_batch=1,  # unused: the job decides
+                    collector_class=_ActorCollector,
+                    collector_kwargs=[{"given": given}],
+                    remote_configs=[{"num_cpus": 1, "num_gpus": self._gpu_share(placement)}],
+                    weight_sync_schemes={},
+                )
+
+    def _gpu_share(self, placement: Placement) -> float:
+        """Actors that were given the same device share one of the cluster's GPUs."""
+        sharing = sum(each.device == placement.device for each in self.setup.placements())
+        return 10_000 // sharing / 10_000 if placement.device.type == "cuda" else 0  # Ray counts ten-thousandths
+
+    def send(self, index: int, order: Any) -> None:
+        self._pending[index] = self._collectors[index].remote_collectors[0].serve_pickled.remote(order)
+
+    def wait(self, indices: Sequence[int], seconds: float) -> list[int]:
+        watched = {self._pending[index]: index for index in indices}
+        ray.wait(list(watched), timeout=seconds)
+        return [watched[each] for each in ray.wait(list(watched), num_returns=len(watched), timeout=0)[0]]
+
+    def receive(self, index: int) -> Reply:
+        try:
+            arrays, shape, news = pickle.loads(ray.get(self._pending.pop(index)))
+        except ray.exceptions.RayError as error:
+            raise processes.WorkerLost(f"was lost by Ray ({type(error).__name__})", str(error)) from None
+        return None if arrays is None else TensorDict(arrays, shape), news
+
+    def broadcast(self, order: Any) -> Any:
+        return ray.put(order)
+
+    def dismiss(self, index: int) -> None:
+        self._pending.pop(index, None)
+        with suppress(ray.exceptions.RayError):
+            self._collectors.pop(index).shutdown()
+
+    def close(self) -> None:
+        if closing := [each.remote_collectors[0].shutdown.remote() for each in self._collectors.values()]:
+            ray.wait(closing, num_returns=len(closing), timeout=2.0)
+        for index in list(self._collectors):
+            self.dismiss(index)
+        self._cleanup.close()
+
+
+def connect(address: str | None, cpus: int | None, cleanup: ExitStack) -> dict[str, Any]:
+    """Uses a Ray that is running here, joins `address` or starts one. Returns what its processes `inherit`."""
+    inherited: dict[str, Any] = {"environ": {}, "path": [os.path.abspath(entry) for entry in sys.path]}
+    if ray.is_initialized():
+        return inherited
+    if address is None:
+        inherited["environ"] = {"HOME": str(Path.home())}
+        start_private_ray(Path(_private_home().name), cpus)
+    else:
+        try:
+            with processes.variables(RAY_USAGE_STATS_ENABLED="0"):
+                ray.init(address=address, **_QUIET)
+        except (ConnectionError, ValueError) as error:
+            raise UsageError(f"Cannot join a Ray cluster at {address!r} ({error}). Check the address.") from error
+    cleanup.callback(ray.shutdown)
+    return inherited
+
+
+def inherit(inherited: dict[str, Any]) -> None:
+    os.environ.update(inherited["environ"])
+    sys.path.extend(entry for entry in inherited["path"] if entry not in sys.path)  # a recipe's sibling files
+
+
+@cache
+def _private_home() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process, which reads Ray's token only once, and starts with the user's own token."""
+    home = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    atexit.register(home.cleanup)
+    if (token := Path.home() / ".ray" / "auth_token").is_file():
+        (folder := Path(home.name, ".ray")).mkdir(mode=0o700)
+        shutil.copy(token, folder)
+    return home
+
+
+def start_private_ray(home: Path, cpus: int | None) -> None:
+    """A Ray on loopback that reports nothing.
+
+    Even with reporting off, Ray asks the cloud providers' metadata services where it is, unless it finds this file.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    constants = ray._private.ray_constants  # which read the second of those as Ray was imported
+    clustered, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
+    try:
+        with processes.variables(HOME=str(home), PYTHONUSERBASE=site.getuserbase(), **settings):
+            ray.init(address="local", _node_ip_address="127.0.0.1", num_cpus=cpus, include_dashboard=False, **_QUIET)
+    finally:
+        constants.ENABLE_RAY_CLUSTER = clustered
+
+
+class _ActorCollector(JobCollector):
+    def __init__(self, _env: Any, *, given: dict[str, Any], **_ignored: Any) -> None:
+        super().__init__(None)
+        self.packed_job = given["job"]
+        inherit(given)
+        processes.tune_worker()
+        seed_globals(given["seed"])
+
+    def serve_pickled(self, order: Any) -> bytes:
+        """As arrays, which pickle many times faster than tensors, and as bytes, or Ray would make them read-only."""
+        batch, news = self.serve(order)
+        return pickle.dumps((None, None, news) if batch is None else (batch.numpy(), tuple(batch.shape), news))

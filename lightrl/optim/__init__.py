@@ -1,0 +1,1 @@
+"""Optimiser steps, target networks, and the metrics that updates record."""

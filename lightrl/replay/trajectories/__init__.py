@@ -1,0 +1,1 @@
+"""IMPALA's replay, which holds whole trajectories."""

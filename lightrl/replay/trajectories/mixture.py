@@ -1,0 +1,153 @@
+"""Batches of trajectories, joined in fixed shares from a queue of fresh ones and any number of buffers."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from math import lcm
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightrl.errors import UsageError
+from lightrl.replay.allocator import free_memory
+from lightrl.replay.trajectories import records
+from lightrl.replay.trajectories.sampling import Stored, UniformReplay
+from lightrl.runtime import text
+from lightrl.runtime.clock import Clock
+
+Features = Callable[[TensorDict], Tensor]
+
+
+def check_shares(buffers: Sequence[UniformReplay], trajectories: int) -> None:
+    shares = [Fraction(buffer.share).limit_denominator(1000) for buffer in buffers]
+    if sum(shares) > 1:
+        raise UsageError(f"The shares of the replay buffers add up to {float(sum(shares)):g}. Keep them within 1.")
+    if trajectories % (unit := lcm(*(share.denominator for share in shares))) or not all(shares):
+        raise UsageError(
+            f"A batch of {trajectories} trajectories cannot be cut into the replay buffers' shares. Make "
+            f"batch_size / rollout_steps a multiple of {unit}, or change the shares."
+        )
+
+
+@dataclass
+class _Ring:
+    rule: UniformReplay
+    count: int  # in each batch
+    needed: int  # before learning starts
+    uses: np.ndarray  # as long as its capacity
+    records: list[bytes] = field(default_factory=list)
+    newest: int = 0
+
+
+class Mixture:
+    """Every new trajectory goes to the queue and to every buffer. The queue gives each to one batch.
+
+    A batch has a rollout's keys but `collector`, and `replayed`, which is true in the rows from buffers.
+    """
+
+    def __init__(
+        self,
+        buffers: Sequence[UniformReplay],
+        *,
+        trajectories: int,
+        steps: int,
+        warmup_frames: int | None,
+        compress: bool,
+        seed: int,
+        clock: Clock,
+    ) -> None:
+        self.steps, self.compress, self.clock = steps, compress and bool(buffers), clock
+        self.rings = []
+        for rule in buffers:
+            capacity = max(rule.buffer_size // steps, 1)
+            needed = max(capacity // 5, 10 * trajectories) if warmup_frames is None else warmup_frames // steps
+            count = round(rule.share * trajectories)
+            self.rings.append(_Ring(rule, count, min(max(needed, 1), capacity), np.zeros(capacity, np.int64)))
+        self.fresh = trajectories - sum(ring.count for ring in self.rings)
+        self._pace = self.fresh or trajectories  # new trajectories for each update
+        self.queue: deque[bytes] = deque()
+        self.rng = np.random.default_rng(seed)
+        self._codec: records.Codec | None = None
+
+    def add(self, rollout: TensorDict, features: Features) -> None:
+        is_first = self._codec is None
+        self._codec = self._codec or records.Codec.of(rollout, self.compress)
+        packed = self._codec.pack(rollout)
+        if is_first:
+            self._refuse_unless_it_fits(sum(map(len, packed)) // len(packed))
+        for record in packed:
+            self.queue.append(record)
+            for ring in self.rings:
+                if len(ring.records) < len(ring.uses):
+                    ring.newest = len(ring.records)
+                    ring.records.append(record)
+                else:
+                    ring.newest = ring.rule.evict(self._view(ring, features))
+                    ring.records[ring.newest] = record
+                ring.uses[ring.newest] = 1
+
+    def batches(self, features: Features) -> Iterator[TensorDict]:
+        """As many as the queue allows. While the buffers fill there are none, and its oldest are dropped."""
+        while len(self.queue) >= self._pace:
+            chosen = [self.queue.popleft() for _ in range(self._pace)][: self.fresh]
+            if any(len(ring.records) < ring.needed for ring in self.rings):
+                continue
+            for ring in self.rings:
+                chosen += [ring.records[slot] for slot in self._draw(ring, features)]
+            batch = self._unpack(chosen)
+            batch["replayed"] = (torch.arange(len(chosen)) >= self.fresh)[:, None].expand(batch.shape)
+            yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        rings = [
+            {"records": records.join(ring.records), "uses": torch.tensor(ring.uses), "newest": ring.newest}
+            for ring in self.rings
+        ]
+        codec = self._codec and (self._codec.layout, self.steps, self.compress)
+        return {"codec": codec, "queue": records.join(self.queue), "rings": rings, "rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if [len(saved["uses"]) for saved in state["rings"]] != [len(ring.uses) for ring in self.rings] or (
+            state["codec"] and state["codec"][1] != self.steps
+        ):
+            raise UsageError("rollout_steps and the replay buffers' sizes cannot change on resuming. Start a new run.")
+        self._codec = state["codec"] and records.Codec(*state["codec"])
+        self.queue = deque(records.split(state["queue"]))
+        self.rng.bit_generator.state = state["rng"]
+        for ring, saved in zip(self.rings, state["rings"], strict=True):
+            ring.records, ring.newest = records.split(saved["records"]), saved["newest"]
+            ring.uses[:] = saved["uses"].numpy()
+
+    def holds(self, key: str) -> bool:
+        """Whether stored trajectories have this key."""
+        return self._codec is not None and any(path == (key,) for path, _, _ in self._codec.layout)
+
+    def _draw(self, ring: _Ring, features: Features) -> np.ndarray:
+        slots, held = np.asarray(ring.rule.choose(self._view(ring, features), ring.count)), len(ring.records)
+        if slots.shape != (ring.count,) or slots.dtype.kind not in "iu" or not ((slots >= 0) & (slots < held)).all():
+            wanted = f"{ring.count} slots from 0 to {held - 1}"
+            raise UsageError(f"{type(ring.rule).__name__}.choose must return {wanted}, not {slots.tolist()}.")
+        np.add.at(ring.uses, slots, 1)
+        return slots
+
+    def _view(self, ring: _Ring, features: Features) -> Stored:
+        def read(slots: Sequence[int] | np.ndarray) -> TensorDict:
+            return self._unpack([ring.records[slot] for slot in slots])
+
+        return Stored(ring.uses[: len(ring.records)], ring.newest, self.rng, self.clock.progress, read, features)
+
+    def _unpack(self, packed: Sequence[bytes]) -> TensorDict:
+        assert self._codec is not None
+        return self._codec.unpack(packed)
+
+    def _refuse_unless_it_fits(self, record_bytes: int) -> None:
+        held = min(sum(len(ring.uses) for ring in self.rings), self.clock.budget // self.steps)
+        if (needed := 2 * held * record_bytes) > (free := free_memory()):  # saving makes a copy
+            raise UsageError(
+                f"Replay and its checkpoint need about {text.size(needed)} of memory, where {text.size(free)} is free. "
+                f"Lower buffer_size{'' if self.compress else ', or set compress=True'}."
+            )

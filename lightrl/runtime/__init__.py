@@ -1,0 +1,1 @@
+"""What a run needs of its process and its machine: the clock, devices, seeds and limits."""

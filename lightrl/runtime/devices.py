@@ -1,0 +1,59 @@
+"""Finding devices, and the CPU's allocator and threads."""
+
+import ctypes
+import os
+import platform
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+from lightrl.errors import UsageError
+
+CPU = torch.device("cpu")
+
+
+def find(name: str) -> torch.device:
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count() if name != "cpu" else 0)]
+    present += ["mps:0"] * torch.backends.mps.is_available()
+    matching = [device for device in present if name in ("auto", "gpu", device, device.partition(":")[0])]
+    if matching:
+        return torch.device(matching[0])
+    if name in ("cpu", "auto"):
+        return CPU
+    found = f"only {', '.join(present)}" if present else f"no GPU (torch {torch.__version__})"
+    raise UsageError(f"The device {name!r} was asked for, but torch finds {found}. Use 'cpu' or 'auto'.")
+
+
+def find_several(name: str, count: int) -> tuple[torch.device, ...]:
+    """The CPU for each, or consecutive GPUs from the one named."""
+    first = find(name)
+    if first.type == "mps" and count > 1:
+        raise UsageError("Several learners need CUDA or the CPU, not mps. Set learners to 1, or accelerator to 'cpu'.")
+    return tuple(find(f"cuda:{first.index + step}") if first.type == "cuda" else first for step in range(count))
+
+
+def elsewhere(name: str) -> torch.device:
+    """A device of another machine, which is taken on trust. "auto" cannot look there, and means the CPU."""
+    return CPU if name in ("cpu", "auto") else torch.device("cuda:0" if name in ("gpu", "cuda") else name)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, so every update would fault its tensors' pages in anew. This lasts."""
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD, at its largest
+        mallopt(-1, 256 * 2**20)  # M_TRIM_THRESHOLD
+
+
+def one_numpy_thread() -> AbstractContextManager[Any]:
+    """Holds from the call. NumPy's products here are small, and its idle threads would spin on torch's cores."""
+    return _blas().limit(limits=1)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(internal_api="openblas")
