@@ -18,7 +18,7 @@ from lightrl.envs.batched import EnvList
 from lightrl.fast import kernels
 from lightrl.networks.distributions import Categorical, Gaussian, draw_categorical, draw_gaussian
 from lightrl.networks.layers import QEnsemble, mlp
-from lightrl.optim.stepping import Adam, frozen, gradient_norm, take_step
+from lightrl.optim.stepping import Adam, frozen, gradient_norm, split_batch, take_step
 
 
 @pytest.fixture(params=[False, True], ids=["mkl", "onednn"])

@@ -124,7 +124,7 @@ class IMPALA(ActorCritic):
         self.optimize(self.loss(batch), batch, max_grad_norm=self.max_grad_norm)
 
     def loss(self, batch: TensorDict) -> Loss:
-        """Terms `policy`, `value`, `entropy`, `policy_cloning` and `value_cloning`. The outputs of `evaluate_actions`."""
+        """Terms `policy`, `value`, `entropy`, `policy_cloning` and `value_cloning`. Outputs as in `OnPolicy`."""
         policy, outputs = self.evaluate_actions(batch)
         log_prob, value = outputs["log_prob"], outputs["value"]
         mask, weight = batch.get(MASK_KEY, None), batch["weight"]

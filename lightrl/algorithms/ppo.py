@@ -14,6 +14,7 @@ from lightrl.distributed import collectives
 from lightrl.errors import UsageError
 from lightrl.functional import clipped_policy_loss, value_loss, weighted_mean
 from lightrl.optim.stepping import split_batch
+from lightrl.runtime import noise
 
 
 class PPO(OnPolicy):
@@ -93,7 +94,7 @@ class PPO(OnPolicy):
         """Shuffled sequences, each of which starts from the recurrent state that the actor had there."""
         sequences = rollout.exclude("collector").reshape(-1, self.sequence_length)
         for _ in range(self.epochs):
-            order = torch.randperm(len(sequences), device=self.device)
+            order = noise.permutation(len(sequences), self.device)
             yield from split_batch(sequences, max(self.batch_size // self.sequence_length, 1), order)
 
     def _record_drift(self, batch: TensorDict, log_prob: Tensor) -> Tensor:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightrl.algorithms.ddpg import DDPG
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
+from lightrl.runtime import noise
 
 
 class TD3(DDPG):
@@ -32,5 +32,5 @@ class TD3(DDPG):
 
     def next_action(self, next_features: Tensor) -> Tensor:
         action, limit = super().next_action(next_features), self.target_noise_clip
-        noise = (self.now(self.target_noise) * torch.randn_like(action)).clamp(-limit, limit)
-        return (action + noise).clamp(-1, 1)
+        smoothing = (self.now(self.target_noise) * noise.normal_like(action)).clamp(-limit, limit)
+        return (action + smoothing).clamp(-1, 1)

@@ -27,6 +27,7 @@ from lightrl.errors import UsageError
 from lightrl.functional.variational import LIKELIHOODS, log_importance, prior_kl, reconstruction_loss
 from lightrl.networks import autoencoders
 from lightrl.optim.stepping import Adam
+from lightrl.runtime import noise
 from lightrl.runtime.seeding import borrowed_globals
 
 if TYPE_CHECKING:
@@ -225,4 +226,4 @@ class ConvVAE(VAE):
 
 
 def _draw(mean: Tensor, log_var: Tensor) -> Tensor:
-    return mean + (0.5 * log_var).exp() * torch.randn_like(mean)
+    return mean + (0.5 * log_var).exp() * noise.normal_like(mean)

@@ -19,7 +19,7 @@ import torch
 
 from lightrl.errors import RunError, UsageError
 from lightrl.runtime.devices import keep_freed_memory, one_numpy_thread
-from lightrl.runtime.seeding import seed_globals
+from lightrl.runtime.seeding import seed_everything
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -99,7 +99,7 @@ def become_worker(seed: int, environ: Mapping[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environ)
     tune_worker()
-    seed_globals(seed)
+    seed_everything(seed)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 

@@ -23,7 +23,7 @@ from lightrl.distributed import processes
 from lightrl.distributed.job_collector import JobCollector, no_env
 from lightrl.distributed.pool import Reply
 from lightrl.errors import UsageError
-from lightrl.runtime.seeding import seed_globals
+from lightrl.runtime.seeding import seed_everything
 
 _QUIET = {"logging_level": "error"}
 
@@ -143,7 +143,7 @@ class _ActorCollector(JobCollector):
         self.packed_job = given["job"]
         inherit(given)
         processes.tune_worker()
-        seed_globals(given["seed"])
+        seed_everything(given["seed"])
 
     def serve_pickled(self, order: Any) -> bytes:
         """As arrays, which pickle many times faster than tensors, and as bytes, or Ray would make them read-only."""

@@ -17,7 +17,7 @@ from lightrl.envs.factory import Task
 from lightrl.errors import UsageError
 from lightrl.runtime import devices
 from lightrl.runtime.clock import Clock
-from lightrl.runtime.seeding import derive_seed, seed_globals
+from lightrl.runtime.seeding import derive_seed, seed_everything
 
 if TYPE_CHECKING:
     from lightrl.engine.engine import Engine
@@ -60,7 +60,7 @@ def prepare(engine: "Engine", algorithm: Algorithm, env: Task, checkpoint: Any, 
     evaluators = [devices.find(name) for name in engine.evaluator_devices or ("cpu",)] * engine.evaluators
 
     spaces, fixed_size = algorithm.infer_spaces(env)
-    seed_globals(derive_seed(engine.seed, "weights"))
+    seed_everything(derive_seed(engine.seed, "weights"))
     algorithm.ensure_built(spaces)
     num_envs = _count_envs(engine, algorithm, env, workers, fixed_size)
     if engine.learners > 1 and asynchronous and num_envs % workers:
@@ -95,7 +95,7 @@ def prepare(engine: "Engine", algorithm: Algorithm, env: Task, checkpoint: Any, 
     )
     if rank:
         setup = replace(setup, seed=derive_seed(engine.seed, "learner", rank))
-        seed_globals(setup.seed)
+        seed_everything(setup.seed)
     evaluating = 0 if every.evaluation is None else engine.evaluators
     return Prepared(setup, every, learners, tuple(evaluators[:evaluating]), notices + algorithm.begin_run(setup))
 

@@ -1,4 +1,4 @@
-"""Strategies hold only settings. They act on NumPy arrays, and draw from its global generator, which runs save."""
+"""Strategies hold only settings. They act on NumPy arrays, and draw from `Turn.rng`, which runs save."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from lightrl.config.schedules import Linear, Rate, check_rate, schedules_in, val
 from lightrl.config.serialization import Missing
 from lightrl.errors import UsageError
 from lightrl.policies.actor import ExplorationState
+from lightrl.runtime import noise
 
 _FALLING = Linear(1.0, 0.05, until=0.2)
 _NARROWING = Linear(1.0, 0.032, until=0.2)
@@ -24,12 +25,17 @@ class Turn(NamedTuple):
     progress: float  # of the run, from 0 to 1
     habits: ExplorationState
 
+    @property
+    def rng(self) -> np.random.Generator:
+        """The generator to draw from, so that runs repeat and resume."""
+        return noise.generator()
+
     def greedy(self) -> np.ndarray:
         return self.q.argmax(1)
 
     def random(self) -> np.ndarray:
         """Uniform among the allowed actions."""
-        return np.where(self.q == -np.inf, -1.0, np.random.random(self.q.shape)).argmax(1)
+        return np.where(self.q == -np.inf, -1.0, self.rng.random(self.q.shape)).argmax(1)
 
     def random_or_greedy(self, epsilon: Any) -> np.ndarray:
         exploring = self.chance(epsilon)
@@ -40,7 +46,7 @@ class Turn(NamedTuple):
 
     def chance(self, probability: Any) -> np.ndarray:
         """[N] booleans, each true with this probability."""
-        return np.random.random(len(self.q)) < probability
+        return self.rng.random(len(self.q)) < probability
 
 
 class Exploration(Configurable):
@@ -106,7 +112,7 @@ class EpsilonZ(Exploration):
         left = habits.steps_left * (turn.allows(habits.action) & ~turn.is_init)
         starting = (left == 0) & turn.chance(value_at(self.epsilon, turn.progress))
         habits.action = np.where(starting, turn.random(), habits.action)
-        left = np.where(starting, np.random.zipf(self.exponent, len(left)), left)
+        left = np.where(starting, turn.rng.zipf(self.exponent, len(left)), left)
         habits.steps_left = np.maximum(left - 1, 0)
         return np.where(left > 0, habits.action, turn.greedy())
 

@@ -97,10 +97,6 @@ def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return torch.stack([_by_onednn(*each) for each in zip(left, right, biases, strict=True)])
 
 
-def tanh(x: Tensor) -> Tensor:
-    return torch.from_numpy(np.tanh(x.numpy())) if is_plain(x) and not x.requires_grad else x.tanh()
-
-
 def is_plain(x: Tensor) -> bool:
     """Float32 on the CPU, with nothing at work that must see each of torch's own operations."""
     return (

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from lightrl.runtime import noise
+
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _FORBIDDEN = -1e9  # not -inf, whose product with a probability of 0 is NaN
 
@@ -27,9 +29,7 @@ class Categorical:
         self.log_probs = (logits if mask is None else logits.where(mask, _FORBIDDEN)).log_softmax(-1)
 
     def sample(self) -> Tensor:
-        # Gumbel-max. A uniform draw of 0 would give infinite noise, and could then select a forbidden action.
-        noise = torch.rand_like(self.log_probs).clamp_(min=1e-20).log_().neg_().log_()
-        return (self.log_probs - noise).argmax(-1)
+        return (self.log_probs + noise.gumbel_like(self.log_probs)).argmax(-1)
 
     def mode(self) -> Tensor:
         return self.log_probs.argmax(-1)
@@ -74,7 +74,7 @@ class Gaussian:
         self.mean, self.log_std = mean, log_std.expand_as(mean)
 
     def sample(self) -> Tensor:
-        return torch.addcmul(self.mean, self.log_std.exp(), torch.randn_like(self.mean))
+        return torch.addcmul(self.mean, self.log_std.exp(), noise.normal_like(self.mean))
 
     def mode(self) -> Tensor:
         return self.mean
@@ -100,11 +100,11 @@ class Gaussian:
 def draw_categorical(logits: np.ndarray, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """`Categorical`'s sample and its log-probability, for [N, options] arrays."""
     logits = logits if mask is None else np.where(mask, logits, _FORBIDDEN)
-    action = (logits + np.random.gumbel(size=logits.shape)).argmax(1)
+    action = (logits + noise.generator().gumbel(size=logits.shape)).argmax(1)
     return action, logits[np.arange(len(action)), action] - np.logaddexp.reduce(logits, 1)
 
 
 def draw_gaussian(mean: np.ndarray, log_std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`Gaussian`'s sample and its log-probability, for [N, size] arrays."""
-    noise = np.random.standard_normal(mean.shape).astype(np.float32)
-    return mean + np.exp(log_std) * noise, (-0.5 * noise * noise - (log_std + _HALF_LOG_TWO_PI)).sum(1)
+    draw = noise.generator().standard_normal(mean.shape, np.float32)
+    return mean + np.exp(log_std) * draw, (-0.5 * draw * draw - (log_std + _HALF_LOG_TWO_PI)).sum(1)

@@ -19,11 +19,6 @@ class Dense(nn.Linear):
         return super().forward(x)
 
 
-class Tanh(nn.Tanh):
-    def forward(self, x: Tensor) -> Tensor:
-        return kernels.tanh(x)
-
-
 class Layers(nn.Sequential):
     """Dense layers and activations, over [..., inputs]."""
 
@@ -55,9 +50,9 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
-_SIMPLE: dict[type, str] = {Tanh: "tanh", nn.ReLU: "relu"}
+_SIMPLE: dict[type, str] = {nn.Tanh: "tanh", nn.ReLU: "relu"}
 
-ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": Tanh, "elu": nn.ELU, "silu": nn.SiLU}
+ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 
 
 def dense(inputs: int, outputs: int, gain: float | None) -> Dense:

@@ -21,6 +21,7 @@ from lightrl.networks.layers import is_hooked, mlp
 from lightrl.networks.trunk import Architecture, PolicyInput, Trunk
 from lightrl.policies.actor import ExplorationState
 from lightrl.policies.base import Policy
+from lightrl.runtime import noise
 
 
 class StochasticPolicy(Policy):
@@ -135,7 +136,7 @@ class BoundedPolicy(Policy):
         if greedy:
             action = self.best(features)
         elif self.warming_up:
-            action = features.new_empty(*features.shape[:2], self.spaces.actions.size).uniform_(-1, 1)
+            action = 2 * noise.uniform_like(features.new_empty(*features.shape[:2], self.spaces.actions.size)) - 1
         else:
             action = self.explore(features)
         return action, action.new_zeros(action.shape[:2])
@@ -161,7 +162,7 @@ class DeterministicPolicy(BoundedPolicy):
 
     def explore(self, features: Tensor) -> Tensor:
         action = self.best(features)
-        return action.addcmul(self.noise, torch.randn_like(action)).clamp(-1, 1)
+        return action.addcmul(self.noise, noise.normal_like(action)).clamp(-1, 1)
 
 
 class SquashedPolicy(BoundedPolicy):

@@ -14,6 +14,7 @@ from lightrl.networks.trunk import PolicyInput
 from lightrl.networks.values import QNetwork, allowed
 from lightrl.policies.actor import ExplorationState
 from lightrl.policies.base import Policy
+from lightrl.runtime import noise
 
 OPTIONS = ("random", "repeat", "novelty", "greedy")
 
@@ -102,7 +103,7 @@ class OptionPolicy(QPolicy):
         values, end_logits = option_outputs(self.option_net, inputs)
         habits, count = turn.habits, len(turn.q)
         cumulative = _rows(option_probabilities(values, self.inverse_temperature)).cumsum(1)
-        drawn = (np.random.random((count, 1)) >= cumulative[:, :-1]).sum(1)
+        drawn = (noise.generator().random((count, 1)) >= cumulative[:, :-1]).sum(1)
         if habits.option is None:
             habits.option = drawn
             return np.ones(count, bool)

@@ -1,4 +1,4 @@
-"""Seeds for each part of a run, and the state of the global generators (Python, NumPy, torch)."""
+"""Seeds for each part of a run, and the state of its generators: its own, and those of Python, NumPy and torch."""
 
 import random
 from collections.abc import Iterator
@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from lightrl.runtime import noise
 
 
 def derive_seed(seed: int, purpose: str, *indices: int) -> int:
@@ -20,15 +22,24 @@ def seed_globals(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def seed_everything(seed: int) -> None:
+    """The global generators, for the user's code, and lightrl's own."""
+    seed_globals(seed)
+    noise.seed(derive_seed(seed, "noise"))
+
+
 def global_state() -> dict[str, Any]:
     """Tensors and plain values only, so that a checkpoint can hold it."""
     numpy_state: Any = np.random.get_state(legacy=False)
     numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return {"python": random.getstate(), "numpy": numpy_state, "torch": torch.get_rng_state(), "cuda": cuda}
+    shared = {"python": random.getstate(), "numpy": numpy_state, "torch": torch.get_rng_state(), "cuda": cuda}
+    return shared | {"own": noise.state_dict()}
 
 
 def restore_globals(state: dict[str, Any]) -> None:
+    if "own" in state:  # format 1 had none
+        noise.load_state_dict(state["own"])
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"].cpu())
@@ -38,9 +49,9 @@ def restore_globals(state: dict[str, Any]) -> None:
 
 @contextmanager
 def borrowed_globals(seed: int) -> Iterator[None]:
-    """Seeds the global generators for a while, and leaves no trace on them."""
+    """Seeds every generator for a while, and leaves no trace on them."""
     state = global_state()
-    seed_globals(seed)
+    seed_everything(seed)
     try:
         yield
     finally:
