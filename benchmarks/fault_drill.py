@@ -21,7 +21,7 @@ import torch._dynamo
 
 from lightrl import Data, Engine
 from lightrl.algorithms import A3C, CMAES, DQN, IMPALA, PPO, SAC, VAE
-from lightrl.engine.metrics import read_rows
+from lightrl.storage.metrics_file import read_rows
 
 SMALL = {"hidden": (32,), "batch_size": 32, "warmup_frames": 200, "updates_per_frame": 0.125}
 RUNS = {

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightrl import _compat
 from lightrl.envs.registry import register_environments
+from lightrl.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lightrl.config.schedules import Linear, Polynomial
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from lightrl.networks.encoders import Convolutions
     from lightrl.recipe import Recipe
 
-__version__ = "0.1.0"
 __all__ = [
     "Callback",
     "Convolutions",

@@ -22,7 +22,8 @@ _MOVED_MODULES = {
     "engine.console": "console.plain",
     "engine.folder": "storage.folder",
     "engine.live_console": "console.live",
-    "engine.process": "engine.signals",
+    "engine.metrics": "storage.metrics_file",
+    "engine.process": "runtime.signals",
     "engine.trainer": "engine.lightning_trainer",
     "exploration.policies": "policies.q",
     "hooks": "algorithms.hooks",
@@ -89,7 +90,7 @@ class _OldModules:
 
     def exec_module(self, module: ModuleType) -> None:
         moved = importlib.import_module(f"lightrl.{_MOVED_MODULES[module.__name__.removeprefix('lightrl.')]}")
-        vars(module)["__getattr__"] = lambda name: getattr(moved, _RENAMED.get(name, name))
+        vars(module)["__getattr__"] = lambda name: getattr(moved, _RENAMED.get(name) or name)
 
 
 def serve_old_modules() -> None:
@@ -98,7 +99,7 @@ def serve_old_modules() -> None:
 
 def old_name_in(module: str, name: str) -> Any:
     """The `__getattr__` of a module that has kept its place."""
-    if _RENAMED.get(name) in vars(sys.modules[module]):
+    if _RENAMED.get(name, "") in vars(sys.modules[module]):
         return vars(sys.modules[module])[_RENAMED[name]]
     if module == "lightrl" and name in _MOVED_MODULES:
         return importlib.import_module(f"lightrl.{name}")

@@ -1,7 +1,10 @@
-"""The two ways a run can fail, and the wording of "did you mean"."""
+"""The two ways a run can fail, and the wording of remedies."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from difflib import get_close_matches
+
+on_command_line: ContextVar[bool] = ContextVar("on_command_line", default=False)
 
 
 class UsageError(ValueError):
@@ -10,6 +13,17 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """A failure while running, such as a dead worker or a NaN. The command line exits with 1."""
+
+
+class NotFinite(RunError):
+    """A loss or a gradient that has become NaN or infinite."""
+
+
+def option(name: str, value: object = None) -> str:
+    """An argument as the user would write it where they are: `--resume auto`, or `resume="auto"` in Python."""
+    if on_command_line.get():
+        return f"--{name}" if value is None else f"--{name} {value}"
+    return f"`{name}`" if value is None else f'{name}="{value}"'
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

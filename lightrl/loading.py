@@ -1,23 +1,25 @@
 """Opening a stored run. Nothing in its folder is executed unless the caller trusts it."""
 
-import importlib
 import inspect
 import os
 import pickle
 import warnings
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
-from lightrl import storage
-from lightrl.config import serialization
+from lightrl.algorithms.base import Algorithm
+from lightrl.config import serialization, trust
 from lightrl.envs.factory import Env, Task
 from lightrl.envs.objective import Objective
 from lightrl.errors import UsageError
 from lightrl.policies.base import Policy
 from lightrl.recipe import PARTS, Recipe, read_recipe
+from lightrl.runtime import text
+from lightrl.storage import checkpoint, layout, migrations
 
 
 def load_policy(run: str | os.PathLike[str], *, trust: bool = False) -> Policy:
@@ -41,31 +43,40 @@ def load_policy(run: str | os.PathLike[str], *, trust: bool = False) -> Policy:
 
 class StoredRun:
     def __init__(self, run: str | os.PathLike[str], *, trust: bool) -> None:
-        self.path = storage.find_checkpoint(run)
-        self.folder, self.trust = storage.run_folder_of(self.path), trust
-        self.checkpoint, self.notices = storage.read_newest_whole(self.path)[1:]
+        self.path = layout.find_checkpoint(run)
+        self.folder, self.trust = layout.run_folder_of(self.path), trust
+        self.checkpoint, self.notices = checkpoint.read_newest_whole(self.path)
         self._original = self._run_own_code() if trust else None
 
     def algorithm(self) -> Any:
-        algorithm = self._rebuild("algorithm", self.checkpoint[storage.KEY]["algorithm"])
-        algorithm.restore(self.checkpoint)
+        with self._guard():
+            algorithm = self._rebuild("algorithm", self.checkpoint.algorithm)
+            if not isinstance(algorithm, Algorithm):
+                raise UsageError(f"{self.path} names a {type(algorithm).__name__}, which is not an algorithm.")
+            algorithm.restore(self.checkpoint)
         return algorithm
 
     def env(self) -> Task:
-        task = self._rebuild("env", self.checkpoint[storage.KEY]["env"])
-        if isinstance(source := (task.environment or task).source, serialization.Missing):
-            source()
-        if task.environment is not None and not self.trust:
-            self._refuse_unless_harmless(task.environment)
+        with self._guard():
+            task = self._rebuild("env", self.checkpoint.env)
+            if not isinstance(task, Task):
+                raise UsageError(f"{self.path} names a {type(task).__name__}, which is not an environment.")
+            if isinstance(source := (task.environment or task).source, serialization.Missing):
+                source()
+            if task.environment is not None and not self.trust:
+                self._refuse_unless_harmless(task.environment)
         return task
 
+    def _guard(self) -> AbstractContextManager[None]:
+        return trust.distrusting(None if self.trust else self.folder or self.path)
+
     def _refuse_unless_harmless(self, env: Env) -> None:
-        if env.file is not None and env.file.is_relative_to((self.folder or self.path.parent).resolve()):
-            serialization.Missing(str(env))()
         try:
             target = env.target
+        except trust.Untrusted:
+            raise
         except UsageError as error:
-            if self.folder and any((self.folder / own).is_file() for own in (storage.RECIPE, storage.OBJECTS)):
+            if self.folder and any((self.folder / own).is_file() for own in (layout.RECIPE, layout.OBJECTS)):
                 raise UsageError(
                     f"{error} If the run's own code provides it and you trust the run, add --trust."
                 ) from error
@@ -82,14 +93,20 @@ class StoredRun:
 
     def evaluation_settings(self) -> dict[str, Any]:
         """The run's own Engine settings that bear on evaluation."""
-        settings = {} if self.folder is None else storage.read_config(self.folder)["engine"]["settings"]
-        return {name: settings[name] for name in ("eval_max_steps", "threads") if name in settings}
+        settings = {} if self.folder is None else layout.read_config(self.folder)["engine"]["settings"]
+        return {
+            name: settings[name]
+            for name in ("eval_max_steps", "eval_epsilon", "eval_num_envs", "threads")
+            if name in settings
+        }
 
     def recipe(self) -> Recipe:
         """As it was run, overrides included. Fitting it with `resume=self.path` continues the run."""
         if self.folder is None:
-            raise UsageError(f"{self.path} is outside its run folder, whose {storage.CONFIG} is needed to resume.")
-        config = storage.read_config(self.folder)
+            raise UsageError(f"{self.path} is outside its run folder, whose {layout.CONFIG} is needed to resume.")
+        config = layout.read_config(self.folder)
+        if config["format_version"] == 1:
+            config["env"] = migrations.upgrade_env(config["env"], self.checkpoint.env_package)
         recipe = Recipe(**{name: self._rebuild(name, config[name]) for name in PARTS})
         recipe = recipe.override({"engine.out": self.folder})  # the folder may have moved
         if self._original is not None:
@@ -99,12 +116,20 @@ class StoredRun:
     def _run_own_code(self) -> Recipe | None:
         if self.folder is None:
             return None
-        original = storage.read_config(self.folder)["recipe"]
-        if original is not None and (self.folder / storage.RECIPE).is_file():
-            return read_recipe(self.folder / storage.RECIPE, original=Path(original))
-        if (self.folder / storage.OBJECTS).is_file():
+        config, copy = layout.read_config(self.folder), self.folder / layout.RECIPE
+        if config["recipe"] is not None and copy.is_file():
+            original = layout.relocated(Path(config["recipe"]), self.folder, config)
+            recipe = read_recipe(copy, original=original)
+            if original.is_file() and original.read_bytes() != recipe._origin.text:
+                notice = (
+                    f"{original} has changed since this run copied it, and the copy is used. To go on with the new "
+                    f"one, say --recipe {text.quoted(original)} --out {text.quoted(self.folder)} --resume auto."
+                )
+                recipe._origin = replace(recipe._origin, notices=(notice,))
+            return recipe
+        if (self.folder / layout.OBJECTS).is_file():
             try:
-                pickled = pickle.loads((self.folder / storage.OBJECTS).read_bytes())
+                pickled = pickle.loads((self.folder / layout.OBJECTS).read_bytes())
             except Exception as error:
                 raise UsageError(
                     f"The run's own classes cannot be loaded here ({error}). Open it from the script that made it."
@@ -116,9 +141,11 @@ class StoredRun:
 
     def _rebuild(self, part: str, stored: dict[str, Any]) -> Any:
         """From the stored settings; the user's own code among them comes from the recipe copy, or else by import."""
-        if part == "env" and (package := self.checkpoint[storage.KEY]["env_package"]):
-            with suppress(ImportError):  # the id is then reported as unknown
-                importlib.import_module(package)
+        if part == "env":
+            stored = stored | {"settings": {name: self._relocated(each) for name, each in stored["settings"].items()}}
+            if package := self.checkpoint.env_package:
+                with suppress(ImportError, trust.Untrusted):  # the id is then reported as unknown
+                    trust.import_module(package)
         if self._original is not None and serialization.mentions_user_code(stored):
             settings = {
                 name: value for name, value in stored["settings"].items() if not serialization.mentions_user_code(value)
@@ -126,3 +153,15 @@ class StoredRun:
             return getattr(self._original, part).replace(**serialization.decode(settings))
         rebuilt = serialization.decode(stored)
         return rebuilt() if isinstance(rebuilt, serialization.Missing) else rebuilt
+
+    def _relocated(self, setting: Any) -> Any:
+        """A path, or "file.py:Name", as it is now that the project may have moved."""
+        if not (isinstance(setting, str) and os.path.isabs(setting) and self.folder):
+            return setting
+        file, colon, name = setting.rpartition(":") if ".py:" in setting else (setting, "", "")
+        moved = layout.relocated(Path(file), self.folder, layout.read_config(self.folder))
+        # A stranger may have sent a whole project. The user's own is the one that they work in.
+        is_own = moved.anchor == Path.cwd().anchor and Path.cwd().is_relative_to(
+            os.path.commonpath([moved, self.folder.resolve()])
+        )
+        return f"{moved}{colon}{name}" if moved != Path(file) and (self.trust or is_own) else setting

@@ -12,7 +12,7 @@ from lightrl.config.shipped import find_recipe
 from lightrl.config.user_code import run_file
 from lightrl.engine import Engine
 from lightrl.errors import UsageError, suggest
-from lightrl.storage.folder import Origin
+from lightrl.storage.description import Origin
 
 PARTS = ("algorithm", "env", "engine")
 

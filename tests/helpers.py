@@ -15,8 +15,8 @@ from lightrl import Callback, Env
 from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, IMPALA, LESSON, PPO, SAC, TD3, VPG, OffPolicy
 from lightrl.collect.collector import ArrayCollector, RolloutPlan
 from lightrl.collect.source import Placement
-from lightrl.engine.metrics import read_rows
 from lightrl.replay.buffer import Replay
+from lightrl.storage.metrics_file import read_rows
 
 ROOT = Path(__file__).parent.parent
 FIT_OR_RESUME = ["fit", "--algo=a2c", "--env=CartPole-v1", "--resume=auto", "--set=engine.eval_every=None", "--frames"]

@@ -6,8 +6,8 @@ from helpers import Counting
 
 from lightrl.algorithms import PPO
 from lightrl.console.live import LiveConsole
-from lightrl.engine.metrics import read_rows
 from lightrl.runtime import text
+from lightrl.storage.metrics_file import read_rows
 
 HOSTILE = "=[bold]x[/]\x1b[2J"
 

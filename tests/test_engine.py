@@ -31,7 +31,7 @@ def test_a_run_folder_holds_what_the_contract_says(engine):
     assert (summary["frames"], summary["updates"], summary["status"]) == (1000, 10, "finished")
     assert summary["episodes"] == len(witness.episodes) > 0 and summary["seconds"] > 0
     config = json.loads((trainer.out / "config.json").read_text())
-    assert config["format_version"] == 1 and config["versions"]["torch"] == torch.__version__
+    assert config["format_version"] == 2 and config["versions"]["torch"] == torch.__version__
     assert config["algorithm"]["settings"]["gamma"] == 0.99 and config["engine"]["settings"]["workers"] == 0
     with (trainer.out / "metrics.csv").open() as file:
         assert [int(row["frames"]) for row in csv.DictReader(file)] == [200, 400, 600, 800, 1000]
@@ -131,7 +131,7 @@ def test_an_earlier_checkpoint_continues_in_a_new_folder_only(engine):
     first, fork = engine(1024, checkpoint_every=512), engine(1024)
     first.fit(A2C(), noisy)
     earlier = first.out / "checkpoints/frames-0000000512.ckpt"
-    with pytest.raises(UsageError, match="set --out"):
+    with pytest.raises(UsageError, match="set `out`"):
         first.fit(A2C(), noisy, resume=earlier)
     fork.fit(A2C(), noisy, resume=earlier)
     assert same_weights(checkpoint_of(first.out)["state_dict"], checkpoint_of(fork.out)["state_dict"])
@@ -149,11 +149,14 @@ def test_an_environment_that_pickles_without_its_state_is_announced(engine, caps
     assert "start new episodes, because they could not be saved" in capsys.readouterr().out
 
 
-def test_saved_environments_that_no_longer_load_cost_only_their_episodes(engine, capsys, monkeypatch):
+def test_saved_environments_that_no_longer_load_cost_only_their_episodes(engine, capsys):
+    class Unloadable(Counting):
+        def __setstate__(self, state):
+            raise ImportError
+
     first = engine(256, console=True)
-    first.fit(A2C(), Counting)
-    monkeypatch.setattr(Counting, "__setstate__", lambda self, state: 1 / 0, raising=False)
-    assert first.replace(frames=512).fit(A2C(), Counting, resume=first.out)["updates"] == 2
+    first.fit(A2C(), Unloadable)
+    assert first.replace(frames=512).fit(A2C(), Unloadable, resume=first.out)["updates"] == 2
     assert "their saved state does not load" in capsys.readouterr().out
 
 

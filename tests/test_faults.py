@@ -272,7 +272,7 @@ def test_an_infinite_reward_in_a_worker_is_no_reason_to_restart_it(engine):
         (PPO(core="lstm", core_size=10**7), {}),
         (PPO(rollout_steps=10**12), {}),
         (PPO(), {"num_envs": 10**10}),
-        (PPO(frame_stack=10**12), {}),
+        (PPO(frame_stack=10**5, rollout_steps=10**6), {}),
         (DQN(batch_size=10**11, buffer_size=10**11), {}),
     ],
 )

@@ -3,17 +3,22 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import ROOT
 
-from lightrl import load_policy
-from lightrl.algorithms import VAE
+from lightrl import Convolutions, Data, Engine, Env, Linear, Recipe, load_policy
+from lightrl.algorithms import A2C, DQN, IMPALA, METHODS, PPO, VAE
 from lightrl.cli import main
-from lightrl.engine.metrics import read_rows
+from lightrl.experiments import report, sweep
+from lightrl.exploration import RND
+from lightrl.replay import EliteReplay
 from lightrl.storage import FORMAT_VERSION
+from lightrl.storage.folder import name_by_settings
+from lightrl.storage.metrics_file import read_rows
 
 
 @pytest.mark.parametrize(
@@ -38,3 +43,45 @@ def test_a_stored_run_acts_as_it_did_and_resumes(version, name, tmp_path, capsys
     resumed = read_rows(run / "metrics.csv")
     assert resumed[: len(rows)] == rows and resumed[-1]["frames"] == 128
     assert resumed[-1]["updates"] > rows[-1]["updates"] > 0
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def project(request, tmp_path, monkeypatch):
+    """tests/stored/record_project.py made it, in another folder."""
+    shutil.unpack_archive(ROOT / f"tests/stored/format-{request.param}-project.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+NEEDS = {"minigrid": "minigrid", "atari": "ale_py", "raw-atari": "ale_py", "mujoco": "mujoco"}
+OTHERS = ["cartpoles", "pendulums", "harlow", "single-harlow", "catch", "probe", "file", "objects", "held", "objective"]
+
+
+@pytest.mark.parametrize("name", [*NEEDS, *OTHERS, "workers", "hogwild"])
+def test_a_stored_projects_run_is_evaluated_and_resumes_in_mid_episode(project, name, capsys):
+    pytest.importorskip(NEEDS.get(name, "lightrl"))
+    trust = ["--trust"] * (name in ("raw-atari", "objects", "held", "objective"))
+    assert main(["eval", f"runs/{name}", "--episodes", "1", *trust]) == 0
+    assert main(["fit", "--resume", f"runs/{name}", "--frames", "144"]) == 0
+    said = capsys.readouterr().out
+    assert ("start new episodes" in said) == (name == "hogwild") and not re.search("starts empty|with changes", said)
+    assert read_rows(Path("runs", name, "metrics.csv"))[-1]["frames"] >= 144
+
+
+def test_a_requeued_job_finds_its_folder_after_an_upgrade(project):
+    names = dict(Convolutions=Convolutions, Data=Data, Env=Env, Linear=Linear, RND=RND, EliteReplay=EliteReplay)  # noqa: C408
+    names |= {"METHODS": METHODS, "DQN": DQN, "IMPALA": IMPALA, "PPO": PPO, "VAE": VAE}
+    for command, name in json.loads(Path("automatic-names.json").read_text()).items():
+        assert name_by_settings("name", *eval(command, names), 3).name == name, command
+    before = set(Path("runs").iterdir())
+    for env in ("CartPole-v1", "task.py:Walk"):
+        summary = Engine(frames=96, console=False).fit(A2C(hidden=(2,), rollout_steps=8), env, resume="auto")
+        assert summary["updates"] == 4 and set(Path("runs").iterdir()) == before
+
+
+def test_a_stored_sweep_goes_on_and_is_reported_with_its_new_seeds(project):
+    engine = Engine(frames=48, num_envs=3, eval_every=24, checkpoint_every=None, eval_episodes=2)
+    recipe, grid = Recipe(A2C(hidden=(2,), rollout_steps=8), "CartPole-v1", engine), {"algorithm.lr": [0.001, 0.01]}
+    runs = sweep(recipe, seeds=3, grid=grid, out="runs/sweep", console=False)
+    assert all(run["status"] == "finished" and run["score"] for run in runs)
+    assert len(list(Path("runs/sweep").glob("*/*.log"))) == 2  # only the new ones ran
+    assert [row["seeds"] for row in report("runs/sweep", console=False)["scores"]] == [3, 3]

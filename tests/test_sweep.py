@@ -52,7 +52,7 @@ def test_seeds_times_a_grid_to_the_harlow_figure_and_again_for_only_what_is_miss
     assert json.loads(Path("s/hidden=4/1/config.json").read_text())["engine"]["settings"]["seed"] == 1
     assert [row["seeds"] for row in report("s")["scores"]] == [2, 2] and Path("s/report/trial-accuracy-2.svg").is_file()
     assert main([*words, "1200", "--seeds", "2", *quick, "algorithm.gamma=0.5"]) == 2
-    assert "another algorithm.gamma" in capsys.readouterr().err
+    assert "algorithm.gamma was 0.8 and is now 0.5" in capsys.readouterr().err
 
 
 class Picky(A2C):

@@ -70,7 +70,7 @@ class Acting(Algorithm):
             encoder=encoder,
             normalize_observations=checks.flag("normalize_observations", normalize_observations)
             and not getattr(encoder, "takes_raw_observations", False),
-            frame_stack=checks.whole("frame_stack", frame_stack),
+            frame_stack=checks.whole("frame_stack", frame_stack, high=checks.LONGEST_HISTORY),
             time_aware=checks.flag("time_aware", time_aware),
             image_layout=checks.one_of("image_layout", image_layout, ("auto", "chw", "hwc", "flat")),
         )
@@ -81,25 +81,43 @@ class Acting(Algorithm):
         return None
 
     def ensure_built(self, spaces: Spaces) -> None:
-        if unsupported_reason := self.unsupported_reason(spaces):
+        if reason := self.unsupported_reason(spaces):
             from lightrl.algorithms import METHODS
 
             fitting = ", ".join(name for name, method in METHODS.items() if not method.unsupported_reason(spaces))
-            raise UsageError(
-                f"{type(self).__name__} {unsupported_reason} These fit the environment as it is: {fitting}."
-            )
+            raise UsageError(f"{type(self).__name__} {reason} These fit the environment as it is: {fitting}.")
         plan, shapes = self.architecture, [leaf.shape or () for leaf in spaces.observations.leaves.values()]
         self._least_step_bytes = sum(map(math.prod, shapes)) * plan.frame_stack
-        weights = sum(a * b for a, b in pairwise((1, *plan.hidden))) + bool(plan.core) * 4 * plan.core_size**2
+        is_flat = plan.encoder is None and all(len(shape) != 3 for shape in shapes)
+        widths = (self._least_step_bytes if is_flat else 1, *plan.hidden, spaces.actions.size)
+        weights = sum(a * b for a, b in pairwise(widths)) + bool(plan.core) * 4 * plan.core_size**2
         needed = 16 * weights + self._least_step_bytes  # with their gradients and Adam's moments
-        checks.fits_in_memory("The network", needed, "Lower hidden, core_size or frame_stack.")
+        remedy = "Lower hidden, core_size or frame_stack, or the size of the observation or of the action."
+        checks.fits_in_memory("The network", needed, remedy)
         super().ensure_built(spaces)
+
+    def idle_settings(self) -> dict[str, str]:
+        idle = super().idle_settings()
+        if not self.core:
+            idle |= dict.fromkeys(("core_size", "core_inputs", "sequence_length", "burn_in"), "without a core")
+        if hasattr(self, "policy"):
+            if not self.policy.spaces.actions.continuous:
+                idle["initial_std"] = "on discrete actions"
+            if all(len(leaf.shape or ()) != 3 for leaf in self.policy.spaces.observations.leaves.values()):
+                idle["image_layout"] = "without a three-dimensional observation"
+        return idle
 
     def begin_run(self, setup: Setup) -> list[str]:
         layouts = self.policy.trunk.history.layouts
         shapes = self.policy.spaces.observations.leaves
         images = ", ".join(f"{name or 'observation'} {shapes[name].shape} as {way}" for name, way in layouts.items())
         notices = [f"Reading {images}; image_layout changes that."] if images else []
+        for name, leaf in shapes.items():
+            if len(leaf.shape or ()) > 3 and self.architecture.encoder is None:
+                notices.append(
+                    f"The observation {name} {leaf.shape} has more than three dimensions, so it is flattened, not "
+                    "convolved. For stacked pictures, use frame_stack in place of a wrapper.".replace("  ", " ")
+                )
         if setup.env.is_atari and self.architecture.frame_stack == 1 and not self.core:
             notices.append("One Atari frame shows no motion. The usual setting is frame_stack=4.")
         return notices

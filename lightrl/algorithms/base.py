@@ -15,21 +15,27 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightrl import storage
 from lightrl._compat import OldNames
 from lightrl.algorithms.hooks import Hooks
 from lightrl.collect.source import Setup, Source
-from lightrl.config import serialization
+from lightrl.config import serialization, trust
 from lightrl.config.configurable import Configurable
 from lightrl.config.schedules import Rate, schedules_in, value_at
 from lightrl.envs.factory import Env
+from lightrl.envs.layers import statistics_notices
 from lightrl.envs.spaces import Spaces
-from lightrl.errors import RunError, UsageError
+from lightrl.errors import NotFinite, UsageError
 from lightrl.functional import weighted_mean
+from lightrl.networks.modes import FrozenParts
 from lightrl.optim.metrics import MetricAccumulator
+from lightrl.optim.schedulers import Schedulers, schedulers_in
 from lightrl.optim.stepping import SWEEP_EVERY, gradient_norm, optimizers_in, sweep_moments, take_step
+from lightrl.runtime import notes
 from lightrl.runtime.clock import Clock
 from lightrl.runtime.seeding import borrowed_globals
+from lightrl.storage import checkpoint as stored
+from lightrl.storage import layout
+from lightrl.storage.replay_files import SavedInParts
 
 
 @dataclass
@@ -77,6 +83,8 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         self.automatic_optimization = False
         self.clock = Clock()
         self.spaces: Spaces | None = None
+        self.frozen_as_built = FrozenParts()
+        self.schedulers = Schedulers()
         self._records = MetricAccumulator()
         self._steps_through_lightning = True  # the Engine clears this when nothing there would act on a step
         self._detached_optimizers: list[Optimizer] = []
@@ -87,8 +95,10 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
 
     def infer_spaces(self, env: Any) -> tuple[Any, int | None]:
         """What `build` is to be given, and the number of environments if `env` makes that many whatever it is asked."""
-        with borrowed_globals(0), closing(env.make(1)) as envs:
+        with borrowed_globals(0), closing(env.make(1, like=self.spaces)) as envs:
             envs.reset(0)
+            for notice in statistics_notices(envs.layers()):
+                notes.warn(notice, notice)
             return envs.spaces, envs.num_envs if envs.size_is_fixed else None
 
     def choose_budget(self, frames: int | None, *, resuming: bool) -> int:
@@ -128,12 +138,16 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     def why_cpu_only(self, workers: int) -> str | None:
         return None
 
-    def replay_state(self) -> dict[str, Any] | None:
-        """State too large for a checkpoint, such as replay. It is saved beside it, and read only to resume."""
+    def why_not_mps(self) -> str | None:
         return None
 
-    def load_replay_state(self, state: dict[str, Any]) -> None:
-        raise NotImplementedError
+    def idle_settings(self) -> dict[str, str]:
+        """Those that have no effect, given the others and the spaces. Each reason follows the words "has no effect"."""
+        return {}
+
+    def saved_replay(self) -> SavedInParts | None:
+        """State too large for a checkpoint. It is saved beside it, and read only to resume."""
+        return None
 
     def now(self, rate: Rate) -> float:
         """The present value of a number or a schedule."""
@@ -156,10 +170,11 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         """One step of the optimiser with this index, on the sum of the terms. Only its own parameters get gradients."""
         total = loss.total(weight := batch.get("weight", None))
         stepper = self.all_optimizers()[optimizer]
+        self.schedulers.before_update(stepper)
         parameters = []
         for group in stepper.param_groups:
             parameters += [parameter for parameter in group["params"] if parameter.requires_grad]
-            if "rate" in group:
+            if "rate" in group and "initial_lr" not in group:  # which a scheduler leaves
                 group["lr"] = self.now(getattr(self, group["rate"]))
         for parameter in parameters:
             parameter.grad = None
@@ -183,11 +198,11 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
             sweep_moments(self.all_optimizers())
         self.clock.updates += optimizer == 0
 
-    def _not_finite(self, loss: Loss, total: Tensor, parameters: list[Any]) -> RunError:
+    def _not_finite(self, loss: Loss, total: Tensor, parameters: list[Any]) -> NotFinite:
         when = f"became NaN or infinite at frame {self.clock.frames:,}"
         if not total.isfinite():
             names = ", ".join(repr(name) for name, term in loss.terms.items() if not term.isfinite().all()) or "sum"
-            return RunError(
+            return NotFinite(
                 f"The loss term {names} {when}; the step was not taken. "
                 "Try a lower lr, or normalize_observations and normalize_rewards."
             )
@@ -196,7 +211,7 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         }
         worst = max(sizes, key=sizes.__getitem__)
         name = next((name for name, each in self.named_parameters() if each is worst), "a parameter")
-        return RunError(
+        return NotFinite(
             f"The gradient of {name} {when}, though the loss is finite; the step was not taken. "
             "Look for a square root, logarithm or norm at 0."
         )
@@ -206,7 +221,11 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         if self._trainer is not None:
             return self._trainer.optimizers
         if not self._detached_optimizers:
-            self._detached_optimizers = optimizers_in(self.configure_optimizers())
+            configured = self.configure_optimizers()
+            self._detached_optimizers, self.schedulers = (
+                optimizers_in(configured),
+                Schedulers(schedulers_in(configured)),
+            )
         return self._detached_optimizers
 
     def take_records(self) -> dict[str, tuple[float, int]]:
@@ -217,10 +236,10 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         """Builds for these spaces, or keeps the weights if it already was."""
         if self.spaces is None:
             self.build(spaces)
-            self.spaces = spaces
-        elif not self.spaces.fits(spaces):
+            self.spaces, self.frozen_as_built = spaces, FrozenParts.of(self)
+        elif difference := self.spaces.difference(spaces):
             name = type(self).__name__
-            raise UsageError(f"This {name} was built for {self.spaces}, not {spaces}. Make a new {name}.")
+            raise UsageError(f"This {name} was built for other spaces: {difference}. Make a new {name}.")
 
     def training_step(self, batch: TensorDict, batch_idx: int) -> Any:
         self.update(batch)
@@ -239,34 +258,38 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         cls, checkpoint_path: str | os.PathLike[str], map_location: Any = None, **changes: Any
     ) -> Self:
         """The trained algorithm, from a checkpoint or a run folder. `changes` replace stored settings."""
-        _, checkpoint, notices = storage.read_newest_whole(storage.find_checkpoint(checkpoint_path))
+        checkpoint, notices = stored.read_newest_whole(layout.find_checkpoint(checkpoint_path))
         for notice in notices:
             warnings.warn(notice, stacklevel=2)
-        stored = checkpoint[storage.KEY]["algorithm"]
         changes.pop("weights_only", None)  # Lightning's argument; we never load any other way
-        name = stored["$class"].rpartition(":")[2].rpartition(".")[2]
-        kind = cls if cls.__name__ == name else serialization.find(stored["$class"])
+        qualified = checkpoint.algorithm["$class"]
+        name = qualified.rpartition(":")[2].rpartition(".")[2]
+        with trust.distrusting(layout.run_folder_of(checkpoint.path) or checkpoint.path):
+            kind = cls if cls.__name__ == name else serialization.find(qualified)
+            settings = serialization.decode(checkpoint.algorithm["settings"])
         if isinstance(kind, serialization.Missing):
             kind()
         if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
-            raise UsageError(f"{checkpoint_path} names {stored['$class']}, which is not an algorithm.")
+            raise UsageError(f"{checkpoint_path} names {qualified}, which is not an algorithm.")
         if not issubclass(kind, cls) and not issubclass(cls, kind):
             raise UsageError(
                 f"{checkpoint_path} holds a {name}, not a {cls.__name__}. Use {name}.load_from_checkpoint."
             )
-        algorithm: Any = (kind if issubclass(kind, cls) else cls)(**serialization.decode(stored["settings"]) | changes)
+        algorithm: Any = (kind if issubclass(kind, cls) else cls)(**settings | changes)
         algorithm.restore(checkpoint)
         return algorithm.to(map_location) if isinstance(map_location, str | torch.device) else algorithm
 
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        """Builds from the stored spaces if need be, and takes the stored weights and clock."""
-        stored = checkpoint[storage.KEY]
-        self.take_weights(Spaces.from_plain(stored["spaces"]), checkpoint["state_dict"])
-        self.clock = Clock(**stored["clock"])
-        self.on_load_checkpoint(checkpoint)
+    def restore(self, checkpoint: stored.Checkpoint) -> None:
+        """Takes the stored weights and clock. If need be it builds first, and freezes what was frozen."""
+        is_new = self.spaces is None
+        self.take_weights(Spaces.from_plain(checkpoint.spaces), checkpoint.weights)
+        if is_new and checkpoint.frozen:
+            self.frozen_as_built.changed(checkpoint.frozen["now"]).apply(self)
+        self.clock = Clock(**checkpoint.clock)
+        self.on_load_checkpoint(checkpoint.lightning)
 
     def take_weights(self, spaces: Spaces, state_dict: dict[str, Any]) -> None:
-        with torch.random.fork_rng(devices=[]):  # loading a policy in the middle of a run must not change the run
+        with borrowed_globals(0):  # loading a policy in the middle of a run must not change the run
             self.ensure_built(spaces)
         try:
             self.load_state_dict(state_dict)

@@ -1,6 +1,7 @@
 """What evolution strategies share: ask for candidates, have them scored, and tell the search their costs."""
 
 import copy
+import inspect
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -122,6 +123,13 @@ class Evolution(Acting):
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
         return {"start": np.asarray(settings.get("start")).tolist()}
+
+    def why_not_mps(self) -> str:
+        return f"{type(self).__name__} searches in float64, which MPS lacks. Set accelerator to 'cpu'."
+
+    def idle_settings(self) -> dict[str, str]:
+        of_policies = [*inspect.signature(Acting).parameters, "episodes", "max_episode_steps"]
+        return super().idle_settings() | dict.fromkeys(() if self.start is None else of_policies, "on a function")
 
     def begin_run(self, setup: Setup) -> list[str]:
         name, needed = type(self).__name__, self.default_num_envs

@@ -14,7 +14,7 @@ class Hooks:
     """All of them are called in the main process."""
 
     def on_start(self, run: "Run") -> None:
-        """The folder exists and any checkpoint is restored. No worker has started."""
+        """The folder and the optimisers exist, and any checkpoint is restored. No worker has started."""
 
     def on_rollout(self, run: "Run", batch: "TensorDict") -> None:
         """A [B, T] rollout has arrived. It is not yet learned from, except under A3C, whose workers send a copy."""

@@ -1,6 +1,7 @@
 """IMPALA: Espeholt et al. (2018), https://arxiv.org/abs/1802.01561, with the mixed replay of CLEAR and LASER."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from lightrl.algorithms.actor_critic import ActorCritic
 from lightrl.algorithms.base import Loss
+from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate, schedules_in
@@ -161,7 +163,7 @@ class IMPALA(ActorCritic):
 
     def present_features(self, trajectories: TensorDict) -> Tensor:
         """What an actor with the present weights would record as `features`, on the CPU."""
-        with self.policy.acting():
+        with self.policy.acting(), torch.inference_mode():
             return self.policy.compared(self.features(self.to_learner(trajectories.exclude("next")))).cpu()
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
@@ -171,11 +173,27 @@ class IMPALA(ActorCritic):
             rates |= {name + suffix: rate for name, rate in schedules_in(buffer, buffer.settings).items()}
         return rates
 
-    def replay_state(self) -> dict[str, Any]:
-        return self.mixture.state_dict()
+    def idle_settings(self) -> dict[str, str]:
+        idle = () if self.replays else ("policy_cloning_cost", "value_cloning_cost", "warmup_frames", "compress")
+        compares = any(buffer.needs_features for buffer in self.replays)
+        unused = {} if compares else {"feature_size": "unless replay compares features"}
+        return super().idle_settings() | dict.fromkeys(idle, "without replay") | unused
 
-    def load_replay_state(self, state: dict[str, Any]) -> None:
-        self.mixture.load_state_dict(state)
+    def rollout_plan(self) -> RolloutPlan:
+        clip = None if self.clip_rewards is None else REWARD_CLIPS[self.clip_rewards]
+        return replace(super().rollout_plan(), reward_transform=clip)
+
+    def saved_replay(self) -> "IMPALA":
+        return self
+
+    def take_part(self, number: int, *, whole: bool) -> tuple[dict[str, Any], list[int]]:
+        return self.mixture.take_part(number, whole=whole)
+
+    def load_parts(self, parts: dict[int, dict[str, Any]]) -> None:
+        """Actors go on recording what the stored trajectories hold."""
+        self.mixture.load_parts(parts)
+        if self.mixture.is_empty:
+            return
         stored = tuple(name for name in self._recordable() if self.mixture.holds(name))
         if missing := [name for name in self.policy.recorded if name not in stored]:
             raise UsageError(

@@ -18,6 +18,7 @@ from lightrl.algorithms.agent import Agent
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
 from lightrl.config.schedules import Linear, Rate, check_rate
+from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
 from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.optim.stepping import split_batch
@@ -54,6 +55,7 @@ class OffPolicy(Agent):
 
     default_frames = 20_000
     default_num_envs = 1
+    _was_trained = False
 
     def __init__(
         self,
@@ -89,8 +91,11 @@ class OffPolicy(Agent):
         self.prioritized = checks.flag("prioritized", prioritized)
         self.priority_exponent = checks.fraction("priority_exponent", priority_exponent)
         self.importance_exponent = check_rate("importance_exponent", importance_exponent, 1.0)
-        sequences = checks.whole("sequence_length", sequence_length), checks.whole("burn_in", burn_in, 0)
-        self.sample_plan = SamplePlan(self.gamma, checks.whole("n_step", n_step), *(sequences if self.core else ()))
+        most = checks.LONGEST_HISTORY
+        sequences = checks.whole("sequence_length", sequence_length, 1, most), checks.whole("burn_in", burn_in, 0, most)
+        self.sample_plan = SamplePlan(
+            self.gamma, checks.whole("n_step", n_step, 1, most), *(sequences if self.core else ())
+        )
 
     def begin_run(self, setup: Setup) -> list[str]:
         if self.buffer_size < setup.num_envs * self.rollout_steps:
@@ -116,6 +121,11 @@ class OffPolicy(Agent):
             notices.append(
                 f"Replay will grow to {text.size(step_bytes * held)} {allocator}, and so will its checkpoint."
             )
+        if self._was_trained and self.warmup_frames > self.clock.frames == 0:
+            notices.append(
+                f"These weights are trained, but the first {self.warmup_frames:,} frames are a warm-up with "
+                "random actions. Set warmup_frames to 0 to act with the policy from the start."
+            )
         if self.clock.budget <= self.warmup_frames:
             notices.append(
                 f"The budget ends within warmup_frames ({self.warmup_frames:,}), so nothing will be learned."
@@ -139,7 +149,7 @@ class OffPolicy(Agent):
                 self.learn(sample)
         if self._lagging and (frames := self.clock.frames - self.warmup_frames) > 0:
             self.record("samples_per_frame", self.clock.updates * samples * self.sample_plan.sequence_length / frames)
-        self._frames_learned = self.clock.frames
+        self._frames_learned, self._was_trained = self.clock.frames, True
         self.set_exploration()
 
     def annotate(self, rollout: TensorDict) -> TensorDict:
@@ -186,11 +196,16 @@ class OffPolicy(Agent):
         idle = () if self.prioritized else ("importance_exponent",)
         return {name: rate for name, rate in super().schedules().items() if name not in idle}
 
-    def replay_state(self) -> dict[str, Any]:
-        return self.replay.state_dict()
+    def idle_settings(self) -> dict[str, str]:
+        idle = () if self.prioritized else ("priority_exponent", "importance_exponent")
+        return super().idle_settings() | dict.fromkeys(idle, "without prioritized=True")
 
-    def load_replay_state(self, state: dict[str, Any]) -> None:
-        self.replay.load_state_dict(state)
+    def saved_replay(self) -> Replay:
+        return self.replay
+
+    def take_weights(self, spaces: Spaces, state_dict: dict[str, Any]) -> None:
+        super().take_weights(spaces, state_dict)
+        self._was_trained = True
 
     def _updates_due(self) -> Iterator[int]:
         """In groups to draw together. Counters pace them, not clocks, so the ratio holds whichever side is slower."""

@@ -91,6 +91,11 @@ class QLearning(OffPolicy):
     def make_policy(self, spaces: Spaces, network: QNetwork) -> QPolicy:
         raise NotImplementedError
 
+    def idle_settings(self) -> dict[str, str]:
+        return super().idle_settings() | (
+            {} if self.critic_lr is None else {"lr": "beside critic_lr, since all is critic"}
+        )
+
     def configure_optimizers(self) -> list[Optimizer]:
         predictor = [] if self.novelty_lr is None else list(self.novelty.predictor.parameters())
         others = [p for p in self.parameters() if p.requires_grad and all(p is not own for own in predictor)]

@@ -12,7 +12,6 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightrl import storage
 from lightrl.algorithms.base import Algorithm, Loss
 from lightrl.collect.examples import ShuffledExamples
 from lightrl.collect.source import Setup, Source
@@ -26,9 +25,11 @@ from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
 from lightrl.functional.variational import LIKELIHOODS, log_importance, prior_kl, reconstruction_loss
 from lightrl.networks import autoencoders
+from lightrl.networks.modes import eval_mode
 from lightrl.optim.stepping import Adam
 from lightrl.runtime import noise
 from lightrl.runtime.seeding import borrowed_globals
+from lightrl.storage.checkpoint import KEY
 
 if TYPE_CHECKING:
     from lightrl.algorithms.vae_encoder import VAEEncoder
@@ -124,11 +125,9 @@ class VAE(Algorithm):
     def evaluate(self, env: Data, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
         """On all test examples: the `elbo`, its `reconstruction` and `kl` costs, and Burda et al.'s (2016) `iwae`."""
         self.ensure_built(self.infer_spaces(env)[0])
-        test, was_training = env.examples.test, self.training
-        with borrowed_globals(seed):
-            self.eval()
+        test = env.examples.test
+        with borrowed_globals(seed), eval_mode(self):
             parts = [self._bounds(as_floats(some.to(self.device))) for some in test.split(256)]
-            self.train(was_training)
         reconstruction, kl, iwae = torch.cat(parts).mean(0).tolist()
         return {
             "examples": len(test),
@@ -190,7 +189,7 @@ class VAE(Algorithm):
         )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._stored_epochs = checkpoint[storage.KEY]["algorithm"]["settings"].get("epochs", self.epochs)
+        self._stored_epochs = checkpoint[KEY]["algorithm"]["settings"].get("epochs", self.epochs)
 
     def begin_run(self, setup: Setup) -> list[str]:
         if setup.workers or setup.num_envs > 1:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import lightrl
 from lightrl.cli import check, evaluate, export, fit, recipes, report, sweep
 from lightrl.cli.parsing import Parser
-from lightrl.errors import RunError, UsageError
-from lightrl.storage import CHECKPOINTS, CONFIG
+from lightrl.errors import RunError, UsageError, on_command_line
+from lightrl.runtime import text
+from lightrl.storage.layout import CHECKPOINTS, CONFIG
 
 _COMMANDS = {
     "fit": fit,
@@ -35,7 +36,7 @@ def make_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 failed while running, 2 a mistake of the user's, 130 after Ctrl-C."""
-    parser = make_parser()
+    parser, token = make_parser(), on_command_line.set(True)
     try:
         arguments = parser.read(sys.argv[1:] if argv is None else argv)
         if "handler" not in arguments:
@@ -46,10 +47,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.path.append(os.getcwd())
         return arguments.handler(arguments) or 0
     except (UsageError, RunError) as error:
-        print(f"lightrl: {error}", file=sys.stderr)
+        lines = " ".join([str(error), *getattr(error, "__notes__", ())]).split("\n")
+        print("lightrl:", "\n".join(map(text.printable, lines)), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130
     except Exception:
         traceback.print_exc()
         return 1
+    finally:
+        on_command_line.reset(token)

@@ -36,10 +36,13 @@ def run(arguments: Namespace) -> None:
         played = f"{text.figure(sum(report.lengths) / len(report.lengths))} steps on average under random actions"
         lines.append(("episodes", played))
     lines += [("problem", problem) for problem in report.problems.values()] or [("problems", "none found")]
+    lines += [("note", notice) for notice in report.notices]
     console = make_console(True)
     console.block(str(env), lines)
+    for line in report.traceback.splitlines():
+        console.write(line)
     if report.problems:
-        raise UsageError(f"{env} has {len(report.problems)} problem{'s' * (len(report.problems) > 1)}, listed above.")
+        raise UsageError(f"{env} has {text.plural(len(report.problems), 'problem')}, listed above.")
     console.command(f"lightrl fit --algo ppo --env {' '.join(map(text.quoted, [arguments.env, *_sets(arguments)]))}")
 
 

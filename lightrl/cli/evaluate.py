@@ -5,11 +5,11 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 
-from lightrl import storage
 from lightrl.cli.parsing import parse_count
 from lightrl.config import checks
 from lightrl.errors import UsageError
 from lightrl.runtime import text
+from lightrl.storage import files, layout
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--env", help="test on this environment or data, not the run's own")
     parser.add_argument("--video", metavar="FILE", help="also film an episode, as a .gif or an .mp4")
     parser.add_argument("--sample", action="store_true", help="sample actions as in training, not the likeliest")
+    parser.add_argument("--epsilon", type=float, metavar="P", help="the chance of a random action (default: the run's)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "--trust", action="store_true", help="execute the run's copy of its recipe, for its own classes"
@@ -26,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    episodes, checkpoint = checks.whole("--episodes", arguments.episodes), storage.find_checkpoint(arguments.run)
+    episodes, checkpoint = checks.whole("--episodes", arguments.episodes), layout.find_checkpoint(arguments.run)
 
     from lightrl.console.plain import make_console
     from lightrl.engine import Engine
@@ -36,7 +37,7 @@ def run(arguments: Namespace) -> None:
     with redirect_stdout(sys.stderr):  # whatever an environment prints must stay out of the JSON
         stored = StoredRun(checkpoint, trust=arguments.trust)
         for notice in stored.notices:
-            print(notice)
+            print(text.printable(notice))
         algorithm = stored.algorithm()
         env = stored.env() if arguments.env is None else algorithm.task(arguments.env)
         if arguments.video is not None:
@@ -44,10 +45,11 @@ def run(arguments: Namespace) -> None:
                 raise UsageError("This run has no policy to film. Leave out --video.")
             record_video(algorithm.policy, env, arguments.video, seed=arguments.seed, greedy=not arguments.sample)
             print(f"Wrote {arguments.video}")
-        engine = Engine(seed=arguments.seed, **stored.evaluation_settings())
+        epsilon = {} if arguments.epsilon is None else {"eval_epsilon": arguments.epsilon}
+        engine = Engine(seed=arguments.seed, **stored.evaluation_settings() | epsilon)
         results = engine.evaluate(algorithm, env, episodes=episodes, greedy=not arguments.sample)
     if arguments.json:
-        print(json.dumps(results))
+        print(json.dumps(files.finite(results)))
     else:
         title = f"{type(algorithm).__name__} on {env}, after {algorithm.clock.frames:,} frames"
         make_console(True).block(title, text.describe_results(results))

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from lightrl import storage
+from lightrl.storage import layout
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    checkpoint = storage.find_checkpoint(arguments.run)
+    checkpoint = layout.find_checkpoint(arguments.run)
 
     from lightrl.console.plain import make_console
     from lightrl.experiments import export

@@ -4,10 +4,10 @@ import os
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from lightrl import storage
 from lightrl.cli.parsing import parse_assignments, parse_count
 from lightrl.config.shipped import find_recipe
 from lightrl.errors import UsageError, suggest
+from lightrl.storage import layout
 
 if TYPE_CHECKING:
     from lightrl.recipe import Recipe
@@ -85,7 +85,7 @@ def run(arguments: Namespace) -> None:
         raise UsageError("--resume auto goes beside the run's own --recipe or --algo, and its --out.")
     if arguments.env is not None:
         raise UsageError("--resume continues in the run's own environment. Leave out --env.")
-    checkpoint = storage.find_checkpoint(arguments.resume)
+    checkpoint = layout.find_checkpoint(arguments.resume)
 
     from lightrl.loading import StoredRun
 

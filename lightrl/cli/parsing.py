@@ -44,19 +44,24 @@ def parse_value(text: str) -> Any:
     if match := re.fullmatch(r"(\d[\d_]*\.?\d*)([kKMG])", text):
         number = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2].lower()]
         return int(number) if number == int(number) else float(number)
-    if re.fullmatch(r"\d+", text):
+    if re.fullmatch(r"\d{1,4000}", text):
         return int(text)
     if text.startswith(("Linear(", "Polynomial(")):
         return _parse_schedule(text)
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, RecursionError, MemoryError):  # the last two are the parser's limits
         return tuple(map(parse_value, text.split(","))) if re.fullmatch(r"[\w:.]+(,[\w:.]+)+", text) else text
 
 
 def parse_count(text: str) -> Any:
     """As `parse_value`, but where only one number makes sense, so that 1,000,000 is a million."""
     return parse_value(text.replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3})+", text) else text)
+
+
+def parse_seeds(text: str) -> Any:
+    """A count, or a list, in which commas never group digits."""
+    return parse_list(text) if "," in text and text.strip()[0] not in "([" else parse_value(text)
 
 
 def parse_list(text: str) -> list[Any]:
@@ -90,7 +95,7 @@ def _parse_schedule(text: str) -> Any:
         return getattr(schedules, call.func.id)(*map(ast.literal_eval, call.args), **named)
     except UsageError:
         raise
-    except (ValueError, SyntaxError, TypeError, AttributeError) as error:
+    except (ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError) as error:
         raise UsageError(
             f"Cannot read {text!r}. Write a schedule as Linear(1e-3, 0) or Linear(1e-3, 0, after=0.5)."
         ) from error

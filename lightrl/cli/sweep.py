@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightrl.cli import fit
-from lightrl.cli.parsing import parse_count, parse_list
+from lightrl.cli.parsing import parse_count, parse_list, parse_seeds
 from lightrl.errors import RunError, UsageError
 from lightrl.runtime import text
 
@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     fit.add_recipe_arguments(parser)
     several: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
     parser.add_argument(
-        "--seeds", type=parse_count, metavar="N", help="how many, from 0 (default: 5), or a list: 3,4,5"
+        "--seeds", type=parse_seeds, metavar="N", help="how many, from 0 (default: 5), or a list: 3,4,5"
     )
     parser.add_argument("--grid", **several, metavar="NAME=A,B", help="values to combine, as in algorithm.lr=1e-3,3e-4")
     parser.add_argument(

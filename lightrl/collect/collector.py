@@ -1,20 +1,27 @@
 """The inner loop: it steps arrays, and builds one TensorDict a rollout."""
 
+import os
 import pickle
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from tensordict import TensorDict
 
 from lightrl.collect.episodes import Episode, EpisodeCounter
 from lightrl.collect.source import Placement
+from lightrl.config.fingerprint import fingerprint
+from lightrl.envs import snapshots
 from lightrl.envs.spaces import MASK_KEY, named_leaves
 from lightrl.errors import RunError
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.actor import Actor, ExplorationState
 from lightrl.policies.base import Policy
+from lightrl.runtime import notes
 
 
 @dataclass(frozen=True)
@@ -23,11 +30,13 @@ class RolloutPlan:
     steps: for each environment.
     return_gamma: if given, rollouts carry the running discounted return by which rewards are scaled.
     stop_at_episode_end: cut the rollout short when any episode ends.
+    reward_transform: what the learner does to rewards before it scales them, which that return must see.
     """
 
     steps: int
     return_gamma: float | None = None
     stop_at_episode_end: bool = False
+    reward_transform: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
 class ArrayCollector:
@@ -37,10 +46,20 @@ class ArrayCollector:
         self.policy, self.plan, self.placement = policy, plan, placement
         self.version = 0  # the learner's count of updates when these weights were made
         self.episodes: list[Episode] = []  # those that ended in the latest rollout
-        self.envs = placement.env.make(placement.num_envs, placement.env_seed)
-        count = self.envs.num_envs
+        self._unproven = False  # whether its environments came out of a checkpoint, and have not yet been stepped
+        self._bounds = {
+            name: space
+            for name, space in policy.trunk.history.leaves.items()
+            if isinstance(space, Box) and space != _everything(space)
+        }
+        self._open()
+
+    def _open(self) -> None:
+        placement = self.placement
+        self.envs = placement.env.make(placement.num_envs, placement.env_seed, like=self.policy.spaces)
+        count, self._is_closed = self.envs.num_envs, False
         try:
-            self.actor = Actor(policy, self.envs.reset(placement.env_seed), count)
+            self.actor = Actor(self.policy, self.envs.reset(placement.env_seed), count)
         except BaseException:
             self.close()
             raise
@@ -50,6 +69,21 @@ class ArrayCollector:
         self.steps_taken = 0
 
     def rollout(self) -> TensorDict:
+        if self._unproven:
+            self._unproven = False
+            try:
+                return self._rollout()
+            except Exception as error:  # they may have held on to a process or a port that is gone
+                self._start_afresh(f"their saved state failed to go on ({type(error).__name__}: {error})")
+        return self._rollout()
+
+    def _start_afresh(self, reason: str) -> None:
+        notes.warn(notes.NEW_EPISODES, f"The environments start new episodes, because {reason}.")
+        with suppress(Exception):
+            self.close()
+        self._open()
+
+    def _rollout(self) -> TensorDict:
         actor, envs, to_env = self.actor, self.envs, self.policy.spaces.actions.to_env
         rows, states, habits = [], [actor.state], actor.habits
         self.episodes, mirror = [], self.policy.mirror(envs.num_envs)
@@ -58,8 +92,8 @@ class ArrayCollector:
                 inputs = actor.inputs
                 action, log_prob = actor.act(greedy=False) if mirror is None else actor.act_on_arrays(mirror)
                 step = envs.step(to_env(action))
-                notes = habits.notes if habits.option is None else habits.notes | {"option": habits.option}
-                rows.append((inputs, action, log_prob, step, actor.observe(step), notes))
+                extras = habits.notes if habits.option is None else habits.notes | {"option": habits.option}
+                rows.append((inputs, action, log_prob, step, actor.observe(step), extras))
                 states.append(actor.state)
                 self.episodes.extend(self.counter.count(step).values())
                 if self.episodes and self.plan.stop_at_episode_end:
@@ -67,7 +101,7 @@ class ArrayCollector:
         return self._assemble(rows, states)
 
     def _assemble(self, rows: list[tuple[Any, ...]], states: list[torch.Tensor]) -> TensorDict:
-        inputs_seen, actions, log_probs, steps, reached, notes = zip(*rows, strict=True)
+        inputs_seen, actions, log_probs, steps, reached, extras = zip(*rows, strict=True)
         lessons = [step.learner_signal or (step.reward, step.terminated) for step in steps]
         reward, terminated = (_stack(*part) for part in zip(*lessons, strict=True))
         done = terminated | _stack(*(s.truncated for s in steps))
@@ -75,7 +109,7 @@ class ArrayCollector:
         now = _keyed(inputs_seen[0].map(_stack, *inputs_seen[1:]))
         now["action"], now["action_log_prob"] = _stack(*actions), _stack(*log_probs)
         now["weight"] = np.ones(shape, np.float32)
-        now |= {name: _stack(*(note[name] for note in notes)) for name in notes[0]}
+        now |= {name: _stack(*(each[name] for each in extras)) for name in extras[0]}
         after = _keyed(reached[0].map(_stack, *reached[1:]))
         if steps[0].idle is not None:
             # A step spent resetting becomes an episode of its own, which pays nothing and counts for nothing.
@@ -83,6 +117,7 @@ class ArrayCollector:
             now["weight"][idle], reward[idle], terminated[idle], done[idle] = 0.0, 0.0, True, True
         after.update(reward=reward.astype(np.float32), terminated=terminated, truncated=done & ~terminated, done=done)
         self._refuse_non_finite(now["observation"], after["observation"], after["reward"])
+        self._warn_outside_bounds(now["observation"], after["observation"])
         self.steps_taken += shape[1]
         if self.plan.return_gamma is not None:
             after["running_return"] = self._running_returns(reward, done, self.plan.return_gamma)
@@ -94,6 +129,8 @@ class ArrayCollector:
         return TensorDict({**now, "next": after, "collector": origin}, shape)
 
     def _running_returns(self, reward: np.ndarray, done: np.ndarray, gamma: float) -> np.ndarray:
+        if self.plan.reward_transform is not None:
+            reward = self.plan.reward_transform(torch.from_numpy(reward)).numpy()
         returns = np.empty(reward.shape, np.float32)
         for step in range(reward.shape[1]):
             returns[:, step] = self.running_return = reward[:, step] + gamma * self.running_return
@@ -115,6 +152,19 @@ class ArrayCollector:
                     "`lightrl check --env` tests an environment."
                 )
 
+    def _warn_outside_bounds(self, observation: Any, next_observation: Any) -> None:
+        for tree in (next_observation, observation) if self._bounds else ():
+            for name, values in named_leaves(tree).items():
+                space = self._bounds.get(name)
+                if space is not None and (outside := (values < space.low) | (values > space.high)).any():
+                    low, high = (np.broadcast_to(bound, values.shape)[outside][0] for bound in (space.low, space.high))
+                    what, came = (
+                        f"The observation {name}".strip(),
+                        f"expected {low:g} to {high:g}, got {values[outside][0]:g}",
+                    )
+                    notes.warn(f"bounds of {name}", f"{what} is outside its space: {came}. It is used as it is.")
+                    del self._bounds[name]
+
     def state_dict(self) -> dict[str, Any]:
         """Empty if the environments cannot be captured. The pickle is a tensor, so only resuming unpickles it."""
         envs = self.envs.snapshot()
@@ -124,29 +174,46 @@ class ArrayCollector:
         mid_episode = (envs, acting, vars(self.counter), self.running_return, self.steps_taken)
         return {
             "pickle": torch.frombuffer(bytearray(pickle.dumps(mid_episode)), dtype=torch.uint8),
+            "paths": snapshots.paths_in(envs),
             "recurrent_state": self.actor.state.cpu().clone(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        envs, acting, counter, self.running_return, self.steps_taken = pickle.loads(state["pickle"].numpy(force=True))
-        self.envs.close()
-        self.envs = pickle.loads(envs)
+        """If the saved environments cannot be used, it warns and keeps new ones."""
+        if gone := [path for path in state.get("paths", ()) if not os.path.exists(path)]:
+            notes.warn(
+                notes.NEW_EPISODES, f"The environments start new episodes, because {gone[0]}, which they used, is gone."
+            )
+            return
+        envs, acting, counter, running_return, steps_taken = pickle.loads(state["pickle"].numpy(force=True))
+        # Format 1 kept no digest of the code, so the classes in its pickles are compared with today's.
+        code = None if "paths" in state else self._code()
+        self.close()  # first, for a simulator that allows one instance
+        try:
+            self.envs = pickle.loads(envs)
+        except Exception:  # whatever the environment's own classes raise
+            return self._start_afresh("their saved state does not load with the packages installed here")
+        self._is_closed = False
+        if code is not None and code != self._code():
+            return self._start_afresh("their code has changed")
+        self.running_return, self.steps_taken, self._unproven = running_return, steps_taken, True
         self.actor.inputs = PolicyInput(**acting[0])
         vars(self.actor.habits).update(acting[1])
         self.actor.state = state["recurrent_state"].to(self.actor.device)
         vars(self.counter).update(counter)
 
+    def _code(self) -> str:
+        return fingerprint([type(each) for each in self.envs.layers()])
+
     def close(self) -> None:
-        self.envs.close()
+        if not self._is_closed:
+            self._is_closed = True
+            self.envs.close()
 
 
-def can_restore(state: dict[str, Any]) -> bool:
-    """Whether a collector's saved environments still unpickle, which another version of their code can prevent."""
-    try:
-        pickle.loads(pickle.loads(state["pickle"].numpy(force=True))[0]).close()
-    except Exception:  # whatever the environment's own classes raise
-        return False
-    return True
+def _everything(space: Box) -> Box:
+    low, high = (0, 255) if space.dtype == np.uint8 else (-np.inf, np.inf)
+    return Box(low, high, space.shape, space.dtype.type)
 
 
 def count_frames(batch: TensorDict) -> int:

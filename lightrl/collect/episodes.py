@@ -31,21 +31,51 @@ class EpisodeCounter:
         return episode
 
 
+class EpisodeSummary:
+    """Means over episodes, in a space that does not grow with their number.
+
+    A task's metric is averaged over the episodes that report it; a list, entry by entry.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._first_return = self._shifts = self._squares = self._lengths = 0.0  # the sums are about the first return
+        self._metrics: dict[str, list[Any]] = {}  # whether it is a list, and each entry's sum and count
+
+    def add(self, episode: Episode) -> None:
+        self._first_return = self._first_return if self.count else episode.total_reward
+        shift = episode.total_reward - self._first_return
+        self.count += 1
+        self._shifts += shift
+        self._squares += shift * shift
+        self._lengths += episode.length
+        for name, value in episode.metrics.items():
+            metric = self._metrics.setdefault(name, [False, [], []])
+            metric[0] |= isinstance(value, list)
+            _, sums, counts = metric
+            for place, entry in enumerate(value if isinstance(value, list) else [value]):
+                if place == len(sums):
+                    sums.append(0.0)
+                    counts.append(0)
+                sums[place] += entry
+                counts[place] += 1
+
+    def results(self) -> dict[str, Any]:
+        shift = self._shifts / self.count
+        summary: dict[str, Any] = {
+            "episodes": self.count,
+            "return_mean": (self._first_return * self.count + self._shifts) / self.count,
+            "return_std": max(self._squares / self.count - shift * shift, 0.0) ** 0.5,
+            "length_mean": self._lengths / self.count,
+        }
+        for name, (is_list, sums, counts) in self._metrics.items():
+            means = [total / count for total, count in zip(sums, counts, strict=True)]
+            summary[f"task_{name}" if name in summary else name] = means if is_list else means[0]
+        return summary
+
+
 def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
-    """Plain numbers. A task metric is averaged over the episodes that report it; a list, entry by entry."""
-    returns = np.array([episode.total_reward for episode in episodes])
-    summary: dict[str, Any] = {
-        "episodes": len(episodes),
-        "return_mean": float(returns.mean()),
-        "return_std": float(returns.std()),
-        "length_mean": float(np.mean([episode.length for episode in episodes])),
-    }
-    for name in dict.fromkeys(name for episode in episodes for name in episode.metrics):
-        values = [episode.metrics[name] for episode in episodes if name in episode.metrics]
-        if any(isinstance(value, list) for value in values):
-            rows = [value if isinstance(value, list) else [value] for value in values]
-            mean: Any = [float(np.mean([r[i] for r in rows if i < len(r)])) for i in range(max(map(len, rows)))]
-        else:
-            mean = float(np.mean(values))
-        summary[f"task_{name}" if name in summary else name] = mean
-    return summary
+    summary = EpisodeSummary()
+    for episode in episodes:
+        summary.add(episode)
+    return summary.results()

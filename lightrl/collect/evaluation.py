@@ -1,43 +1,109 @@
 """Scoring a frozen policy on environments of its own."""
 
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from lightrl.collect.episodes import Episode, EpisodeCounter, summarize
+from lightrl.envs.atari import EVALUATION_EPSILON
+from lightrl.envs.batched import BatchedEnv, Step
 from lightrl.envs.factory import Env
-from lightrl.errors import UsageError
+from lightrl.envs.spaces import named_leaves
+from lightrl.errors import RunError
 from lightrl.policies.actor import Actor
 from lightrl.policies.base import Policy
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime import noise
+from lightrl.runtime.seeding import borrowed_globals, derive_seed
+
+CANNOT_OPEN = "This environment was being made for an evaluation. Engine(eval_every=None) trains without any."
+
+
+@dataclass(frozen=True)
+class EvaluationOptions:
+    """Args:
+    epsilon: the chance of a random action at each step. None is the task's usual one.
+    num_envs: the most environments that are open at once.
+    on_step: called at each step, as a sign of life.
+    """
+
+    epsilon: float | None = None
+    num_envs: int | None = None
+    on_step: Callable[[], None] = field(default=lambda: None)
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        """They then reach an evaluation even through a subclass's `evaluate`, which knows nothing of them."""
+        token = _in_force.set(self)
+        try:
+            yield
+        finally:
+            _in_force.reset(token)
+
+
+_in_force: ContextVar[EvaluationOptions | None] = ContextVar("evaluation_options", default=None)
 
 
 def evaluate_policy(
     policy: Policy, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int
 ) -> dict[str, Any]:
-    """Plays whole episodes, leaving the global generators as they were.
+    """Plays exactly `episodes` whole episodes, and leaves the generators as they were.
 
-    Each environment plays a fixed share, since taking the first episodes to finish would favour short ones. One that
-    reaches `max_steps` is counted as it stands, and in `cut_episodes`; its environment plays no more.
+    Each environment plays a fixed share, since taking the first episodes to finish would favour short ones. An episode
+    that reaches `max_steps` counts as it stands, and in `cut_episodes`.
     """
-    width = min(episodes, max(8, min(episodes // 16, 64)))
-    with borrowed_globals(seed), closing(env.make(width, seed)) as envs, policy.acting():
-        obs, count = envs.reset(seed), envs.num_envs
-        if not policy.spaces.fits(envs.spaces):
-            raise UsageError(f"The policy was made for {policy.spaces}, but {env} has {envs.spaces}.")
-        actor, counter = Actor(policy, obs, count), EpisodeCounter(count)
+    options = _in_force.get() or EvaluationOptions()
+    width = min(episodes, options.num_envs or max(8, min(episodes // 16, 64)))
+    options.on_step()
+    epsilon = EVALUATION_EPSILON * env.is_atari if options.epsilon is None else options.epsilon
+    with borrowed_globals(seed), closing(_open(env, width, seed, policy)) as envs, policy.acting():
+        count = envs.num_envs
         owed = episodes // count + (np.arange(count) < episodes % count)
         played: list[Episode] = []
         cut = 0
-        while owed.any():
-            step = envs.step(envs.spaces.actions.to_env(actor.act(greedy=greedy)[0]))
-            actor.observe(step)
-            for row, episode in counter.count(step).items():
-                if owed[row]:
-                    played.append(episode)
-                    owed[row] -= 1
-            for row in np.flatnonzero((counter.length >= max_steps) & (owed > 0)).tolist():
-                played.append(counter.finish(row, {}))
-                owed[row], cut = 0, cut + 1
-    return summarize(played) | ({"cut_episodes": cut} if cut else {})
+        while owed.any():  # an environment whose episode was cut waits until all can be reset
+            obs = envs.reset(seed := derive_seed(seed, "again") if played else seed)
+            policy.require_fit(envs.spaces, str(env))
+            actor, counter, playing = Actor(policy, obs, count), EpisodeCounter(count), owed > 0
+            while playing.any():
+                action = actor.act(greedy=greedy)[0]
+                if epsilon and (exploring := noise.generator().random(count) < epsilon).any():
+                    action = actor.replace_actions(
+                        exploring, envs.spaces.actions.random(count, actor.inputs.mask, noise.generator())
+                    )
+                step = envs.step(envs.spaces.actions.to_env(action))
+                _refuse_non_finite(step, playing, env)
+                actor.observe(step)
+                for row, episode in counter.count(step).items():
+                    if playing[row]:
+                        played.append(episode)
+                        owed[row] -= 1
+                        playing[row] = owed[row] > 0
+                for row in np.flatnonzero((counter.length >= max_steps) & playing).tolist():
+                    played.append(counter.finish(row, {"stalled": 1.0} if env.is_atari else {}))
+                    owed[row], playing[row], cut = owed[row] - 1, False, cut + 1
+                options.on_step()
+    results = summarize(played) | ({"cut_episodes": cut} if cut else {})
+    if env.is_atari:
+        results["stalled_games"] = round(results.pop("stalled") * episodes)
+    return results
+
+
+def _open(env: Env, width: int, seed: int, policy: Policy) -> BatchedEnv:
+    try:
+        return env.make(width, seed, like=policy.spaces, or_fewer=True)
+    except Exception as error:
+        error.add_note(CANNOT_OPEN)
+        raise
+
+
+def _refuse_non_finite(step: Step, playing: np.ndarray, env: Env) -> None:
+    leaves = {f"observation {name}".strip(): leaf for name, leaf in named_leaves(step.final_obs.observation).items()}
+    for name, values in (leaves | {"reward": step.reward}).items():
+        if values.dtype.kind == "f" and not np.isfinite(values).all() and not np.isfinite(values[playing]).all():
+            raise RunError(
+                f"{env} gave a NaN or infinite {name} in an evaluation. `lightrl check --env` tests an environment."
+            )

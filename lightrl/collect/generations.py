@@ -9,7 +9,8 @@ from torch import nn
 
 from lightrl.collect.scoring import Generation
 from lightrl.collect.source import Delivery, Placement, Setup, Source
-from lightrl.distributed.pool import Job, WorkerPool
+from lightrl.collect.workers import Workers
+from lightrl.distributed.protocol import Job
 from lightrl.errors import RunError
 from lightrl.runtime.seeding import derive_seed
 
@@ -35,7 +36,7 @@ class Generations(Source):
         count = max(setup.workers, 1)
         self.shares = [range(size * index // count, size * (index + 1) // count) for index in range(count)]
         self.description = setup.describe_workers() if setup.workers else "in this process"
-        self.pool = WorkerPool(setup, self._brief) if setup.workers else None
+        self.pool = Workers(setup, self._brief) if setup.workers else None
         self._own: Any = None
         self._warned = False
 
@@ -46,7 +47,7 @@ class Generations(Source):
         if self.pool is None:
             self._own = self.job(self.shares[0], self.setup.devices[0])(None)
         else:
-            self.pool.start()
+            self.pool.start_all()
 
     def _brief(self, index: int, placement: Placement, replacing: bool) -> Callable[[Any], Job]:
         return self.job(self.shares[index], placement.device)

@@ -4,7 +4,7 @@ The parent takes no step. It receives reports, and pauses the workers to evaluat
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,12 @@ from torch.optim import Optimizer
 
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
 from lightrl.collect.source import Delivery, Placement, Setup, Source
-from lightrl.distributed.pool import Interrupted, Reply, WorkerPool
+from lightrl.collect.workers import Workers
+from lightrl.distributed.pool import Interrupted
+from lightrl.distributed.protocol import Reply
+from lightrl.distributed.weights import SharedTensors, tensors_of
+from lightrl.errors import UsageError
+from lightrl.runtime import text
 from lightrl.runtime.clock import Clock
 
 if TYPE_CHECKING:
@@ -31,24 +36,36 @@ class Hogwild(Source):
         self.description = f"{setup.describe_workers()} updating shared weights"
         # Tensors stay shared only as arguments of the process; through cloudpickle, workers would train copies.
         self._shared: dict[str, Any] = {}
-        self.pool = WorkerPool(setup, self._brief, self._shared)
+        self.pool = Workers(setup, self._brief, self._shared)
 
     def start(self, state: Any = None) -> str | None:
         """Call after restoring: loading an optimiser's state replaces shared tensors with private ones."""
         agent = self.agent
         self._start = replace(agent.clock)
         self._reported = torch.zeros(self.setup.workers, 2, dtype=torch.int64)  # frames and updates
-        self._shared.update(
-            parameters=[parameter.detach().share_memory_() for parameter in agent.parameters()],
-            buffers=[buffer.share_memory_() for buffer in agent.buffers()],
-            optimizers=[_share_state(optimizer) for optimizer in agent.all_optimizers()],
-            counts=self._reported.clone().share_memory_(),
-        )
-        self.pool.start()
+        for optimizer in agent.all_optimizers():
+            _make_state(optimizer)
+        self._shared["state_keys"] = [
+            [key for key, value in state.items() if isinstance(value, Tensor)] for state in _states(agent)
+        ]
+        self._shared["plain_state"] = [
+            {key: value for key, value in state.items() if not isinstance(value, Tensor)} for state in _states(agent)
+        ]
+        tensors = [self._reported, *tensors_of(agent), *(each for state in _states(agent) for each in _tensors(state))]
+        if not SharedTensors.fit(tensors):
+            raise UsageError(
+                f"A3C's workers share {text.size(sum(each.nbytes for each in tensors))} of weights and moments, "
+                "which /dev/shm has no room for. Enlarge it, in Docker with --shm-size, or use A2C."
+            )
+        self._shared["tensors"] = SharedTensors(tensors)
+        self._counts, *views = self._shared["tensors"].views()
+        for tensor, view in zip(tensors[1:], views, strict=True):
+            tensor.data = view
+        self.pool.start_all()
         return None if state is None else "The environments start new episodes, because A3C's workers are not in step."
 
     def _brief(self, index: int, placement: Placement, replacing: bool) -> Any:
-        self._shared["counts"][index] = self._reported[index]  # or the budget would look spent to the workers alone
+        self._counts[index] = self._reported[index]  # or the budget would look spent to the workers alone
         reporting = (max(self.setup.report_frames // self.setup.workers, 1), self.setup.rollouts_wanted)
         return partial(_Learning, index, self.agent, self.plan, placement, self._start, *reporting)
 
@@ -77,8 +94,8 @@ class Hogwild(Source):
         self.pool.close()
 
 
-def _share_state(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """Each parameter's state in shared memory. State that optimisers make lazily would stay private to each worker."""
+def _make_state(optimizer: Optimizer) -> None:
+    """State that an optimiser made lazily would stay private to each worker."""
     parameters = _parameters(optimizer)
     unseen = [parameter for parameter in parameters if parameter.requires_grad and not optimizer.state[parameter]]
     if unseen:
@@ -92,10 +109,10 @@ def _share_state(optimizer: Optimizer) -> list[dict[str, Any]]:
             parameter.detach().copy_(value)
             for tensor in _tensors(optimizer.state[parameter]):
                 tensor.zero_()
-    for parameter in parameters:
-        for tensor in _tensors(optimizer.state[parameter]):
-            tensor.share_memory_()
-    return [optimizer.state[parameter] for parameter in parameters]
+
+
+def _states(agent: "Agent") -> list[dict[str, Any]]:
+    return [optimizer.state[each] for optimizer in agent.all_optimizers() for each in _parameters(optimizer)]
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -106,27 +123,28 @@ def _tensors(state: dict[str, Any]) -> list[Tensor]:
     return [value for value in state.values() if isinstance(value, Tensor)]
 
 
-def _attach(agent: "Agent", shared: dict[str, Any]) -> None:
+def _attach(agent: "Agent", shared: dict[str, Any], views: Iterator[Tensor]) -> None:
     """Makes the agent's optimiser steps land on the shared weights.
 
     Between steps it works on a private copy, which keeps other workers' writes out of its backward pass.
     """
     parameters = list(agent.parameters())
-    private = [parameter.detach() for parameter in parameters]
+    private, common = [parameter.detach() for parameter in parameters], [next(views) for _ in parameters]
 
     def point_at(tensors: Sequence[Tensor]) -> None:
         for parameter, tensor in zip(parameters, tensors, strict=True):
             parameter.data = tensor
 
     def take_copy(*_: Any) -> None:
-        torch._foreach_copy_(private, shared["parameters"])
+        torch._foreach_copy_(private, common)
         point_at(private)
 
-    for buffer, shared_buffer in zip(agent.buffers(), shared["buffers"], strict=True):
-        buffer.data = shared_buffer
-    for optimizer, states in zip(agent.all_optimizers(), shared["optimizers"], strict=True):
-        optimizer.state.update(zip(_parameters(optimizer), states, strict=True))
-        optimizer.register_step_pre_hook(lambda *_: point_at(shared["parameters"]))
+    for buffer in agent.buffers():
+        buffer.data = next(views)
+    for state, keys, plain in zip(_states(agent), shared["state_keys"], shared["plain_state"], strict=True):
+        state.update(plain | {key: next(views) for key in keys})
+    for optimizer in agent.all_optimizers():
+        optimizer.register_step_pre_hook(lambda *_: point_at(common))
         optimizer.register_step_post_hook(take_copy)
 
 
@@ -144,10 +162,11 @@ class _Learning:
         keep_rollouts: bool,
         shared: dict[str, Any],
     ) -> None:
-        _attach(agent, shared)
+        counts, *views = shared["tensors"].views()
+        _attach(agent, shared, iter(views))
         self.agent, self.collector = agent, ArrayCollector(agent.policy, plan, placement)
         self.start, self.report_frames, self.keep_rollouts = (start.frames, start.updates), report_frames, keep_rollouts
-        self.counts = shared["counts"].numpy()
+        self.counts = counts.numpy()
         self.own_counts = self.counts[index]
 
     def work(self, order: None) -> Reply:
@@ -170,6 +189,7 @@ class _Learning:
         clock.frames += frames
         if self.keep_rollouts:
             report.rollouts.append(batch.clone())
+        agent.schedulers.catch_up(clock.updates)
         agent.update(batch)
         self.own_counts += frames, clock.updates - updates_before
         report.frames += frames

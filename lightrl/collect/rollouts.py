@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-from lightrl.collect.collector import ArrayCollector, RolloutPlan, can_restore, count_frames
+from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
 from lightrl.collect.source import Delivery, Placement, Setup, Source
-from lightrl.distributed.pool import Interrupted, Reply, WorkerPool
-from lightrl.distributed.weights import CopiedWeights, SharedWeights
+from lightrl.collect.workers import Workers
+from lightrl.distributed.pool import Interrupted
+from lightrl.distributed.protocol import Reply
+from lightrl.distributed.weights import CopiedWeights, SharedTensors, SharedWeights, tensors_of
 from lightrl.policies.base import Policy
 from lightrl.runtime.seeding import global_state, restore_globals
 
@@ -26,8 +28,6 @@ def _why_not_restored(state: Any, setup: Setup) -> str | None:
         reason = "they could not be saved mid-episode"
     elif state["layout"] != [setup.workers, setup.num_envs, setup.asynchronous]:
         reason = "the workers or the number of environments changed"
-    elif not can_restore(state["collectors"][0]):
-        reason = "their saved state does not load with the packages installed here"
     else:
         return None
     return f"The environments start new episodes, because {reason}."
@@ -89,8 +89,9 @@ class WorkerRollouts(Source):
     def __init__(self, policy: Policy, plan: RolloutPlan, setup: Setup) -> None:
         self.policy, self.plan, self.setup = policy, plan, setup
         self.description = setup.describe_workers("asynchronous" if setup.asynchronous else "synchronous")
-        self._shared = SharedWeights(policy) if setup.backend == "local" else None
-        self.pool = WorkerPool(setup, self._brief, self._shared)
+        can_share = setup.backend == "local" and SharedTensors.fit(tensors_of(policy))
+        self._shared = SharedWeights(policy) if can_share else None
+        self.pool = Workers(setup, self._brief, self._shared)
         self._states: list[Any] | None = None
         self._order: Any = None
         self._published = 0
@@ -98,7 +99,7 @@ class WorkerRollouts(Source):
     def start(self, state: Any = None) -> str | None:
         lost = None if state is None else _why_not_restored(state, self.setup)
         self._states = None if state is None or lost else state["collectors"]
-        self.pool.start()
+        self.pool.start_all()
         return lost
 
     def _brief(self, index: int, placement: Placement, replacing: bool) -> Any:

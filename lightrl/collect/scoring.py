@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from lightrl.collect.episodes import Episode, EpisodeCounter
-from lightrl.distributed.pool import Reply
+from lightrl.distributed.protocol import Reply
 from lightrl.envs.batched import BatchedEnv, EnvList, OneEpisodeEach
 from lightrl.envs.factory import Env
 from lightrl.envs.spaces import named_leaves
@@ -48,7 +48,7 @@ class EpisodeScorer:
         with borrowed_globals(order.seed + self.share.start), policy.acting():
             # Single environments give every candidate the same starts. Others can only be seeded row by row.
             first_row = order.seed + self.share.start * self.episodes
-            envs = self._singles or self.env.make(len(self.share) * self.episodes, first_row)
+            envs = self._singles or self.env.make(len(self.share) * self.episodes, first_row, like=policy.spaces)
             if isinstance(envs, EnvList):
                 envs = self._singles = OneEpisodeEach(envs, self.episodes)
             if envs is self._singles:

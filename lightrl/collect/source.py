@@ -1,6 +1,5 @@
 """What the Engine asks of any source of batches."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from tensordict import TensorDict
 
 from lightrl.collect.episodes import Episode
+from lightrl.distributed.pool import Supervision
 from lightrl.envs.factory import Env
 from lightrl.runtime.clock import Clock
 from lightrl.runtime.seeding import derive_seed
@@ -24,17 +24,6 @@ class Placement:
     seed: int  # for the global generators of a worker process
     device: torch.device
     all_envs: int | None = None  # in the whole run, if there are others
-
-
-@dataclass
-class Supervision:
-    """The limits on lost workers, and the run's ways to hear of them and to end a wait."""
-
-    timeout: float = 600.0
-    max_restarts: int = 10
-    restarts: int = 0
-    say: Callable[[str], None] = print
-    stopping: Callable[[], bool] = field(default=lambda: False)
 
 
 @dataclass(frozen=True)

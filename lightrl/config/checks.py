@@ -2,15 +2,17 @@
 
 import math
 import re
+import reprlib
+import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
 from numbers import Real
 from typing import Any
 
-import psutil
-
 from lightrl.errors import UsageError, suggest
-from lightrl.runtime import text
+from lightrl.runtime import machine, text
+
+LONGEST_HISTORY = 100_000  # steps that are stacked, summed or unrolled at once
 
 
 def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
@@ -31,10 +33,12 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
-def whole(name: str, value: Any, low: int = 1) -> int:
+def whole(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
     """A whole number; 1e6 counts as one."""
     if not (_is_finite(value) and value == int(value) and value >= low):
-        raise UsageError(f"{name} must be a whole number of {low} or more, got {value!r}.")
+        raise UsageError(f"{name} must be a whole number of {low} or more, got {reprlib.repr(value)}.")
+    if value > high:
+        raise UsageError(f"{name} can be at most {high:,}, got {reprlib.repr(value)}. Lower it.")
     return int(value)
 
 
@@ -62,7 +66,7 @@ def devices(setting: str, names: Any) -> tuple[str, ...]:
 
 
 def fits_in_memory(what: str, byte_count: int, remedy: str) -> None:
-    if byte_count > (total := psutil.virtual_memory().total):
+    if byte_count > (total := machine.total_memory()):
         raise UsageError(
             f"{what} would take {text.size(byte_count)}, and this machine has {text.size(total)}. {remedy}"
         )
@@ -83,4 +87,6 @@ def several(value: Any) -> tuple[Any, ...]:
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if isinstance(value, int):  # which may be too large for a float
+        return not isinstance(value, bool) and abs(value) <= sys.float_info.max
+    return isinstance(value, Real) and math.isfinite(value)

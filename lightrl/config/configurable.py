@@ -15,10 +15,11 @@ class SettingError(UsageError, TypeError):
 
 
 class Configurable:
-    """MetricAccumulator the arguments of every `__init__` in a subclass's chain, with no help from the subclass."""
+    """Records the arguments of every `__init__` in a subclass's chain, with no help from the subclass."""
 
     _given: dict[str, Any]
     _defaults: dict[str, Any]
+    _fixed: set[str]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -49,6 +50,11 @@ class Configurable:
                     f"{type(self).__name__} fixes {fixed[0]!r} in its constructor; edit it there."
                 ) from None
             raise
+
+    def _reconstruct(self, **more: Any) -> None:
+        """Runs the constructor again with more arguments, on this object, since its owner holds on to it."""
+        given = vars(self).pop("_given", {})
+        type(self).__init__(self, **given | more)
 
 
 def _parameters(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:

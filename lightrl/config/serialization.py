@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from lightrl.config import trust
 from lightrl.config.configurable import Configurable
 from lightrl.config.user_code import FILE_MODULE
 from lightrl.errors import UsageError
@@ -19,13 +20,15 @@ from lightrl.errors import UsageError
 class Missing:
     """Stands in for the user's own code. It fails only when used, so a policy loads without its lr schedule."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, refusal: str | None = None) -> None:
+        self.name, self.refusal = name, refusal
 
     def __repr__(self) -> str:
         return self.name
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        if self.refusal is not None:
+            raise UsageError(self.refusal)
         name = f"{self.name.partition(':')[2]} from its recipe" if self.name.startswith(FILE_MODULE) else self.name
         raise UsageError(
             f"This run uses {name}, which cannot be imported here. Make it importable, or, if you trust the "
@@ -47,9 +50,12 @@ def find(name: str) -> Any:
     """The class or function that `qualified_name` named, or a `Missing`."""
     module, _, path = name.partition(":")
     try:
-        found: Any = importlib.import_module(module)
+        found: Any = trust.import_module(module)
         for attribute in path.split("."):
             found = getattr(found, attribute)
+        trust.check_code(name, found)
+    except trust.Untrusted as error:
+        return Missing(name, str(error))
     except (ImportError, AttributeError):
         return Missing(name)
     return found
@@ -60,6 +66,8 @@ def encode(value: Any) -> Any:
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": str(value)}
+    if isinstance(value, Missing) and value.refusal is not None:
+        return {"$code": value.name}
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, PurePath):
@@ -98,7 +106,7 @@ def decode(plain: Any) -> Any:
     if "$class" in plain:
         cls = find(plain["$class"])
         if not (inspect.isclass(cls) and issubclass(cls, Configurable)):
-            return Missing(plain["$class"])
+            return cls if isinstance(cls, Missing) else Missing(plain["$class"])
         return cls(**decode(plain["settings"]))
     return {key: decode(item) for key, item in plain.items()}
 
@@ -132,3 +140,22 @@ def mentions_user_code(plain: Any) -> bool:
     if "$opaque" in plain or (name and not name.startswith(("lightrl:", "lightrl."))):
         return True
     return any(mentions_user_code(item) for item in plain.values())
+
+
+def as_text(plain: Any) -> str:
+    """Encoded settings as a person would read them."""
+    if isinstance(plain, list):
+        return f"({', '.join(map(as_text, plain))})"
+    if isinstance(plain, dict) and "$class" in plain:
+        inner = ", ".join(f"{key}={as_text(each)}" for key, each in plain["settings"].items())
+        return f"{plain['$class'].rpartition(':')[2]}({inner})"
+    if isinstance(plain, dict) and (marked := [key for key in plain if key.startswith("$")]):
+        return as_text(plain[marked[0]])
+    if isinstance(plain, dict):
+        return "{" + ", ".join(f"{key}: {as_text(each)}" for key, each in sorted(plain.items())) + "}"
+    return str(int(plain) if isinstance(plain, float) and plain.is_integer() and abs(plain) < 1e15 else plain)
+
+
+def is_default(owner: Configurable, name: str) -> bool:
+    """Whether a setting has its default, given or not."""
+    return name in owner._defaults and as_text(encode(owner.settings[name])) == as_text(encode(owner._defaults[name]))

@@ -6,10 +6,12 @@ import traceback
 import zlib
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import cloudpickle
 
-from lightrl.errors import UsageError
+from lightrl.config import trust
+from lightrl.errors import UsageError, suggest
 
 FILE_MODULE = "lightrl_file_"
 
@@ -17,6 +19,7 @@ FILE_MODULE = "lightrl_file_"
 def run_file(path: Path, *, original: Path | None = None) -> ModuleType:
     """Executes a file as a module. A copy is given its `original`, whose siblings it can then import."""
     home = (original or path).resolve()
+    trust.check_file(path)
     source = path.read_bytes()
     # The name is not importable, so opening a run never executes the file by accident, nor finds another's classes.
     module = ModuleType(f"{FILE_MODULE}{zlib.crc32(source):08x}")
@@ -31,6 +34,29 @@ def run_file(path: Path, *, original: Path | None = None) -> ModuleType:
         del sys.modules[module.__name__]
         raise UsageError(locate(error, path)) from error
     return module
+
+
+def load_module(where: str) -> ModuleType:
+    """A module by its name, or a file that ends in .py."""
+    if not where.endswith(".py"):
+        try:
+            return trust.import_module(where)
+        except ModuleNotFoundError as error:
+            raise UsageError(f"Cannot import {where!r}: {error}.") from error
+    if not (file := Path(where).expanduser()).is_file():
+        siblings = [path.name for path in file.parent.glob("*.py")]
+        raise UsageError(f"There is no file {file}. {suggest(file.name, siblings)}")
+    return run_file(file)
+
+
+def code_in(module: ModuleType, name: str) -> Any:
+    """The class or function of that name."""
+    if not callable(found := getattr(module, name, None)):
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        where = Path(module.__file__ or "").name if module.__name__.startswith(FILE_MODULE) else module.__name__
+        raise UsageError(f"{where} defines no {name!r}. {suggest(name, defined)}")
+    trust.check_code(f"{module.__name__}:{name}", found)
+    return found
 
 
 def locate(error: Exception, path: Path) -> str:

@@ -20,6 +20,7 @@ from lightrl.runtime.clock import Clock
 
 REDRAW_SECONDS = 0.25
 _WIDEST = 120
+_MOST_KEPT = 4096
 _STATUS_STYLES = {"running": "cyan", "finished": "green", "failed": "red", "waiting": "dim", "pruned": "dim"}
 _STYLES = {"evaluation": "cyan", "checkpoint": "dim", "note": "yellow"}
 
@@ -44,7 +45,10 @@ class LiveConsole(Console):
 
     def row(self, row: Mapping[str, float]) -> None:
         for name in filter(is_shown, row):
-            self.history[name].append(row[name])
+            values = self.history[name]
+            values.append(row[name])
+            if len(values) > _MOST_KEPT:  # far more than a trend can show
+                values[:] = values[-1::-2][::-1]
 
     def tick(self) -> None:
         if self._drawn_at is not None and time.monotonic() - self._drawn_at > REDRAW_SECONDS:

@@ -1,6 +1,5 @@
-"""What a run prints: plain lines when piped, and in `live_console` a live display for terminals."""
+"""What a run prints: plain lines when piped, and in `live` a live display for terminals."""
 
-import os
 import sys
 import time
 from collections import deque
@@ -11,8 +10,10 @@ from typing import Any
 import rich.console
 
 from lightrl.collect.source import Setup
+from lightrl.config import serialization
 from lightrl.runtime import text
 from lightrl.runtime.clock import Clock
+from lightrl.runtime.streams import forgiving_output
 
 Lines = Sequence[tuple[str, str]]
 LINE_SECONDS = 10.0
@@ -34,13 +35,17 @@ class Console:
 
     def __init__(self) -> None:
         self.latest: dict[str, float] = {}
+        self._early_notes: list[str] | None = []  # until the run has been introduced
         self._marks: deque[tuple[float, int]] = deque(maxlen=40)
 
     def begin(
         self, algorithm: Any, setup: Setup, source: tuple[str, str], learners: Any, folder: Path, notices: list[str]
     ) -> None:
         clock = setup.clock
-        given = ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in algorithm._given.items())
+        chosen = {
+            name: value for name, value in algorithm._given.items() if not serialization.is_default(algorithm, name)
+        }
+        given = ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in chosen.items())
         weights = sum(parameter.numel() for parameter in algorithm.parameters() if parameter.requires_grad)
         mixed = f", {setup.precision}" * (setup.precision != "32-true")
         resuming = f", resuming at {clock.frames:,}" if clock.frames else ""
@@ -53,8 +58,15 @@ class Console:
             ("folder", str(folder)),
         ]
         self.block(f"{type(algorithm).__name__} on {setup.env}", lines)
-        for notice in notices:
-            self.event(clock.frames, "note", notice)
+        early, self._early_notes = self._early_notes or [], None
+        for notice in (*early, *notices):
+            self.note(clock.frames, notice)
+
+    def note(self, frames: int, message: str) -> None:
+        if self._early_notes is None:
+            self.event(frames, "note", message)
+        else:
+            self._early_notes.append(message)
 
     def start_progress(self, clock: Clock, earlier_rows: Sequence[Mapping[str, float]]) -> None:
         self.clock = clock
@@ -83,6 +95,7 @@ class Console:
 
     def evaluation(self, frames: int, results: Mapping[str, Any], *, is_best: bool) -> None:
         cut = f", {results['cut_episodes']} cut at eval_max_steps" if "cut_episodes" in results else ""
+        cut += f", {results['stalled_games']} stalled" if results.get("stalled_games") else ""
         if "return_mean" in results:
             score = f"return {text.figure(results['return_mean'])} (sd {text.figure(results['return_std'])})"
         else:
@@ -129,11 +142,9 @@ class Console:
         self.write(f"Next: {command}")
 
     def write(self, line: str) -> None:
-        encoding = sys.stdout.encoding or "utf-8"
-        try:
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        with forgiving_output():
             print(text.printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
-        except BrokenPipeError:  # `| head` has seen enough, which is no reason to lose the run
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def close(self) -> None:
         """Takes down anything live. The closing summary comes after."""

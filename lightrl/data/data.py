@@ -35,6 +35,9 @@ class Held:
     def __init__(self, content: Any) -> None:
         self.content = content
 
+    def fingerprinted(self) -> None:
+        """`Data` gives the examples themselves."""
+
     def __repr__(self) -> str:
         return "an array" if hasattr(self.content, "shape") else type(self.content).__name__
 
@@ -79,6 +82,17 @@ class Data(Task):
     @property
     def environment(self) -> Env | None:
         return self.source if isinstance(self.source, Env) else None
+
+    def fingerprinted(self) -> Any:
+        if isinstance(self.source, Env):
+            return self.source.fingerprinted()
+        return None if isinstance(self.source, str) and self.source in _NAMED else list(self.examples)
+
+    def idle_settings(self) -> dict[str, str]:
+        path = Path(self.source) if isinstance(self.source, str) else Path("nothing.npy")
+        idle = {} if self.environment else {"frames": "unless the data is an environment"}
+        idle |= {} if path.suffix.lower() == ".npz" else {"key": "unless the data is an .npz file"}
+        return idle | ({} if path.is_dir() else {"image_size": "unless the data is a folder of pictures"})
 
     @cached_property
     def examples(self) -> Examples:

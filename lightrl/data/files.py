@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from lightrl import storage
 from lightrl.errors import UsageError, suggest
+from lightrl.storage.files import replacing
 
 Split = tuple[np.ndarray, np.ndarray | None]
 MNIST_URL = "https://ossci-datasets.s3.amazonaws.com/mnist"
@@ -54,7 +54,7 @@ def download_mnist() -> Path:
             except (OSError, EOFError, zlib.error) as error:
                 raise UsageError(f"Cannot download {url} ({error}). Give a folder of its IDX files instead.") from error
             folder.mkdir(parents=True, exist_ok=True)
-            with storage.replacing(folder / name) as draft:
+            with replacing(folder / name) as draft:
                 draft.write_bytes(content)
     return folder
 

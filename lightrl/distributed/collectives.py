@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, distributed
 
 T = TypeVar("T")
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK = {"darwin": "lo0", "win32": None}.get(sys.platform, "lo")  # on Windows, gloo finds its own way
 rank, world_size = 0, 1
 
 

@@ -1,27 +1,35 @@
 """Starting worker processes so that they need no main guard, leave signals to their parent, and die with it."""
 
+import errno
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
+import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from multiprocessing import forkserver, resource_tracker
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import forkserver, resource_tracker, util
 from multiprocessing.process import BaseProcess
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
+import gymnasium as gym
 import torch
 
 from lightrl.errors import RunError, UsageError
+from lightrl.runtime import signals
 from lightrl.runtime.devices import keep_freed_memory, one_numpy_thread
 from lightrl.runtime.seeding import seed_everything
+from lightrl.runtime.streams import forgiving_output
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_LONGEST_SOCKET_FOLDER = 70  # of the 108 bytes that a socket's path may have
+_for_life = ExitStack()
 
 
 class WorkerLost(Exception):
@@ -32,15 +40,43 @@ class WorkerLost(Exception):
         self.details = details
 
 
+class Surroundings(NamedTuple):
+    """What a worker takes from its parent. A forked one would have those of the moment when the server started."""
+
+    environ: dict[str, str]
+    start_method: str | None
+
+    @classmethod
+    def here(cls) -> "Surroundings":
+        return cls(dict(os.environ), multiprocessing.get_start_method(allow_none=True))
+
+
 def pack(payload: Any) -> bytes:
-    """Pickles by value whatever a worker could not import: classes from a script, a notebook or a recipe."""
+    """Pickles by value whatever a worker could not import: classes from a script, a notebook or a recipe.
+
+    Gymnasium's registry goes along, for a factory that makes an id which the script has registered.
+    """
+    registry = {}
+    for name, spec in gym.registry.items():
+        with suppress(Exception):  # it need not be one that this run uses
+            registry[name] = cloudpickle.dumps(spec)
     try:
-        return cloudpickle.dumps(payload)
+        return pickle.dumps((registry, cloudpickle.dumps(payload)))
     except Exception as error:
         raise UsageError(
             f"The algorithm or the environment's factory cannot be sent to worker processes ({error}). Open files, "
             "locks and connections inside the environment's constructor, or use workers=0."
         ) from error
+
+
+def unpack(packed: bytes) -> Any:
+    registry, pickled = pickle.loads(packed)
+    payload = pickle.loads(pickled)
+    warnings.filterwarnings("ignore", ".*Overriding environment")  # a package that is imported later registers its own
+    for name in registry.keys() - gym.registry.keys():
+        with suppress(Exception):
+            gym.registry[name] = pickle.loads(registry[name])
+    return payload
 
 
 @contextmanager
@@ -53,7 +89,7 @@ def spawning(devices: Iterable[torch.device]) -> Iterator[Any]:
     can_block = hasattr(signal, "pthread_sigmask")
     if can_block:
         resource_tracker.ensure_running()  # starting it later would unblock the signals
-        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     method_before = multiprocessing.get_start_method(allow_none=True)
     try:
@@ -61,6 +97,8 @@ def spawning(devices: Iterable[torch.device]) -> Iterator[Any]:
         if method == "forkserver":
             _ensure_fork_server()
         yield torch.multiprocessing.get_context(method)
+    except (OSError, EOFError) as error:
+        raise RunError(f"Cannot start another process ({why_not_started(error)}).") from error
     finally:
         multiprocessing.set_start_method(method_before, force=True)
         sys.modules["__main__"] = main
@@ -68,8 +106,21 @@ def spawning(devices: Iterable[torch.device]) -> Iterator[Any]:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
 
 
+def why_not_started(error: BaseException) -> str:
+    cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+    if isinstance(error, EOFError) or getattr(error, "errno", None) == errno.EMFILE:
+        return f"{cause}; if too few files may be open, raise `ulimit -n` or lower workers"
+    return cause
+
+
 def _ensure_fork_server() -> None:
     """It must import from our path, not from the working directory, and must not wake CUDA by asking for it."""
+    if len(folder := tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER:
+        tempfile.tempdir = "/tmp"
+        try:
+            util.get_temp_dir()  # which multiprocessing keeps, and makes its sockets in
+        finally:
+            tempfile.tempdir = folder
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     with variables(PYTHONPATH=path, PYTHONSAFEPATH="1", PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         forkserver.set_forkserver_preload(["lightrl.distributed.preload"])
@@ -77,27 +128,32 @@ def _ensure_fork_server() -> None:
 
 
 @contextmanager
-def variables(**values: str) -> Iterator[None]:
-    """Environment variables for the processes that are started inside."""
+def variables(**values: str | None) -> Iterator[None]:
+    """Sets environment variables for a while. None takes one away."""
     before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
+    _set_variables(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        _set_variables(before)
 
 
-def become_worker(seed: int, environ: Mapping[str, str]) -> None:
-    """`environ` is the parent's, since a forked worker has that of the moment when the server started."""
-    # Terminals and schedulers signal the whole group; the parent ends us in good order.
-    for stop_signal in STOP_SIGNALS:
-        signal.signal(stop_signal, signal.SIG_IGN)
+def _set_variables(values: dict[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def become_worker(seed: int, surroundings: Surroundings) -> None:
+    signals.leave_to_parent()  # terminals and schedulers signal the whole group; the parent ends us in good order
     os.environ.clear()
-    os.environ.update(environ)
+    os.environ.update(surroundings.environ)
+    # An environment may start processes of its own, as it would in the parent.
+    multiprocessing.set_start_method(surroundings.start_method, force=True)
+    multiprocessing.current_process().daemon = False
+    _for_life.enter_context(forgiving_output())
     tune_worker()
     seed_everything(seed)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -115,17 +171,17 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def describe_failure(error: Exception) -> Exception:
+def describe_failure(error: BaseException) -> Exception:
     """An error that survives the trip to the parent. Ours already say all there is; others bring their traceback."""
     if isinstance(error, RunError | UsageError):
-        return (RunError if isinstance(error, RunError) else UsageError)(str(error))
+        return (RunError if isinstance(error, RunError) else UsageError)(
+            " ".join([str(error), *getattr(error, "__notes__", ())])
+        )
     summary = f"{type(error).__name__}: {error}".splitlines()[0][:200].rstrip(": .")
     return WorkerLost(f"raised {summary}", "".join(traceback.format_exception(error)))
 
 
-def death_of(process: BaseProcess | None) -> WorkerLost:
-    if process is None:
-        return WorkerLost("died as it started")
+def death_of(process: BaseProcess) -> WorkerLost:
     process.join(5.0)  # its pipe closes before its exit code is known
     return WorkerLost(f"died (exit code {process.exitcode}), as when it runs out of memory or a simulator crashes")
 

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import pickle
 import shutil
 import site
 import sys
@@ -15,31 +14,34 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from tensordict import TensorDict
+import torch
 from torchrl.collectors.distributed import RayCollector
 
-from lightrl.collect.source import Placement, Setup
-from lightrl.distributed import processes
+from lightrl.config import origins
+from lightrl.distributed import processes, protocol
 from lightrl.distributed.job_collector import JobCollector, no_env
-from lightrl.distributed.pool import Reply
+from lightrl.distributed.protocol import Answer, Assignment, JobRunner
 from lightrl.errors import UsageError
 from lightrl.runtime.seeding import seed_everything
 
 _QUIET = {"logging_level": "error"}
+_SIMULATORS_VARIABLES = ("ALE_", "EGL_", "MUJOCO_", "PYOPENGL_", "SDL_")
 
 
 class RayActors:
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+    """`devices` has one for each worker."""
+
+    def __init__(self, address: str | None, devices: Sequence[torch.device]) -> None:
+        self._address, self._devices = address, devices
         self._collectors: dict[int, Any] = {}
         self._pending: dict[int, Any] = {}
         self._inherited: dict[str, Any] = {}
         self._cleanup = ExitStack()
 
-    def start(self, jobs: dict[int, tuple[bytes, Placement]]) -> None:
-        self._inherited = self._inherited or connect(self.setup.ray_address, self.setup.workers, self._cleanup)
-        for index, (job, placement) in jobs.items():
-            given = {"job": job, "seed": placement.seed, **self._inherited}
+    def start(self, assignments: dict[int, Assignment]) -> None:
+        self._inherited = self._inherited or connect(self._address, len(self._devices), self._cleanup)
+        for index, assignment in assignments.items():
+            given = {"job": assignment.job, "seed": assignment.seed, **self._inherited}
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The policy is not an nn.Module")  # weights travel with the orders
                 self._collectors[index] = RayCollector(
@@ -47,14 +49,15 @@ class RayActors:
                     frames_per_batch=1,  # unused: the job decides
                     collector_class=_ActorCollector,
                     collector_kwargs=[{"given": given}],
-                    remote_configs=[{"num_cpus": 1, "num_gpus": self._gpu_share(placement)}],
+                    remote_configs=[{"num_cpus": 1, "num_gpus": self._gpu_share(assignment.device)}],
                     weight_sync_schemes={},
                 )
 
-    def _gpu_share(self, placement: Placement) -> float:
+    def _gpu_share(self, device: torch.device) -> float:
         """Actors that were given the same device share one of the cluster's GPUs."""
-        sharing = sum(each.device == placement.device for each in self.setup.placements())
-        return 10_000 // sharing / 10_000 if placement.device.type == "cuda" else 0  # Ray counts ten-thousandths
+        return (
+            10_000 // self._devices.count(device) / 10_000 if device.type == "cuda" else 0
+        )  # Ray counts ten-thousandths
 
     def send(self, index: int, order: Any) -> None:
         self._pending[index] = self._collectors[index].remote_collectors[0].serve_pickled.remote(order)
@@ -64,17 +67,16 @@ class RayActors:
         ray.wait(list(watched), timeout=seconds)
         return [watched[each] for each in ray.wait(list(watched), num_returns=len(watched), timeout=0)[0]]
 
-    def receive(self, index: int) -> Reply:
+    def receive(self, index: int) -> Answer:
         try:
-            arrays, shape, news = pickle.loads(ray.get(self._pending.pop(index)))
+            return protocol.from_bytes(ray.get(self._pending.pop(index)))
         except ray.exceptions.RayError as error:
             raise processes.WorkerLost(f"was lost by Ray ({type(error).__name__})", str(error)) from None
-        return None if arrays is None else TensorDict(arrays, shape), news
 
     def broadcast(self, order: Any) -> Any:
         return ray.put(order)
 
-    def dismiss(self, index: int) -> None:
+    def dismiss(self, index: int, patience: float = 0.0) -> None:
         self._pending.pop(index, None)
         with suppress(ray.exceptions.RayError):
             self._collectors.pop(index).shutdown()
@@ -89,11 +91,13 @@ class RayActors:
 
 def connect(address: str | None, cpus: int | None, cleanup: ExitStack) -> dict[str, Any]:
     """Uses a Ray that is running here, joins `address` or starts one. Returns what its processes `inherit`."""
-    inherited: dict[str, Any] = {"environ": {}, "path": [os.path.abspath(entry) for entry in sys.path]}
+    inherited: dict[str, Any] = {"path": [os.path.abspath(entry) for entry in sys.path]}
+    inherited["environ"] = {name: value for name, value in os.environ.items() if name.startswith(_SIMULATORS_VARIABLES)}
+    inherited["sources"] = _own_sources()
     if ray.is_initialized():
         return inherited
-    if address is None:
-        inherited["environ"] = {"HOME": str(Path.home())}
+    if (address := address or os.environ.get("RAY_ADDRESS") or None) is None:
+        inherited["environ"]["HOME"] = str(Path.home())
         start_private_ray(Path(_private_home().name), cpus)
     else:
         try:
@@ -108,6 +112,28 @@ def connect(address: str | None, cpus: int | None, cleanup: ExitStack) -> dict[s
 def inherit(inherited: dict[str, Any]) -> None:
     os.environ.update(inherited["environ"])
     sys.path.extend(entry for entry in inherited["path"] if entry not in sys.path)  # a recipe's sibling files
+    # Last on the path, so that they serve only where this machine lacks the files themselves.
+    sys.path.append(folder := tempfile.mkdtemp(prefix="lightrl-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for name, source in inherited["sources"].items():
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_bytes(source)
+
+
+def _own_sources() -> dict[str, bytes]:
+    """The user's own modules that have been imported, by their paths from the top of their packages."""
+    sources = {}
+    for name, module in list(sys.modules.items()):
+        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        if (
+            file.suffix == ".py"
+            and module.__spec__
+            and name != "__main__"
+            and origins.is_own_module(name)
+            and file.is_file()
+        ):
+            sources[name.replace(".", "/") + ("/__init__.py" if file.stem == "__init__" else ".py")] = file.read_bytes()
+    return sources
 
 
 @cache
@@ -139,13 +165,12 @@ def start_private_ray(home: Path, cpus: int | None) -> None:
 
 class _ActorCollector(JobCollector):
     def __init__(self, _env: Any, *, given: dict[str, Any], **_ignored: Any) -> None:
-        super().__init__(None)
-        self.packed_job = given["job"]
+        super().__init__()
+        self.runner: JobRunner = JobRunner(given["job"], None)
         inherit(given)
         processes.tune_worker()
         seed_everything(given["seed"])
 
     def serve_pickled(self, order: Any) -> bytes:
-        """As arrays, which pickle many times faster than tensors, and as bytes, or Ray would make them read-only."""
-        batch, news = self.serve(order)
-        return pickle.dumps((None, None, news) if batch is None else (batch.numpy(), tuple(batch.shape), news))
+        """As bytes, or Ray would make the arrays read-only."""
+        return protocol.to_bytes(self.runner.answer(order))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,16 +11,20 @@ from lightning.pytorch.loggers import Logger
 
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.hooks import Hooks
+from lightrl.collect.evaluation import EvaluationOptions, evaluate_policy
 from lightrl.config import checks, serialization
 from lightrl.config.configurable import Configurable
 from lightrl.engine import fitting
 from lightrl.engine.lightning_trainer import PRECISIONS
-from lightrl.engine.signals import torch_threads
+from lightrl.engine.settings import EngineSettings, Interval
+from lightrl.envs.factory import Env
 from lightrl.errors import UsageError
+from lightrl.policies.base import Policy
+from lightrl.runtime.devices import torch_threads
 from lightrl.runtime.seeding import borrowed_globals, derive_seed
-from lightrl.storage import folder
+from lightrl.storage.description import Origin
 
-Interval = int | Literal["auto"] | None
+_MOST_THREADS = 4096
 
 
 class Engine(Configurable, Hooks):
@@ -36,8 +41,9 @@ class Engine(Configurable, Hooks):
             None is True for IMPALA with workers, and otherwise False.
         publish_every: updates between the weights that asynchronous workers get. Each takes them between rollouts.
         backend: where workers live: "local" processes, or "ray" actors, of which there is then at least one.
-        ray_address: the Ray cluster to join. None starts a private Ray on this machine, unless one is running here.
-        worker_timeout: seconds that a worker may take over one batch before it is replaced.
+        ray_address: the Ray cluster to join. None takes the one that this process has joined or that RAY_ADDRESS
+            names, and otherwise starts a private Ray on this machine.
+        worker_timeout: seconds that a worker may take over a batch before it is replaced, or an evaluator over a step.
         max_restarts: how many lost workers are replaced before the run ends.
         learners: processes that train data-parallel, each with `workers` and `num_envs` of its own.
         precision: "32-true", or "bf16-mixed" to run the learner's networks in bfloat16.
@@ -50,6 +56,8 @@ class Engine(Configurable, Hooks):
         eval_every: frames between evaluations; "auto" is a tenth of the budget, and None turns them off.
         eval_episodes: episodes in each, played greedily.
         eval_max_steps: where an evaluation episode is cut if it has not ended.
+        eval_epsilon: the chance of a random action at each step of an evaluation. None is 0, but for Atari games.
+        eval_num_envs: the most environments that an evaluation opens. None is from 8 to 64, by the episodes.
         evaluators: processes that evaluate while training goes on; with 0 it waits for each evaluation.
         evaluator_devices: theirs, used in turn. The default is the CPU.
         checkpoint_every: frames between numbered checkpoints, likewise. The last and the best are always saved.
@@ -85,6 +93,8 @@ class Engine(Configurable, Hooks):
         eval_every: Interval = "auto",
         eval_episodes: int = 20,
         eval_max_steps: int = 30_000,
+        eval_epsilon: float | None = None,
+        eval_num_envs: int | None = None,
         evaluators: int = 0,
         evaluator_devices: Sequence[str] = (),
         checkpoint_every: Interval = "auto",
@@ -112,10 +122,12 @@ class Engine(Configurable, Hooks):
         self.compile = checks.flag("compile", compile) or self.cuda_graphs
         self.accelerator = checks.device("accelerator", accelerator)
         self.worker_devices = checks.devices("worker_devices", worker_devices)
-        self.threads = checks.whole("threads", threads)
+        self.threads = checks.whole("threads", threads, high=_MOST_THREADS)
         self.eval_every = _check_interval("eval_every", eval_every)
         self.eval_episodes = checks.whole("eval_episodes", eval_episodes)
         self.eval_max_steps = checks.whole("eval_max_steps", eval_max_steps)
+        self.eval_epsilon = None if eval_epsilon is None else checks.fraction("eval_epsilon", eval_epsilon)
+        self.eval_num_envs = None if eval_num_envs is None else checks.whole("eval_num_envs", eval_num_envs)
         self.evaluators = checks.whole("evaluators", evaluators, 0)
         self.evaluator_devices = checks.devices("evaluator_devices", evaluator_devices)
         self.checkpoint_every = _check_interval("checkpoint_every", checkpoint_every)
@@ -129,7 +141,7 @@ class Engine(Configurable, Hooks):
     def fit(self, algorithm: Algorithm, env: Any, *, resume: str | os.PathLike[str] | None = None) -> dict[str, Any]:
         """Trains, and returns what summary.json holds. An algorithm that already has weights starts from them.
 
-        SIGINT and SIGTERM stop at the end of a batch and save; then they raise KeyboardInterrupt and SystemExit.
+        A stop signal ends the batch and saves. Then SIGINT raises KeyboardInterrupt, and the others SystemExit.
 
         Args:
             algorithm: an instance, such as `PPO()`.
@@ -138,35 +150,47 @@ class Engine(Configurable, Hooks):
             resume: a run folder, continued in place. With another `out`, it or any checkpoint is continued there.
                 "auto" continues the run in `out` if there is one, and otherwise starts it.
         """
-        return self._fit(algorithm, env, resume, folder.Origin())
+        return self._fit(algorithm, env, resume, Origin())
 
     def evaluate(
         self,
-        algorithm: Algorithm,
+        algorithm: Algorithm | Policy,
         env: Any,
         *,
         episodes: int | None = None,
         seed: int | None = None,
         greedy: bool = True,
     ) -> dict[str, Any]:
-        """Plays fresh episodes with frozen weights and normalisers.
+        """Plays fresh episodes with frozen weights and normalisers. It takes an algorithm, or a loaded policy.
 
         Returns:
             `episodes`, `return_mean`, `return_std`, `length_mean`, and the mean of each of the task's own metrics.
         """
-        _check_algorithm(algorithm)
-        env = algorithm.task(env)
         episodes = self.eval_episodes if episodes is None else checks.whole("episodes", episodes)
         seed = derive_seed(self.seed if seed is None else checks.whole("seed", seed, 0), "evaluate")
+        options = EvaluationOptions(self.eval_epsilon, self.eval_num_envs)
+        if isinstance(algorithm, Policy):
+            with torch_threads(self.threads), options.in_force():
+                return evaluate_policy(
+                    algorithm, Env.of(env), episodes, seed, greedy=greedy, max_steps=self.eval_max_steps
+                )
+        _check_algorithm(algorithm)
+        env = algorithm.task(env)
         if algorithm.spaces is None:  # an untrained baseline, with the weights that `fit` would start from
             with borrowed_globals(derive_seed(self.seed, "weights")):
                 algorithm.ensure_built(algorithm.infer_spaces(env)[0])
-        with torch_threads(self.threads):
+        with torch_threads(self.threads), options.in_force():
             return algorithm.evaluate(env, episodes, seed, greedy=greedy, max_steps=self.eval_max_steps)
 
-    def _fit(self, algorithm: Algorithm, env: Any, resume: Any, origin: folder.Origin) -> dict[str, Any]:
+    def _fit(self, algorithm: Algorithm, env: Any, resume: Any, origin: Origin) -> dict[str, Any]:
         _check_algorithm(algorithm)
-        return fitting.fit(self, algorithm, algorithm.task(env), resume, origin)
+        return fitting.fit(self._freeze(), algorithm, algorithm.task(env), resume, origin, self)
+
+    def _freeze(self) -> EngineSettings:
+        values = {each.name: getattr(self, each.name) for each in fields(EngineSettings) if each.name != "given"}
+        # A subclass may fix a setting, and a script may assign to one.
+        assigned = [name for name, default in self._defaults.items() if values.get(name, default) != default]
+        return EngineSettings(**values, given=frozenset([*self._given, *self._fixed, *assigned]))
 
 
 def _check_algorithm(algorithm: Any) -> None:

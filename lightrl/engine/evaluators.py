@@ -1,108 +1,114 @@
 """Processes that score checkpoints while training goes on."""
 
-import os
-import pickle
+import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lightrl import storage
 from lightrl.algorithms.base import Algorithm
+from lightrl.collect.evaluation import EvaluationOptions
 from lightrl.distributed import processes
+from lightrl.distributed.pipe_transport import PipeTransport
+from lightrl.distributed.pool import WorkerPool
+from lightrl.distributed.protocol import Assignment, Reply
+from lightrl.engine.plan import RunPlan
+from lightrl.engine.settings import EngineSettings
 from lightrl.envs.factory import Task
-from lightrl.errors import RunError
+from lightrl.runtime.seeding import derive_seed
+from lightrl.storage import checkpoint
 
 _WAITING_EACH = 2  # beyond this many snapshots for each evaluator, training waits
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    frames: int
-    path: Path
-    seed: int
+def evaluate(
+    algorithm: Algorithm, env: Task, settings: EngineSettings, on_step: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
+    """The run's evaluation at the algorithm's frame count."""
+    seed = derive_seed(settings.seed, "evaluation", algorithm.clock.frames)
+    with EvaluationOptions(settings.eval_epsilon, settings.eval_num_envs, on_step).in_force():
+        return algorithm.evaluate(env, settings.eval_episodes, seed, greedy=True, max_steps=settings.eval_max_steps)
 
 
 class Evaluators:
-    """Takes turns among its processes, and returns results in the order of their snapshots.
+    """Returns results in the order of their snapshots.
 
-    Args:
-        devices: one for each process.
+    Attributes:
+        pending: the frame counts of the snapshots whose results have not been returned.
     """
 
-    def __init__(
-        self, algorithm: Algorithm, env: Task, devices: Sequence[torch.device], episodes: int, max_steps: int
-    ) -> None:
-        self._jobs = [processes.pack((algorithm.replace(), env, device, episodes, max_steps)) for device in devices]
-        self._devices = devices
-        self._processes: list[Any] = []
-        self._pipes: deque[Connection] = deque()
-        self._waiting: deque[tuple[Snapshot, Connection]] = deque()
+    def __init__(self, plan: RunPlan, algorithm: Algorithm, path_of: Callable[[int], Path]) -> None:
+        settings = replace(plan.settings, callbacks=(), loggers=())
+        self._assignments = {
+            index: Assignment.of(
+                partial(_Scoring, algorithm.replace(), plan.setup.env, settings, device), index, device
+            )
+            for index, device in enumerate(plan.evaluators)
+        }
+        self._pool, self._path_of = WorkerPool(PipeTransport(patience=0.5)), path_of
+        self.pending: deque[int] = deque()
+        self._given: dict[int, int] = {}  # by evaluator, the frames that it is scoring
+        self._results: dict[int, dict[str, Any]] = {}
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(self._assignments)
 
     def start(self) -> None:
-        if not self._jobs:
-            return
-        with processes.spawning(self._devices) as context:
-            for index, job in enumerate(self._jobs):
-                ours, theirs = context.Pipe()
-                self._processes.append(context.Process(target=_work, args=(index, theirs, job, dict(os.environ))))
-                self._processes[-1].start()
-                theirs.close()
-                self._pipes.append(ours)
+        self._pool.start(self._assignments)
 
-    def submit(self, snapshot: Snapshot) -> None:
-        self._pipes.rotate()
-        self._waiting.append((snapshot, self._pipes[0]))
-        with suppress(OSError):  # reading its result gives the cause
-            self._pipes[0].send(snapshot)
-
-    def results(self, *, all_of_them: bool, unless: Callable[[], Any]) -> Iterator[tuple[Snapshot, dict[str, Any]]]:
-        """Those that are ready, or that must be waited for while `unless()` is false. Each file is then deleted."""
-        while self._waiting:
-            snapshot, pipe = self._waiting[0]
-            must_wait = (all_of_them or len(self._waiting) > _WAITING_EACH * len(self._pipes)) and not unless()
-            if pipe.poll(0.1 if must_wait else 0):
-                yield snapshot, _receive(pipe)
-                self._waiting.popleft()
-                snapshot.path.unlink(missing_ok=True)
-            elif not must_wait:
+    def results(self, *, all_of_them: bool, unless: Callable[[], bool]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Those that are ready, or that must be waited for while `unless()` is false."""
+        while self.pending:
+            must_wait = (all_of_them or len(self.pending) > _WAITING_EACH * len(self)) and not unless()
+            if self.pending[0] in self._results:
+                frames = self.pending.popleft()
+                yield frames, self._results.pop(frames)
+            elif not self._exchange(0.1 if must_wait else 0.0) and not must_wait:
                 return
 
+    def _exchange(self, seconds: float) -> bool:
+        """Gives idle evaluators work, and returns whether a result has come."""
+        waiting = [each for each in self.pending if each not in self._results and each not in self._given.values()]
+        for index, frames in zip(self._pool.idle(), waiting, strict=False):
+            self._given[index] = frames
+            self._pool.send(index, self._path_of(frames))
+        if (replied := self._pool.poll(seconds)) is None:
+            return False
+        index, (_, news) = replied
+        if isinstance(news, Exception):
+            raise processes.fatal(news, "An evaluator")
+        self._results[self._given.pop(index)] = news
+        return True
+
     def close(self) -> None:
-        processes.end_processes(self._processes, patience=0.0)
-        for pipe in self._pipes:
-            pipe.close()
-        for snapshot, _ in self._waiting:
-            snapshot.path.unlink(missing_ok=True)
+        self._pool.close()
 
 
-def _receive(pipe: Connection) -> dict[str, Any]:
-    try:
-        message = pipe.recv()
-    except (EOFError, OSError):
-        raise RunError("An evaluator process died, as when it runs out of memory or a simulator crashes.") from None
-    if isinstance(message, Exception):
-        raise processes.fatal(message, "An evaluator")
-    return message
+class _Scoring:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        env: Task,
+        settings: EngineSettings,
+        device: torch.device,
+        send_heartbeat: Callable[[float], None],
+    ) -> None:
+        self.algorithm, self.env, self.settings, self.device = algorithm, env, settings, device
+        self._send_heartbeat = send_heartbeat
 
+    def work(self, order: Path) -> Reply:
+        self._next_heartbeat = 0.0
+        self.algorithm.restore(checkpoint.read(order))
+        return None, evaluate(self.algorithm.to(self.device), self.env, self.settings, self._show_life)
 
-def _work(index: int, pipe: Connection, job: bytes, environ: dict[str, str]) -> None:
-    try:
-        processes.become_worker(index, environ)
-        algorithm, env, device, episodes, max_steps = pickle.loads(job)
-        while True:
-            snapshot = pipe.recv()
-            algorithm.restore(storage.read_checkpoint(snapshot.path))
-            pipe.send(algorithm.to(device).evaluate(env, episodes, snapshot.seed, greedy=True, max_steps=max_steps))
-    except EOFError:
-        return
-    except Exception as error:
-        pipe.send(processes.describe_failure(error))
+    def _show_life(self) -> None:
+        if time.monotonic() >= self._next_heartbeat:
+            self._next_heartbeat = time.monotonic() + self.settings.worker_timeout / 10
+            self._send_heartbeat(self.settings.worker_timeout)
+
+    def close(self) -> None:
+        pass

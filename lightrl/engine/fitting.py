@@ -1,134 +1,219 @@
-"""One call of `Engine.fit`: find the folder and the checkpoint, prepare, train, and conclude."""
+"""One call of `Engine.fit`: find the folder and the checkpoint, plan, train, and conclude."""
 
-import copy
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lightrl import storage
 from lightrl.algorithms.base import Algorithm
+from lightrl.config import serialization
+from lightrl.config.configurable import Configurable
 from lightrl.console.plain import make_console
 from lightrl.distributed import processes
-from lightrl.engine import trackers
-from lightrl.engine.compiling import compiled_networks
-from lightrl.engine.evaluators import Evaluators
 from lightrl.engine.learners import other_learners
-from lightrl.engine.lightning_trainer import full_precision_outputs, make_trainer, must_see_steps
-from lightrl.engine.loop import Loop
-from lightrl.engine.preparation import prepare
-from lightrl.engine.run import Run
-from lightrl.engine.signals import quiet_lightning, torch_threads
+from lightrl.engine.lightning_trainer import tamed_lightning
+from lightrl.engine.plan import make_plan
+from lightrl.engine.resuming import Resumption
+from lightrl.engine.run import Events, Run
+from lightrl.engine.session import Session
+from lightrl.engine.settings import EngineSettings
 from lightrl.envs.factory import Task
-from lightrl.runtime import devices
-from lightrl.storage import folder
+from lightrl.errors import option
+from lightrl.runtime import devices, notes, text
+from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.streams import forgiving_output
+from lightrl.storage import files, folder, layout
+from lightrl.storage.description import Description, Origin, project_for
+from lightrl.storage.experiment import Experiment
 
-if TYPE_CHECKING:
-    from lightrl.engine.engine import Engine
 
-
-def fit(engine: "Engine", algorithm: Algorithm, env: Task, resume: Any, origin: folder.Origin) -> dict[str, Any]:
-    name = origin.name or f"{type(algorithm).__name__}-{env}"
+def fit(
+    settings: EngineSettings, algorithm: Algorithm, env: Task, resume: Any, origin: Origin, owner: Configurable
+) -> dict[str, Any]:
+    """`owner` is where the settings came from. It has hooks, and is recorded in the config."""
     with ExitStack() as stack:
-        if automatic := resume == "auto":
-            path = engine.out or folder.name_by_settings(name, algorithm, env, engine.seed)
-        else:
-            resume = None if resume is None else storage.find_checkpoint(resume)
-            path = folder.choose(engine.out, resume, name)
-        if in_place := (automatic or resume is not None) and (path / storage.CONFIG).exists():
-            stack.enter_context(folder.locked(path))
-        if automatic:
-            resume = folder.find_own_run(path, algorithm, env)
-        resume, checkpoint, notices = (None, None, []) if resume is None else storage.read_newest_whole(resume)
-        devices.keep_freed_memory()
-        stack.enter_context(torch_threads(engine.threads))
-        stack.enter_context(quiet_lightning())
-        others = b"" if engine.learners == 1 else _pack_for_other_learners(engine, algorithm, env, resume)
-        learner = _Learner(engine, algorithm, env, path, resume, checkpoint)
-        setup, loop = learner.setup, learner.loop
-        if setup.clock.spent:
-            return loop.report_already_finished()
+        stack.enter_context(borrowed_globals(0))
+        stack.enter_context(forgiving_output())
+        stack.enter_context(_made_in(os.getcwd(), env))
+        path, checkpoint, in_place = _find_run(settings, algorithm, env, resume, origin, stack)
+        project = project_for(origin, env, checkpoint and layout.run_folder_of(checkpoint))
+        resumed, kept = None if checkpoint is None else Resumption.read(checkpoint.absolute()), {}
+        if resumed is not None:
+            resumed.keep_settings(algorithm)
+            settings = replace(settings, **(kept := settings.to_keep(resumed.engine_settings())))
+        as_given = experiment = Experiment.of(algorithm, env, project)
+        if resumed is not None:
+            experiment = resumed.compare(as_given)
+
+        others = _pack_for_other_learners(settings, algorithm, env, experiment, resumed)
+        session = _prepare(settings, algorithm, env, experiment, resumed, path.absolute(), stack, owner=owner)
+        setup, run = session.plan.setup, session.run
+        if setup.clock.spent and not session.evaluation.is_behind:
+            return _report_already_finished(session, path)
+
         if not in_place:
-            fresh_name = engine.out is None and resume is None and not automatic
-            path = loop.run.folder = folder.create(path, stack, fresh_name=fresh_name)
-        resolved = {"frames": setup.clock.budget, "workers": setup.workers, "num_envs": setup.num_envs, "out": path}
-        folder.write_config(path, algorithm, env, engine, resolved, origin)
-        if resume is not None:
-            folder.take_metrics(path, resume)
-        with other_learners(others, path, learner.devices):
-            learner.train(notices)
-        summary = loop.conclude()
-    loop.signals.pass_on()
+            path = folder.create(path, stack, fresh_name=settings.out is None and resume is None)
+            run.folder = path.absolute()
+        resolved = kept | {
+            "frames": setup.clock.budget,
+            "workers": setup.workers,
+            "num_envs": setup.num_envs,
+            "out": path,
+        }
+        parts, is_changed = {"algorithm": algorithm, "env": env, "engine": owner}, bool(resumed and resumed.differences)
+        session.description = Description(
+            run.folder, parts, resolved, experiment, origin, project, is_changed=is_changed
+        )
+        session.description.write()
+        if checkpoint is not None:
+            folder.take_metrics(path, checkpoint)
+
+        session.notices[:0] = origin.notices
+        stack.callback(lambda: as_given.was_left_as(Experiment.of(algorithm, env, project)))
+        with other_learners(others, run.folder, session.plan.learners):
+            _train(session, path)
+        summary = _conclude(session, path)
+    session.signals.pass_on()
     return summary
 
 
-class _Learner:
+def _find_run(
+    settings: EngineSettings, algorithm: Algorithm, env: Task, resume: Any, origin: Origin, stack: ExitStack
+) -> tuple[Path, Path | None, bool]:
+    """The run's folder, the checkpoint to resume, and whether the run is already there. If so, it is locked."""
+    name = origin.name or f"{type(algorithm).__name__}-{env}"
+    if resume == "auto":
+        checkpoint = None
+        path = settings.out or folder.name_by_settings(name, algorithm, env, settings.seed, project_for(origin, env))
+    else:
+        checkpoint = None if resume is None else layout.find_checkpoint(resume)
+        path = folder.choose(settings.out, checkpoint, name)
+    if in_place := resume is not None and (path / layout.CONFIG).exists():
+        stack.enter_context(folder.locked(path.absolute()))
+    return path, folder.find_own_run(path, algorithm, env) if resume == "auto" else checkpoint, in_place
+
+
+@contextmanager
+def _made_in(directory: str, task: Task) -> Iterator[None]:
+    if (env := task.environment) is None:
+        yield
+        return
+    before, env.home = env.home, directory
+    try:
+        yield
+    finally:
+        env.home = before
+
+
+def _prepare(
+    settings: EngineSettings,
+    algorithm: Algorithm,
+    env: Task,
+    experiment: Experiment,
+    resumed: Resumption | None,
+    path: Path,
+    stack: ExitStack,
+    *,
+    owner: Configurable | None = None,
+    rank: int = 0,
+) -> Session:
     """The first learner owns the console, the files and the run's hooks. Any others only keep step with it."""
+    devices.keep_freed_memory()
+    stack.enter_context(devices.torch_threads(settings.threads))
+    console = make_console(settings.console and not rank)
 
-    def __init__(
-        self,
-        engine: "Engine",
-        algorithm: Algorithm,
-        env: Task,
-        path: Path,
-        resume: Path | None,
-        checkpoint: Any,
-        rank: int = 0,
-    ) -> None:
-        self.engine, self.algorithm, self.resume = engine, algorithm, resume
-        prepared = prepare(engine, algorithm, env, checkpoint, rank)
-        self.devices, self.notices = prepared.learners, prepared.notices
-        console = make_console(engine.console and not rank)
-        run = Run(
-            algorithm, path, console, [algorithm] if rank else [algorithm, engine, *engine.callbacks], engine.seed
+    def tell(note: notes.Note) -> None:
+        if settings.console or rank or note.topic == notes.NEW_EPISODES:
+            console.note(algorithm.clock.frames, note.message)
+        else:  # what may be a fault of the environment's must not go unheard
+            warnings.warn(note.message, stacklevel=2)
+
+    stack.enter_context(notes.sent_to(tell))
+    plan = make_plan(settings, algorithm, env, None if resumed is None else resumed.checkpoint, rank)
+    events = Events(
+        Run(algorithm, path, console, settings.seed), [algorithm] if rank else [algorithm, owner, *settings.callbacks]
+    )
+    return Session(plan, events, console, experiment, resumed)
+
+
+def _train(session: Session, shown_path: Path) -> None:
+    plan, console = session.plan, session.console
+    notices = [*(session.resumed.notices if session.resumed else ()), *plan.notices, *session.notices]
+    console.begin(session.algorithm, plan.setup, session.make_source(), plan.learners, shown_path, notices)
+    try:
+        with tamed_lightning(), closing(console), ExitStack() as stack:
+            session.train(stack)
+        if session.events.failure is not None:
+            raise session.events.failure
+    except Exception:
+        if session.checkpoints.saved_at is not None:
+            console.command(f"lightrl fit --resume {text.quoted(shown_path)}")
+        raise
+
+
+def _conclude(session: Session, shown_path: Path) -> dict[str, Any]:
+    run, env = session.run, session.plan.setup.env
+    summary = session.summary() | {"folder": str(shown_path)}
+    files.write_json(run.folder / layout.SUMMARY, summary)
+    if summary["status"] == "finished" and not summary["updates"]:
+        run.say(
+            "The budget ended before the first update, so nothing was learned. Raise frames, or lower warmup_frames."
         )
-        self.setup = replace(prepared.setup, rollouts_wanted=run._is_heard("on_rollout"))
-        evaluators = Evaluators(algorithm, env, prepared.evaluators, engine.eval_episodes, engine.eval_max_steps)
-        self.loop = Loop(run, engine, self.setup, prepared.intervals, console, evaluators, rank)
-        if resume is not None:
-            self.notices += self.loop.restore(checkpoint, resume)
-
-    def train(self, notices: list[str]) -> None:
-        engine, algorithm, loop, path = self.engine, self.algorithm, self.loop, self.loop.run.folder
-        source = algorithm.make_source(self.setup)
-        loop.console.begin(
-            algorithm, self.setup, source.describe(self.setup), self.devices, path, notices + self.notices
-        )
-        try:
-            with ExitStack() as stack:
-                stack.enter_context(closing(loop.console))
-                loop.run._announce("on_start")
-                tracking = trackers.opened(path, loop.clock.frames, tensorboard=engine.tensorboard, wandb=engine.wandb)
-                loggers = [*engine.loggers, *stack.enter_context(tracking)]
-                trainer = make_trainer(self.devices, engine.precision, [*engine.callbacks, loop], loggers, path)
-                algorithm._steps_through_lightning = must_see_steps(trainer, algorithm)
-                stack.enter_context(full_precision_outputs(algorithm, engine.precision))
-                if engine.compile:
-                    stack.enter_context(compiled_networks(algorithm, cuda_graphs=engine.cuda_graphs))
-                with loop.signals, closing(source), closing(loop.evaluators):
-                    trainer.fit(algorithm, loop.batches_from(source), ckpt_path=self.resume, weights_only=True)
-        finally:
-            algorithm.trainer, algorithm._steps_through_lightning = None, True
-        loop.raise_any_failure()
+    session.events.announce("on_finish", summary)
+    if session.events.failure is not None:
+        raise session.events.failure
+    has_own_code = serialization.mentions_user_code(serialization.encode([run.algorithm, env])) or bool(
+        env.registration
+    )
+    session.console.finish(summary, needs_trust=has_own_code)
+    return summary
 
 
-def _pack_for_other_learners(engine: "Engine", algorithm: Algorithm, env: Task, resume: Path | None) -> bytes:
+def _report_already_finished(session: Session, shown_path: Path) -> dict[str, Any]:
+    run, resumed = session.run, session.resumed
+    run.say(f"This run has already had its {run.clock.budget:,} frames. To extend it, raise {option('frames')}.")
+    if resumed is not None and resumed.differences:
+        run.say(f"Its results are from before these changes: {resumed.describe_differences()}.")
+        session.evaluation.load_state_dict(resumed.checkpoint.run["evaluation"])
+        session.metrics.load_state_dict(resumed.checkpoint.run["log"])
+    was_concluded = (layout.read_summary(run.folder) or {}).get("frames") == run.clock.frames
+    if (run.folder / layout.CONFIG).is_file() and not was_concluded:  # it was killed after its last checkpoint
+        return _conclude(session, shown_path)
+    return session.summary() | {"folder": str(shown_path)}
+
+
+def _pack_for_other_learners(
+    settings: EngineSettings, algorithm: Algorithm, env: Task, experiment: Experiment, resumed: Resumption | None
+) -> bytes:
     """They get their weights from the first learner as training starts."""
-    engine = copy.copy(engine)
-    engine.loggers, engine.tensorboard, engine.wandb, engine._given = (), False, False, {}
-    return processes.pack(partial(_follow, engine, algorithm.replace() if algorithm.spaces else algorithm, env, resume))
+    if settings.learners == 1:
+        return b""
+    settings = replace(settings, loggers=(), tensorboard=False, wandb=False)
+    resuming = resumed and (resumed.checkpoint.path, resumed.differences)
+    return processes.pack(
+        partial(_follow, settings, algorithm.replace() if algorithm.spaces else algorithm, env, experiment, resuming)
+    )
 
 
 def _follow(
-    engine: "Engine", algorithm: Algorithm, env: Task, resume: Path | None, rank: int, path: Path
+    settings: EngineSettings,
+    algorithm: Algorithm,
+    env: Task,
+    experiment: Experiment,
+    resuming: Any,
+    rank: int,
+    path: Path,
 ) -> Callable[[], None]:
-    checkpoint = None if resume is None else storage.read_checkpoint(resume)
-    learner = _Learner(engine, algorithm, env, path, resume, checkpoint, rank)
+    resumed = resuming and replace(Resumption.read(resuming[0]), differences=resuming[1])
+    with ExitStack() as stack:
+        session = _prepare(settings, algorithm, env, experiment, resumed, path, stack, rank=rank)
 
     def train() -> None:
-        with torch_threads(engine.threads), quiet_lightning():
-            learner.train([])
+        with devices.torch_threads(settings.threads):
+            _train(session, path)
 
     return train

@@ -1,75 +1,63 @@
 """Starting the other learners of a data-parallel run. The calling process is the first."""
 
-import os
-import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection, wait
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lightrl.distributed import collectives, processes
+from lightrl.distributed.pipe_transport import PipeTransport
+from lightrl.distributed.pool import WorkerPool
+from lightrl.distributed.protocol import Assignment, Reply
 
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": collectives.LOOPBACK, "NCCL_SOCKET_IFNAME": collectives.LOOPBACK}
 
 
 @contextmanager
-def other_learners(job: bytes, folder: Path, devices: Sequence[torch.device]) -> Iterator[None]:
-    """`job` is a packed function of a rank and the run folder, which prepares a learner and returns its training."""
+def other_learners(prepare: bytes, folder: Path, devices: Sequence[torch.device]) -> Iterator[None]:
+    """`prepare` is a packed function of a rank and the run folder, which readies a learner and returns its training."""
     if len(devices) == 1:
         yield
         return
-    others: dict[Any, Any] = {}
-    with tempfile.TemporaryDirectory() as scratch, processes.variables(**_LOOPBACK_ONLY):
-        meeting = Path(scratch, "meeting")
-        try:
-            with processes.spawning(devices) as context:
-                for rank in range(1, len(devices)):
-                    ours, theirs = context.Pipe()
-                    given = (theirs, rank, folder, meeting, devices, dict(os.environ))
-                    others[ours] = context.Process(target=_follow, args=given)
-                    others[ours].start()
-                    theirs.close()
-            for pipe in others:
-                pipe.send_bytes(job)
-            for pipe, process in others.items():
-                _hear(pipe, process)
-            with collectives.joined(meeting, 0, len(devices), devices[0]):
-                try:
-                    yield
-                except RuntimeError:  # as when another learner has gone, which knows the cause
-                    for pipe in wait(list(others), timeout=1.0):
-                        _hear(pipe, others[pipe])
-                    raise
-        finally:
-            processes.end_processes([process for process in others.values() if process.pid], patience=3.0)
-            for pipe in others:
-                pipe.close()
+    with ExitStack() as stack:
+        meeting = Path(stack.enter_context(tempfile.TemporaryDirectory()), "meeting")
+        stack.enter_context(processes.variables(**_LOOPBACK_ONLY))
+        pool = stack.enter_context(closing(WorkerPool(PipeTransport(patience=3.0))))
+        job = partial(_Following, prepare, folder, meeting, devices)
+        pool.start({rank: Assignment.of(partial(job, rank), rank, devices[rank]) for rank in range(1, len(devices))})
+        for reply in pool.ask_all(["prepare"] * len(pool.members)):
+            _raise_any_failure(reply)
+        pool.send_to_idle("train")
+        with collectives.joined(meeting, 0, len(devices), devices[0]):
+            try:
+                yield
+            except RuntimeError:  # as when another learner has gone, which knows the cause
+                while pool.busy and (replied := pool.poll(1.0)):
+                    _raise_any_failure(replied[1])
+                raise
 
 
-def _hear(pipe: Any, process: Any) -> None:
-    try:
-        failure = pipe.recv()
-    except (EOFError, OSError):
-        failure = processes.death_of(process)
-    if failure is not None:
-        raise processes.fatal(failure, "A learner") from None
+def _raise_any_failure(reply: Reply) -> None:
+    if isinstance(reply[1], Exception):
+        raise processes.fatal(reply[1], "A learner") from None
 
 
-def _follow(
-    pipe: Connection, rank: int, folder: Path, meeting: Path, devices: Sequence[torch.device], environ: dict[str, str]
-) -> None:
-    processes.become_worker(rank, environ)
-    failure = None
-    try:
-        train: Callable[[], None] = pickle.loads(pipe.recv_bytes())(rank, folder)
-        pipe.send(None)
-        with collectives.joined(meeting, rank, len(devices), devices[rank]):
-            train()
-    except Exception as error:
-        failure = processes.describe_failure(error)
-    with suppress(OSError):
-        pipe.send(failure)
+class _Following:
+    def __init__(
+        self, prepare: bytes, folder: Path, meeting: Path, devices: Sequence[torch.device], rank: int, _heartbeat: Any
+    ) -> None:
+        self._train: Callable[[], None] = processes.unpack(prepare)(rank, folder)
+        self._joined = partial(collectives.joined, meeting, rank, len(devices), devices[rank])
+
+    def work(self, order: str) -> Reply:
+        if order == "train":
+            with self._joined():
+                self._train()
+        return None, None
+
+    def close(self) -> None:
+        pass

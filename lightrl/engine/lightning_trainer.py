@@ -1,6 +1,8 @@
-"""The `lightning.Trainer` of a run: its strategy, its precision and how it writes checkpoints."""
+"""The `lightning.Trainer` of a run: its strategy, its precision, its checkpoints, and all that touches its insides."""
 
-from collections.abc import Iterator, Sequence
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ import lightning
 import torch
 from lightning import LightningModule
 from lightning.fabric.utilities.rank_zero import rank_zero_only
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
@@ -17,11 +19,44 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from lightrl import storage
-from lightrl.distributed import collectives
+from lightrl.algorithms.base import Algorithm
+from lightrl.distributed import collectives, processes
+from lightrl.errors import UsageError
+from lightrl.networks.modes import FrozenParts
+from lightrl.optim.schedulers import Schedulers
+from lightrl.runtime.clock import Clock
+from lightrl.storage import checkpoint as stored
+from lightrl.storage import files
 
 PRECISIONS = ("32-true", "bf16-mixed")
 _STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "backward", "manual_backward")
+_IRRELEVANT_WARNINGS = (
+    "GPU available but not used",
+    "You're resuming from a checkpoint that ended before the epoch ended",
+    r"Found \d+ module\(s\) in eval mode",
+    r".*LeafSpec",
+    "`LightningModule.configure_optimizers` returned `None`",
+    "The `srun` command is available",
+    "The lr scheduler dict contains the key",
+)
+
+
+@contextmanager
+def tamed_lightning() -> Iterator[None]:
+    """Hides its tips, the warnings that do not apply to rollouts, and the rank and the seed that a launcher has set."""
+    loggers = [logging.getLogger(f"lightning.{package}.utilities.rank_zero") for package in ("pytorch", "fabric")]
+    loggers.append(logging.getLogger("lightning.pytorch.accelerators.cuda"))
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        for message in _IRRELEVANT_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        for logger in loggers:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        stack.enter_context(processes.variables(PL_GLOBAL_SEED=None))
+        stack.callback(setattr, rank_zero_only, "rank", getattr(rank_zero_only, "rank", 0))
+        rank_zero_only.rank = collectives.rank  # type: ignore[attr-defined]
+        yield
 
 
 def make_trainer(
@@ -30,30 +65,98 @@ def make_trainer(
     callbacks: Sequence[lightning.Callback],
     loggers: Sequence[Logger],
     folder: Path,
+    fail: Callable[[Exception], None],
 ) -> lightning.Trainer:
-    """`devices` has one for each learner."""
-    # Lightning would read this from a scheduler's variables.
-    rank_zero_only.rank = collectives.rank  # type: ignore[attr-defined]
+    """`devices` has one for each learner. `fail` hears of whatever had to be left out of a checkpoint."""
     return lightning.Trainer(
         accelerator=devices[0].type,
         devices=len(devices) if devices[0].index is None else [device.index for device in devices],
         strategy=_ManyBackwardsDDP() if len(devices) > 1 else "auto",
         use_distributed_sampler=False,
         precision=precision,
-        plugins=[_OwnProcesses(), _WholeFiles()],
+        plugins=[_OwnProcesses(), _WholeFiles(fail)],
         callbacks=list(callbacks),
         logger=list(loggers) or False,
         default_root_dir=folder,
         max_epochs=-1,
         limit_val_batches=0,
         enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
-        enable_progress_bar=False,
+        enable_progress_bar=any(isinstance(each, ProgressBar) for each in callbacks),
         enable_model_summary=False,
         enable_autolog_hparams=False,
     )
 
 
-def must_see_steps(trainer: Any, module: LightningModule) -> bool:
+@contextmanager
+def attached(algorithm: Algorithm, trainer: lightning.Trainer) -> Iterator[None]:
+    algorithm._steps_through_lightning = _must_see_steps(trainer, algorithm)
+    try:
+        yield
+    finally:
+        algorithm.trainer, algorithm._steps_through_lightning, algorithm.schedulers = None, True, Schedulers()
+
+
+def keep_off_our_names(trainer: Any, folder: Path) -> None:
+    """A ModelCheckpoint that writes in our folder would otherwise take last.ckpt, or best.ckpt, for its own."""
+    for each in trainer.callbacks:
+        if isinstance(each, ModelCheckpoint) and Path(each.dirpath or "").resolve() == folder.resolve():
+            if each.CHECKPOINT_NAME_LAST == "last":
+                each.CHECKPOINT_NAME_LAST = "lightning-last"
+            if each.filename in ("last", "best"):
+                each.filename = f"lightning-{each.filename}"
+            if Path(each.last_model_path).name == "last.ckpt":  # which it would delete
+                each.last_model_path = ""
+
+
+class AtStart(lightning.Callback):
+    def __init__(self, action: Callable[[lightning.Trainer], None]) -> None:
+        self._action = action
+
+    def on_train_start(self, trainer: lightning.Trainer, pl_module: LightningModule) -> None:
+        self._action(trainer)
+
+
+@contextmanager
+def following_changes(trainer: lightning.Trainer, *, is_resumed: bool) -> Iterator[Callable[[], bool]]:
+    """Afterwards every learner has the first one's weights, and the optimisers have any parameters that are new.
+
+    It gives a function that then says whether the optimisers had to be made again.
+    """
+    module, unheld = trainer.lightning_module, False
+    before = {id(each) for each in module.parameters() if each.requires_grad}
+    yield lambda: unheld
+    held = {
+        id(each) for optimizer in trainer.optimizers for group in optimizer.param_groups for each in group["params"]
+    }
+    unheld = not is_resumed and any(
+        each.requires_grad and id(each) not in before | held for each in module.parameters()
+    )
+    if unheld:
+        module.to(trainer.strategy.root_device)
+        trainer.strategy.setup_optimizers(trainer)
+    if isinstance(trainer.strategy, _ManyBackwardsDDP):
+        trainer.strategy.configure_ddp()
+        trainer.strategy.broadcast(FrozenParts.of(module)).apply(module)
+
+
+class StepCounter:
+    """Keeps our count of updates and Lightning's count of steps together, whichever of the two saw them."""
+
+    def __init__(self, trainer: lightning.Trainer, clock: Clock) -> None:
+        self._trainer, self._clock = trainer, clock
+        self._steps, self._updates = trainer.global_step, clock.updates
+
+    def reconcile(self) -> None:
+        trainer, clock = self._trainer, self._clock
+        if clock.updates == self._updates:  # a training_step that steps Lightning's optimisers itself
+            clock.updates += trainer.global_step - self._steps
+        elif trainer.global_step == self._steps:  # ModelCheckpoint waits for these
+            progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+            progress.total.completed += clock.updates - self._updates
+        self._steps, self._updates = trainer.global_step, clock.updates
+
+
+def _must_see_steps(trainer: Any, module: LightningModule) -> bool:
     """Whether the strategy, the precision or anybody's hook has a part in each optimiser step."""
     listeners = [(module, LightningModule), *((each, lightning.Callback) for each in trainer.callbacks)]
     hooked = any(
@@ -75,13 +178,29 @@ class _OwnProcesses(LightningEnvironment):
     def local_rank(self) -> int:
         return collectives.rank
 
+    def node_rank(self) -> int:
+        return 0
+
 
 class _WholeFiles(TorchCheckpointIO):
+    def __init__(self, fail: Callable[[Exception], None]) -> None:
+        super().__init__()
+        self._fail = fail
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if "://" in str(path):  # a callback's own, in the cloud
             return super().save_checkpoint(checkpoint, path, storage_options)
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        storage.write_tensors(Path(path), checkpoint)
+        problems = stored.make_loadable(checkpoint)
+        with files.writing(Path(path)):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+        files.write_tensors(Path(path), checkpoint)
+        if problems:
+            self._fail(
+                UsageError(
+                    f"A checkpoint would not open, since {problems[0]}. It has been saved without that. Give the "
+                    "state as tensors, numbers, text, lists and dictionaries, and resume."
+                )
+            )
 
 
 class _ManyBackwardsDDP(DDPStrategy):

@@ -1,6 +1,7 @@
 """What hooks are given, and the base class of callbacks that use them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ import lightning
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.hooks import Hooks
 from lightrl.console.plain import Console
+from lightrl.errors import RunError
 from lightrl.runtime.clock import Clock
+from lightrl.runtime.signals import Aborted
 
 
 class Callback(Hooks, lightning.Callback):
@@ -24,15 +27,9 @@ class Run:
         folder: the run folder.
     """
 
-    def __init__(
-        self, algorithm: Algorithm, folder: Path, console: Console, listeners: Sequence[Any], seed: int
-    ) -> None:
+    def __init__(self, algorithm: Algorithm, folder: Path, console: Console, seed: int) -> None:
         self.algorithm, self.folder, self._console, self._seed = algorithm, folder, console, seed
-        self._hooks = {
-            name: [getattr(each, name) for each in listeners if getattr(type(each), name, default) is not default]
-            for name, default in vars(Hooks).items()
-            if name.startswith("on_")
-        }
+        self._is_stopping = False
 
     @property
     def clock(self) -> Clock:
@@ -41,15 +38,49 @@ class Run:
 
     def stop(self) -> None:
         """Ends the run after this batch, with a last evaluation and checkpoint. It can be resumed."""
-        self.algorithm.trainer.should_stop = True
+        self._is_stopping = True
 
     def say(self, message: str) -> None:
         """Shows a line among the console's events."""
         self._console.event(self.clock.frames, "note", message)
 
-    def _is_heard(self, hook: str) -> bool:
+
+class Events:
+    """Calls the hooks. The first error in the user's code is held back until the run has been saved."""
+
+    def __init__(self, run: Run, listeners: Sequence[Any]) -> None:
+        self.run = run
+        self.failure: BaseException | None = None
+        self._hooks = {
+            name: [getattr(each, name) for each in listeners if getattr(type(each), name, default) is not default]
+            for name, default in vars(Hooks).items()
+            if name.startswith("on_")
+        }
+
+    @property
+    def stop_was_asked(self) -> bool:
+        return self.run._is_stopping
+
+    def is_heard(self, hook: str) -> bool:
         return bool(self._hooks[hook])
 
-    def _announce(self, hook: str, *news: Any) -> None:
+    def announce(self, hook: str, *news: Any) -> None:
         for listener in self._hooks[hook]:
-            listener(self, *news)
+            with self.holding_back():
+                listener(self.run, *news)
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = self.failure or error
+
+    @contextmanager
+    def holding_back(self, exit_by: object = None) -> Iterator[None]:
+        """`exit_by` names code whose `sys.exit` is a failure, and must not pass for the end of the run."""
+        try:
+            yield
+        except Aborted:
+            raise
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            if exit_by is not None and isinstance(error, SystemExit):
+                self.fail(failure := RunError(f"{exit_by} called sys.exit({error.code!r}), which ended the run."))
+                failure.__cause__ = error
+            self.fail(error)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
-from lightrl import storage
 from lightrl.errors import RunError, UsageError
+from lightrl.storage import files, layout
 
 
 def require(**wanted: object) -> None:
@@ -35,9 +35,9 @@ def _wandb_logger(folder: Path, project: str) -> WandbLogger:
     import wandb
 
     if not (kept := folder / "wandb-id.txt").is_file():
-        with storage.replacing(kept) as draft:
+        with files.replacing(kept) as draft:
             draft.write_text(uuid.uuid4().hex)
-    config = storage.read_config(folder)
+    config = layout.read_config(folder)
     name = f"{folder.resolve().parent.name}/{folder.name}" if folder.name.isdigit() else folder.name  # as in a sweep
     settings = {part: config[part]["settings"] for part in ("algorithm", "env", "engine")}
     logger = WandbLogger(name, folder, id=kept.read_text(), project=project, config=settings)

@@ -7,9 +7,13 @@ import gymnasium as gym
 import numpy as np
 from ale_py import roms
 
+_FIRE = ale_py.Action.FIRE.value
+
 
 class AleGame(gym.Env):
     """The preprocessing of Mnih et al. (2015), with the settings that envpool has."""
+
+    fire_after_life_loss = True
 
     def __init__(
         self,
@@ -21,7 +25,9 @@ class AleGame(gym.Env):
         side: int,
         sticky_actions: float,
         full_action_space: bool,
+        fire_after_life_loss: bool,
     ) -> None:
+        self.fire_after_life_loss = fire_after_life_loss
         self.rom, self.max_episode_steps, self.frame_skip, self.noop_max = rom, max_episode_steps, frame_skip, noop_max
         self.sticky_actions, self.ale = sticky_actions, _emulator(rom)
         actions = self.ale.getLegalActionSet() if full_action_space else self.ale.getMinimalActionSet()
@@ -37,16 +43,24 @@ class AleGame(gym.Env):
         self.ale.reset_game()
         for _ in range(self.np_random.integers(self.noop_max)):
             self.ale.act(ale_py.Action.NOOP)
-        if ale_py.Action.FIRE.value in self.actions:
+        if _FIRE in self.actions:
             self.ale.act(ale_py.Action.FIRE)
         self.steps, self.held, self.lives = 0, ale_py.Action.NOOP.value, self.ale.lives()
         return self._shrink(self.ale.getScreenGrayscale()), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        lives = self.lives
+        observation, reward, over, cut, info = self._step(self.actions[action])
+        if self.fire_after_life_loss and self.lives < lives and not (over or cut) and _FIRE in self.actions:
+            observation, more, over, cut, info = self._step(_FIRE)
+            reward += more
+        return observation, reward, over, cut, info
+
+    def _step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         reward, screens = 0.0, []
         for frames_left in reversed(range(self.frame_skip)):
             if not self.sticky_actions or self.np_random.random() >= self.sticky_actions:  # ALE's own is not saved
-                self.held = self.actions[action]
+                self.held = action
             reward += self.ale.act(self.held)
             if (over := self.ale.game_over(with_truncation=False)) or frames_left < 2:
                 screens.append(self.ale.getScreenGrayscale())

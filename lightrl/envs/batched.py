@@ -1,5 +1,6 @@
 """Every kind of environment behind one way of stepping: as arrays, with ended episodes restarted in the same step."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Number
@@ -9,9 +10,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from lightrl.envs import snapshots
+from lightrl.envs import layers, snapshots
 from lightrl.envs.spaces import MASK_KEY, Spaces, Tree, map_leaves
 from lightrl.errors import UsageError
+from lightrl.runtime import notes
 
 OLD_API = (
     "The environment follows the old Gym API. Gymnasium's reset(seed=...) returns (observation, info), and its step "
@@ -90,6 +92,10 @@ class BatchedEnv:
         """The whole state mid-episode, or None if it cannot be captured."""
         return snapshots.dumps(self)
 
+    def layers(self) -> list[Any]:
+        """The wrappers and the environment of its first row, as far as they can be seen."""
+        return []
+
     def _look_for_masks(self, info: Mapping[str, Any]) -> None:
         if MASK_KEY in info and not self.spaces.masked:
             self.spaces = replace(self.spaces, masked=True)
@@ -106,9 +112,20 @@ class BatchedEnv:
 class EnvList(BatchedEnv):
     """Single Gymnasium environments, stepped one after another."""
 
+    may_sample_spaces = True
+
     def __init__(self, envs: list[gym.Env]) -> None:
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space)
         self.envs = envs
+        for env in envs[1:]:
+            pair = env.observation_space, env.action_space
+            if pair != (self.spaces.observation, self.spaces.action) and (
+                differs := self.spaces.difference(Spaces(*pair))
+            ):
+                raise UsageError(f"Every environment needs the same spaces, but from the first to another {differs}.")
+
+    def layers(self) -> list[Any]:
+        return layers.layers_of(self.envs[0])
 
     def reset(self, seed: int) -> Observation:
         return self.start_rows(range(self.num_envs), range(seed, seed + self.num_envs))
@@ -128,8 +145,11 @@ class EnvList(BatchedEnv):
         if seeds is None:
             starts: list[Any] = [self.envs[row].reset() for row in rows]
         else:
+            for row, seed in zip(rows, seeds, strict=True) if self.may_sample_spaces else ():
+                layers.seed_spaces(self.envs[row], seed)
             starts = [first_observation(self.envs[row], seed) for row, seed in zip(rows, seeds, strict=True)]
             self._look_for_masks(starts[0][1])
+            self.spaces.observations.warn_of_unknown_keys(starts[0][0])
         return self._see_listed(*zip(*starts, strict=True))
 
     def step_rows(self, rows: Rows, actions: np.ndarray) -> Outcome:
@@ -139,8 +159,12 @@ class EnvList(BatchedEnv):
         if len(results[0]) != 5:
             raise UsageError(OLD_API)
         observations, rewards, terminations, truncations, infos = zip(*results, strict=True)
-        terminated, truncated = np.array(terminations, bool).ravel(), np.array(truncations, bool).ravel()
-        reward = np.array(rewards, float).reshape(len(envs))
+        reward, terminated, truncated = _signals(rewards, terminations, truncations, len(envs))
+        if infos[0] and not self.spaces.masked and MASK_KEY in infos[0]:
+            notes.warn(
+                "late mask",
+                f"info has an {MASK_KEY} after a step but none after reset, so it is not used. Give it in both.",
+            )
         return Outcome(self._see_listed(observations, infos), reward, terminated, truncated, infos)
 
     def close(self) -> None:
@@ -185,18 +209,26 @@ class GymVector(BatchedEnv):
         # Wrappers and native vector environments may ignore reset_mask and restart every row, so those are left to
         # spend a step resetting, which is then marked idle.
         stock = type(env) in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv)
+        stock &= getattr(env, "shared_memory", True)  # without it, Gymnasium's workers reset a second time
         self._resets_on_request = self._mode is AutoresetMode.DISABLED or stock
         self._resetting = np.zeros(self.num_envs, bool)
 
+    def layers(self) -> list[Any]:
+        singles = getattr(self.env.unwrapped, "envs", ())
+        return [*layers.layers_of(self.env), *(layers.layers_of(singles[0]) if singles else ())]
+
     def reset(self, seed: int) -> Observation:
+        for row, single in enumerate(getattr(self.env.unwrapped, "envs", None) or [self.env]):
+            layers.seed_spaces(single, seed + row)
         observation, info = self._reset_all(seed)
+        self.spaces.observations.warn_of_unknown_keys(observation)
         self._resetting = np.zeros(self.num_envs, bool)
         self._look_for_masks(info)
         return self._see(observation, info)
 
     def step(self, actions: np.ndarray) -> Step:
-        observation, reward, terminated, truncated, info = self.env.step(actions)
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        observation, reward, terminated, truncated, info = self._step_all(actions)
+        reward, terminated, truncated = _signals(reward, terminated, truncated, self.num_envs)
         self.info = info
         obs = reached = self._see(observation, info)
         done = terminated | truncated
@@ -210,7 +242,7 @@ class GymVector(BatchedEnv):
         elif len(ended):
             obs = reached.merged(ended, self._reset_rows(done))
         metrics = {row: episode_metrics(_info_of(info, row)) for row in ended.tolist()}
-        return Step(reached, obs, np.array(reward, float), terminated, truncated, metrics, idle)
+        return Step(reached, obs, reward, terminated, truncated, metrics, idle)
 
     def close(self) -> None:
         self.env.close()
@@ -218,6 +250,9 @@ class GymVector(BatchedEnv):
     def snapshot(self) -> bytes | None:
         # Pickling the pipes to an AsyncVectorEnv's processes succeeds, and captures nothing.
         return None if isinstance(self.env.unwrapped, gym.vector.AsyncVectorEnv) else super().snapshot()
+
+    def _step_all(self, actions: np.ndarray) -> tuple[Any, ...]:
+        return self.env.step(actions)
 
     def _reset_all(self, seed: int) -> tuple[Any, dict[str, Any]]:
         return self.env.reset(seed=seed)
@@ -259,6 +294,31 @@ class EnvPool(GymVector):
         return self._see(observation, info, int(done.sum())).select(np.argsort(info["env_id"]))
 
 
+def _signals(reward: Any, terminated: Any, truncated: Any, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return (
+        _one_each("reward", reward, float, count),
+        _one_each("terminated", terminated, bool, count),
+        _one_each("truncated", truncated, bool, count),
+    )
+
+
+def _one_each(name: str, values: Any, dtype: type, count: int) -> np.ndarray:
+    """[count], where an array of one entry counts as a number."""
+    try:
+        return np.array(values, dtype).reshape(count)
+    except (ValueError, TypeError, RuntimeError):
+        values = list(values) if np.iterable(values) else [values]
+    numbers = []
+    for value in values:
+        try:
+            numbers.append(dtype(value.item() if hasattr(value, "item") else np.asarray(value).item()))
+        except (ValueError, TypeError, RuntimeError):
+            raise UsageError(f"The environment's {name} must be one value a step, got {reprlib.repr(value)}.") from None
+    if len(numbers) != count:
+        raise UsageError(f"The {name} of {count} environments has {len(numbers)} entries.")
+    return np.array(numbers)
+
+
 def first_observation(env: gym.Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
     """`env.reset(seed=seed)`, with a clear refusal of the old Gym API."""
     try:
@@ -277,11 +337,18 @@ def episode_metrics(info: Mapping[str, Any]) -> dict[str, Any]:
     reported = dict(info["metrics"]) if isinstance(info.get("metrics"), Mapping) else {}
     if "is_success" in info:
         reported["success"] = info["is_success"]
-    return {
-        str(name): np.asarray(value, float).ravel().tolist() if np.ndim(value) else float(value)
-        for name, value in reported.items()
-        if isinstance(value, Number) or np.asarray(value).dtype.kind in "biuf"
-    }
+    if isinstance(recorded := info.get("episode"), Mapping) and "r" in recorded:  # by RecordEpisodeStatistics
+        reported.setdefault("recorded_return", np.sum(recorded["r"]))
+    metrics: dict[str, Any] = {}
+    for name, value in reported.items():
+        try:
+            if isinstance(value, Number) or np.asarray(value).dtype.kind in "biuf":
+                metrics[str(name)] = np.asarray(value, float).ravel().tolist() if np.ndim(value) else float(value)
+        except (ValueError, RuntimeError):
+            notes.warn(
+                f"metric {name}", f"The metric {name!r} is neither a number nor a list of numbers, and is left out."
+            )
+    return metrics
 
 
 def _info_of(info: Mapping[str, Any], row: int) -> dict[str, Any]:
@@ -295,4 +362,4 @@ def _info_of(info: Mapping[str, Any], row: int) -> dict[str, Any]:
             if not key.startswith("_")
         }
 
-    return share(info, ("metrics", "is_success", MASK_KEY))
+    return share(info, ("metrics", "is_success", "episode", MASK_KEY))

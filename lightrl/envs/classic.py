@@ -33,6 +33,7 @@ def fastest_list(envs: list[gym.Env]) -> EnvList:
 
 class _ArrayPhysics(EnvList):
     variables: int
+    may_sample_spaces = False
 
     def __init__(self, envs: list[gym.Env], limit: float, entries: Any) -> None:
         super().__init__(envs)

@@ -10,10 +10,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from lightrl.envs.batched import BatchedEnv, EnvList, Observation, Step
+from lightrl.envs.batched import BatchedEnv, EnvList, Step
 from lightrl.envs.factory import Env
+from lightrl.envs.layers import statistics_notices
 from lightrl.envs.spaces import Spaces, follow_path, named_leaves, walk
 from lightrl.errors import UsageError
+from lightrl.runtime import notes
 
 SEED_STEPS = 50
 ENOUGH_STEPS, ENOUGH_SECONDS = 2000, 1.5
@@ -23,9 +25,11 @@ MOST_STEPS, MOST_SECONDS = 50_000, 4.0  # spent only if no episode has ended
 @dataclass
 class Report:
     problems: dict[str, str] = field(default_factory=dict)  # the first of each kind
+    notices: list[str] = field(default_factory=list)
     spaces: Spaces | None = None
     lengths: list[int] = field(default_factory=list)
     steps: int = 0
+    traceback: str = ""
     seconds: float = 0.0  # inside the environment
 
 
@@ -35,15 +39,14 @@ def diagnose(env: Env) -> Report:
         env.make(1).close()
     report = Report()
     try:
-        _inspect_steps(env, report)
-        _inspect_seeding(env, report)
+        with notes.sent_to(lambda note: report.notices.append(note.message)):
+            _inspect_steps(env, report)
+            _inspect_seeding(env, report)
     except UsageError as error:
         report.problems.setdefault("observation" if "does not fit" in str(error) else "boundary", str(error))
     except Exception as error:
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        report.problems["raises"] = (
-            f"It raised {type(error).__name__}: {error} ({where.filename}, line {where.lineno})."
-        )
+        report.problems["raises"] = f"It raised {traceback.format_exception_only(error)[-1].strip()}"
+        report.traceback = "".join(traceback.format_exception(error))
     return report
 
 
@@ -101,6 +104,7 @@ def _within(value: np.ndarray, space: Any) -> bool:
 def _inspect_steps(env: Env, report: Report) -> None:
     with closing(env.make(1)) as envs:
         watched = isinstance(envs, EnvList)
+        report.notices += statistics_notices(envs.layers())
         if isinstance(envs, EnvList):
             envs.envs = [_WatchObservations(one, report) for one in envs.envs]
         started, length = time.perf_counter(), np.zeros(envs.num_envs, int)
@@ -146,17 +150,8 @@ def _play(envs: BatchedEnv, seed: int) -> Iterator[tuple[Step, float]]:
     """Random legal steps, each with the seconds it took."""
     rng, obs = np.random.default_rng(seed), envs.reset(seed)
     while True:
-        actions = envs.spaces.actions.to_env(_random_actions(envs, obs, rng))
+        actions = envs.spaces.actions.to_env(envs.spaces.actions.random(envs.num_envs, obs.mask, rng))
         started = time.perf_counter()
         step = envs.step(actions)
         obs = step.next_obs
         yield step, time.perf_counter() - started
-
-
-def _random_actions(envs: BatchedEnv, obs: Observation, rng: np.random.Generator) -> np.ndarray:
-    codec = envs.spaces.actions
-    scores = rng.uniform(-1, 1, (envs.num_envs, codec.size))
-    if codec.continuous:
-        return scores
-    scores = scores if obs.mask is None else np.where(obs.mask, scores, -2)
-    return np.stack([part.argmax(1) for part in np.split(scores, np.cumsum(codec.choices)[:-1], axis=1)], axis=1)

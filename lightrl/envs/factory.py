@@ -3,9 +3,11 @@
 import copy
 import importlib
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable
+from difflib import get_close_matches
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,12 +15,13 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from lightrl.config import user_code
 from lightrl.config.configurable import Configurable, SettingError
-from lightrl.config.user_code import run_file
-from lightrl.envs.atari import Atari
+from lightrl.envs.atari import Atari, parse_id
 from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVector
 from lightrl.envs.classic import fastest_list
 from lightrl.envs.minigrid import make_minigrid
+from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError, suggest
 
 EnvSource: TypeAlias = "str | Callable[..., Any] | Env"
@@ -29,6 +32,14 @@ class Task(Configurable):
 
     source: Any
 
+    def fingerprinted(self) -> Any:
+        """The code or the data behind its name, for telling experiments apart."""
+        return None
+
+    def idle_settings(self) -> dict[str, str]:
+        """Those that have no effect here, each with the reason."""
+        return {}
+
     @property
     def environment(self) -> "Env | None":
         """The environment that it is or uses, if any."""
@@ -37,6 +48,14 @@ class Task(Configurable):
     @property
     def registration(self) -> EnvSpec | None:
         return None if self.environment is None else self.environment.registration
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether its name stands for code that may be edited."""
+        env = self.environment
+        return (
+            env is not None and not env.is_made_by_lightrl and (":" in str(env.source) or env.registration is not None)
+        )
 
     @property
     def package(self) -> str | None:
@@ -52,6 +71,8 @@ class Env(Task):
             with a `num_envs` parameter is told how many to make, and also given a `seed` if it has that parameter.
         **arguments: passed to the environment's constructor.
     """
+
+    home: str | None = None  # the working directory that a run makes its environments in, since they may leave it
 
     def __init__(self, source: str | Callable[..., Any], **arguments: Any) -> None:
         if hasattr(source, "step") and not inspect.isclass(source):
@@ -78,14 +99,24 @@ class Env(Task):
         arguments = ", ".join(f"{key}={value!r}" for key, value in self.arguments.items())
         return f"{name}({arguments})" if arguments else name
 
-    def make(self, num_envs: int, seed: int = 0) -> BatchedEnv:
-        """`num_envs` environments, unless the source makes a vector environment of a fixed size."""
+    def make(self, num_envs: int, seed: int = 0, *, like: Spaces | None = None, or_fewer: bool = False) -> BatchedEnv:
+        """`num_envs` environments, unless the source makes a vector environment of a fixed size.
+
+        Args:
+            like: the spaces of the policy that is to play them, if it exists.
+            or_fewer: make do with those that can be made, for a simulator that limits its instances.
+        """
         target: Any = self.target
         # Only our own vector forms are known to have exactly the single environment's dynamics.
         is_ours = isinstance(target, EnvSpec) and target.namespace == "lightrl"
-        if is_ours and target.vector_entry_point and not {"max_episode_steps", "render_mode"} & self.arguments.keys():
-            make_vector: Any = load_env_creator(target.vector_entry_point)
-            return GymVector(make_vector(num_envs, **target.kwargs | self.arguments))
+        by_arrays = is_ours and not {"max_episode_steps", "render_mode"} & self.arguments.keys()
+        if isinstance(target, EnvSpec) and target.vector_entry_point and (by_arrays or target.entry_point is None):
+            maker = target.vector_entry_point
+            make_vector: Any = load_env_creator(maker) if isinstance(maker, str) else maker
+            limit = (
+                {} if is_ours or target.max_episode_steps is None else {"max_episode_steps": target.max_episode_steps}
+            )
+            return GymVector(make_vector(num_envs=num_envs, **limit | target.kwargs | self.arguments))
         first = self.make_one(num_envs, seed)
         if isinstance(first, BatchedEnv):
             return first
@@ -95,7 +126,7 @@ class Env(Task):
         elif "torchrl" in sys.modules and isinstance(first, importlib.import_module("torchrl.envs").EnvBase):
             from lightrl.envs.torchrl_env import TorchRLBatch
 
-            vector = TorchRLBatch(first, self.make_one, num_envs)
+            vector = TorchRLBatch(first, self.make_one, num_envs, () if like is None else like.observations.leaves)
             if not first.batch_size:
                 return vector
         if vector is not None:
@@ -107,10 +138,30 @@ class Env(Task):
         for space in ("observation_space", "action_space"):
             if not isinstance(getattr(first, space, None), gym.Space):
                 raise UsageError(f"{self} has no Gymnasium {space}. Set self.{space} in its constructor.")
-        envs = [first, *(self.make_one() for _ in range(num_envs - 1))]
-        if len({id(env.unwrapped) for env in envs}) < num_envs:
+        envs = self._more_like(first, num_envs, or_fewer)
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise UsageError(f"{self} returns the same environment on each call. Have it make a new one each time.")
         return fastest_list(envs) if isinstance(target, EnvSpec) and not self.registration else EnvList(envs)
+
+    def _more_like(self, first: gym.Env, count: int, or_fewer: bool) -> list[gym.Env]:
+        envs = [first]
+        try:
+            while len(envs) < count:
+                envs.append(self.make_one())
+        except Exception as error:
+            if not or_fewer:
+                for env in envs:
+                    env.close()
+                raise UsageError(
+                    f"{self} could be made {len(envs)} times, but not {count} ({type(error).__name__}: {error}). Set "
+                    f"num_envs to {len(envs)}, or use workers so that no process has more."
+                ) from error
+        return envs
+
+    def fingerprinted(self) -> Any:
+        target = self.target
+        is_stock = isinstance(target, EnvSpec) and target.namespace == "lightrl"
+        return target if isinstance(self.source, str) and not (self.is_made_by_lightrl or is_stock) else None
 
     @property
     def environment(self) -> "Env":
@@ -139,13 +190,15 @@ class Env(Task):
     def make_one(self, num_envs: int = 1, seed: int = 0) -> Any:
         """Whatever the source gives, unadapted."""
         target = self.target
+        if self.home is not None:
+            os.chdir(self.home)
         try:
             if isinstance(target, EnvSpec):
                 return gym.make(target, disable_env_checker=True, **self.arguments)
             takes = _parameter_names(target)
             batch = {name: value for name, value in (("num_envs", num_envs), ("seed", seed)) if name in takes}
             return target(**(batch if "num_envs" in batch else {}) | self.arguments)
-        except gym.error.DependencyNotInstalled as error:
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
             raise _not_installed(str(self), error) from error
         except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:  # from gym.make in the user's function
             raise UsageError(f"{self}: {error}") from error
@@ -172,30 +225,16 @@ class Env(Task):
             return _registered(source)
         if where == "envpool":
             return _envpool_maker(name)
-        if self.file is None:
-            try:
-                module = importlib.import_module(where)
-            except ModuleNotFoundError as error:
-                raise UsageError(f"Cannot import {where!r} for the environment {source!r}: {error}.") from error
-        elif self.file.is_file():
-            module = run_file(self.file)
-        else:
-            siblings = [path.name for path in self.file.parent.glob("*.py")]
-            raise UsageError(f"There is no file {self.file}. {suggest(self.file.name, siblings)}")
-        if callable(getattr(module, name, None)):
-            return getattr(module, name)
-        if name in gym.registry or not name.isidentifier():
+        module = user_code.load_module(where)
+        if not callable(getattr(module, name, None)) and (name in gym.registry or not name.isidentifier()):
             return _registered(name)
-        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise UsageError(f"{Path(where).name} defines no {name!r}. {suggest(name, defined)}")
+        return user_code.code_in(module, name)
 
 
 def _prepared(source: str) -> Callable[..., Any] | None:
     """The maker of an environment that lightrl preprocesses."""
-    if source.startswith("atari:"):
-        return partial(Atari, source.removeprefix("atari:"))
-    if game := re.fullmatch(r"ALE/(\w+)-v5", source):
-        return partial(Atari, game[1], sticky_actions=0.25)  # as that id has
+    if game := parse_id(source):
+        return partial(Atari, game[0], **game[1])
     if task := re.fullmatch(r"(?:minigrid:)?(MiniGrid-[\w-]+)", source):
         return partial(make_minigrid, task[1])
     return None
@@ -203,6 +242,9 @@ def _prepared(source: str) -> Callable[..., Any] | None:
 
 def _registered(name: str) -> EnvSpec:
     if name not in gym.registry:
+        is_near_one = get_close_matches(name, [each.rpartition("/")[2] for each in gym.registry], cutoff=0.8)
+        if re.fullmatch(r"[A-Z]\w+-v[04]", name) and not is_near_one:
+            raise UsageError(f"There is no environment {name!r}. If it is an Atari game, say atari:{name[:-3]}.")
         versions = [known for known, spec in gym.registry.items() if known.rpartition("-v")[0] == name]
         raise UsageError(f"There is no environment {name!r}. {suggest(name, versions[-1:] or gym.registry)}")
     spec: Any = copy.copy(gym.registry[name])

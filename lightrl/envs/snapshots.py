@@ -1,12 +1,21 @@
 """Pickling environments mid-episode. Gymnasium's `EzPickle` keeps only a constructor's arguments, and says nothing."""
 
+import hashlib
 import io
+import os
 import pickle
+import pickletools
 import sys
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
+import numpy as np
+
+from lightrl.config import origins
+
+_LARGE = 2**18  # bytes
 
 
 def dumps(envs: Any) -> bytes | None:
@@ -18,8 +27,26 @@ def dumps(envs: Any) -> bytes | None:
     return file.getvalue()
 
 
+def paths_in(snapshot: bytes) -> list[str]:
+    """The files and folders that it names and that exist now, such as a scratch folder. Code does not count."""
+    texts = {text for _, text, _ in pickletools.genops(snapshot) if isinstance(text, str) and os.sep in text[:-1]}
+    paths = (text for text in texts if len(text) < 4096 and not text.endswith(".py") and os.path.exists(text))
+    return sorted(path for path in paths if origins.is_own_file(Path(path)))
+
+
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._large_arrays: dict[Any, np.ndarray] = {}
+
     def reducer_override(self, part: Any) -> Any:
+        if type(part) is np.ndarray and part.nbytes >= _LARGE and part.flags.c_contiguous and not part.dtype.hasobject:
+            # A table that every environment has loaded is written once.
+            content = part.dtype, part.shape, hashlib.sha256(part.reshape(-1).view(np.uint8).data).digest()
+            first = self._large_arrays.setdefault(content, part)
+            return NotImplemented if first is part else (np.copy, (first,))
+        if type(part) is type(Path()):  # whole, so that `paths_in` finds it
+            return Path, (str(part),)
         if not isinstance(part, gym.utils.EzPickle) or type(part).__getstate__ is not gym.utils.EzPickle.__getstate__:
             return super().reducer_override(part)
         made = (type(part), part._ezpickle_args, part._ezpickle_kwargs)

@@ -1,38 +1,56 @@
 """A torchrl environment presented as a Gymnasium vector environment."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, Unbounded
-from torchrl.envs import EnvBase, SerialEnv, step_mdp
+from torchrl.envs import EnvBase, SerialEnv, TransformedEnv, step_mdp
 
 from lightrl.envs.batched import GymVector
 from lightrl.errors import UsageError
+from lightrl.runtime import notes
+
+_BOOKKEEPING = ("step_count", "episode_reward", "is_init", "traj_count")  # from its transforms
 
 
 class TorchRLBatch(GymVector):
-    def __init__(self, env: EnvBase, make: Callable[[], EnvBase], num_envs: int) -> None:
+    def __init__(self, env: EnvBase, make: Callable[[], EnvBase], num_envs: int, wanted: Container[str]) -> None:
+        """`wanted` has the keys that a trained policy reads, which for one of 0.1.0 include the bookkeeping."""
+        transform = getattr(env, "transform", None) if isinstance(env, TransformedEnv) else None
+        self._transforms = [] if transform is None else list(transform.modules())
         if not env.batch_size:
             spare = [env]
             env = SerialEnv(num_envs, lambda: spare.pop() if spare else make())
         if len(env.batch_size) != 1 or len(env.action_keys) != 1 or env.reward_key != "reward":
             raise UsageError("A torchrl environment needs at most one batch dimension, one action and one reward.")
-        super().__init__(_AsGymnasium(env))
+        super().__init__(_AsGymnasium(env, [key for key in _BOOKKEEPING if key not in wanted]))
+
+    def layers(self) -> list[Any]:
+        return self._transforms
 
     def snapshot(self) -> None:
         return None  # what it wraps is out of sight, and may lose its state when pickled
 
 
 class _AsGymnasium(gym.vector.VectorEnv):
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: EnvBase, hidden: list[str]) -> None:
         self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.DISABLED}
         self._env = env
         self._now: Any = None
         self.num_envs = env.batch_size[0]
         observation_spec = env.observation_spec[0]
+        keys = list(observation_spec.keys())
+        if (hidden := [key for key in keys if key in hidden]) and len(hidden) < len(keys):
+            notes.warn(
+                "bookkeeping",
+                f"torchrl's {', '.join(hidden)} are bookkeeping, and are kept from the agent. Rename one to show it.",
+            )
+            observation_spec = observation_spec.clone()
+            for key in hidden:
+                del observation_spec[key]
         self._key = "observation" if list(observation_spec.keys()) == ["observation"] else None
         self._observation_spec = observation_spec[self._key] if self._key else observation_spec
         self._action_spec = env.full_action_spec[env.action_key]

@@ -2,23 +2,24 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rich.live import Live
 
-from lightrl import storage
 from lightrl.config import checks
 from lightrl.console.live import LiveConsole
 from lightrl.console.plain import make_console
-from lightrl.engine.metrics import read_rows
-from lightrl.engine.signals import StopSignals
+from lightrl.errors import UsageError
 from lightrl.experiments.launching import LocalRuns, RayRuns
 from lightrl.experiments.results import Curve, evaluations
 from lightrl.recipe import Recipe
 from lightrl.runtime import text
+from lightrl.runtime.signals import StopSignals
+from lightrl.storage import layout
+from lightrl.storage.metrics_file import JournalReader, read_rows
 
 _HEAD = ["setting", "seed", "status", "frames", "training", "evaluation"]
 _URGENCY = ["running", "failed", "waiting"]
@@ -36,6 +37,7 @@ class Entry:
     frames: int = 0
     training: float | None = None
     scores: Curve = field(default_factory=list)
+    _journal: JournalReader | None = None
 
     @property
     def folder(self) -> Path:
@@ -47,9 +49,18 @@ class Entry:
         return self.folder.with_suffix(".log")
 
     def refresh(self) -> None:
-        rows = read_rows(self.folder / storage.METRICS)
-        self.frames, self.scores = int(rows[-1]["frames"]) if rows else 0, evaluations(rows)
-        self.training = next((row[key] for row in reversed(rows) if (key := "train/return_mean") in row), None)
+        """Reads only what is new."""
+        self._journal = self._journal or JournalReader(self.folder)
+        rows = self._journal.new_entries()
+        if not self.frames and not (self.folder / layout.JOURNAL).exists():  # as in format 1
+            with suppress(UsageError):
+                rows = read_rows(self.folder / layout.METRICS)
+        if self._journal.restarted:
+            self.frames, self.scores, self.training = 0, [], None
+        self.frames = int(max([self.frames, *(row["frames"] for row in rows)]))
+        if scores := evaluations(rows):
+            self.scores = sorted(dict([*self.scores, *scores]).items())
+        self.training = next((row[key] for row in reversed(rows) if (key := "train/return_mean") in row), self.training)
 
     def cells(self) -> list[str]:
         scores = [self.training, self.scores[-1][1] if self.scores else None]

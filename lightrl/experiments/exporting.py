@@ -16,12 +16,12 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
-from lightrl import storage
 from lightrl.envs.spaces import MASK_KEY
 from lightrl.errors import RunError, UsageError
 from lightrl.loading import load_policy
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.base import Policy
+from lightrl.storage.files import replacing
 
 Signature = dict[str, tuple[tuple[int, ...], str]]
 
@@ -63,7 +63,7 @@ def export(
             raise RunError(f"torch cannot export this policy: {error}") from error
         finally:
             logger.setLevel(level)
-        with storage.replacing(path) as draft, draft.open("wb") as file:
+        with replacing(path) as draft, draft.open("wb") as file:
             file.write(program.model_proto.SerializeToString()) if onnx else torch.export.save(program, file)
     return {"inputs": _signature(inputs), "outputs": _signature(outputs)}
 

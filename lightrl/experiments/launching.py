@@ -1,20 +1,20 @@
 """Running whole recipes side by side, each in a process of its own or as a Ray task."""
 
-import os
-import pickle
+import itertools
 import signal
-import sys
-from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
-from multiprocessing.connection import Connection, wait
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 
 from lightrl.distributed import processes
+from lightrl.distributed.pipe_transport import PipeTransport
+from lightrl.distributed.pool import WorkerPool
+from lightrl.distributed.protocol import Assignment, Reply
 from lightrl.recipe import Recipe
-from lightrl.runtime import devices
+from lightrl.runtime import devices, machine
 
 
 def cores_for(recipe: Recipe) -> int:
@@ -23,13 +23,22 @@ def cores_for(recipe: Recipe) -> int:
     return engine.learners * max(workers * (engine.backend == "local"), engine.threads)
 
 
-def _wants_a_gpu(recipe: Recipe) -> bool:
-    return recipe.engine.accelerator in ("auto", "gpu", "cuda") and recipe.engine.learners == 1
+def gpus_for(recipe: Recipe, available: int) -> int:
+    """How many GPUs it must see, where a machine has at most `available`."""
+    engine = recipe.engine
+    others = (*engine.evaluator_devices, recipe.algorithm.settings.get("replay_device", "cpu"))
+    others += engine.worker_devices if engine.backend == "local" else ()
+    counts = [0]
+    for name, wanted in ((engine.accelerator, engine.learners), *zip(others, itertools.repeat(1))):
+        if name == "auto":
+            counts.append(min(wanted, available))
+        elif name.startswith(("gpu", "cuda")):
+            counts.append(int(name.partition(":")[2] or 0) + wanted)
+    return max(counts)
 
 
 class _LocalRun(NamedTuple):
-    process: Any
-    pipe: Any
+    key: Any
     cores: int
     device: str
 
@@ -38,9 +47,10 @@ class LocalRuns:
     """As many at once as the cores allow, or `parallel`. Runs that want any GPU get the least busy one."""
 
     def __init__(self, parallel: int | None) -> None:
-        self.parallel = parallel
-        self.cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else psutil.cpu_count() or 1
-        self._running: dict[Any, _LocalRun] = {}
+        self.parallel, self.cores = parallel, machine.cores()
+        self._transport = PipeTransport(patience=30.0)
+        self._pool, self._numbers = WorkerPool(self._transport), itertools.count()
+        self._running: dict[int, _LocalRun] = {}
 
     def has_room_for(self, recipe: Recipe) -> bool:
         if self.parallel is not None or not self._running:
@@ -48,42 +58,38 @@ class LocalRuns:
         return sum(run.cores for run in self._running.values()) + cores_for(recipe) <= self.cores
 
     def start(self, key: Any, recipe: Recipe, log: Path) -> None:
-        if _wants_a_gpu(recipe) and (gpus := [f"cuda:{index}" for index in range(torch.cuda.device_count())]):
+        takes_any = recipe.engine.accelerator in ("auto", "gpu", "cuda") and recipe.engine.learners == 1
+        if takes_any and (gpus := [f"cuda:{index}" for index in range(torch.cuda.device_count())]):
             in_use = [run.device for run in self._running.values()]
             recipe = recipe.override({"engine.accelerator": min(gpus, key=in_use.count)})
-        job, device = processes.pack(recipe), recipe.engine.accelerator
-        with processes.spawning([devices.find(device)]) as context:
-            ours, theirs = context.Pipe()
-            (process := context.Process(target=_run_here, args=(theirs, job, log, dict(os.environ)))).start()
-            theirs.close()
-        self._running[key] = _LocalRun(process, ours, cores_for(recipe), device)
+        number, device = next(self._numbers), recipe.engine.accelerator
+        self._pool.start({number: Assignment.of(partial(_Fitting, processes.pack(recipe)), 0, devices.find(device))})
+        self._pool.send(number, log)
+        self._running[number] = _LocalRun(key, cores_for(recipe), device)
 
     def ended(self, seconds: float) -> dict[Any, str | None]:
         """The runs that have ended, within a wait of that long, each with its error if it failed."""
-        ready = wait([part for run in self._running.values() for part in (run.pipe, run.process.sentinel)], seconds)
-        found = {}
-        for key, (process, pipe, *_) in list(self._running.items()):
-            if pipe in ready or process.sentinel in ready:
-                try:
-                    found[key] = pipe.recv() if pipe.poll() else f"It {processes.death_of(process)}."
-                except (EOFError, OSError):
-                    found[key] = f"It {processes.death_of(process)}."
-                processes.end_processes([process], patience=10.0)
-                self._running.pop(key).pipe.close()
+        found: dict[Any, str | None] = {}
+        while self._running and (replied := self._pool.poll(0.0 if found else seconds)):
+            number, (_, news) = replied
+            found[self._running.pop(number).key] = f"It {news}." if isinstance(news, Exception) else news
+            self._pool.dismiss(number, patience=10.0)
         return found
 
     def stop(self, key: Any) -> None:
         """It saves, and then ends."""
-        self._running[key].process.terminate()
+        for number, run in self._running.items():
+            if run.key is key:
+                self._transport.processes[number].terminate()
 
     def close(self) -> None:
-        for key in self._running:
-            self.stop(key)
-        processes.end_processes([run.process for run in self._running.values()], patience=30.0)
+        for run in self._running.values():
+            self.stop(run.key)
+        self._pool.close()
 
 
 class RayRuns:
-    """Each reserves its cores, and a GPU if it wants one and the cluster has any. Every machine must see the folder."""
+    """Each reserves its cores and its GPUs. Every machine must see the folder."""
 
     def __init__(self, parallel: int | None, address: str | None) -> None:
         from lightrl.distributed import ray_transport
@@ -95,15 +101,16 @@ class RayRuns:
     def has_room_for(self, recipe: Recipe) -> bool:
         if self.parallel is not None or not self._running:
             return len(self._running) < (self.parallel or 1)
-        return sum(cores for _, cores in self._running.values()) + cores_for(recipe) <= self._has("CPU")
+        return sum(cores for _, cores in self._running.values()) + cores_for(recipe) <= sum(self._on_each_node("CPU"))
 
     def start(self, key: Any, recipe: Recipe, log: Path) -> None:
-        cores, gpus = min(cores_for(recipe), self._has("CPU")), int(_wants_a_gpu(recipe) and self._has("GPU") > 0)
+        cores = min(cores_for(recipe), max(self._on_each_node("CPU")) or cores_for(recipe))  # a task has one node
+        gpus = gpus_for(recipe, max(self._on_each_node("GPU")))
         task = self.ray.remote(num_cpus=cores, num_gpus=gpus, max_calls=1, max_retries=2)(_run_on_ray)
         self._running[key] = task.remote(processes.pack(recipe), log, self._inherited), cores
 
-    def _has(self, resource: str) -> int:
-        return int(self.ray.cluster_resources().get(resource, 0))
+    def _on_each_node(self, resource: str) -> list[int]:
+        return [int(node["Resources"].get(resource, 0)) for node in self.ray.nodes() if node["Alive"]]
 
     def ended(self, seconds: float) -> dict[Any, str | None]:
         keys, found = {task: key for key, (task, _) in self._running.items()}, {}
@@ -124,13 +131,18 @@ class RayRuns:
         self._cleanup.close()
 
 
-def _run_here(pipe: Connection, job: bytes, log: Path, environ: dict[str, str]) -> None:
-    processes.become_worker(0, environ)
-    if hasattr(signal, "pthread_sigmask"):
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
-    with suppress(OSError):
-        pipe.send(_fit(job, log))
+class _Fitting:
+    """A job whose one order is the file to log to."""
+
+    def __init__(self, recipe: bytes, _heartbeat: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # by which the sweep stops it
+        self._recipe = recipe
+
+    def work(self, order: Path) -> Reply:
+        return None, _fit(self._recipe, order)
+
+    def close(self) -> None:
+        pass
 
 
 def _run_on_ray(job: bytes, log: Path, inherited: dict[str, Any]) -> str | None:
@@ -145,7 +157,7 @@ def _fit(job: bytes, log: Path) -> str | None:
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a", encoding="utf-8") as file, redirect_stdout(file), redirect_stderr(file):
         try:
-            pickle.loads(job).fit(resume="auto")
+            processes.unpack(job).fit(resume="auto")
         except (SystemExit, KeyboardInterrupt):
             return "It was stopped."
         except Exception as error:

@@ -10,7 +10,6 @@ from lightrl.engine import Callback, Engine
 from lightrl.engine.run import Run
 from lightrl.errors import UsageError
 from lightrl.networks.autoencoders import FrozenCodes
-from lightrl.runtime.seeding import borrowed_globals
 
 
 class TrainEncoder(Configurable, Callback):
@@ -32,8 +31,7 @@ class TrainEncoder(Configurable, Callback):
             vae, folder = encoder.vae.replace(), Path(run.folder, "encoder")
             run.say(f"Training the {type(vae).__name__} first, in {folder}.")
             engine = Engine(seed=run._seed, out=folder, console=False, accelerator=str(run.algorithm.device))
-            with borrowed_globals(0):
-                summary = engine.fit(vae, self.data, resume="auto")
+            summary = engine.fit(vae, self.data, resume="auto")
             run.say(f"Its test ELBO is {summary['evaluation']['elbo']:.4g}.")
             for codes in untrained:
                 codes.take(vae.encoder)

@@ -12,11 +12,11 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from lightrl import storage
 from lightrl.console.plain import make_console
 from lightrl.experiments.results import Group, differing, read_groups
 from lightrl.experiments.statistics import FEWEST_SEEDS, interquartile_mean, probability_of_improvement
 from lightrl.runtime import text
+from lightrl.storage.files import replacing, writing
 
 _MOST_PAIRS = 28  # beyond eight settings, only the best is compared with each
 _STYLE = """
@@ -54,7 +54,7 @@ def report(
     scores, comparisons, notes = list(map(_score_row, groups)), _compare(groups), notes + _cautions(groups)
     tables = _tables(groups, scores, comparisons)
     page = (paths[0] if out is None else Path(out).expanduser()) / "report.html"
-    with storage.writing(page):
+    with writing(page):
         (files := page.with_suffix("")).mkdir(parents=True, exist_ok=True)
     keys = differing(groups)
     _write_csv(
@@ -62,7 +62,7 @@ def report(
         [row | {k: g.settings.get(k) for k in keys} for row, g in zip(scores, groups, strict=True)],
     )
     _write_csv(files / "comparisons.csv", comparisons)
-    with storage.replacing(page) as draft:
+    with replacing(page) as draft:
         draft.write_text(_page(tables, notes, _save_figures(groups, files)), encoding="utf-8")
     shown = make_console(console)
     for table in tables:
@@ -150,7 +150,7 @@ def _tables(groups: Sequence[Group], scores: list[dict[str, Any]], comparisons: 
 def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
     if not rows:
         return path.unlink(missing_ok=True)
-    with storage.replacing(path) as draft, draft.open("w", newline="", encoding="utf-8-sig") as file:
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file).writerows([map(_cell, rows[0]), *(map(_cell, row.values()) for row in rows)])
 
 
@@ -174,7 +174,7 @@ def _save_figures(groups: Sequence[Group], folder: Path) -> list[tuple[str, byte
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, caption, figure in draw_all(groups):
             for kind in ("png", "svg"):
-                with storage.replacing(folder / f"{name}.{kind}") as draft:
+                with replacing(folder / f"{name}.{kind}") as draft:
                     figure.savefig(draft, format=kind)
             saved.append((caption, (folder / f"{name}.svg").read_bytes()))
     return saved

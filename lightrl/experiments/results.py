@@ -1,6 +1,5 @@
 """Reading run folders for a report, and grouping the seeds of each setting. Only JSON and CSV files are opened."""
 
-import json
 import math
 import os
 from collections import defaultdict
@@ -9,17 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightrl import storage
-from lightrl.engine.metrics import read_rows
+from lightrl.config import serialization
 from lightrl.errors import UsageError
+from lightrl.storage import layout
+from lightrl.storage.experiment import ENGINE_SETTINGS, Experiment
+from lightrl.storage.metrics_file import read_metrics
 
 Curve = list[tuple[float, float]]  # frames and values
 _SCORES = {"eval/return_mean": ("return", 1), "eval/elbo": ("ELBO", 1), "eval/cost": ("negative cost", -1)}
-_SAME_LEARNING = (
-    *("seed", "out", "console", "callbacks", "loggers", "tensorboard", "wandb", "log_every", "checkpoint_every"),
-    *("accelerator", "worker_devices", "backend", "ray_address", "worker_timeout", "max_restarts", "threads"),
-    *("evaluators", "evaluator_devices"),
-)
 
 
 def evaluations(rows: Sequence[dict[str, float]]) -> Curve:
@@ -30,43 +26,44 @@ def evaluations(rows: Sequence[dict[str, float]]) -> Curve:
 
 def finished_summary(folder: Path) -> dict[str, Any] | None:
     """None unless the run ended of its own accord, and has not gone on since."""
-    try:
-        summary = json.loads((folder / storage.SUMMARY).read_bytes())
-        budget = storage.read_config(folder)["engine"]["settings"]["frames"]
-    except (OSError, ValueError):
+    if (summary := layout.read_summary(folder)) is None:
         return None
+    budget = layout.read_config(folder)["engine"]["settings"]["frames"]
     return summary if summary["status"] != "interrupted" and summary["budget"] == budget else None
 
 
-def settings_of(config: dict[str, Any]) -> dict[str, str]:
+def settings_of(experiment: Experiment, config: dict[str, Any]) -> dict[str, str]:
     """As text, by their names in `--set`. Those that only say where and how loudly it ran are left out."""
-    found = {"algorithm": config["algorithm"]["$class"].rpartition(":")[2]}
-    for part in ("algorithm", "env", "engine"):
-        settings = config[part]["settings"].items()
-        found |= {
-            f"{part}.{key}": _text(each) for key, each in settings if part != "engine" or key not in _SAME_LEARNING
-        }
-    return found
-
-
-def _text(plain: Any) -> str:
-    if isinstance(plain, list):
-        return f"({', '.join(map(_text, plain))})"
-    if isinstance(plain, dict) and "$class" in plain:
-        inner = ", ".join(f"{key}={_text(each)}" for key, each in plain["settings"].items())
-        return f"{plain['$class'].rpartition(':')[2]}({inner})"
-    if isinstance(plain, dict) and (marked := [key for key in plain if key.startswith("$")]):
-        return _text(plain[marked[0]])
-    return str(int(plain) if isinstance(plain, float) and plain.is_integer() and abs(plain) < 1e15 else plain)
+    found = {}
+    for name, value in experiment.values.items():
+        if name != "env" and name.count(".") <= 1:
+            inner = [
+                (key.removeprefix(f"{name}."), each)
+                for key, each in experiment.values.items()
+                if key.startswith(f"{name}.")
+            ]
+            found[name] = f"{value}({', '.join(map('='.join, inner))})" if inner and "." in name else value
+    found |= {
+        f"engine.{name}": serialization.as_text(config["engine"]["settings"].get(name)) for name in ENGINE_SETTINGS
+    }
+    return found | ({"changed at": ", ".join(map(str, experiment.changed_at))} if experiment.changed_at else {})
 
 
 class Result:
     """One run. Its `score` is its latest evaluation, or if it has none its latest training return."""
 
     def __init__(self, folder: Path) -> None:
-        config, rows = storage.read_config(folder), read_rows(folder / storage.METRICS)
-        self.folder, self.seed, self.settings = folder, config["engine"]["settings"]["seed"], settings_of(config)
+        config, rows = layout.read_config(folder), read_metrics(folder)
+        self.folder, self.seed = folder, config["engine"]["settings"]["seed"]
+        self.experiment = Experiment.in_config(config)
+        self.settings = settings_of(self.experiment, config)
+        self.without_code = settings_of(Experiment.stored(None, config["algorithm"], config["env"]), config)
+        self.has_nameless_code = any(
+            mark in str([config["algorithm"], config["env"]]) for mark in ("<lambda>", "<locals>", "$opaque")
+        )
         self.summary, self.frames = finished_summary(folder), rows[-1]["frames"] if rows else 0
+        if self.summary and self.summary.get("frames", 0) > self.frames and not self.experiment.knows_code:
+            raise UsageError(f"{folder / layout.METRICS} is missing, or has lost its last rows")
         self.evaluation = evaluations(rows)
         self.training = [(row["frames"], row[key]) for row in rows if (key := "train/return_mean") in row]
         self.measure = next(
@@ -106,13 +103,15 @@ class Group:
 def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
     """The groups, and a note on each run that was left out."""
     by_settings: dict[Any, dict[int, Result]] = defaultdict(dict)
-    notes = []
+    runs, notes = [], []
     for folder in dict.fromkeys(run.resolve() for each in folders for run in _find_runs(each)):
         try:
-            run = Result(folder)
+            runs.append(Result(folder))
         except (ValueError, KeyError, TypeError, OSError) as error:
-            notes.append(f"{folder} cannot be read, and is left out ({type(error).__name__}: {error}).")
-            continue
+            cause = str(error).rstrip(".") if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+            notes.append(f"{folder} cannot be read, and is left out ({cause}).")
+    notes += _place_runs_of_format_1(runs)
+    for run in runs:
         seeds = by_settings[tuple(sorted(run.settings.items()))]
         if twin := seeds.get(run.seed):  # counting both would narrow the interval for nothing
             twin, run = sorted((twin, run), key=lambda each: each.frames)
@@ -125,6 +124,29 @@ def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
         name = _name(group, differing(groups))
         group.name = f"{name} ({number + 1})" if any(name == other.name for other in groups) else name
     return groups, notes
+
+
+def _place_runs_of_format_1(runs: list[Result]) -> list[str]:
+    """They have no digests of their code. Returns what the user should be told."""
+    notes = []
+    for run in runs:
+        if run.experiment.knows_code:
+            continue
+        if run.has_nameless_code:
+            run.settings["stored in"] = str(run.folder.parent)
+            notes = [
+                "lightrl 0.1.0 did not record what a lambda or a partial holds. Its runs with one are pooled by folder."
+            ]
+            continue
+        alike = [each.settings for each in runs if each.experiment.knows_code and _adds_only_defaults(each, run)]
+        if alike and all(each == alike[0] for each in alike) and "changed at" not in alike[0]:
+            run.settings = alike[0]
+    return notes
+
+
+def _adds_only_defaults(newer: Result, older: Result) -> bool:
+    added = newer.without_code.keys() - older.without_code.keys()
+    return older.without_code.items() <= newer.without_code.items() and added <= newer.experiment.defaults
 
 
 def differing(groups: Sequence[Group]) -> list[str]:
@@ -148,7 +170,7 @@ def _find_runs(folder: Path) -> Iterator[Path]:
     if not folder.is_dir():
         raise UsageError(f"There is no folder {folder}. Give run folders, or folders that hold them.")
     for place, inside, files in os.walk(folder):
-        is_run = storage.CONFIG in files and (storage.CHECKPOINTS in inside or storage.METRICS in files)
+        is_run = layout.CONFIG in files and (layout.CHECKPOINTS in inside or layout.METRICS in files)
         inside[:] = [] if is_run else sorted(name for name in inside if not name.startswith("."))
         if is_run:
             yield Path(place)

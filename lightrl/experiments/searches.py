@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lightrl.config import checks
-from lightrl.errors import UsageError
+from lightrl.errors import UsageError, option
 from lightrl.experiments.board import Board, Entry
-from lightrl.experiments.sweeps import make_entry, refuse_own_settings
+from lightrl.experiments.sweeps import MOST_RUNS, make_entry, refuse_own_settings
 from lightrl.recipe import Recipe
 from lightrl.storage.folder import locked
 
@@ -31,7 +31,7 @@ def search(
     Args:
         ranges: for each setting, "1..8" for whole numbers, "0.0..0.1" for any, "1e-4..1e-2:log", or a list of choices.
         trials: in all.
-        prune: once five trials have finished, stop any that evaluates below their median, from its third evaluation on.
+        prune: once five trials have finished, stop any whose best evaluation is below their median, from its third on.
         recipe, out, parallel, backend, ray_address, console: as in `sweep`.
 
     Returns:
@@ -48,7 +48,7 @@ def search(
     refuse_own_settings(ranges)
     if not ranges or base.engine.eval_every is None:
         raise UsageError("A search needs at least one range, and a recipe that evaluates. Set eval_every.")
-    trials, folder = checks.whole("trials", trials), Path(out).expanduser()
+    trials, folder = checks.whole("trials", trials, high=MOST_RUNS), Path(out).expanduser()
     spaces = {key: _Range(optuna, key, given) for key, given in ranges.items()}
     for key, space in spaces.items():
         for value in space.extremes:
@@ -106,9 +106,13 @@ class _Study:
         self.base, self.folder, self.spaces, self.trials, self.board = base, folder, spaces, trials, board
         self.states, journal = optuna.trial.TrialState, optuna.storages.journal
         (folder / "optuna.journal.lock").unlink(missing_ok=True)  # left by a kill; the folder's own lock is ours
+        file = str(folder / "optuna.journal")
+        backend = journal.JournalFileBackend(
+            file, journal.JournalFileOpenLock(file)
+        )  # Windows refuses the default's symlink
         self.study = optuna.create_study(
             study_name="search",
-            storage=journal.JournalStorage(journal.JournalFileBackend(str(folder / "optuna.journal"))),
+            storage=journal.JournalStorage(backend),
             direction="maximize",
             load_if_exists=True,
             pruner=optuna.pruners.MedianPruner(5, n_warmup_steps=2) if prune else optuna.pruners.NopPruner(),
@@ -123,7 +127,7 @@ class _Study:
             for trial in earlier
             if "name" in trial.user_attrs and trial.params
         ):
-            raise UsageError(f"{folder} holds a search over other ranges. Choose another --out.")
+            raise UsageError(f"{folder} holds a search over other ranges. Choose another {option('out')}.")
         self._take_up(earlier)
 
     def _take_up(self, earlier: list[Any]) -> None:

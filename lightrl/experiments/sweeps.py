@@ -3,18 +3,23 @@
 import hashlib
 import itertools
 import json
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightrl import storage
 from lightrl.config import checks, serialization
-from lightrl.errors import UsageError
+from lightrl.errors import UsageError, option
 from lightrl.experiments.board import Board, Entry
 from lightrl.experiments.results import finished_summary
 from lightrl.recipe import Recipe
+from lightrl.storage import layout
+from lightrl.storage.description import project_for
+from lightrl.storage.experiment import ENGINE_SETTINGS, Difference, Experiment
+
+MOST_RUNS = 100_000
 
 
 def sweep(
@@ -43,11 +48,12 @@ def sweep(
     """
     base = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
     board = Board(parallel, backend, ray_address, console)
-    chosen = seeds if isinstance(seeds, Sequence) else range(checks.whole("seeds", seeds))
+    chosen = seeds if isinstance(seeds, Sequence) else range(checks.whole("seeds", seeds, high=MOST_RUNS))
     axes = {key: checks.several(values) for key, values in (grid or {}).items()}
     refuse_own_settings(axes)
     if not (chosen and all(axes.values())):
         raise UsageError("A sweep needs at least one seed, and at least one value for each setting in its grid.")
+    checks.whole("The number of runs in a sweep", len(chosen) * math.prod(map(len, axes.values())), high=MOST_RUNS)
     combinations = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
     for name, changes in {_folder_name(each, base): each for each in combinations}.items():
         board.entries += [make_entry(base, Path(out), name, changes, seed) for seed in dict.fromkeys(chosen)]
@@ -62,21 +68,35 @@ def refuse_own_settings(keys: Mapping[str, Any]) -> None:
 
 
 def make_entry(base: Recipe, out: Path, name: str, changes: dict[str, Any], seed: int) -> Entry:
-    """Refuses a bad value, or a folder that holds a run of other settings, before anything starts."""
+    """Refuses a bad value, or a folder that holds another experiment, before anything starts."""
     folder = out.expanduser().resolve() / name / str(seed)
     entry = Entry(name, base.override(changes | {"engine.seed": seed, "engine.out": folder}), changes)
-    if (folder / storage.CONFIG).is_file():
-        config = storage.read_config(folder)
-        for part in ("algorithm", "env"):
-            before = config[part]["settings"]
-            now = json.loads(json.dumps(serialization.encode(getattr(entry.recipe, part))))["settings"]
-            if changed := [key for key in before if before[key] != now.get(key)]:
-                raise UsageError(f"{folder} holds a run with another {part}.{changed[0]}. Choose another --out.")
+    if (folder / layout.CONFIG).is_file():
+        if difference := _difference(entry.recipe, folder):
+            raise UsageError(f"{folder} holds another experiment: {difference}. Choose another {option('out')}.")
         summary = finished_summary(folder)
         if summary and (entry.recipe.engine.frames or 0) <= summary["budget"]:
             entry.status = "finished"
         entry.refresh()
     return entry
+
+
+def _difference(recipe: Recipe, folder: Path) -> str | None:
+    config, algorithm, engine = layout.read_config(folder), recipe.algorithm, recipe.engine
+    stored = Experiment.in_config(config)
+    found = Experiment.of(algorithm, recipe.env, project_for(recipe._origin, recipe.env, folder)).differences(stored)
+    workers = algorithm.default_workers if engine.workers is None else engine.workers
+    usual = {"workers": workers, "num_envs": max(algorithm.default_num_envs, workers)}
+    for name in ENGINE_SETTINGS:
+        now = getattr(engine, name)
+        before = config["engine"]["settings"].get(name, engine._defaults.get(name, now))
+        if now is None and name in usual:  # the config has what the run made of that
+            now = before if name in config.get("automatic", usual) else usual[name]
+        if name != "frames" and now != before:
+            found.append(Difference(f"engine.{name}", str(before), str(now)))
+    if stored.changed_at and not found:
+        return f"it was resumed with changes at frame {stored.changed_at[0]:,}"
+    return "; ".join(map(str, found))
 
 
 def _folder_name(changes: dict[str, Any], base: Recipe) -> str:

@@ -13,15 +13,15 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image
 
-from lightrl import storage
 from lightrl.envs.batched import BatchedEnv, EnvList
 from lightrl.envs.factory import Env
 from lightrl.envs.history import image_layout
-from lightrl.envs.spaces import named_leaves
+from lightrl.envs.spaces import Spaces, named_leaves
 from lightrl.errors import RunError, UsageError
 from lightrl.policies.actor import Actor
 from lightrl.policies.base import Policy
 from lightrl.runtime.seeding import borrowed_globals
+from lightrl.storage.files import replacing
 
 _SMALLEST_SIDE = 160
 
@@ -49,34 +49,33 @@ def record_video(
         raise UsageError("An MP4 needs the program ffmpeg. Install it, or ask for a .gif.")
     if not path.parent.is_dir():
         raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
-    with borrowed_globals(seed), closing(envs := _open(env, seed)), policy.acting():
+    with borrowed_globals(seed), closing(envs := _open(env, seed, policy.spaces)), policy.acting():
         single = envs.envs[0] if isinstance(envs, EnvList) and envs.envs[0].render_mode == "rgb_array" else None
         pictures = map(_enlarged, islice(_play(policy, env, envs, single, episodes, seed, greedy), max_frames))
         first, rate = next(pictures), 15 if single is None else single.metadata.get("render_fps") or 30
-        with storage.replacing(path) as draft:
+        with replacing(path) as draft:
             if path.suffix.lower() == ".gif":
                 first.save(draft, "GIF", save_all=True, append_images=pictures, duration=max(1000 / rate, 20), loop=0)
             else:
                 _encode(chain([first], pictures), first.size, rate, draft)
 
 
-def _open(env: Env, seed: int) -> BatchedEnv:
+def _open(env: Env, seed: int, like: Spaces) -> BatchedEnv:
     try:
         single = Env(**env.settings | {"render_mode": "rgb_array"}).make_one()
     except (TypeError, AssertionError):  # it takes no such argument
-        return env.make(1, seed)
-    if isinstance(single, gym.Env):
+        return env.make(1, seed, like=like)
+    if isinstance(single, gym.Env) and not isinstance(single, gym.vector.VectorEnv):  # an envpool pool is both
         return EnvList([single])
     single.close()
-    return env.make(1, seed)
+    return env.make(1, seed, like=like)
 
 
 def _play(
     policy: Policy, env: Env, envs: BatchedEnv, single: Any, episodes: int, seed: int, greedy: bool
 ) -> Iterator[np.ndarray]:
     obs = envs.reset(seed)
-    if not policy.spaces.fits(envs.spaces):
-        raise UsageError(f"The policy was made for {policy.spaces}, but {env} has {envs.spaces}.")
+    policy.require_fit(envs.spaces, str(env))
     actor = Actor(policy, obs, envs.num_envs)
     while episodes:
         yield _observed(env, envs, obs.observation) if single is None else _rendered(single)
@@ -90,6 +89,12 @@ def _rendered(env: gym.Env) -> Any:
         return np.asarray(env.render(), np.uint8)
     except gym.error.DependencyNotInstalled as error:
         raise UsageError(f"Rendering needs a package, as in lightrl's video extra. {error}") from error
+    except Exception as error:
+        if not type(error).__module__.startswith(("mujoco", "glfw", "OpenGL")):
+            raise
+        raise UsageError(
+            f"MuJoCo cannot draw here ({error}). Without a display, set MUJOCO_GL=egl or osmesa."
+        ) from error
 
 
 def _observed(env: Env, envs: BatchedEnv, observation: Any) -> np.ndarray:

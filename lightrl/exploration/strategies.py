@@ -10,7 +10,7 @@ from lightrl.config.configurable import Configurable
 from lightrl.config.schedules import Linear, Rate, check_rate, schedules_in, value_at
 from lightrl.config.serialization import Missing
 from lightrl.errors import UsageError
-from lightrl.policies.actor import ExplorationState
+from lightrl.exploration.state import ExplorationState
 from lightrl.runtime import noise
 
 _FALLING = Linear(1.0, 0.05, until=0.2)

@@ -95,7 +95,11 @@ class LSTM(Core):
         return outputs.flatten(0, 1).index_select(0, slot).view(*is_init.shape, -1)
 
     def _run(self, x: Tensor, state: Tensor) -> Tensor:
-        return self.rnn(x, tuple(part.contiguous() for part in state[None].chunk(2, -1)))[0]
+        parts = tuple(part.contiguous() for part in state[None].chunk(2, -1))
+        if not x.is_cuda:
+            return self.rnn(x, parts)[0]
+        with torch.autocast("cuda", enabled=False):  # cuDNN would take float16 for bfloat16, with no loss scaling
+            return self.rnn(x.float(), tuple(part.float() for part in parts))[0]
 
 
 class GRU(Core):

@@ -17,6 +17,7 @@ from lightrl.errors import UsageError
 from lightrl.networks.cores import CORES, Core, CoreInput, Sizes
 from lightrl.networks.encoders import SpaceEncoder
 from lightrl.networks.layers import hidden_layers
+from lightrl.networks.modes import eval_mode
 from lightrl.networks.normalizers import ObservationScaler
 
 __getattr__ = partial(_compat.old_name_in, __name__)
@@ -122,8 +123,8 @@ class Trunk(nn.Module):
     def _measure_encoder(self) -> int:
         leaves = self.history.leaves
         zeros = {name: torch.from_numpy(np.zeros((2, *(s.shape or ())), s.dtype)) for name, s in leaves.items()}
-        features = self.encoder.eval()(self.scaler(zeros.get("", zeros)))
-        self.encoder.train()
+        with eval_mode(self.encoder):
+            features = self.encoder(self.scaler(zeros.get("", zeros)))
         if not (isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2):
             got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise UsageError(f"An encoder must return [N, features]; for 2 observations it returned {got}.")

@@ -119,7 +119,7 @@ def optimizers_in(configured: Any) -> list[Optimizer]:
     if isinstance(configured, Optimizer):
         return [configured]
     if isinstance(configured, dict):
-        return [configured["optimizer"]]
+        return optimizers_in(configured.get("optimizer"))
     if isinstance(configured, list | tuple):
         return [optimizer for part in configured for optimizer in optimizers_in(part)]
     return []

@@ -1,6 +1,5 @@
 """A policy at work in a batch of environments. Training, evaluation and `Policy.act` all act through this."""
 
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from lightrl.envs.batched import Observation, Step
 from lightrl.envs.spaces import map_leaves
 from lightrl.errors import RunError
+from lightrl.exploration.state import ExplorationState
 from lightrl.fast.mirror import Mirror
 from lightrl.networks.trunk import PolicyInput
 
@@ -16,29 +16,6 @@ if TYPE_CHECKING:
     from lightrl.policies.base import Policy
 
 _NO_STATE = np.empty(0, np.float32)
-
-
-@dataclass
-class ExplorationState:
-    """What exploration keeps for each of N environments from step to step.
-
-    Attributes:
-        rank: [N], each one's number among all the run's `total` environments.
-        action: [N], a random action that is being repeated.
-        steps_left: [N], for how much longer.
-        option: [N], the option that chose the last action, for a policy that has options.
-        notes: [N, ...] arrays about the last action, which become keys of the rollout.
-    """
-
-    rank: np.ndarray
-    total: int
-    action: np.ndarray = field(init=False)
-    steps_left: np.ndarray = field(init=False)
-    option: np.ndarray | None = None
-    notes: dict[str, np.ndarray] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.action, self.steps_left = np.zeros((2, len(self.rank)), np.int64)
 
 
 class Actor:
@@ -64,6 +41,7 @@ class Actor:
         observation = self._trunk.history.begin(obs.observation)
         self.inputs = PolicyInput(observation, np.ones(self.num_envs, bool), feedback, obs.mask)
 
+    @torch.inference_mode()
     def act(self, *, greedy: bool) -> tuple[np.ndarray, np.ndarray]:
         """[N, ...] actions in the policy's form, and their [N] log-probabilities. Call it in `policy.acting()`."""
         tensors = self.inputs.map(lambda array: torch.from_numpy(array[:, None]))
@@ -75,6 +53,13 @@ class Actor:
         action, log_prob, self.state = self.policy(tensors, self.state, greedy=True)
         self._action = action.numpy(force=True)[:, 0]
         return self._action, log_prob.numpy(force=True)[:, 0]
+
+    def replace_actions(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Takes `actions` in place of the last ones where `rows` is true."""
+        self._action = np.where(rows.reshape(-1, *[1] * (actions.ndim - 1)), actions, self._action).astype(
+            self._action.dtype
+        )
+        return self._action
 
     def act_on_arrays(self, mirror: Mirror) -> tuple[np.ndarray, np.ndarray]:
         """An exploring `act` through the policy's mirror."""

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from lightrl.envs.batched import Observation
-from lightrl.envs.spaces import MASK_KEY, Spaces
+from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces
 from lightrl.errors import UsageError
 from lightrl.fast.mirror import Mirror
+from lightrl.networks.modes import eval_mode
 from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.policies.actor import Actor, ExplorationState
 
@@ -57,15 +57,13 @@ class Policy(nn.Module):
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        """No gradients, and no dropout or batch statistics in the encoder, the one part that can have them."""
-        encoder = self.trunk.encoder
-        was_training = encoder.training
-        encoder.eval()
-        try:
-            with torch.inference_mode():
-                yield
-        finally:
-            encoder.train(was_training)
+        """No dropout and no batch statistics. Gradients stay on, since an environment may take some of its own."""
+        with eval_mode(self):
+            yield
+
+    def require_fit(self, spaces: Spaces, env: str) -> None:
+        if differs := self.spaces.difference(spaces):
+            raise UsageError(f"The policy was made for other spaces than those of {env}: {differs}.")
 
     def reset(self) -> None:
         """Call at the start of each episode. An episodic core keeps its memory of earlier episodes."""
@@ -85,7 +83,12 @@ class Policy(nn.Module):
         if action_mask is None and self.spaces.masked:
             raise UsageError('This policy was trained with action masks. Pass action_mask=info["action_mask"].')
         mask = None if action_mask is None else self.spaces.actions.mask([action_mask], 1, listed=True)
-        obs = Observation(self.spaces.observations.batch([observation], 1, listed=True), mask)
+        try:
+            obs = Observation(self.spaces.observations.batch([observation], 1, listed=True, strict=True), mask)
+        except Misfit as error:
+            raise UsageError(
+                f"{error.finding} act takes one observation, not a batch, of the environment as it was trained on."
+            ) from None
         if self._actor is None or self._actor.device != next(self.parameters()).device:
             self._actor = Actor(self, obs, 1)
         elif self._starting:

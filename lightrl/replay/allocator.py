@@ -3,20 +3,17 @@
 import math
 import shutil
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from lightrl.errors import UsageError
-from lightrl.runtime import text
+from lightrl.runtime import machine, text
 
 _CPU = torch.device("cpu")
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ class Allocator:
             needed, free = reserved, self._free_disk(self.folder)
             remedy = "Lower buffer_size, or choose another replay_folder."
         else:
-            needed, free = written if _can_reserve(reserved) else reserved, free_memory()
+            needed, free = written if _can_reserve(reserved) else reserved, machine.free_memory()
         if needed > free:
             sizes = f"Replay needs {text.size(needed)} {self}, where {text.size(free)} is free."
             raise UsageError(f"{sizes} {remedy} Frames stacked by frame_stack are stored once, unlike an env's own.")
@@ -76,12 +73,3 @@ def _can_reserve(size: int) -> bool:
     except (MemoryError, ValueError):
         return False
     return True
-
-
-def free_memory() -> int:
-    """A container's limit does not show in the machine's figure."""
-    free = [psutil.virtual_memory().available]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):  # absent, or "max"
-            free.append(int(Path(path).read_text()) - psutil.Process().memory_info().rss)
-    return min(free)

@@ -13,6 +13,7 @@ from lightrl.errors import UsageError
 from lightrl.replay.allocator import Allocator
 from lightrl.replay.storage import Key, StepStore, arrays_of
 from lightrl.replay.sum_tree import SumTree
+from lightrl.runtime import machine
 
 _OF_THE_STEP = (("action",), ("option",), (MASK_KEY,))
 _OF_THE_REACHED = (("next", MASK_KEY),)
@@ -39,10 +40,10 @@ class Replay:
         slot: [B], for `prioritize`.
         action_mask, next.action_mask, option, next.novelty: if the rollouts have them. Novelty is summed like reward.
     and for a recurrent policy:
-        window: [B, L + n_step] inputs_seen from the drawn step on, ending with the true last observation.
+        window: [B, L + n_step] policy inputs from the drawn step on, ending with the true last observation.
         next.index: [B, L], where in the window each next observation is.
         state: [B, _], the actor's at the window's start.
-        burn_in: [B, burn_in] inputs_seen before the window, the `state` before them, and whether all are still `held`.
+        burn_in: [B, burn_in] inputs before the window, the `state` before them, and whether all are still `held`.
 
     Args:
         priority_exponent: alpha of Schaul et al. (2016), or None for uniform sampling.
@@ -64,6 +65,8 @@ class Replay:
         self.tree = None if priority_exponent is None else SumTree(capacity)
         self.top_priority = 1.0
         self.rng = np.random.default_rng(seed)
+        self._saved_up_to: dict[int, np.ndarray] = {}  # by part, the steps that each environment had written
+        self._reprioritized = np.zeros(capacity * (self.tree is not None), bool)  # since the last part
 
     def __len__(self) -> int:
         return int(self.store.sizes.sum())
@@ -74,6 +77,7 @@ class Replay:
         slots = self.store.add(arrays["collector", "traj_ids"][:, 0], steps)
         if self.tree is not None:
             self.tree[slots.ravel()] = self.top_priority * steps["weight",].ravel()
+            self._reprioritized[slots] = True
 
     def sample(self, count: int, importance_exponent: float = 1.0) -> TensorDict:
         if self.tree is None:
@@ -90,7 +94,8 @@ class Replay:
         """Takes the [B] slots of a sample and their [B] absolute errors."""
         if self.tree is not None:
             priorities = (errors.numpy(force=True).astype(float) + _PRIORITY_FLOOR) ** self.priority_exponent
-            self.tree[slots.numpy(force=True)] = priorities
+            self.tree[changed := slots.numpy(force=True)] = priorities
+            self._reprioritized[changed] = True
             self.top_priority = max(self.top_priority, float(priorities.max()))
 
     def gather(self, first_slots: np.ndarray, importance: np.ndarray | None = None) -> TensorDict:
@@ -157,17 +162,56 @@ class Replay:
             ("burn_in", "held"): times - steps >= (store.written - store.sizes)[envs],
         }
 
+    def take_part(self, number: int, *, whole: bool) -> tuple[dict[str, Any], list[int]]:
+        """What is new since the last part, and the numbers of the earlier parts that hold the rest."""
+        store, oldest = self.store, self.store.written - self.store.sizes
+        needed = {} if whole else {part: ends for part, ends in self._saved_up_to.items() if (ends > oldest).any()}
+        since = np.maximum(needed[max(needed)], oldest) if needed else None
+        # New steps are copied to be saved, which the whole is not.
+        if (
+            since is not None
+            and int((store.written - since).sum()) * store.bytes_per_step() > machine.free_memory() / 2
+        ):
+            since, needed = None, {}
+        part = self._save(since)
+        self._saved_up_to, self._reprioritized[:] = needed | {number: store.written.copy()}, False
+        return part, list(needed)
+
+    def _save(self, since: np.ndarray | None) -> dict[str, Any]:
+        part = {"store": self.store.save(since), "top": self.top_priority, "rng": self.rng.bit_generator.state}
+        if self.tree is None:
+            return part | {"priorities": None}
+        if since is None:
+            return part | {"priorities": torch.from_numpy(self.tree[self.store.held_slots()])}
+        slots = np.flatnonzero(self._reprioritized)
+        return part | {"priorities": torch.from_numpy(self.tree[slots]), "slots": torch.from_numpy(slots)}
+
+    def load_parts(self, parts: dict[int, dict[str, Any]]) -> str | None:
+        """Takes them by number, oldest first. Returns what could not be kept, as a sentence."""
+        store, newest = self.store, parts[max(parts)]
+        length, written = newest["store"]["length"], newest["store"]["written"]
+        if abs(length * len(written) - store.length * len(store.written)) >= max(len(written), len(store.written)):
+            raise UsageError("The stored replay does not fit: resume with the run's own buffer_size.")
+        store.load([part["store"] for part in parts.values()])
+        self.top_priority, self.rng.bit_generator.state = newest["top"], newest["rng"]
+        is_as_saved = store.has_layout_of(newest["store"])
+        has_priorities = all(part["priorities"] is not None for part in parts.values())
+        if self.tree is not None and len(self):
+            self.tree[store.held_slots()] = store.read(("weight",), store.held_slots())
+            for part in parts.values() if is_as_saved and has_priorities else ():
+                slots = part["slots"].numpy() if "slots" in part else store.held_slots(part["store"]["written"])
+                if len(slots):
+                    self.tree[slots] = part["priorities"].numpy()
+        if not is_as_saved:
+            held = sum(min(count, length) for count in written)
+            return f"The number of environments has changed. Replay keeps {len(self):,} of its {held:,} frames."
+        if has_priorities or self.tree is None:
+            self._saved_up_to = {number: np.array(part["store"]["written"]) for number, part in parts.items()}
+        return None
+
     def state_dict(self) -> dict[str, Any]:
-        priorities = None if self.tree is None else torch.from_numpy(self.tree[self.store.held_slots()])
-        rng = self.rng.bit_generator.state
-        return {"store": self.store.state_dict(), "priorities": priorities, "top": self.top_priority, "rng": rng}
+        return self._save(None)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if (state["store"]["length"], len(state["store"]["written"])) != (self.store.length, len(self.store.written)):
-            raise UsageError("The stored replay does not fit: resume with the run's own buffer_size and num_envs.")
-        self.store.load_state_dict(state["store"])
-        self.top_priority, self.rng.bit_generator.state = state["top"], state["rng"]
-        if self.tree is not None and len(self):
-            slots = self.store.held_slots()
-            stored = state["priorities"]
-            self.tree[slots] = self.store.read(("weight",), slots) if stored is None else stored.numpy()
+        self.load_parts({0: state})
+        self._saved_up_to = {}

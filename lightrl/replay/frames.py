@@ -8,6 +8,8 @@ from torch import Tensor
 
 from lightrl.replay.allocator import Allocator
 
+_CELLS_AT_ONCE = 4096
+
 
 class Frames:
     """A ring holds the frame that each step led to, and a pool the first frames of episodes, which no step led to.
@@ -43,12 +45,15 @@ class Frames:
         cells = self._cells(envs, times)
         self._put(self.ring, cells, after[:, :, -1])
         self.cells_used = max(self.cells_used, min(int(times.max()) + self.depth + 1, self.rows) * self.num_envs)
+        self._mark_starts(cells, first, before[first, -1])
+
+    def _mark_starts(self, cells: np.ndarray, first: np.ndarray, first_frames: np.ndarray) -> None:
         overwritten = self.start[cells]
         self._free += (overwritten[overwritten > 0] - 1).tolist()
         self.start[cells] = 0
-        if count := int(first.sum()):
-            rows = self._claim(count)
-            self._put(self.pool, rows, before[first, -1])
+        if len(first_frames):
+            rows = self._claim(len(first_frames))
+            self._put(self.pool, rows, first_frames)
             self.start[cells[first]] = rows + 1
 
     def before(self, envs: np.ndarray, times: np.ndarray) -> Tensor:
@@ -81,7 +86,7 @@ class Frames:
         return torch.as_tensor(rows, dtype=torch.int64, device=self.allocator.device)
 
     def _put(self, target: Tensor, rows: np.ndarray, frames: np.ndarray) -> None:
-        source = torch.from_numpy(frames).reshape(-1, self.frame_size).to(self.allocator.device)
+        source = torch.from_numpy(frames).reshape(rows.size, self.frame_size).to(self.allocator.device)
         target.index_copy_(0, self._index(rows.ravel()), source)
 
     def _claim(self, count: int) -> np.ndarray:
@@ -92,15 +97,28 @@ class Frames:
             self._free[:0] = reversed(range(len(held), len(self.pool)))
         return np.array([self._free.pop() for _ in range(count)])
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def save_all(self) -> dict[str, Tensor]:
         """Through NumPy the ring's filled part is neither copied nor saved with the empty rest."""
-        ring, start = self.ring[: self.cells_used].numpy(force=True), self.start[: self.cells_used]
-        firsts = self.pool.index_select(0, self._index(start[start > 0] - 1)).cpu()
-        return {"ring": torch.from_numpy(ring), "is_init": torch.from_numpy(start > 0), "firsts": firsts}
+        ring = torch.from_numpy(self.ring[: self.cells_used].numpy(force=True))
+        return self._with_starts(ring, self.start[: self.cells_used])
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.cells_used = len(state["ring"])
-        self.ring[: self.cells_used] = state["ring"]
-        rows = self._claim(len(state["firsts"]))
-        self._put(self.pool, rows, state["firsts"].numpy())
-        self.start[np.flatnonzero(state["is_init"].numpy())] = rows + 1
+    def save(self, envs: np.ndarray, times: np.ndarray) -> dict[str, Tensor]:
+        """The frames that these [N] steps led to, and those that any of them began an episode with."""
+        cells = self._cells(envs, times)
+        return self._with_starts(self.ring.index_select(0, self._index(cells)).cpu(), self.start[cells])
+
+    def _with_starts(self, ring: Tensor, start: np.ndarray) -> dict[str, Tensor]:
+        firsts = self.pool.index_select(0, self._index(start[start > 0] - 1)).cpu()
+        return {"ring": ring, "is_init": torch.from_numpy(start > 0), "firsts": firsts}
+
+    def load(self, saved: dict[str, Tensor], places: np.ndarray, envs: np.ndarray, times: np.ndarray) -> None:
+        """Takes the frames at these [N] places in what was saved, as those of these steps."""
+        ring, is_init, firsts = (saved[name].numpy() for name in ("ring", "is_init", "firsts"))
+        first_rows, cells = is_init.cumsum() - 1, self._cells(envs, times)
+        for begin in range(0, len(cells), _CELLS_AT_ONCE):
+            some, into = places[begin : begin + _CELLS_AT_ONCE], cells[begin : begin + _CELLS_AT_ONCE]
+            self._put(self.ring, into, ring[some])
+            self._mark_starts(into, is_init[some], firsts[first_rows[some[is_init[some]]]])
+        self.cells_used = max(
+            self.cells_used, min(int(times.max(initial=0)) + self.depth + 1, self.rows) * self.num_envs
+        )

@@ -3,7 +3,8 @@
 import ctypes
 import os
 import platform
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -17,6 +18,9 @@ CPU = torch.device("cpu")
 
 def find(name: str) -> torch.device:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count() if name != "cpu" else 0)]
+    present = (
+        present if present and torch.cuda.is_available() else []
+    )  # the count includes GPUs whose driver is too old
     present += ["mps:0"] * torch.backends.mps.is_available()
     matching = [device for device in present if name in ("auto", "gpu", device, device.partition(":")[0])]
     if matching:
@@ -47,6 +51,17 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD, at its largest
         mallopt(-1, 256 * 2**20)  # M_TRIM_THRESHOLD
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with one_numpy_thread():
+            yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def one_numpy_thread() -> AbstractContextManager[Any]:

@@ -42,7 +42,7 @@ def load_state_dict(state: dict[str, Any] | None) -> None:
 
 
 def generator() -> np.random.Generator:
-    return _own.host or np.random.Generator(np.random.get_bit_generator())
+    return _own.host or np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
 
 def normal_like(like: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Seeds for each part of a run, and the state of its generators: its own, and those of Python, NumPy and torch."""
 
+import os
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -49,10 +50,25 @@ def restore_globals(state: dict[str, Any]) -> None:
 
 @contextmanager
 def borrowed_globals(seed: int) -> Iterator[None]:
-    """Seeds every generator for a while, and leaves no trace on them."""
+    """Seeds every generator for a while. They, and the working directory, are then left as they were found."""
     state = global_state()
     seed_everything(seed)
     try:
-        yield
+        with same_directory():
+            yield
     finally:
         restore_globals(state)
+
+
+@contextmanager
+def same_directory() -> Iterator[None]:
+    """Simulators move to their own folders, and delete them."""
+    before = None
+    with suppress(OSError):
+        before = os.getcwd()
+    try:
+        yield
+    finally:
+        if before is not None:
+            with suppress(OSError):
+                os.chdir(before)

@@ -13,10 +13,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.errors import UsageError
-from lightrl.replay.allocator import free_memory
 from lightrl.replay.trajectories import records
 from lightrl.replay.trajectories.sampling import Stored, UniformReplay
-from lightrl.runtime import text
+from lightrl.runtime import machine, text
 from lightrl.runtime.clock import Clock
 
 Features = Callable[[TensorDict], Tensor]
@@ -41,6 +40,8 @@ class _Ring:
     uses: np.ndarray  # as long as its capacity
     records: list[bytes] = field(default_factory=list)
     newest: int = 0
+    saved_in: dict[int, int] = field(default_factory=dict)  # by slot, the part that holds its record, if any does
+    saved_uses: np.ndarray | int = 0
 
 
 class Mixture:
@@ -72,6 +73,7 @@ class Mixture:
         self.queue: deque[bytes] = deque()
         self.rng = np.random.default_rng(seed)
         self._codec: records.Codec | None = None
+        self._part_sizes: dict[int, int] = {}  # in records
 
     def add(self, rollout: TensorDict, features: Features) -> None:
         is_first = self._codec is None
@@ -89,6 +91,7 @@ class Mixture:
                     ring.newest = ring.rule.evict(self._view(ring, features))
                     ring.records[ring.newest] = record
                 ring.uses[ring.newest] = 1
+                ring.saved_in.pop(ring.newest, None)
 
     def batches(self, features: Features) -> Iterator[TensorDict]:
         """As many as the queue allows. While the buffers fill there are none, and its oldest are dropped."""
@@ -102,25 +105,64 @@ class Mixture:
             batch["replayed"] = (torch.arange(len(chosen)) >= self.fresh)[:, None].expand(batch.shape)
             yield batch
 
-    def state_dict(self) -> dict[str, Any]:
-        rings = [
-            {"records": records.join(ring.records), "uses": torch.tensor(ring.uses), "newest": ring.newest}
-            for ring in self.rings
-        ]
+    def take_part(self, number: int, *, whole: bool) -> tuple[dict[str, Any], list[int]]:
+        """What is new since the last part, and the numbers of the earlier parts that hold the rest."""
+        oldest = min((part for ring in self.rings for part in ring.saved_in.values()), default=number)
+        needed = {part: size for part, size in self._part_sizes.items() if part >= oldest}
+        # A buffer that keeps some old trajectories for ever would keep every part since.
+        if whole or sum(needed.values()) > 3 * sum(len(ring.records) for ring in self.rings):
+            needed = {}
+        rings: list[dict[str, Any]] = []
+        for ring in self.rings:
+            if not needed:
+                ring.saved_in, ring.saved_uses = {}, 0
+            slots = [slot for slot in range(len(ring.records)) if slot not in ring.saved_in]
+            used = np.union1d(np.flatnonzero(ring.uses != ring.saved_uses), slots).astype(np.int64)
+            rings.append(
+                {
+                    "capacity": len(ring.uses),
+                    "slots": slots,
+                    "records": records.join([ring.records[slot] for slot in slots]),
+                    "used": torch.from_numpy(used),
+                    "uses": torch.from_numpy(ring.uses[used]),
+                    "newest": ring.newest,
+                }
+            )
+            ring.saved_in |= dict.fromkeys(slots, number)
+            ring.saved_uses = ring.uses.copy()
+        self._part_sizes = needed | {number: sum(len(ring["slots"]) for ring in rings)}
         codec = self._codec and (self._codec.layout, self.steps, self.compress)
-        return {"codec": codec, "queue": records.join(self.queue), "rings": rings, "rng": self.rng.bit_generator.state}
+        part = {"codec": codec, "queue": records.join(self.queue), "rings": rings, "rng": self.rng.bit_generator.state}
+        return part, list(needed)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if [len(saved["uses"]) for saved in state["rings"]] != [len(ring.uses) for ring in self.rings] or (
+    def load_parts(self, parts: dict[int, dict[str, Any]]) -> None:
+        """Takes them by number, oldest first. Format 1 had one, which names no slots since it holds all."""
+        state = parts[max(parts)]
+        capacities = [saved.get("capacity", len(saved["uses"])) for saved in state["rings"]]
+        if capacities != [len(ring.uses) for ring in self.rings] or (
             state["codec"] and state["codec"][1] != self.steps
         ):
             raise UsageError("rollout_steps and the replay buffers' sizes cannot change on resuming. Start a new run.")
         self._codec = state["codec"] and records.Codec(*state["codec"])
         self.queue = deque(records.split(state["queue"]))
         self.rng.bit_generator.state = state["rng"]
-        for ring, saved in zip(self.rings, state["rings"], strict=True):
-            ring.records, ring.newest = records.split(saved["records"]), saved["newest"]
-            ring.uses[:] = saved["uses"].numpy()
+        self._part_sizes = dict.fromkeys(parts, 0)
+        for place, ring in enumerate(self.rings):
+            held: dict[int, bytes] = {}
+            for number, part in parts.items():
+                saved = part["rings"][place]
+                packed = records.split(saved["records"])
+                slots = saved.get("slots", range(len(packed)))
+                held |= zip(slots, packed, strict=True)
+                ring.saved_in |= dict.fromkeys(slots, number)
+                ring.uses[saved["used"].numpy() if "used" in saved else slice(None)] = saved["uses"].numpy()
+                self._part_sizes[number] += len(packed)
+            ring.records, ring.newest = [held[slot] for slot in range(len(held))], saved["newest"]
+            ring.saved_uses = ring.uses.copy()
+
+    @property
+    def is_empty(self) -> bool:
+        return self._codec is None
 
     def holds(self, key: str) -> bool:
         """Whether stored trajectories have this key."""
@@ -146,7 +188,7 @@ class Mixture:
 
     def _refuse_unless_it_fits(self, record_bytes: int) -> None:
         held = min(sum(len(ring.uses) for ring in self.rings), self.clock.budget // self.steps)
-        if (needed := 2 * held * record_bytes) > (free := free_memory()):  # saving makes a copy
+        if (needed := 2 * held * record_bytes) > (free := machine.free_memory()):  # saving makes a copy
             raise UsageError(
                 f"Replay and its checkpoint need about {text.size(needed)} of memory, where {text.size(free)} is free. "
                 f"Lower buffer_size{'' if self.compress else ', or set compress=True'}."

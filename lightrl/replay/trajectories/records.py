@@ -59,7 +59,7 @@ class Codec:
 
 
 def join(records: Sequence[bytes]) -> dict[str, Any]:
-    """MetricAccumulator as two tensors, for a checkpoint."""
+    """Records as two tensors, for a checkpoint."""
     data = np.frombuffer(bytearray().join(records), np.uint8)
     return {"data": torch.from_numpy(data), "sizes": torch.tensor(list(map(len, records)), dtype=torch.int64)}
 

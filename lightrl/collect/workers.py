@@ -1,0 +1,44 @@
+"""The pool of a source that has workers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lightrl.collect.source import Placement, Setup
+from lightrl.distributed.pool import WorkerPool
+from lightrl.distributed.protocol import Assignment, Job, Transport
+
+
+class Workers(WorkerPool):
+    """One for each of the setup's placements, replaced if it is lost.
+
+    Args:
+        brief: given a worker's number, its placement and whether it replaces another, returns what makes its job.
+        shared: what jobs are made from. Ray's actors get None.
+    """
+
+    def __init__(
+        self, setup: Setup, brief: Callable[[int, Placement, bool], Callable[[Any], Job]], shared: Any = None
+    ) -> None:
+        self.setup, self.brief = setup, brief
+        transport: Transport
+        if setup.backend == "ray":
+            from lightrl.distributed.ray_transport import RayActors
+
+            transport = RayActors(setup.ray_address, [each.device for each in setup.placements()])
+        else:
+            from lightrl.distributed.torchrl_transport import LocalWorkers
+
+            transport = LocalWorkers(setup.workers, shared)
+        super().__init__(transport, setup.supervision, self._assign)
+
+    def start_all(self) -> None:
+        self.start({index: self._assign(index, 0) for index in range(self.setup.workers)})
+
+    def _assign(self, index: int, restarts: int) -> Assignment:
+        placement = seen = self.setup.placements(attempt=restarts)[index]
+        if self.setup.backend == "ray" and placement.device.type == "cuda":  # an actor sees only its own GPU
+            seen = replace(placement, device=torch.device("cuda:0"))
+        return Assignment.of(self.brief(index, seen, restarts > 0), placement.seed, placement.device)

@@ -1,0 +1,141 @@
+"""A run's evaluations: when they are due, what they found, and which was the best."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from lightrl.collect.evaluation import CANNOT_OPEN
+from lightrl.console.plain import Console
+from lightrl.distributed import collectives
+from lightrl.engine.checkpointing import Checkpointer
+from lightrl.engine.evaluators import Evaluators, evaluate
+from lightrl.engine.metrics_log import MetricsLog
+from lightrl.engine.plan import RunPlan
+from lightrl.engine.run import Events
+
+
+@dataclass
+class Record:
+    """Frame counts, and results. A checkpoint holds these."""
+
+    begun_at: int = 0  # ahead of `results_frames` while evaluators are at work
+    results_frames: int = 0
+    results: dict[str, Any] | None = None
+    best_frames: int | None = None
+    best_score: float | None = None
+    is_owed: bool = False  # one was due as the run was stopped, so the resumed run begins with it
+
+
+class Evaluation:
+    """Args:
+    alone: a context in which the environments of training are closed.
+    """
+
+    def __init__(
+        self,
+        plan: RunPlan,
+        events: Events,
+        console: Console,
+        log: MetricsLog,
+        checkpoints: Checkpointer,
+        alone: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._plan, self._events, self._console, self._log, self._checkpoints = plan, events, console, log, checkpoints
+        self._algorithm, self._clock, self._alone = events.run.algorithm, events.run.clock, alone
+        self.record = Record()
+        self.evaluators = Evaluators(plan, self._algorithm, checkpoints.snapshot_path)
+        self._must_be_alone = False
+
+    @property
+    def is_behind(self) -> bool:
+        return self.record.is_owed or bool(self.evaluators.pending)
+
+    def is_due(self, *, final: bool = False) -> bool:
+        every, record = self._plan.eval_every, self.record
+        if every is None:
+            return False
+        return (
+            record.is_owed
+            or self._clock.crossed(every, record.begun_at)
+            or (final and self._clock.frames > record.begun_at)
+        )
+
+    def run(self) -> tuple[dict[str, Any] | None, bool]:
+        """Evaluates here and now. Returns the results unless it failed, and whether they are the best so far."""
+        results, self.record.is_owed = None, True
+        if not self._plan.rank:
+            with self._events.holding_back(exit_by=self._plan.setup.env):
+                results = self._play()
+        if (results := collectives.gather(results)[0]) is None:
+            return None, False
+        self.record.begun_at, self.record.is_owed = self._clock.frames, False
+        return results, self._take(self._clock.frames, results)
+
+    def _play(self) -> dict[str, Any]:
+        arguments = self._algorithm, self._plan.setup.env, self._plan.settings
+        if not self._must_be_alone:
+            try:
+                return evaluate(*arguments)
+            except Exception as error:
+                if CANNOT_OPEN not in getattr(error, "__notes__", ()):
+                    raise
+        with self._alone():
+            results = evaluate(*arguments)
+        if not self._must_be_alone:
+            self._must_be_alone = True
+            self._events.run.say(
+                "No more environments can be opened, so those of training are closed for each evaluation."
+            )
+        return results
+
+    def hand_over(self) -> None:
+        """To the evaluators."""
+        self.record.begun_at, self.record.is_owed = self._clock.frames, False
+        self.evaluators.pending.append(self._clock.frames)
+        self._checkpoints.save_snapshot()
+
+    def take_late_results(self, *, all_of_them: bool, unless: Callable[[], bool]) -> bool:
+        """Books them at the frames of their snapshots. Returns whether any was the best."""
+        any_best = False
+        with self._events.holding_back():
+            for frames, results in self.evaluators.results(all_of_them=all_of_them, unless=unless):
+                self._log.add_evaluation(frames, results)
+                if self._take(frames, results):
+                    self._checkpoints.make_best(self._checkpoints.snapshot_path(frames))
+                    any_best = True
+                self._checkpoints.snapshot_path(frames).unlink(missing_ok=True)
+        return any_best
+
+    def _take(self, frames: int, results: dict[str, Any]) -> bool:
+        self.record.results_frames, self.record.results = frames, results
+        self._events.announce("on_evaluation", results)
+        is_best = self.note_score(frames, score := self._algorithm.score(results))
+        self._algorithm.schedulers.after_evaluation(score)
+        self._console.evaluation(frames, results, is_best=is_best)
+        return is_best
+
+    def note_score(self, frames: int, score: float) -> bool:
+        """Returns whether it is the best so far."""
+        record = self.record
+        if is_best := math.isfinite(score) and (record.best_score is None or score >= record.best_score):
+            record.best_frames, record.best_score = frames, score
+        return is_best
+
+    def start_afresh(self) -> None:
+        """Earlier scores were another experiment's."""
+        self.record = Record(self.record.begun_at, is_owed=self.record.is_owed)
+        self.evaluators.pending.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self.record) | {"pending": list(self.evaluators.pending)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.record = Record(**{name: value for name, value in state.items() if name != "pending"})
+        self.record.is_owed &= self._plan.eval_every is not None
+        if self.evaluators:
+            snapshots = state.get("pending", ())
+            self.evaluators.pending.extend(
+                each for each in snapshots if self._checkpoints.snapshot_path(each).is_file()
+            )

@@ -1,0 +1,137 @@
+"""Gathering numbers between rows, and handing each row to the files, the loggers and the console."""
+
+import copy
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lightrl.collect.episodes import Episode, EpisodeSummary
+from lightrl.console.plain import Console
+from lightrl.engine.plan import RunPlan
+from lightrl.engine.run import Events
+from lightrl.storage.metrics_file import MetricsFile, Row
+
+RECENT_EPISODES = 100
+
+
+class MetricsLog:
+    def __init__(self, plan: RunPlan, events: Events, console: Console) -> None:
+        self._plan, self._events, self._console = plan, events, console
+        self._algorithm, self._clock = events.run.algorithm, events.run.clock
+        self.logged_at = 0
+        self.restarts = 0  # of all learners' workers
+        self._recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self._episodes = EpisodeSummary()
+        self._sums: dict[str, tuple[float, int]] = {}
+        self._published: set[str] = set()
+        self._file: MetricsFile | None = None
+
+    @property
+    def recent_return(self) -> float | None:
+        return sum(self._recent_returns) / len(self._recent_returns) if self._recent_returns else None
+
+    def start(self) -> None:
+        if not self._plan.rank:
+            self._file = MetricsFile(self._events.run.folder, self._clock.frames, self._events.run.say)
+        self._console.start_progress(self._clock, self._file.earlier_rows if self._file else [])
+        self._row_started, self._rate_from = time.perf_counter(), self._clock.frames
+
+    def add(self, episodes: list[Episode], records: Mapping[str, tuple[float, int]]) -> None:
+        for episode in episodes:
+            self._episodes.add(episode)
+            self._recent_returns.append(episode.total_reward)
+        for name, (total, count) in records.items():
+            before = self._sums.get(name, (0.0, 0))
+            self._sums[name] = (before[0] + total, before[1] + count)
+
+    def is_due(self) -> bool:
+        return self._clock.crossed(self._plan.log_every, self.logged_at)
+
+    def write_row(self, seconds: float, evaluation: Mapping[str, Any] | None) -> None:
+        """Means over the interval. No episode, no return: a gap is never padded."""
+        algorithm, clock, now = self._algorithm, self._clock, time.perf_counter()
+        if clock.frames == self.logged_at:
+            if evaluation is not None:
+                self.add_evaluation(clock.frames, evaluation)
+            return
+        self.add([], algorithm.take_records())
+        row: Row = {
+            "frames": clock.frames,
+            "seconds": round(seconds, 3),
+            "updates": clock.updates,
+            "episodes": clock.episodes,
+            "frames_per_second": round((clock.frames - self._rate_from) / (now - self._row_started)),
+            **(columns("train", self._episodes.results()) if self._episodes.count else {}),
+            **{column_name(name): total / count for name, (total, count) in self._sums.items()},
+            **({"workers/restarts": self.restarts} if self.restarts else {}),
+            **{f"schedule/{name}": algorithm.now(rate) for name, rate in algorithm.schedules().items()},
+            **columns("eval", evaluation or {}),
+        }
+        logged = algorithm.trainer.callback_metrics.items()
+        by_self_log = {column_name(name): float(value) for name, value in logged if name not in self._published}
+        self._episodes, self._sums = EpisodeSummary(), {}
+        self.logged_at = self._rate_from = clock.frames
+        self._row_started = now
+        if self._file is not None:
+            self._file.append(row | by_self_log)
+        self._publish(row, clock.frames, by_self_log)
+        self._events.announce("on_metrics", row | by_self_log)
+
+    def add_evaluation(self, frames: int, results: Mapping[str, Any]) -> None:
+        """For results that come after their row."""
+        if self._file is not None:
+            self._file.amend(frames, columns("eval", results))
+        self._publish(columns("eval", results), frames, {})
+
+    def _publish(self, cells: Row, frames: int, by_self_log: Row) -> None:
+        """To Lightning's callbacks, which already have what came by `self.log`, its loggers, and the console."""
+        trainer = self._algorithm.trainer
+        self._published.update(cells)
+        trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in cells.items()})
+        for logger in trainer.loggers:
+            with self._events.holding_back():
+                logger.log_metrics({"frames": frames} | cells | by_self_log, step=frames)
+        self._console.row(cells | by_self_log)
+
+    def sync(self) -> None:
+        if self._file is not None:
+            self._file.sync()
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def forget_episodes(self) -> None:
+        self._recent_returns.clear()
+        self._episodes = EpisodeSummary()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.add([], self._algorithm.take_records())
+        gathered = {"summary": copy.deepcopy(vars(self._episodes)), "sums": dict(self._sums)}
+        return {"logged_at": self.logged_at, "recent_returns": list(self._recent_returns), **gathered}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.logged_at, self._sums = state["logged_at"], dict(state["sums"])
+        self._recent_returns.extend(state["recent_returns"])
+        vars(self._episodes).update(state.get("summary", {}))
+        for episode in state.get("episodes", ()):  # as format 1 kept them
+            self._episodes.add(Episode(*episode))
+
+
+def column_name(name: str) -> str:
+    """Every column but the clock's starts with a group, so a user's name is never read as a spreadsheet formula."""
+    return name if "/" in name and name[0].isalpha() else f"stats/{name}"
+
+
+def columns(group: str, results: Mapping[str, Any]) -> Row:
+    """A list becomes columns numbered from 1."""
+    row: Row = {}
+    for name, value in results.items():
+        if isinstance(value, list):
+            row |= {f"{group}/{name}_{number}": entry for number, entry in enumerate(value, 1)}
+        else:
+            row[f"{group}/{name}"] = value
+    return row

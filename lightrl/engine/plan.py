@@ -1,0 +1,199 @@
+"""From an Engine's settings to the plan of a run. Everything that can refuse a run happens here, before any writing."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from lightrl.algorithms.base import Algorithm
+from lightrl.collect.source import Setup
+from lightrl.config import checks, serialization
+from lightrl.distributed.pool import Supervision
+from lightrl.engine import trackers
+from lightrl.engine.settings import EngineSettings
+from lightrl.envs.factory import Task
+from lightrl.errors import UsageError
+from lightrl.networks.modes import leave_eval_mode
+from lightrl.runtime import devices
+from lightrl.runtime.clock import Clock
+from lightrl.runtime.seeding import derive_seed, seed_everything
+from lightrl.storage.checkpoint import Checkpoint
+
+_LEAST_PROCESS_BYTES = 20 * 10**6
+_COMPILER = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """Attributes:
+    setup: what the source of batches needs.
+    eval_every, checkpoint_every, log_every: in frames; None is never.
+    learners, evaluators: the device of each.
+    rank: which of the learners this process is.
+    notices: what the user is to be told at the start.
+    """
+
+    settings: EngineSettings
+    setup: Setup
+    eval_every: int | None
+    checkpoint_every: int | None
+    log_every: int
+    learners: tuple[torch.device, ...]
+    evaluators: tuple[torch.device, ...]
+    rank: int
+    notices: tuple[str, ...]
+
+
+def make_plan(
+    settings: EngineSettings, algorithm: Algorithm, env: Task, checkpoint: Checkpoint | None, rank: int = 0
+) -> RunPlan:
+    """Builds the algorithm, restores it if there is a checkpoint, and has it begin the run."""
+    if torch.get_default_dtype() != torch.float32:
+        raise UsageError(
+            f"lightrl trains in float32, but torch's default dtype is {torch.get_default_dtype()}. Call "
+            "torch.set_default_dtype(torch.float32) before training."
+        )
+    workers = algorithm.default_workers if settings.workers is None else settings.workers
+    workers = max(workers, settings.backend == "ray")
+    by_default = algorithm.default_asynchronous and workers > 0
+    asynchronous = by_default if settings.asynchronous is None else settings.asynchronous
+    _refuse_contradictions(settings, workers, asynchronous)
+    trackers.require(tensorboard=settings.tensorboard, wandb=settings.wandb)
+    learners, acting = _place(settings, algorithm, workers, rank)
+    if settings.cuda_graphs and learners[0].type != "cuda":
+        raise UsageError("cuda_graphs needs a learner on a CUDA device. Set accelerator='gpu', or use compile=True.")
+    if settings.compile and learners[0].type == "cpu" and not shutil.which(os.environ.get("CXX", _COMPILER)):
+        raise UsageError(f"compile needs a C++ compiler on the CPU. Install {_COMPILER}, or name another in CXX.")
+    evaluators = [devices.find(name) for name in settings.evaluator_devices or ("cpu",)] * settings.evaluators
+
+    if checkpoint is not None:  # first, since its spaces say how to read some environments
+        _refuse_changes_without_effect(algorithm, settings.seed, checkpoint)
+        algorithm.restore(checkpoint)
+    spaces, fixed_size = algorithm.infer_spaces(env)
+    seed_everything(derive_seed(settings.seed, "weights"))
+    algorithm.ensure_built(spaces)
+    num_envs = _count_envs(settings, algorithm, env, workers, fixed_size)
+    if settings.learners > 1 and asynchronous and num_envs % workers:
+        raise UsageError(f"Several learners need batches of one size. Make num_envs a multiple of {workers} workers.")
+    leave_eval_mode(algorithm)
+    algorithm.take_records()
+    if checkpoint is None:
+        algorithm.clock = Clock()
+    budget, notices = algorithm.choose_budget(settings.frames, resuming=checkpoint is not None), []
+    if checkpoint is not None and budget != algorithm.clock.budget and algorithm.clock.frames < budget:
+        notices.append(_budget_notice(algorithm, budget))
+    algorithm.clock.budget = budget
+
+    def resolve(interval: Any, parts: int) -> Any:
+        return -(-budget // parts) if interval == "auto" else interval
+
+    eval_every, log_every = resolve(settings.eval_every, 10), resolve(settings.log_every, 200)
+    setup = Setup(env, num_envs, workers, asynchronous, acting, settings.seed, algorithm.clock, log_every)
+    setup = replace(
+        setup,
+        publish_every=settings.publish_every,
+        backend=settings.backend,
+        ray_address=settings.cluster,
+        learners=settings.learners,
+        precision=settings.precision,
+        compiled=settings.compile,
+        supervision=Supervision(settings.worker_timeout, settings.max_restarts),
+    )
+    if rank:
+        setup = replace(setup, seed=derive_seed(settings.seed, "learner", rank))
+        seed_everything(setup.seed)
+    notices += algorithm.begin_run(setup)
+    for owner, idle in ((algorithm, algorithm.idle_settings()), (env, env.idle_settings())):
+        for name, reason in idle.items():
+            if name in owner.settings and not serialization.is_default(owner, name):
+                notices.append(f"{name} has no effect {reason}.")
+    notices += [f"{name} has no effect {reason}." for name, reason in _idle_settings(settings, workers).items()]
+    evaluators = evaluators[: 0 if eval_every is None else settings.evaluators]
+    checkpoint_every = resolve(settings.checkpoint_every, 10)
+    return RunPlan(
+        settings, setup, eval_every, checkpoint_every, log_every, learners, tuple(evaluators), rank, tuple(notices)
+    )
+
+
+def _idle_settings(settings: EngineSettings, workers: int) -> dict[str, str]:
+    idle: dict[str, str] = {}
+    if settings.eval_every is None:
+        used = {"evaluators": settings.evaluators, "eval_epsilon": settings.eval_epsilon}
+        idle |= {name: "in training with eval_every=None" for name, value in used.items() if value}
+    if len(settings.worker_devices) > max(workers, 1):
+        idle["Part of worker_devices"] = "since there are fewer workers than devices"
+    return idle
+
+
+def _refuse_contradictions(settings: EngineSettings, workers: int, asynchronous: bool) -> None:
+    if asynchronous and not workers:
+        raise UsageError("asynchronous collection needs worker processes. Set workers to 1 or more.")
+    if settings.publish_every > 1 and not asynchronous:
+        raise UsageError("publish_every needs asynchronous=True. Synchronous workers get the newest weights.")
+    if settings.num_envs is not None and settings.num_envs < workers:
+        raise UsageError(
+            f"{workers} workers need at least {workers} environments. Raise num_envs from {settings.num_envs}."
+        )
+    if settings.evaluator_devices and not settings.evaluators:
+        raise UsageError("evaluator_devices needs evaluator processes. Set evaluators to 1 or more.")
+    if settings.learners > 1 and settings.evaluators:
+        raise UsageError("Several learners evaluate in step, not in the background. Set evaluators to 0.")
+    checks.can_use_backend(settings.backend, settings.ray_address)
+    if settings.backend == "local":
+        count = settings.learners * (workers + 1) + settings.evaluators
+        checks.fits_in_memory(f"{count:,} processes", count * _LEAST_PROCESS_BYTES, "Lower workers, or use Ray.")
+
+
+def _place(
+    settings: EngineSettings, algorithm: Algorithm, workers: int, rank: int
+) -> tuple[tuple[torch.device, ...], tuple[torch.device, ...]]:
+    """The learners' devices, and those that this learner's collectors take in turn."""
+    if why := algorithm.why_cpu_only(workers if settings.backend == "local" else 0):
+        if {settings.accelerator, *settings.worker_devices} - {"cpu", "auto"}:
+            raise UsageError(why)
+        return (devices.CPU,) * settings.learners, (devices.CPU,)
+    learners = devices.find_several(settings.accelerator, settings.learners)
+    if learners[0].type == "mps" and (why := algorithm.why_not_mps()):
+        if settings.accelerator != "auto":
+            raise UsageError(why)
+        learners = (devices.CPU,)
+    if settings.cluster is None:
+        acting = tuple(map(devices.find, settings.worker_devices))
+    else:  # the cluster's GPUs, which this machine cannot see
+        acting = tuple(map(devices.elsewhere, settings.worker_devices))
+    return learners, acting or (devices.CPU if workers else learners[rank],)
+
+
+def _count_envs(settings: EngineSettings, algorithm: Algorithm, env: Task, workers: int, fixed_size: int | None) -> int:
+    if fixed_size is None:
+        return settings.num_envs or max(algorithm.default_num_envs, workers)
+    num_envs = fixed_size * max(workers, 1)
+    if settings.num_envs not in (None, num_envs) and "num_envs" in settings.given:
+        raise UsageError(
+            f"{env} always makes {fixed_size} environments, {num_envs} in all, not {settings.num_envs}. "
+            "Leave num_envs out, or give the function a num_envs parameter."
+        )
+    return num_envs
+
+
+def _refuse_changes_without_effect(algorithm: Algorithm, seed: int, checkpoint: Checkpoint) -> None:
+    stored = serialization.decode(checkpoint.algorithm["settings"])
+    before = {"seed": checkpoint.run["seed"], **algorithm.fixed_at_start(stored)}
+    for name, value in {"seed": seed, **algorithm.fixed_at_start(algorithm.settings)}.items():
+        if value != before[name]:
+            raise UsageError(
+                f"{name} cannot change on resuming: the run's is {before[name]!r}. Start a new run for that."
+            )
+
+
+def _budget_notice(algorithm: Algorithm, budget: int) -> str:
+    clock = algorithm.clock
+    before, after = clock.progress, clock.frames / budget
+    moves = [f"{name} {rate(before):.3g} to {rate(after):.3g}" for name, rate in algorithm.schedules().items()]
+    effect = f"Any schedule moves from {before:.0%} to {after:.0%} of its course"
+    return (
+        f"The budget goes from {clock.budget:,} to {budget:,} frames. {effect}{': ' * bool(moves)}{', '.join(moves)}."
+    )

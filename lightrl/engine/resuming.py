@@ -1,0 +1,70 @@
+"""What a resumed run takes from its checkpoint, and what it must leave because the experiment has changed."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lightrl.algorithms.base import Algorithm
+from lightrl.config import serialization
+from lightrl.storage import checkpoint, layout
+from lightrl.storage.checkpoint import Checkpoint
+from lightrl.storage.experiment import Difference, Experiment
+
+
+@dataclass
+class Resumption:
+    checkpoint: Checkpoint
+    notices: list[str]
+    differences: list[Difference] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, path: Path) -> "Resumption":
+        return cls(*checkpoint.read_newest_whole(path))
+
+    @property
+    def is_other_task(self) -> bool:
+        return any(each.is_task for each in self.differences)
+
+    @property
+    def scores_compare(self) -> bool:
+        return not any(each.is_task or each.is_code for each in self.differences)
+
+    def engine_settings(self) -> dict[str, Any]:
+        folder = layout.run_folder_of(self.checkpoint.path)
+        settings = {} if folder is None else layout.read_config(folder)["engine"]["settings"]
+        return settings | {"seed": self.checkpoint.run["seed"]}
+
+    def keep_settings(self, algorithm: Algorithm) -> None:
+        """A setting that is not given keeps its stored value, whatever the default has become."""
+        stored = self.checkpoint.algorithm
+        if algorithm.spaces is not None or stored["$class"].rpartition(":")[2] != type(algorithm).__qualname__:
+            return
+        kept = {
+            name: serialization.decode(value)
+            for name, value in stored["settings"].items()
+            if name in algorithm._defaults.keys() - algorithm._given.keys()
+            and value != serialization.encode(algorithm._defaults[name])
+            and not serialization.mentions_user_code(value)  # which would be the old code
+        }
+        if kept:
+            algorithm._reconstruct(**kept)
+
+    def compare(self, experiment: Experiment) -> Experiment:
+        """Finds the differences, and returns what the run is from here on."""
+        stored = self.checkpoint
+        earlier = Experiment.stored(stored.experiment, stored.algorithm, stored.env)
+        self.differences = experiment.differences(earlier)
+        return experiment.continuing(earlier, stored.clock["frames"])
+
+    def describe_differences(self) -> str:
+        return "; ".join(map(str, self.differences))
+
+    def consequences(self) -> list[str]:
+        if not self.differences:
+            return []
+        notice = f"The run goes on with changes: {self.describe_differences()}."
+        if not self.scores_compare:
+            notice += " Its best score starts afresh."
+        if self.is_other_task:
+            notice += " The environments start new episodes, and any replay starts empty."
+        return [notice]

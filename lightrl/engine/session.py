@@ -1,0 +1,335 @@
+"""The life of a run inside the Trainer: feed it batches, and evaluate, log and save on the frame clock."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+import lightning
+from lightning import LightningModule, Trainer
+from tensordict import TensorDict
+
+from lightrl.collect.source import Delivery
+from lightrl.config import serialization
+from lightrl.console.plain import Console
+from lightrl.distributed import collectives
+from lightrl.distributed.pool import Interrupted
+from lightrl.engine import lightning_trainer, trackers
+from lightrl.engine.checkpointing import Checkpointer
+from lightrl.engine.compiling import compiled_networks
+from lightrl.engine.evaluation import Evaluation
+from lightrl.engine.metrics_log import MetricsLog
+from lightrl.engine.plan import RunPlan
+from lightrl.engine.resuming import Resumption
+from lightrl.engine.run import Events
+from lightrl.errors import NotFinite, RunError
+from lightrl.networks.modes import FrozenParts
+from lightrl.optim.schedulers import Schedulers
+from lightrl.runtime.seeding import global_state, restore_globals
+from lightrl.runtime.signals import Aborted, StopSignals
+from lightrl.storage import layout
+from lightrl.storage.checkpoint import Checkpoint
+from lightrl.storage.description import Description
+from lightrl.storage.experiment import Experiment
+
+
+class Session(lightning.Callback):
+    """Several learners each run one, on the same clock and to the same decisions. Only the first writes files."""
+
+    def __init__(
+        self, plan: RunPlan, events: Events, console: Console, experiment: Experiment, resumed: Resumption | None
+    ) -> None:
+        self.plan, self.events, self.console, self.experiment, self.resumed = plan, events, console, experiment, resumed
+        self.run, self.algorithm, self.clock = events.run, events.run.algorithm, events.run.clock
+        self.source_setup = replace(plan.setup, rollouts_wanted=events.is_heard("on_rollout"))
+        self.signals = StopSignals()
+        plan.setup.supervision.say = self.run.say
+        plan.setup.supervision.stopping = lambda: self.signals.received is not None
+        self.metrics = MetricsLog(plan, events, console)
+        self.checkpoints = Checkpointer(plan, events, console)
+        self.evaluation = Evaluation(plan, events, console, self.metrics, self.checkpoints, self._source_closed)
+        self.description: Description | None = None
+        self._started, self._seconds_before = time.perf_counter(), 0.0
+        self._stored_learner: dict[str, Any] = {}
+        self._first_frames = self.clock.frames
+        self._is_open = False  # whether there may be work to save
+        self._hurried = False  # by a signal or a failure, so that evaluation waits for the resumed run
+        self.notices = [] if resumed is None else self._restore(resumed)
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds_before + time.perf_counter() - self._started
+
+    def train(self, stack: ExitStack) -> None:
+        """`stack` takes whatever must be undone afterwards."""
+        settings, algorithm, folder = self.plan.settings, self.algorithm, self.run.folder
+        collectives.gather(FrozenParts.of(algorithm))[0].apply(algorithm)
+        self._stack, self._frozen = stack, FrozenParts.of(algorithm)
+        if self.resumed is not None and (at_start := self.resumed.checkpoint.frozen.get("at_start")):
+            algorithm.frozen_as_built.changed(at_start).apply(algorithm)  # the stored optimisers were made for these
+        self._frozen_at_start = FrozenParts.of(algorithm)
+        loggers = stack.enter_context(
+            trackers.opened(folder, self.clock.frames, tensorboard=settings.tensorboard, wandb=settings.wandb)
+        )
+        trainer = lightning_trainer.make_trainer(
+            self.plan.learners,
+            settings.precision,
+            [lightning_trainer.AtStart(self._begin), *settings.callbacks, self],
+            [*settings.loggers, *loggers],
+            folder,
+            self.events.fail,
+        )
+        stack.enter_context(lightning_trainer.attached(algorithm, trainer))
+        stack.enter_context(self.signals)
+        stack.callback(lambda: self.source.close())
+        stack.enter_context(closing(self.evaluation.evaluators))
+        stack.enter_context(closing(self.metrics))
+        resume = None if self.resumed is None else self.resumed.checkpoint.path
+        trainer.fit(algorithm, Feed(self), ckpt_path=resume, weights_only=True)
+
+    def _begin(self, trainer: Trainer) -> None:
+        """Before the `on_train_start` of any callback."""
+        algorithm, settings = self.algorithm, self.plan.settings
+        self.signals.install()
+        self._frozen.apply(algorithm)
+        lightning_trainer.keep_off_our_names(trainer, self.checkpoints.folder)
+        with lightning_trainer.following_changes(trainer, is_resumed=self.resumed is not None) as optimizers_are_new:
+            self.events.announce("on_start")
+        if optimizers_are_new():
+            self._frozen_at_start = FrozenParts.of(algorithm)
+        if self.events.failure is not None:
+            raise self.events.failure
+        configs = trainer.lr_scheduler_configs
+        algorithm.schedulers = Schedulers([(each.scheduler, each.interval, each.frequency) for each in configs])
+        if self.resumed is not None:
+            algorithm.schedulers.load_state_dict(self.resumed.checkpoint.run["schedulers"])
+        self._stack.enter_context(lightning_trainer.full_precision_outputs(algorithm, settings.precision))
+        if settings.compile:
+            self._stack.enter_context(compiled_networks(algorithm, cuda_graphs=settings.cuda_graphs))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.resumed is not None and not self.resumed.scores_compare:
+            self.checkpoints.set_best_aside()
+        self.checkpoints.start(self.evaluation.evaluators.pending)
+        self.evaluation.evaluators.start()
+        lost = self.source.start(self._stored_learner.get("source"))
+        for each in dict.fromkeys(filter(None, collectives.gather(lost))):
+            self.run.say(each)
+        self.signals.install()  # Ray puts in its own
+        self.metrics.start()
+        self._steps = lightning_trainer.StepCounter(trainer, self.clock)
+        if "generators" in self._stored_learner:  # last, since starting the source draws from them
+            restore_globals(self._stored_learner["generators"])
+        self._is_open = True
+        if self.evaluation.record.is_owed or self.clock.spent:
+            self._keep_books(trainer, final=self.clock.spent)
+
+    def next_batch(self) -> TensorDict | None:
+        """None ends the run: a hook asked for that, something failed, or a signal came while the source was stuck."""
+        own, events = None, self.events
+        if not (events.failure or events.stop_was_asked):
+            with events.holding_back(exit_by=self.plan.setup.env), suppress(Interrupted):
+                own = self.source.fetch()
+        news = own and replace(own, batch=None, rollouts=[])
+        mine = news, events.failure is not None, events.stop_was_asked, self.plan.setup.supervision.restarts
+        everyones, failed, asked, restarts = zip(*collectives.gather(mine), strict=True)
+        self.metrics.restarts = sum(restarts)
+        if own is None or None in everyones:
+            self._hear_of_failures(failed)
+            self._hurried = any(failed) or not any(asked)
+            self.algorithm.trainer.should_stop = True
+            has_news = self.clock.frames != (self.checkpoints.saved_at or self._first_frames)
+            self._is_open &= has_news or not self._hurried
+            return None
+        for rank, delivery in enumerate(everyones):
+            self._absorb(own if rank == self.plan.rank else delivery)
+        return own.batch
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+        self._steps.reconcile()
+        self.algorithm.schedulers.after_batch()
+        if self.evaluation.is_due() or self.checkpoints.is_due():
+            self._pause()
+        mine = trainer.should_stop or self.events.stop_was_asked, self.signals.received, self.events.failure is not None
+        asked, signalled, failed = zip(*collectives.gather(mine), strict=True)
+        self._hear_of_failures(failed)
+        self._hurried = any(signalled) or any(failed)
+        self._keep_books(trainer, final=any(asked) or self._hurried or self.clock.spent)
+        self.console.tick()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_open:  # it was stopped between batches
+            self._keep_books(trainer, final=True)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """An error in an update or in one of Lightning's hooks. Weights that have diverged are not worth keeping."""
+        has_news = self._is_open and self.clock.frames != (self.checkpoints.saved_at or self._first_frames)
+        if has_news and len(self.plan.learners) == 1 and not isinstance(exception, Aborted | NotFinite):
+            self._hurried = True
+            with suppress(Exception):  # the first error is the one to tell of
+                if all(each.isfinite().all() for each in pl_module.parameters()):
+                    self._keep_books(trainer, final=True)
+
+    def _keep_books(self, trainer: Trainer, *, final: bool) -> None:
+        """Does what is due: an evaluation, then the row that shows it, then the checkpoints that hold both."""
+        evaluation, metrics, checkpoints = self.evaluation, self.metrics, self.checkpoints
+        if final:
+            self._pause()
+            trainer.should_stop, self._is_open = True, False
+        evaluating = evaluation.is_due(final=final and (self.clock.spent or not self._hurried))
+        if not (final or evaluating or metrics.is_due() or checkpoints.is_due() or evaluation.evaluators.pending):
+            return
+        self._mend_folder()
+
+        results, is_best = None, False
+        if evaluating and not evaluation.evaluators:
+            if self._hurried and not self.clock.spent:
+                evaluation.record.is_owed = True
+            else:
+                results, is_best = evaluation.run()
+
+        if final or evaluating or metrics.is_due():
+            metrics.write_row(self.seconds, results)
+
+        if evaluating and evaluation.evaluators:
+            evaluation.hand_over()
+        if final and evaluation.evaluators.pending and not self._hurried:  # before a wait that may be long
+            self._save(is_best=False)
+        late_best = evaluation.take_late_results(all_of_them=final, unless=self._cannot_wait)
+        if self.plan.eval_every is None and (final or checkpoints.is_due()) and metrics.recent_return is not None:
+            is_best = evaluation.note_score(self.clock.frames, metrics.recent_return)
+
+        # last.ckpt records which is best, and whether a failure has left an evaluation owed.
+        if final or is_best or late_best or checkpoints.is_due() or evaluation.record.is_owed:
+            self._save(is_best=is_best or (final and evaluation.record.best_score is None))
+
+    def _save(self, *, is_best: bool) -> None:
+        self.metrics.sync()
+        self.checkpoints.save(is_best=is_best)
+
+    def _cannot_wait(self) -> bool:
+        return self._hurried or self.signals.received is not None
+
+    def _hear_of_failures(self, failed: tuple[bool, ...]) -> None:
+        if any(failed) and not self.plan.rank:
+            self.events.fail(RunError("Another learner failed."))
+
+    def _mend_folder(self) -> None:
+        if self.description is not None and not self.description.is_intact():
+            self.description.write()
+            self.run.say(f"{self.run.folder} had been moved or emptied, and is being written anew.")
+
+    def _absorb(self, delivery: Delivery) -> None:
+        self.clock.frames += delivery.frames
+        self.clock.updates += delivery.updates
+        self.metrics.add(delivery.episodes, delivery.metrics)
+        for rollout in delivery.rollouts:
+            self.events.announce("on_rollout", rollout)
+        for episode in delivery.episodes:
+            self.clock.episodes += 1
+            self.events.announce("on_episode", episode)
+
+    def _pause(self) -> None:
+        with self.events.holding_back():
+            for delivery in self.source.pause():
+                self._absorb(delivery)
+
+    def make_source(self) -> tuple[str, str]:
+        """Returns a label and a line that describe it."""
+        self.source = self.algorithm.make_source(self.source_setup)
+        return self.source.describe(self.source_setup)
+
+    @contextmanager
+    def _source_closed(self) -> Iterator[None]:
+        state, generators = self.source.state_dict(), global_state()
+        self.source.close()
+        try:
+            yield
+        finally:
+            self.make_source()
+            self.source.start(state)
+            restore_globals(generators)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        algorithm, env, built = self.algorithm, self.plan.setup.env, self.algorithm.frozen_as_built
+        assert algorithm.spaces is not None
+        learners = collectives.gather({"source": self.source.state_dict(), "generators": global_state()})
+        self.checkpoints.weigh_environments([each["source"] for each in learners])
+        Checkpoint(
+            algorithm=serialization.encode(algorithm),
+            env=serialization.encode(env),
+            env_package=env.package,
+            spaces=algorithm.spaces.to_plain(),
+            clock=asdict(self.clock),
+            frozen={
+                "now": FrozenParts.of(algorithm).changes_from(built),
+                "at_start": self._frozen_at_start.changes_from(built),
+            },
+            experiment=self.experiment.to_plain(),
+            run={
+                "seed": self.plan.settings.seed,
+                "seconds": self.seconds,
+                "evaluation": self.evaluation.state_dict(),
+                "log": self.metrics.state_dict(),
+                "checkpoints": self.checkpoints.state_dict(),
+                "schedulers": algorithm.schedulers.state_dict(),
+                "learners": learners,
+            },
+        ).add_to(checkpoint)
+
+    def _restore(self, resumed: Resumption) -> list[str]:
+        """Takes back what `on_save_checkpoint` stored of the run. Returns what the user should be told."""
+        stored, rank, notices = resumed.checkpoint.run, self.plan.rank, resumed.consequences()
+        self._seconds_before = stored["seconds"]
+        self.evaluation.load_state_dict(stored["evaluation"])
+        self.metrics.load_state_dict(stored["log"])
+        self.checkpoints.load_state_dict(stored["checkpoints"])
+        self._stored_learner = dict(stored["learners"][rank]) if rank < len(stored["learners"]) else {}
+        if not resumed.scores_compare:
+            self.evaluation.start_afresh()
+            self.metrics.forget_episodes()
+        if not (self.checkpoints.folder / layout.BEST).exists():  # continued in a new folder
+            self.evaluation.record.best_frames = self.evaluation.record.best_score = None
+        if are_others := len(stored["learners"]) != len(self.plan.learners):
+            notices.append("The number of learners has changed, so their episodes and replay start afresh.")
+        if are_others or resumed.is_other_task:
+            self._stored_learner["source"] = None
+        elif lost := self.checkpoints.restore_replay(resumed.checkpoint):
+            notices.append(lost)
+        return notices
+
+    def summary(self) -> dict[str, Any]:
+        record = self.evaluation.record
+        is_finished = self.clock.spent and not self.evaluation.is_behind
+        return {
+            "format_version": layout.FORMAT_VERSION,
+            "status": "finished" if is_finished else "interrupted" if self.signals.received else "stopped",
+            "folder": str(self.run.folder),
+            **asdict(self.clock),
+            "seconds": round(self.seconds, 3),
+            "train_return": self.metrics.recent_return,
+            "best_return": record.best_score,
+            "best_frames": record.best_frames,
+            "evaluation": record.results,
+            "evaluation_frames": record.results_frames if record.results else None,
+        }
+
+
+class Feed:
+    """The Trainer's data. An epoch lasts until the next evaluation, so EarlyStopping and ModelCheckpoint act on each.
+
+    It claims a length because Lightning reads ahead of data that has none, which would make on-policy batches stale.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def __len__(self) -> int:
+        return 2**53
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        record = self._session.evaluation.record
+        evaluated = record.results_frames
+        while record.results_frames == evaluated and (batch := self._session.next_batch()) is not None:
+            yield batch

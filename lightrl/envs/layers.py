@@ -1,0 +1,53 @@
+"""Looking through an environment's wrappers."""
+
+import copy
+from typing import Any
+
+import gymnasium as gym
+
+_STRIDE = 0x9E3779B9  # between the seeds of one environment's spaces
+_KEPT_MOMENTS = {"obs_rms": "normalize_observations", "return_rms": "normalize_rewards", "ret_rms": "normalize_rewards"}
+
+
+def layers_of(env: Any) -> list[Any]:
+    """From the outermost wrapper to the environment itself."""
+    found = [env]
+    while isinstance(found[-1], gym.Wrapper | gym.vector.VectorWrapper):
+        found.append(found[-1].env)
+    return found
+
+
+def seed_spaces(env: Any, seed: int) -> None:
+    """`space.sample()` draws from the space's own generator, which `reset(seed=...)` leaves alone."""
+    for layer in layers_of(env):
+        own = getattr(layer, "__dict__", {})
+        for kind in type(layer).__mro__:  # a space of the class would be shared with evaluation, and never saved
+            shared = {
+                name: each for name, each in vars(kind).items() if isinstance(each, gym.Space) and name not in own
+            }
+            own.update(copy.deepcopy(shared))
+        for space in [each for each in own.values() if isinstance(each, gym.Space)]:
+            space.seed(seed := seed + _STRIDE)
+
+
+def statistics_notices(layers: list[Any]) -> list[str]:
+    """One for each wrapper that keeps running moments."""
+    notices = []
+    for layer in layers:
+        name, own = type(layer).__name__, getattr(layer, "__dict__", {})
+        settings = [setting for attribute, setting in _KEPT_MOMENTS.items() if attribute in own]
+        if not settings and (
+            name.startswith("VecNorm") or any("RunningMean" in type(each).__name__ for each in own.values())
+        ):
+            settings = ["normalize_observations"]
+        if settings:
+            effect = (
+                "returns are reported as it scales them"
+                if "normalize_rewards" in settings
+                else "a loaded policy lacks them"
+            )
+            notices.append(
+                f"The wrapper {name} keeps statistics inside each environment, so evaluation starts them afresh and "
+                f"{effect}. Remove it, and set {settings[0]}=True in the algorithm."
+            )
+    return notices

@@ -1,0 +1,199 @@
+"""What makes two runs the same experiment. Resuming, `--resume auto`, sweeps and reports all ask this."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple, Self
+
+from lightrl.config import serialization
+from lightrl.config.configurable import Configurable
+from lightrl.config.user_code import FILE_MODULE
+from lightrl.storage import migrations
+
+# The Engine's settings that change what is learned or how it is scored. The others say where it runs and how loudly.
+ENGINE_SETTINGS = (
+    *("frames", "workers", "num_envs", "asynchronous", "publish_every", "learners", "precision"),
+    *("eval_every", "eval_episodes", "eval_max_steps", "eval_epsilon"),
+)
+_DIGEST = " #"
+# A run can change values that its own code holds, such as a counter. In this process, that is no edit.
+_LEFT_BY_RUNS: dict[tuple[str, str], str] = {}
+
+
+class Difference(NamedTuple):
+    name: str
+    before: str | None
+    after: str | None
+
+    @property
+    def is_task(self) -> bool:
+        return self.name.partition(".")[0] == "env"
+
+    @property
+    def is_code(self) -> bool:
+        return self.name == "algorithm" or _DIGEST in f"{self.before}{self.after}" or FILE_MODULE in f"{self.before}"
+
+    def __str__(self) -> str:
+        before, after = (each.partition(_DIGEST)[0] if each else "not set" for each in (self.before, self.after))
+        if self.name == "env.code":
+            return "the environment's code, or a value that it uses, differs"
+        if before == after or FILE_MODULE in before:
+            return f"the code of {self.name}, or a value that it uses, differs"
+        return f"{self.name} was {before} and is now {after}"
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Attributes:
+    values: each setting as text, by its name in `--set`. The user's own code has a digest after its name.
+    defaults: the names of those that were left at their defaults.
+    changed_at: the frame counts at which the run went on as another experiment.
+    given: the names of those that were given, whatever their values. It is not stored.
+    without_code: the same as format 1 knew it, which had no digests. None if this is one of those.
+    """
+
+    values: dict[str, str]
+    defaults: frozenset[str]
+    changed_at: tuple[int, ...] = ()
+    given: frozenset[str] = frozenset()
+    without_code: dict[str, str] | None = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, algorithm: Configurable, task: Any, project: Path | None) -> Self:
+        """`project` is the folder that paths among the settings are taken relative to."""
+        from lightrl.config.fingerprint import fingerprint
+
+        values: dict[str, str] = {}
+        defaults: set[str] = set()
+        _describe("algorithm", algorithm, project, values, defaults)
+        _describe("env", task, project, values, defaults)
+        if isinstance(task.source, str):
+            values["env.source"] = _without_folder(task.source)
+        if (code := task.fingerprinted()) is not None:
+            values["env.code"] = f"code{_DIGEST}{fingerprint(code, project)}"
+        blind = cls._of_encoded({"algorithm": serialization.encode(algorithm), "env": serialization.encode(task)})
+        given = frozenset(f"algorithm.{name}" for name in algorithm._given)
+        return cls(values, frozenset(defaults), given=given, without_code=blind.values)
+
+    @classmethod
+    def stored(cls, experiment: Mapping[str, Any] | None, algorithm: Any, env: Any) -> Self:
+        """From a config or a checkpoint. The encoded `algorithm` and `env` serve where format 1 has no `experiment`."""
+        if experiment is None:
+            return cls._of_encoded({"algorithm": algorithm, "env": env})
+        return cls(dict(experiment["values"]), frozenset(experiment["defaults"]), tuple(experiment["changed_at"]))
+
+    @classmethod
+    def in_config(cls, config: Mapping[str, Any]) -> Self:
+        return cls.stored(config.get("experiment"), config["algorithm"], config["env"])
+
+    @classmethod
+    def _of_encoded(cls, parts: Mapping[str, Any]) -> Self:
+        values: dict[str, str] = {}
+        defaults: set[str] = set()
+        for name, encoded in parts.items():
+            _describe_encoded(name, encoded, values, defaults)
+        return cls(values, frozenset(defaults), without_code=None)
+
+    @property
+    def knows_code(self) -> bool:
+        return self.without_code is not None
+
+    def to_plain(self) -> dict[str, Any]:
+        return {"values": self.values, "defaults": sorted(self.defaults), "changed_at": list(self.changed_at)}
+
+    def differences(self, earlier: "Experiment") -> list[Difference]:
+        """A setting that both left at its default is no difference, whatever the default has become."""
+        now = self.values if earlier.knows_code else self.without_code or {}
+        found = []
+        for name in dict.fromkeys([*now, *earlier.values]):
+            before, after = earlier.values.get(name), now.get(name)
+            unset = (before is None or name in earlier.defaults) and (after is None or name in self.defaults)
+            unset &= before is None or name not in self.given
+            if before not in (after, _LEFT_BY_RUNS.get((name, after or ""), after)) and not unset:
+                found.append(Difference(name, before, after))
+        changed = {each.name for each in found if each.name not in ("algorithm", "env")}
+        return [each for each in found if not any(each.name.startswith(f"{outer}.") for outer in changed)]
+
+    def continuing(self, earlier: "Experiment", frames: int) -> "Experiment":
+        """What a run that began as `earlier` is, once it goes on as this."""
+        if self.differences(earlier):
+            return replace(self, changed_at=(*earlier.changed_at, frames))
+        values = self.values | (earlier.values if earlier.knows_code else {})
+        return replace(self, values=values, defaults=self.defaults | earlier.defaults, changed_at=earlier.changed_at)
+
+    def digest(self) -> str:
+        """Of what was chosen, so that neither a new setting nor a new default changes it."""
+        chosen = {
+            name: _LEFT_BY_RUNS.get((name, text), text)
+            for name, text in self.values.items()
+            if name not in self.defaults
+        }
+        return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
+
+    def was_left_as(self, after: "Experiment") -> None:
+        for name, text in after.values.items():
+            if self.values.get(name, text) != text and _DIGEST in text:
+                _LEFT_BY_RUNS[name, text] = self.values[name]
+
+
+def _describe(name: str, value: Any, project: Path | None, values: dict[str, str], defaults: set[str]) -> None:
+    from lightrl.config.fingerprint import fingerprint, portable
+
+    encoded = serialization.encode(value)
+    if isinstance(value, Configurable):
+        is_ours = not serialization.mentions_user_code({"$class": encoded["$class"]})
+        values[name] = _last_name(encoded["$class"]) + ("" if is_ours else _DIGEST + fingerprint(type(value), project))
+        for key, setting in value.settings.items():
+            known = set(values)
+            _describe(f"{name}.{key}", setting, project, values, defaults)
+            if key not in vars(value).get("_given", {}) or (
+                serialization.is_default(value, key) and _DIGEST not in values[f"{name}.{key}"]
+            ):
+                defaults.update(values.keys() - known)
+    elif isinstance(value, list | tuple) and any(isinstance(each, Configurable) for each in value):
+        values[name] = f"{len(value)} parts"
+        for place, each in enumerate(value):
+            _describe(f"{name}.{place}", each, project, values, defaults)
+    elif serialization.mentions_user_code(encoded):
+        shown = getattr(value, "__name__", type(value).__name__)
+        values[name] = f"{shown}{_DIGEST}{fingerprint(value, project)}"
+    else:
+        values[name] = portable(_text(encoded), project)
+
+
+def _describe_encoded(name: str, encoded: Any, values: dict[str, str], defaults: set[str]) -> None:
+    items = encoded.get("$tuple") if isinstance(encoded, dict) else encoded
+    if isinstance(encoded, dict) and "$class" in encoded:
+        values[name] = encoded["$class"] if FILE_MODULE in encoded["$class"] else _last_name(encoded["$class"])
+        first = migrations.first_defaults().get(encoded["$class"], {})
+        for key, setting in encoded["settings"].items():
+            known = set(values)
+            _describe_encoded(f"{name}.{key}", setting, values, defaults)
+            if key in first and _text(first[key]) == _text(setting):
+                defaults.update(values.keys() - known)
+    elif isinstance(items, list) and any(isinstance(each, dict) and "$class" in each for each in items):
+        values[name] = f"{len(items)} parts"
+        for place, each in enumerate(items):
+            _describe_encoded(f"{name}.{place}", each, values, defaults)
+    else:
+        values[name] = (
+            _without_folder(encoded) if name.endswith(".source") and isinstance(encoded, str) else _text(encoded)
+        )
+
+
+def _text(encoded: Any) -> str:
+    """`hidden=64` means `hidden=(64,)`. A long array counts by its digest."""
+    items = encoded.get("$tuple") if isinstance(encoded, dict) else encoded
+    text = serialization.as_text(items[0] if isinstance(items, list) and len(items) == 1 else encoded)
+    return text if len(text) <= 1000 else f"{text[:40]}... ({hashlib.sha256(text.encode()).hexdigest()[:8]})"
+
+
+def _last_name(qualified: str) -> str:
+    return qualified.rpartition(":")[2].rpartition(".")[2]
+
+
+def _without_folder(source: str) -> str:
+    """A file counts by what it holds."""
+    return PurePath(source).name if PurePath(source).is_absolute() else source

@@ -1,0 +1,88 @@
+"""Writing a file so that a kill or a full disk leaves the last good one."""
+
+import errno
+import json
+import math
+import os
+import time
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from lightrl.errors import RunError, option
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a draft to write. It takes the file's place only when whole."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with writing(path):
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+            rename(draft, path)
+    finally:
+        with suppress(OSError):
+            draft.unlink(missing_ok=True)
+
+
+def rename(source: Path, target: Path) -> Path:
+    """Windows refuses while another process, such as `lightrl eval`, is reading the target."""
+    for pause in (0.05, 0.2, 0.75, 2.0):
+        try:
+            return source.replace(target)
+        except PermissionError:
+            time.sleep(pause)
+    return source.replace(target)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            remedy = (
+                f"The last checkpoint is unharmed. Make room, then try again; a run continues with {option('resume')}."
+            )
+        elif error.errno == errno.ENOENT:
+            remedy = "The folder has been moved or deleted."
+        else:
+            remedy = f"Check its permissions, or choose another {option('out')}."
+        raise RunError(f"Cannot write in {path.parent}: {error.strerror or error}. {remedy}") from error
+
+
+def write_tensors(path: Path, content: Any) -> None:
+    import torch
+
+    with replacing(path) as draft, draft.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch wraps what the file raised
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a file from `write_tensors` matches its checksums, which torch does not look at."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # damage takes many forms in the zip reader
+        return False
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(finite(content), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def finite(content: Any) -> Any:
+    """With None for NaN and the infinities, which JSON lacks."""
+    if isinstance(content, dict):
+        return {key: finite(value) for key, value in content.items()}
+    if isinstance(content, list):
+        return [finite(value) for value in content]
+    return None if isinstance(content, float) and not math.isfinite(content) else content
