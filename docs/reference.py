@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import inspect
-import re
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -12,14 +11,32 @@ from typing import Any
 from mkdocs.structure.files import File, Files
 
 from lightrl.cli import make_parser
+from lightrl.config.documentation import split
 
-PACKAGES = ["", ".algorithms", ".experiments", ".exploration", ".replay", ".functional"]
+PACKAGES = [
+    "",
+    ".algorithms",
+    ".experiments",
+    ".exploration",
+    ".policies",
+    ".networks",
+    ".optim",
+    ".replay",
+    ".functional",
+]
 METHODS = {
     "Engine": ["fit", "evaluate"],
     "Recipe": ["load", "override", "fit"],
     "VAE": ["encode", "decode", "as_encoder"],
 }
-METHODS |= {"Algorithm": ["load_from_checkpoint", "optimize", "record", "now"]}
+METHODS |= {"Algorithm": ["load_from_checkpoint", "optimize", "make_optimizer", "record", "now"]}
+METHODS |= {
+    "OffPolicy": ["make_replay", "annotate", "features", "next_features", "scale_rewards", "prioritize"],
+    "Policy": ["act", "reset", "initial_state", "step", "forward", "choose"],
+    "Core": ["cell", "forward"],
+    "Sampler": ["draw", "weights", "on_add", "on_errors"],
+    "Storage": ["held_slots", "read", "ages", "episode_span", "later"],
+}
 
 
 def on_files(files: Files, config: Any) -> Files:
@@ -53,22 +70,6 @@ def describe(name: str, code: Any, heading: str) -> Iterator[str]:
         parameters = inspect.signature(code).parameters.values()
         shown = (str(each.replace(annotation=each.empty)) for each in parameters if each.name != "self")
         yield f"`{name}({', '.join(shown)})`"
-    bases = [base for base in getattr(code, "__mro__", [])[1:] if base.__module__.startswith("lightrl")]
-    summaries, entries = zip(*(split(each.__doc__) for each in (code, *bases)), strict=True)
-    yield summaries[0]
-    merged = {key: text for some in reversed(entries) for key, text in some.items()} | entries[0]
-    yield "\n".join(f"- `{key}`: {merged[key]}" for key in dict.fromkeys(key for some in entries for key in some))
-
-
-def split(docstring: str | None) -> tuple[str, dict[str, str]]:
-    """Its prose, and the entries of its sections by name."""
-    prose, *sections = re.split(r"(?m)^(Args|Attributes|Returns):$", inspect.cleandoc(docstring or ""))
-    entries = {}
-    for title, body in zip(sections[::2], sections[1::2], strict=True):
-        if title == "Returns":
-            entries["returns"] = " ".join(body.split())
-            continue
-        for key, text in re.findall(r"(?ms)^ {0,4}([\w*, ]+): (.*?)(?=^ {0,4}[\w*][\w*, ]*: |\Z)", body):
-            if not key.strip().startswith("*"):
-                entries[key.strip()] = " ".join(text.split())
-    return prose, entries
+    summary, entries = split(code.__doc__)
+    yield summary
+    yield "\n".join(f"- `{key}`: {text}" for key, text in entries.items())

@@ -34,6 +34,7 @@ __all__ = [
     "load_policy",
 ]
 
+_PACKAGES = ("algorithms", "experiments", "exploration", "functional", "networks", "optim", "policies", "replay")
 _HOMES = {
     "Callback": "lightrl.engine",
     "Convolutions": "lightrl.networks.encoders",
@@ -52,13 +53,13 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
-    if name in ("algorithms", "experiments", "exploration", "replay"):
+    if name in _PACKAGES:
         return import_module(f"lightrl.{name}")
     return _compat.old_name_in(__name__, name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "algorithms", "experiments", "exploration", "replay"]
+    return [*__all__, "__version__", *_PACKAGES]
 
 
 _compat.serve_old_modules()

@@ -2,32 +2,34 @@
 
 import importlib
 import sys
+from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 _MOVED_MODULES = {
     "algorithms.records": "optim.metrics",
-    "algorithms.stepping": "optim.stepping",
+    "algorithms.stepping": "fast.updates",
     "checks": "config.checks",
     "clock": "runtime.clock",
     "collect.crew": "distributed.pool",
     "collect.job_collector": "distributed.job_collector",
     "collect.local_workers": "distributed.torchrl_transport",
-    "collect.preload": "distributed.preload",
     "collect.processes": "distributed.processes",
     "collect.ray_actors": "distributed.ray_transport",
     "collect.weights": "distributed.weights",
     "devices": "runtime.devices",
+    "engine.compiling": "fast.compiling",
     "engine.console": "console.plain",
     "engine.folder": "storage.folder",
     "engine.live_console": "console.live",
     "engine.metrics": "storage.metrics_file",
     "engine.process": "runtime.signals",
     "engine.trainer": "engine.lightning_trainer",
+    "envs.classic": "fast.classic",
     "exploration.policies": "policies.q",
     "hooks": "algorithms.hooks",
-    "networks.actor": "policies.actor",
+    "networks.actor": "collect.actor",
     "networks.fused": "fast.fused",
     "networks.heads": "policies.heads",
     "networks.kernels": "fast.kernels",
@@ -53,14 +55,21 @@ _MOVED_MODULES = {
 _RENAMED = {
     "Calling": "FunctionScorer",
     "Crew": "WorkerPool",
-    "Habits": "ExplorationState",
     "Percept": "PolicyInput",
     "Playing": "EpisodeScorer",
     "Records": "MetricAccumulator",
     "Shelf": "Allocator",
     "Sight": "Observation",
-    "follow": "soft_update",
-    "lagged_copy": "target_copy",
+    "Sizes": "CoreSizes",
+    "StepStore": "Storage",
+}
+_GONE_ELSEWHERE = {
+    "Dense": "torch.nn:Linear",
+    "Habits": "lightrl.exploration.state:ExplorationState",
+    "QEnsemble": "lightrl.networks.values:QEnsemble",
+    "Tanh": "torch.nn:Tanh",
+    "follow": "lightrl.optim:soft_update",
+    "lagged_copy": "lightrl.optim:target_copy",
 }
 _RENAMED_METHODS = {
     "assess": "evaluate_actions",
@@ -90,7 +99,9 @@ class _OldModules:
 
     def exec_module(self, module: ModuleType) -> None:
         moved = importlib.import_module(f"lightrl.{_MOVED_MODULES[module.__name__.removeprefix('lightrl.')]}")
-        vars(module)["__getattr__"] = lambda name: getattr(moved, _RENAMED.get(name) or name)
+        vars(module)["__getattr__"] = lambda name: (
+            _elsewhere(name) if name in _GONE_ELSEWHERE else getattr(moved, _RENAMED.get(name) or name)
+        )
 
 
 def serve_old_modules() -> None:
@@ -101,9 +112,45 @@ def old_name_in(module: str, name: str) -> Any:
     """The `__getattr__` of a module that has kept its place."""
     if _RENAMED.get(name, "") in vars(sys.modules[module]):
         return vars(sys.modules[module])[_RENAMED[name]]
+    if name in _GONE_ELSEWHERE and module != "lightrl":
+        return _elsewhere(name)
+    if (module, name) == ("lightrl.replay.buffer", "Replay"):
+        return _old_replay()
     if module == "lightrl" and name in _MOVED_MODULES:
         return importlib.import_module(f"lightrl.{name}")
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def _elsewhere(name: str) -> Any:
+    module, _, attribute = _GONE_ELSEWHERE[name].partition(":")
+    return getattr(importlib.import_module(module), attribute)
+
+
+@cache
+def _old_replay() -> type:
+    parts: Any = importlib.import_module("lightrl.replay")
+
+    class Replay(parts.ReplayBuffer):
+        """A `ReplayBuffer` that makes its own parts."""
+
+        def __init__(
+            self,
+            capacity: int,
+            num_envs: int,
+            plan: Any,
+            priority_exponent: float | None,
+            seed: int,
+            depths: Any = None,
+            allocator: Any = None,
+        ) -> None:
+            is_uniform = priority_exponent is None
+            sampler = parts.UniformSampler() if is_uniform else parts.PrioritizedSampler(priority_exponent)
+            super().__init__(parts.Storage(capacity, num_envs, depths, allocator), sampler, plan)
+            self.seed(seed)
+            self.store = self.storage
+
+    Replay.__module__, Replay.__qualname__ = "lightrl.replay.buffer", "Replay"
+    return Replay
 
 
 class OldNames:
@@ -115,6 +162,16 @@ class OldNames:
             for defined, other in (pair, pair[::-1]):
                 if defined in vars(cls) and other not in vars(cls):
                     setattr(cls, other, vars(cls)[defined])
+
+    def track_rewards(self, rollout: Any) -> None:
+        if self.reward_moments is not None:
+            self.reward_moments.track(rollout)
+
+    def track_observations(self, rollout: Any) -> None:
+        self.policy.trunk.scaler.track(rollout)
+
+    def track_lag(self, rollout: Any) -> None:
+        """The source of rollouts reports the lag."""
 
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(_RENAMED_NETWORKS.get(name, name))  # type: ignore[misc]

@@ -1,6 +1,7 @@
 """Opening a stored run. Nothing in its folder is executed unless the caller trusts it."""
 
 import inspect
+import json
 import os
 import pickle
 import warnings
@@ -146,13 +147,29 @@ class StoredRun:
             if package := self.checkpoint.env_package:
                 with suppress(ImportError, trust.Untrusted):  # the id is then reported as unknown
                     trust.import_module(package)
+        stored = self._with_moved_files(stored)
         if self._original is not None and serialization.mentions_user_code(stored):
+            original = getattr(self._original, part)
             settings = {
-                name: value for name, value in stored["settings"].items() if not serialization.mentions_user_code(value)
+                name: serialization.decode(value)
+                for name, value in stored["settings"].items()
+                if not serialization.mentions_user_code(value) or _stands_alone(value, original.settings.get(name))
             }
-            return getattr(self._original, part).replace(**serialization.decode(settings))
+            if _stands_alone({"$code": stored["$class"]}, type(original)):
+                return serialization.find(stored["$class"])(**original._given | settings)
+            return original.replace(**settings)
         rebuilt = serialization.decode(stored)
         return rebuilt() if isinstance(rebuilt, serialization.Missing) else rebuilt
+
+    def _with_moved_files(self, plain: Any) -> Any:
+        if isinstance(plain, list):
+            return [self._with_moved_files(each) for each in plain]
+        if not isinstance(plain, dict):
+            return plain
+        return {
+            key: self._relocated(each) if key in ("$class", "$code") else self._with_moved_files(each)
+            for key, each in plain.items()
+        }
 
     def _relocated(self, setting: Any) -> Any:
         """A path, or "file.py:Name", as it is now that the project may have moved."""
@@ -165,3 +182,16 @@ class StoredRun:
             os.path.commonpath([moved, self.folder.resolve()])
         )
         return f"{moved}{colon}{name}" if moved != Path(file) and (self.trust or is_own) else setting
+
+
+def _stands_alone(stored: Any, original: Any) -> bool:
+    """Whether stored code is to be found by its name, and not taken from the run's copy of its recipe or objects.
+
+    That is so for a named file, which may have been edited since, and for what was set over the recipe's own.
+    """
+    names = serialization.code_names(stored)
+    is_named = any(".py:" in name for name in names) or names != serialization.code_names(
+        serialization.encode(original)
+    )
+    is_whole = bool(names) and '"$opaque"' not in json.dumps(stored) and not any("__main__:" in name for name in names)
+    return is_named and is_whole and not any(isinstance(serialization.find(n), serialization.Missing) for n in names)

@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from lightrl import Engine
+from lightrl.runtime import noise
 from lightrl.runtime.seeding import seed_globals
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -23,6 +24,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     seed_globals(0)
+    noise.load_state_dict(None)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from torch import nn
 from lightrl import Env, Linear, RunError, UsageError, load_policy
 from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, IMPALA, LESSON, METHODS, PPO, SAC, TD3, VPG
 from lightrl.algorithms.base import Loss
+from lightrl.fast.switch import fast_paths
 from lightrl.networks.cores import CORES
 
 
@@ -230,7 +231,8 @@ def test_an_idle_units_momentum_never_decays_into_denormal_numbers():
     algorithm = small(DQN)
     batch, weight = replayed(algorithm, "CartPole-v1", 4), next(algorithm.policy.head.parameters())
     for update in range(1200):
-        algorithm.optimize(Loss({"once": weight.sum() * (update == 0)}), batch)
+        with fast_paths(True):
+            algorithm.optimize(Loss({"once": weight.sum() * (update == 0)}), batch)
         momentum = algorithm.all_optimizers()[0].state[weight]["exp_avg"].max().item()
         assert momentum == 0 or momentum >= torch.finfo().tiny
         assert update > 500 or momentum == pytest.approx(0.1 * 0.9**update, rel=1e-3, abs=0)

@@ -16,7 +16,7 @@ from lightrl.algorithms import A2C, A3C, PPO, SAC
 from lightrl.collect.source import Setup
 from lightrl.envs.probes import RememberCue
 from lightrl.runtime.clock import Clock
-from lightrl.runtime.seeding import seed_globals
+from lightrl.runtime.seeding import seed_everything
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +79,7 @@ def test_asynchronous_workers_lose_no_step_while_the_learner_pauses(engine, caps
     algorithm, env = small(SAC, updates_per_frame=0.1), Env(Counting, lengths=(1000,), continuous=True)
     trainer = engine(240, workers=3, num_envs=3, asynchronous=True, callbacks=[Pause()])
     assert trainer.fit(algorithm, env)["updates"] == 17
-    store = algorithm.replay.store
+    store = algorithm.replay.storage
     for index, size in enumerate(store.sizes):
         seen = store.frames[("observation",)].before(np.full(size, index), np.arange(size))
         assert seen[:, 0].tolist() == list(range(size))
@@ -95,7 +95,7 @@ def test_one_a3c_worker_takes_the_steps_that_a2c_would(engine, optimizer):
 
     engine(1).evaluate(a2c, "CartPole-v1", episodes=1)  # builds it with the same first weights
     (placement,) = Setup(Env("CartPole-v1"), 4, 1, False, (torch.device("cpu"),), 0, Clock(), 1).placements()
-    seed_globals(placement.seed)
+    seed_everything(placement.seed)
     collector, a2c.clock = collector_for(a2c, "CartPole-v1", 4, 8, placement.env_seed), Clock(budget=320)
     while not a2c.clock.spent:
         batch = collector.rollout()

@@ -84,11 +84,11 @@ def test_a_batched_population_scores_as_its_candidates_do_one_by_one(env, settin
     policy, single, expected = algorithm.policy, env.make_one(), []
     candidates = algorithm.mean.numpy() + 0.05 * np.random.default_rng(0).normal(size=(3, len(algorithm.mean)))
     order = Generation(candidates, 7, {key: each.numpy() for key, each in policy.trunk.scaler.state_dict().items()})
-    scores, episodes = EpisodeScorer(policy, env, range(3), 2, 1000, torch.device("cpu"), None).work(order)
+    scores, episodes = EpisodeScorer(policy, env, range(3), 2, 1000, torch.device("cpu"), True, None).work(order)
     for candidate in torch.tensor(candidates).float():
         nn.utils.vector_to_parameters(candidate, evolved(policy).values())
         for seed in (7, 8):
-            policy._actor, total, reward, done = None, 0.0, 0.0, False  # with no memory of other episodes
+            policy._state, total, reward, done = None, 0.0, 0.0, False  # with no memory of other episodes
             observation, _ = single.reset(seed=seed)
             while not done:
                 observation, reward, *ends, _ = single.step(policy.act(observation, reward))

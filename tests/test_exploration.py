@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from lightrl import Linear, UsageError
 from lightrl.algorithms import DQN
 from lightrl.exploration import RND, EpsilonGreedy, EpsilonZ, Turn, VectorEpsilon
+from lightrl.exploration.state import ExplorationState
 from lightrl.networks.trunk import PolicyInput
-from lightrl.policies.actor import ExplorationState
 
 
 @pytest.fixture(autouse=True)

@@ -158,7 +158,7 @@ def test_eval_on_another_environment(engine, capsys):
 def test_films_fall_back_on_observations_or_say_why_not(tmp_path):
     record_video(built(A2C(), "lightrl/Catch-v0").policy, "lightrl/Catch-v0", tmp_path / "x.gif", episodes=2)
     assert (Image.open(tmp_path / "x.gif").size, Image.open(tmp_path / "x.gif").n_frames) == ((160, 160), 12)
-    with pytest.raises(UsageError, match="no pictures to film"):
+    with pytest.raises(UsageError, match="no pictures for a video"):
         record_video(built(A2C(), Counting).policy, Counting, tmp_path / "y.gif")
 
 

@@ -66,14 +66,14 @@ def test_stacks_and_sequences_equal_a_naive_stores(depth, length, n_step, held, 
             replay.load_state_dict(saved)
         replay.add(rollout)
     naive, total = torch.cat(added[skipped:], 1), 3 * rollouts
-    slots = replay.store.held_slots()
+    slots = replay.storage.held_slots()
     samples = replay.gather(slots)
     for name in ("picture", "count", "time"):
         before, after = naive["observation", name], naive["next", "observation", name]
         now, reached = samples["observation", name], samples["next", "observation", name]
         window, earlier = samples["window", "observation", name], samples["burn_in", "observation", name]
         assert now.dtype == before.dtype
-        for row, (env, start) in enumerate(zip(slots // held, replay.store.times(slots), strict=True)):
+        for row, (env, start) in enumerate(zip(slots // held, replay.storage.times(slots), strict=True)):
             end = next((t for t in range(start, total) if naive["next", "done"][env, t]), total - 1)
             steps = torch.arange(start, start + length).clamp(max=end)
             assert torch.equal(now[row], before[env, steps])
@@ -99,7 +99,7 @@ def test_memory_stays_bounded(episode, most_frames):
     replay = film_replay(120, SamplePlan(0.9), 4)
     for _ in range(20):
         replay.add(collector.rollout())
-    frames = replay.store.frames["observation", "picture"]
+    frames = replay.storage.frames["observation", "picture"]
     assert frames.ring.dtype == torch.uint8 and frames.ring.nbytes + frames.pool.nbytes <= most_frames * 128
 
 
@@ -110,11 +110,11 @@ def screens():
 def test_the_size_is_said_and_checked_before_anything_is_written(engine, monkeypatch, capsys):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**9, total=10**10))
     trainer = engine(10**7, console=True, callbacks=[StopAt(1)])
-    with pytest.raises(UsageError, match=r"needs 7.08 GB in memory, where 1.00 GB is free.*buffer_size.*replay_folder"):
+    with pytest.raises(UsageError, match=r"needs 7.10 GB in memory, where 1.00 GB is free.*buffer_size.*replay_folder"):
         trainer.fit(DQN(frame_stack=4), screens)
     assert not trainer.out.exists()
     trainer.fit(DQN(frame_stack=4, buffer_size=100_000), screens)
-    assert "Replay will grow to 707.8 MB in memory" in capsys.readouterr().out
+    assert "Replay will grow to 710.0 MB in memory" in capsys.readouterr().out
     assert sum(path.stat().st_size for path in trainer.out.glob("checkpoints/replay-*.pt")) < 10**6
 
 
@@ -143,7 +143,7 @@ def test_replay_on_disk_learns_and_resumes_the_same_and_leaves_no_file(engine, t
     broken.replace(callbacks=[StopAt(128)]).fit(on_disk.replace(), Film)
     broken.fit(on_disk, Film, resume=broken.out)
     assert same_weights(in_memory, on_disk) and not list((tmp_path / "scratch").iterdir())
-    assert isinstance(on_disk.replay.store.fields["action",].base, np.memmap)
+    assert isinstance(on_disk.replay.storage.fields["action",].base, np.memmap)
 
 
 def test_observations_stay_on_the_replays_device():

@@ -52,7 +52,7 @@ def test_each_atari_setting_has_its_effect(backend):
     assert np.array_equal(steps()[-1].next_obs.observation, last)
     assert not np.array_equal(steps(80, sticky_actions=0.9)[-1].next_obs.observation, raw[79].next_obs.observation)
     cut = next(step for step in steps(max_episode_steps=38) if step.truncated)
-    assert not cut.lesson[1] and not np.array_equal(cut.reached.observation, cut.next_obs.observation)
+    assert not cut.learner_signal[1] and not np.array_equal(cut.final_obs.observation, cut.next_obs.observation)
     assert Env("ALE/Pong-v5", backend=backend, full_action_space=True).make(1).spaces.actions.size == 18
     with pytest.raises(UsageError, match="Did you mean 'Breakout'"):
         Env("atari:Brakout", backend=backend).make(1)

@@ -97,7 +97,7 @@ def test_a_learner_that_fails_ends_the_run_with_its_cause(engine, how, message):
 @pytest.mark.parametrize(
     ("algorithm", "settings", "message"),
     [
-        (A3C(), {"learners": 2}, "its learners already"),
+        (A3C(), {"learners": 2}, "are its learners"),
         (A3C(), {"precision": "bf16-mixed"}, "plain float32"),
         (PPO(), {"learners": 2, "evaluators": 1}, "Set evaluators to 0"),
         (IMPALA(), {"learners": 2, "num_envs": 3}, "a multiple of 2"),

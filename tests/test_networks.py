@@ -8,10 +8,10 @@ from torch import distributions as D
 from torch.testing import assert_close
 
 from lightrl.algorithms import A2C
-from lightrl.networks.cores import CORES, RGU, CoreInput, Episodic, Sizes
+from lightrl.networks.cores import CORES, RGU, CoreInput, CoreSizes, Episodic
 from lightrl.networks.distributions import Categorical, Gaussian, MultiCategorical
 
-SIZES = Sizes(features=5, feedback=3, cue=2, units=4)
+SIZES = CoreSizes(features=5, feedback=3, cue=2, units=4)
 
 
 def random_input(is_init):
@@ -19,7 +19,7 @@ def random_input(is_init):
 
 
 def part(inputs, rows=slice(None), steps=slice(None)):
-    return CoreInput(*(field[rows, steps] for field in inputs))
+    return CoreInput(*(field[rows, steps] for field in inputs[:4]))
 
 
 @pytest.mark.parametrize("name", CORES)
@@ -35,7 +35,7 @@ def test_a_sequence_equals_its_steps_taken_singly(name, seed, reset_rate):
             output, state = core(part(inputs, slice(row, row + 1), slice(step, step + 1)), state)
             outputs.append(output)
         rows.append(torch.cat(outputs, 1))
-    singly, whole = torch.cat(rows), core.unroll(inputs, start)
+    singly, whole = torch.cat(rows), core(inputs._replace(needs_state=False), start)[0]
     assert_close(whole, singly)
     assert_close(core(inputs, start)[1][-1:], state)
     gradients = [torch.autograd.grad(each.square().sum(), list(core.parameters())) for each in (whole, singly)]

@@ -6,8 +6,8 @@ from helpers import SMALL, is_continuous, small, uses_replay
 
 from lightrl import Env, Linear
 from lightrl.algorithms import DDPG, LESSON, SAC
+from lightrl.collect.actor import Actor
 from lightrl.envs import probes
-from lightrl.policies.actor import Actor
 
 pytestmark = pytest.mark.parametrize("method", SMALL)
 
@@ -32,7 +32,9 @@ def train(engine, method, probe, effort=1.0, **settings):
 @torch.no_grad()
 def first_value(algorithm, env):
     actor = Actor(algorithm.policy, env.make(1).reset(0), 1)
-    features = algorithm.policy.trunk.unroll(actor.inputs.map(lambda leaf: torch.from_numpy(leaf)[None]), actor.state)
+    features = algorithm.policy.trunk.unroll(
+        actor.inputs.map(lambda leaf: torch.from_numpy(leaf)[None]), actor.core_state
+    )
     if is_continuous(type(algorithm)):
         return algorithm.critics(features, algorithm.policy.best(features)).mean().item()
     if uses_replay(type(algorithm)):

@@ -12,7 +12,17 @@ from lightrl.policies.base import Policy
 from lightrl.replay.trajectories.sampling import Stored
 
 SNAPSHOT = Path(__file__).parent / "stored" / "public-api.txt"
-PACKAGES = ["", ".algorithms", ".experiments", ".exploration", ".functional", ".replay"]
+PACKAGES = [
+    "",
+    ".algorithms",
+    ".experiments",
+    ".exploration",
+    ".functional",
+    ".networks",
+    ".optim",
+    ".policies",
+    ".replay",
+]
 
 
 def arguments(code):

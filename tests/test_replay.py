@@ -60,11 +60,11 @@ def test_replayed_sequences_give_the_features_that_the_actor_had(core, burn_in):
     acted = agent.policy.trunk.unroll(PolicyInput.of(everything), everything["state"][:, 0])
     after = everything["next"].reshape(-1, 1)
     reached = agent.policy.trunk(PolicyInput.of(after), after["state"][:, 0])[0].view_as(acted)
-    slots = replay.store.held_slots()
+    slots = replay.storage.held_slots()
     sample = replay.gather(slots)
     features, next_features = agent.features(sample)
     for row, step in (sample["weight"] > 0).nonzero().tolist():
-        env, start = slots[row] // 15, replay.store.times(slots)[row]
+        env, start = slots[row] // 15, replay.storage.times(slots)[row]
         assert_close(features[row, step], acted[env, start + step])
         assert_close(next_features[row, step], reached[env, start + sample["next", "index"][row, step] - 1])
 
@@ -73,7 +73,7 @@ def test_burn_in_refreshes_a_stale_state():
     replay, _, agent = filled(SamplePlan(0.9, 1, 2, 4), 90, 4, core="lstm")
     slot = np.array([60 + 12])  # three steps into an episode
     fresh = agent.features(replay.gather(slot))[0]
-    replay.store.fields["state",][:] = 9.0
+    replay.storage.fields["state",][:] = 9.0
     assert_close(agent.features(replay.gather(slot))[0], fresh)
 
 
@@ -99,5 +99,5 @@ def test_uniform_samples_cover_unevenly_filled_environments_evenly():
     replay, everything, _ = filled(SamplePlan(0.9), 60, 1)
     replay.add(everything[2:])
     counts = np.bincount(replay.sample(16_000)["slot"], minlength=60)
-    assert np.flatnonzero(counts).tolist() == replay.store.held_slots().tolist()
+    assert np.flatnonzero(counts).tolist() == replay.storage.held_slots().tolist()
     assert counts[counts > 0] == pytest.approx(1000, rel=0.15)

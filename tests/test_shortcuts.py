@@ -10,15 +10,29 @@ import torch
 from helpers import built, checkpoint_of, collector_for, same_weights, small, task_for
 from tensordict import TensorDict
 from torch import nn
+from torch.optim import Adam
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightrl import Env, UsageError
 from lightrl.algorithms import A3C, CEM, DQN, DRQN, PPO, SAC
 from lightrl.envs.batched import EnvList
-from lightrl.fast import kernels
-from lightrl.networks.distributions import Categorical, Gaussian, draw_categorical, draw_gaussian
-from lightrl.networks.layers import QEnsemble, mlp
-from lightrl.optim.stepping import Adam, frozen, gradient_norm, split_batch, take_step
+from lightrl.fast import kernels, switch
+from lightrl.fast.batches import split_batch
+from lightrl.fast.classic import fastest_form
+from lightrl.fast.mirror import draw_categorical, draw_gaussian, mirror_of
+from lightrl.fast.networks import sped_up
+from lightrl.fast.updates import norm_on_host, step_on_host
+from lightrl.networks import Categorical, Gaussian, mlp
+from lightrl.networks.modes import frozen
+from lightrl.networks.values import QEnsemble
+from lightrl.runtime import noise
+from lightrl.runtime.seeding import borrowed_globals
+
+
+@pytest.fixture(autouse=True)
+def fast_paths():
+    with switch.fast_paths(True), borrowed_globals(0):
+        yield
 
 
 @pytest.fixture(params=[False, True], ids=["mkl", "onednn"])
@@ -31,9 +45,10 @@ def either_library(request, monkeypatch):
 def derivatives(network, x):
     """The output, its gradients, and those of a gradient penalty."""
     given = [x, *(each for each in network.parameters() if each.requires_grad)]
-    output = network(x).mul_(2)  # a caller may write to it
+    with sped_up(network):
+        output, again = network(x).mul_(2), network(x)  # a caller may write to it
     first = torch.autograd.grad(output.square().mean(), given)
-    (slope,) = torch.autograd.grad(network(x).square().sum(), x, create_graph=True)
+    (slope,) = torch.autograd.grad(again.square().sum(), x, create_graph=True)
     return [output, *first, *torch.autograd.grad(slope.square().mean(), given)]
 
 
@@ -72,7 +87,8 @@ def test_large_critics_agree_with_the_batched_product(first):
 def test_a_hook_on_a_layer_is_called_in_acting_and_in_learning():
     algorithm, rows = built(small(PPO), "CartPole-v1"), []
     algorithm.policy.head[0].register_forward_hook(lambda _, given, output: rows.append(len(output)))
-    algorithm.loss(collector_for(algorithm, "CartPole-v1", 3, 2).rollout())
+    with sped_up(algorithm):
+        algorithm.loss(collector_for(algorithm, "CartPole-v1", 3, 2).rollout())
     assert rows == [3, 3, 6]
 
 
@@ -88,10 +104,15 @@ def test_the_mirror_computes_what_the_policy_does(method, settings):
     for _ in range(30):
         collector.rollout()
         restarts += actor.inputs.is_init.sum()
-        features, state = policy.trunk(actor.inputs.map(lambda array: torch.tensor(array[:, None])), actor.state)
-        outputs, mirrored = policy.mirror(6)(actor.inputs, actor.state.numpy())
-        np.testing.assert_allclose(outputs, policy.head(features)[:, 0].detach(), atol=1e-5)
-        np.testing.assert_allclose(mirrored, state.detach(), atol=1e-5)
+        noise.seed(step := int(restarts))
+        action, extras, state = policy(actor.inputs.map(lambda array: torch.tensor(array[:, None])), actor.state, True)
+        noise.seed(step)
+        mirror = mirror_of(policy, actor.state)
+        mirrored, its_extras = mirror.explore(actor.inputs)
+        assert mirrored.tolist() == action[:, 0].tolist() and extras.keys() == its_extras.keys()
+        for name in extras:
+            np.testing.assert_allclose(its_extras[name], extras[name][:, 0].detach(), atol=1e-5)
+        np.testing.assert_allclose(mirror.core, state["core"].detach(), atol=1e-5)
     assert restarts
 
 
@@ -120,7 +141,7 @@ def test_draws_on_arrays_follow_their_distributions():
     ids=str,
 )
 def test_classic_control_on_arrays_is_gymnasiums_to_the_bit(env):
-    ours, theirs = env.make(5), EnvList([env.make_one() for _ in range(5)])
+    ours, theirs = fastest_form(env.make(5), env), EnvList([env.make_one() for _ in range(5)])
     assert type(ours) is not EnvList
     assert np.array_equal(ours.reset(3).observation, theirs.reset(3).observation)
     space = gym.vector.utils.batch_space(ours.spaces.action, 5)
@@ -131,23 +152,24 @@ def test_classic_control_on_arrays_is_gymnasiums_to_the_bit(env):
 
 
 def test_a_users_own_cartpole_is_stepped_as_it_is():
-    assert type(Env(lambda: gym.make("CartPole-v1")).make(5)) is EnvList
-    assert type(Env("CartPole-v1", sutton_barto_reward=True).make(5)) is EnvList
+    for env in (Env(lambda: gym.make("CartPole-v1")), Env("CartPole-v1", sutton_barto_reward=True)):
+        assert type(fastest_form(env.make(5), env)) is EnvList
 
 
-def test_adam_the_norm_and_the_pieces_equal_the_libraries_own():
+@pytest.mark.parametrize("more", [{}, {"weight_decay": 0.5, "decoupled_weight_decay": True}, {"amsgrad": True}])
+def test_adam_the_norm_and_the_pieces_equal_the_libraries_own(more):
     torch.manual_seed(0)
     networks = [network := nn.Linear(3, 2), copy.deepcopy(network)]
-    settings = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3}
-    optimizers = [Adam(network.parameters(), **settings), torch.optim.Adam(networks[1].parameters(), **settings)]
+    settings = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, **more}
+    optimizers = [Adam(network.parameters(), fused=True, **settings), Adam(networks[1].parameters(), **settings)]
     for step, x in enumerate(torch.randn(6, 4, 3)):
         for each, optimizer in zip(networks, optimizers, strict=True):
             each.zero_grad()
             each(x).square().sum().backward(inputs=list(each.parameters())[: 1 + step % 2])
-            optimizer.step()
+            step_on_host(optimizer)
     assert_close(*(list(each.parameters()) for each in networks))
     gradients = [each.grad for each in network.parameters()]
-    assert gradient_norm(gradients) == pytest.approx(nn.utils.get_total_norm(gradients).item())
+    assert norm_on_host(gradients) == pytest.approx(nn.utils.get_total_norm(gradients).item())
 
     batch, order = TensorDict({"a": torch.randn(7, 2, 3), "next": {"b": torch.randn(7, 2)}}, [7, 2]), torch.randperm(7)
     for ours, theirs in zip(split_batch(batch, 3, order), batch[order].split(3), strict=True):
@@ -159,11 +181,12 @@ def test_adam_the_norm_and_the_pieces_equal_the_libraries_own():
 )
 def test_a_step_moves_once_and_calls_torchs_hooks(watch):
     weight, calls = nn.Parameter(torch.zeros(1)), []
-    weight.grad, optimizer = torch.ones(1), Adam([weight], lr=1.0)
+    weight.grad, optimizer = torch.ones(1), Adam([weight], lr=1.0, fused=True)
+    step_on_host(optimizer)
     with watch(optimizer, lambda *_: calls.append(None)):
-        take_step(optimizer)
-    take_step(optimizer)
-    assert len(calls) == 1 and weight.item() == pytest.approx(-2)
+        step_on_host(optimizer)
+    step_on_host(optimizer)
+    assert len(calls) == 1 and weight.item() == pytest.approx(-3)
 
 
 @pytest.mark.parametrize("hook", ["on_before_backward", "on_after_backward", "on_before_optimizer_step"])

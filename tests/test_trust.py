@@ -65,6 +65,8 @@ def edit(home, change):
 
 PLACES = {
     "encoder": lambda stored, name: stored["algorithm"]["settings"].update(encoder={"$code": name}),
+    "named core": lambda stored, name: stored["algorithm"]["settings"].update(core=name),
+    "named optimizer": lambda stored, name: stored["algorithm"]["settings"].update(optimizer=name),
     "lr": lambda stored, name: stored["algorithm"]["settings"].update(lr={"$code": name}),
     "nested": lambda stored, name: stored["algorithm"]["settings"].update(lr={"$class": name, "settings": {}}),
     "algorithm": lambda stored, name: stored["algorithm"].update({"$class": name}),

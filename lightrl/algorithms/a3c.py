@@ -1,16 +1,19 @@
 """Asynchronous advantage actor-critic: Mnih et al. (2016), https://arxiv.org/abs/1602.01783."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Unpack
 
 from tensordict import TensorDict
 
 from lightrl.algorithms.a2c import A2C
+from lightrl.algorithms.settings import OnPolicySettings
+from lightrl.algorithms.supports import Supports
 from lightrl.collect.hogwild import Hogwild
 from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
-from lightrl.errors import UsageError
+
+_IN_FLOAT32 = "A3C's workers learn in plain float32. Leave compile and precision out, or use A2C."
 
 
 class A3C(A2C):
@@ -23,13 +26,26 @@ class A3C(A2C):
         update_at_episode_end: also update as soon as an episode ends, as the paper does with its one environment a
             worker. With many, it makes most rollouts short.
         sum_losses: sum each step's loss over the rollout, as the paper does, and not average it.
-        **settings: those of `A2C`.
     """
 
     default_num_envs = 32
     default_workers = 2
+    supports = Supports(
+        refuses={
+            "publish_every": "A3C's workers share the weights and see every update. Leave publish_every out.",
+            (
+                "learners",
+                "workers",
+            ): "A3C's workers are its learners. Leave learners out, or use A2C or IMPALA.",
+            ("compile", "local workers"): _IN_FLOAT32,
+            ("precision", "local workers"): _IN_FLOAT32,
+            ("gpu", "local workers"): "A3C's workers share their weights in CPU memory. For a GPU use A2C or PPO.",
+        }
+    )
 
-    def __init__(self, *, update_at_episode_end: bool = False, sum_losses: bool = False, **settings: Any) -> None:
+    def __init__(
+        self, *, update_at_episode_end: bool = False, sum_losses: bool = False, **settings: Unpack[OnPolicySettings]
+    ) -> None:
         super().__init__(**settings)
         self.update_at_episode_end = checks.flag("update_at_episode_end", update_at_episode_end)
         self.sum_losses = checks.flag("sum_losses", sum_losses)
@@ -50,16 +66,7 @@ class A3C(A2C):
             self.update(batch)
 
     def begin_run(self, setup: Setup) -> list[str]:
-        if setup.publish_every > 1:
-            raise UsageError("A3C's workers share the weights and see every update. Leave publish_every out.")
-        if setup.learners > 1 and setup.workers:
-            raise UsageError("A3C's workers are its learners already. Leave learners out, or use A2C or IMPALA.")
-        if (setup.compiled or setup.precision != "32-true") and setup.workers and setup.backend == "local":
-            raise UsageError("A3C's workers learn in plain float32. Leave compile and precision out, or use A2C.")
-        notices = super().begin_run(replace(setup, asynchronous=setup.backend == "ray"))
+        notices = super().begin_run(setup)
         if setup.backend == "ray":
             return [*notices, "Ray's actors share no memory, so they only collect: this run is asynchronous A2C."]
         return notices if setup.workers else [*notices, "With workers=0 nothing is asynchronous: this run is A2C."]
-
-    def why_cpu_only(self, workers: int) -> str | None:
-        return "A3C's workers share their weights in CPU memory. For a GPU use A2C or PPO." if workers else None

@@ -1,12 +1,9 @@
 """What the Engine asks of every method, and the bookkeeping that they all share."""
 
-import math
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any, ClassVar, Self
 
 import torch
@@ -17,19 +14,24 @@ from torch.optim import Optimizer
 
 from lightrl._compat import OldNames
 from lightrl.algorithms.hooks import Hooks
+from lightrl.algorithms.supports import METHODS, Supports
+from lightrl.collect.evaluation import evaluate_policy
 from lightrl.collect.source import Setup, Source
-from lightrl.config import serialization, trust
+from lightrl.config import serialization, trust, user_code
 from lightrl.config.configurable import Configurable
 from lightrl.config.schedules import Rate, schedules_in, value_at
 from lightrl.envs.factory import Env
 from lightrl.envs.layers import statistics_notices
 from lightrl.envs.spaces import Spaces
-from lightrl.errors import NotFinite, UsageError
-from lightrl.functional import weighted_mean
+from lightrl.errors import UsageError
+from lightrl.networks.architecture import Architecture
+from lightrl.networks.autoencoders import FrozenCodes
 from lightrl.networks.modes import FrozenParts
+from lightrl.optim.loss import Loss
 from lightrl.optim.metrics import MetricAccumulator
-from lightrl.optim.schedulers import Schedulers, schedulers_in
-from lightrl.optim.stepping import SWEEP_EVERY, gradient_norm, optimizers_in, sweep_moments, take_step
+from lightrl.optim.optimizers import Optimization
+from lightrl.optim.updater import Updater
+from lightrl.policies.base import Policy
 from lightrl.runtime import notes
 from lightrl.runtime.clock import Clock
 from lightrl.runtime.seeding import borrowed_globals
@@ -38,43 +40,21 @@ from lightrl.storage import layout
 from lightrl.storage.replay_files import SavedInParts
 
 
-@dataclass
-class Loss:
-    """Attributes:
-    terms: summed and minimised, and each logged as `loss/<name>`. A term is a scalar, or a [B, T] tensor that is
-        averaged over the steps that count.
-    outputs: tensors from the forward pass, for a subclass's own terms.
-    """
-
-    terms: dict[str, Tensor]
-    outputs: dict[str, Tensor] = field(default_factory=dict)
-
-    def total(self, weight: Tensor | None) -> Tensor:
-        """The scalar that is minimised, given the batch's [B, T] `weight` if it has one."""
-        scalars, steps = [], []
-        for name, term in self.terms.items():
-            if not isinstance(term, Tensor):
-                raise UsageError(f"The loss term {name!r} must be a tensor, got a {type(term).__name__}.")
-            if term.ndim == 0 or weight is None:
-                scalars.append(term.mean() if term.ndim else term)
-            elif term.shape == weight.shape:
-                steps.append(term)
-            else:
-                shapes = f"a scalar or {tuple(weight.shape)}, one value a step, not {tuple(term.shape)}"
-                raise UsageError(f"The loss term {name!r} must be {shapes}. Sum or average its other dimensions.")
-        if steps and weight is not None:
-            scalars.append(weighted_mean(reduce(torch.add, steps), weight))
-        return reduce(torch.add, scalars)
-
-
 class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     """A LightningModule fed by a stream of TensorDict batches. One Trainer step is one batch and all its updates."""
 
+    supports: ClassVar[Supports] = Supports()
     # What an Engine uses where it is not told otherwise.
     default_frames: ClassVar[int] = 100_000
     default_num_envs: ClassVar[int] = 8
     default_workers: ClassVar[int] = 0
     default_asynchronous: ClassVar[bool] = False  # given that there are workers
+
+    _instance_settings: ClassVar[tuple[str, ...]] = ()  # those that take an object, or the name of its class
+
+    # A method that acts has these two.
+    architecture: Architecture
+    policy: Policy
 
     __repr__ = LightningModule.__repr__  # the networks, not the settings
 
@@ -84,10 +64,56 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         self.clock = Clock()
         self.spaces: Spaces | None = None
         self.frozen_as_built = FrozenParts()
-        self.schedulers = Schedulers()
+        self.updater = Updater()
+        self._optimization = Optimization()
         self._records = MetricAccumulator()
-        self._steps_through_lightning = True  # the Engine clears this when nothing there would act on a step
-        self._detached_optimizers: list[Optimizer] = []
+
+    # What a method defines.
+
+    def build(self, spaces: Spaces) -> None:
+        """Makes the networks. Called once, before any checkpoint is restored."""
+        raise NotImplementedError
+
+    def make_source(self, setup: Setup) -> Source:
+        raise NotImplementedError
+
+    def update(self, batch: TensorDict) -> None:
+        """Learns from one batch."""
+        raise NotImplementedError
+
+    def evaluate(self, env: Any, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
+        return evaluate_policy(self.policy, env, episodes, seed, greedy=greedy, max_steps=max_steps)
+
+    def score(self, results: dict[str, Any]) -> float:
+        """The number by which the best evaluation is chosen: the higher, the better."""
+        return results["return_mean"]
+
+    # What a method calls.
+
+    def now(self, rate: Rate) -> float:
+        """The present value of a number or a schedule."""
+        return value_at(rate, self.clock.progress)
+
+    def record(self, name: str, values: Tensor | float, weight: Tensor | None = None) -> None:
+        """Logs the mean of `values` over each logging interval, leaving out steps whose `weight` is 0.
+
+        It is cheaper than `self.log`, and works in workers.
+        """
+        self._records.add(name, values, weight)
+
+    def make_optimizer(self, actor: Iterable[Tensor] = (), critic: Iterable[Tensor] = ()) -> Optimizer:
+        """The kind that the settings name, which follows `lr` for the `actor`'s parameters and any `critic_lr`."""
+        rates = (list(actor), "lr"), (list(critic), "lr" if getattr(self, "critic_lr", None) is None else "critic_lr")
+        groups = [{"params": some, "rate": name, "lr": self.now(getattr(self, name))} for some, name in rates if some]
+        return self._optimization.make(groups)
+
+    def optimize(
+        self, loss: Loss, batch: TensorDict, optimizer: int = 0, *, max_grad_norm: float | None = None
+    ) -> None:
+        """One step of the optimiser with this index, on the sum of the terms. Only its own parameters get gradients."""
+        self.updater.step(self, loss, batch.get("weight", None), optimizer, max_grad_norm)
+
+    # What the Engine asks.
 
     def task(self, env: Any) -> Any:
         """The `Task` that the Engine's `env` argument names."""
@@ -105,141 +131,69 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         """From the Engine's `frames`."""
         return frames or (self.clock.budget if resuming else self.default_frames)
 
-    def build(self, spaces: Spaces) -> None:
-        """Makes the networks. Called once, before any checkpoint is restored."""
-        raise NotImplementedError
-
-    def make_source(self, setup: Setup) -> Source:
-        raise NotImplementedError
-
-    def update(self, batch: TensorDict) -> None:
-        """Learns from one batch."""
-        raise NotImplementedError
-
-    def evaluate(self, env: Any, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def score(self, results: dict[str, Any]) -> float:
-        """The number by which the best evaluation is chosen: the higher, the better."""
-        return results["return_mean"]
-
     def describe_spaces(self) -> str:
         return str(self.spaces)
 
+    @classmethod
+    def unsupported_reason(cls, spaces: Spaces) -> str | None:
+        """Why this method cannot act in these spaces, if it cannot."""
+        return cls.supports.why_not_spaces(spaces)
+
+    @property
+    def _acts(self) -> bool:
+        return isinstance(vars(self).get("architecture"), Architecture)
+
+    def ensure_built(self, spaces: Spaces) -> None:
+        """Builds for these spaces, or keeps the weights if it already was."""
+        name = type(self).__name__
+        if self._acts:
+            if reason := self.unsupported_reason(spaces):
+                fitting = ", ".join(key for key, method in METHODS.items() if not method.unsupported_reason(spaces))
+                raise UsageError(f"{name} {reason} These fit the environment as it is: {fitting}.")
+            self.architecture.require_memory(spaces)
+        if self.spaces is None:
+            self.build(spaces)
+            self.spaces, self.frozen_as_built = spaces, FrozenParts.of(self)
+        elif difference := self.spaces.difference(spaces):
+            raise UsageError(f"This {name} was built for other spaces: {difference}. Make a new {name}.")
+
     def begin_run(self, setup: Setup) -> list[str]:
         """Readies whatever lasts for one run, or refuses the setup. Returns anything the user should be told."""
-        return []
+        notices = self.architecture.notices(self.policy.spaces, is_atari=setup.env.is_atari) if self._acts else []
+        return notices + self._optimization.try_out()
 
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
         """Those of these settings whose effect a checkpoint would overwrite, and so cannot change on resuming."""
-        return {}
-
-    def why_cpu_only(self, workers: int) -> str | None:
-        return None
-
-    def why_not_mps(self) -> str | None:
-        return None
+        return Optimization.fixed_at_start(settings) if "optimizer_eps" in settings else {}
 
     def idle_settings(self) -> dict[str, str]:
         """Those that have no effect, given the others and the spaces. Each reason follows the words "has no effect"."""
-        return {}
-
-    def saved_replay(self) -> SavedInParts | None:
-        """State too large for a checkpoint. It is saved beside it, and read only to resume."""
-        return None
-
-    def now(self, rate: Rate) -> float:
-        """The present value of a number or a schedule."""
-        return value_at(rate, self.clock.progress)
+        return self.architecture.idle_settings(self.spaces) if self._acts and self.spaces else {}
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
         """The settings that are annotated as a `Rate` and that are schedules."""
         return schedules_in(self, self.settings)
 
-    def record(self, name: str, values: Tensor | float, weight: Tensor | None = None) -> None:
-        """Logs the mean of `values` over each logging interval, leaving out steps whose `weight` is 0.
-
-        It is cheaper than `self.log`, and works in workers.
-        """
-        self._records.add(name, values, weight)
-
-    def optimize(
-        self, loss: Loss, batch: TensorDict, optimizer: int = 0, *, max_grad_norm: float | None = None
-    ) -> None:
-        """One step of the optimiser with this index, on the sum of the terms. Only its own parameters get gradients."""
-        total = loss.total(weight := batch.get("weight", None))
-        stepper = self.all_optimizers()[optimizer]
-        self.schedulers.before_update(stepper)
-        parameters = []
-        for group in stepper.param_groups:
-            parameters += [parameter for parameter in group["params"] if parameter.requires_grad]
-            if "rate" in group and "initial_lr" not in group:  # which a scheduler leaves
-                group["lr"] = self.now(getattr(self, group["rate"]))
-        for parameter in parameters:
-            parameter.grad = None
-        if self._trainer is not None and self._steps_through_lightning:
-            self.manual_backward(total, inputs=parameters)
-            stepper = self._trainer.strategy._lightning_optimizers[optimizer]  # type: ignore[assignment]
-        else:
-            total.backward(inputs=parameters)
-        gradients = [each.grad for each in parameters if each.grad is not None]
-        norm = gradient_norm(gradients)
-        if not math.isfinite(total.item() + norm):
-            raise self._not_finite(loss, total, parameters)
-        for name, term in loss.terms.items():
-            self.record(f"loss/{name}", term, weight if term.ndim else None)
-        if max_grad_norm is not None:
-            self.record("grad_norm", norm)
-            if norm > max_grad_norm:
-                torch._foreach_mul_(gradients, max_grad_norm / (norm + 1e-6))
-        take_step(stepper)
-        if optimizer == 0 and self.clock.updates % SWEEP_EVERY == 0:
-            sweep_moments(self.all_optimizers())
-        self.clock.updates += optimizer == 0
-
-    def _not_finite(self, loss: Loss, total: Tensor, parameters: list[Any]) -> NotFinite:
-        when = f"became NaN or infinite at frame {self.clock.frames:,}"
-        if not total.isfinite():
-            names = ", ".join(repr(name) for name, term in loss.terms.items() if not term.isfinite().all()) or "sum"
-            return NotFinite(
-                f"The loss term {names} {when}; the step was not taken. "
-                "Try a lower lr, or normalize_observations and normalize_rewards."
-            )
-        sizes = {
-            each: each.grad.abs().nan_to_num(math.inf, math.inf).max() for each in parameters if each.grad is not None
-        }
-        worst = max(sizes, key=sizes.__getitem__)
-        name = next((name for name, each in self.named_parameters() if each is worst), "a parameter")
-        return NotFinite(
-            f"The gradient of {name} {when}, though the loss is finite; the step was not taken. "
-            "Look for a square root, logarithm or norm at 0."
-        )
+    def saved_replay(self) -> SavedInParts | None:
+        """State too large for a checkpoint. It is saved beside it, and read only to resume."""
+        return None
 
     def all_optimizers(self) -> Sequence[Optimizer]:
-        """The Trainer's; or, in a worker or a plain loop, those that `configure_optimizers` makes on first use."""
-        if self._trainer is not None:
-            return self._trainer.optimizers
-        if not self._detached_optimizers:
-            configured = self.configure_optimizers()
-            self._detached_optimizers, self.schedulers = (
-                optimizers_in(configured),
-                Schedulers(schedulers_in(configured)),
-            )
-        return self._detached_optimizers
+        return self.updater.optimizers(self)
 
     def take_records(self) -> dict[str, tuple[float, int]]:
         """The sum and count of each recorded value since the last call."""
         return self._records.take()
 
-    def ensure_built(self, spaces: Spaces) -> None:
-        """Builds for these spaces, or keeps the weights if it already was."""
-        if self.spaces is None:
-            self.build(spaces)
-            self.spaces, self.frozen_as_built = spaces, FrozenParts.of(self)
-        elif difference := self.spaces.difference(spaces):
-            name = type(self).__name__
-            raise UsageError(f"This {name} was built for other spaces: {difference}. Make a new {name}.")
+    # Lightning's side.
+
+    def on_train_start(self) -> None:
+        if any(isinstance(each, FrozenCodes) and not each.trained for each in self.modules()):
+            raise UsageError(
+                "The encoder's VAE is untrained. Fit it or load it before as_encoder(), or add the callback "
+                "lightrl.experiments.TrainEncoder."
+            )
 
     def training_step(self, batch: TensorDict, batch_idx: int) -> Any:
         self.update(batch)
@@ -252,6 +206,13 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         if self.device.type == "cuda":
             return batch.apply(lambda leaf: leaf.contiguous().pin_memory()).to(self.device, non_blocking=True)
         return batch if self.device.type == "cpu" else batch.to(self.device)
+
+    # Loading.
+
+    @classmethod
+    def _load_named(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        makers = ("core", "encoder", "optimizer", "activation") if Architecture in cls._parts else ()
+        return user_code.load_parts(settings, makers, cls._instance_settings)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -267,6 +228,8 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         with trust.distrusting(layout.run_folder_of(checkpoint.path) or checkpoint.path):
             kind = cls if cls.__name__ == name else serialization.find(qualified)
             settings = serialization.decode(checkpoint.algorithm["settings"])
+            if isinstance(kind, type) and issubclass(kind, Algorithm):
+                settings = cls._load_named(kind._load_named(settings))
         if isinstance(kind, serialization.Missing):
             kind()
         if not (isinstance(kind, type) and issubclass(kind, Algorithm)):

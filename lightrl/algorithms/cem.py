@@ -1,12 +1,13 @@
 """The cross-entropy method, with the added noise of Szita and Lorincz (2006)."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightrl.algorithms.evolution import Evolution
+from lightrl.algorithms.settings import EvolutionSettings
 from lightrl.config import checks
 from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.envs.spaces import Spaces
@@ -19,7 +20,6 @@ class CEM(Evolution):
         sigma: the first deviation.
         elite_share: of the population that is kept.
         extra_variance: added when sampling, so that the search does not collapse early.
-        **settings: those of `Evolution` and `Acting`.
     """
 
     variance: Tensor
@@ -30,7 +30,7 @@ class CEM(Evolution):
         sigma: float = 0.5,
         elite_share: float = 0.2,
         extra_variance: Rate = Linear(0.01, 0.001),  # noqa: B008 (it is never changed)
-        **settings: Any,
+        **settings: Unpack[EvolutionSettings],
     ) -> None:
         super().__init__(**settings)
         self.sigma = checks.positive("sigma", sigma)

@@ -1,12 +1,13 @@
 """CMA-ES (Hansen 2016, https://arxiv.org/abs/1604.00772), by the `cmaes` package."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import cmaes
 import numpy as np
 import torch
 
 from lightrl.algorithms.evolution import Evolution
+from lightrl.algorithms.settings import SearchSettings
 from lightrl.config import checks
 from lightrl.envs.spaces import Spaces
 
@@ -20,11 +21,15 @@ class CMAES(Evolution):
         population: None is the package's own 4 + 3 ln n.
         sigma: the first deviation.
         diagonal: adapt only each weight's own variance (Ros and Hansen 2008). None does so above 200 weights.
-        **settings: those of `Evolution` and `Acting`.
     """
 
     def __init__(
-        self, *, population: int | None = None, sigma: float = 0.5, diagonal: bool | None = None, **settings: Any
+        self,
+        *,
+        population: int | None = None,
+        sigma: float = 0.5,
+        diagonal: bool | None = None,
+        **settings: Unpack[SearchSettings],
     ) -> None:
         super().__init__(population=2 if population is None else population, **settings)
         self._own_population = None if population is None else checks.whole("population", population, 4)

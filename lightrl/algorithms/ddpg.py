@@ -1,15 +1,17 @@
 """Deep deterministic policy gradient: Lillicrap et al. (2016), https://arxiv.org/abs/1509.02971."""
 
-from typing import Any
+from typing import Unpack
 
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightrl.algorithms.base import Loss
-from lightrl.algorithms.off_policy import soft_update, target_copy
 from lightrl.algorithms.q_actor_critic import QActorCritic
+from lightrl.algorithms.settings import QActorCriticSettings
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import Spaces
+from lightrl.networks.trunk import Trunk
+from lightrl.optim.loss import Loss
+from lightrl.optim.targets import soft_update, target_copy
 from lightrl.policies.heads import DeterministicPolicy
 
 
@@ -18,18 +20,18 @@ class DDPG(QActorCritic):
 
     Args:
         exploration_noise: the deviation of that noise, where 1 is half the action range.
-        **settings: those of `QActorCritic`, `OffPolicy` and `Agent`.
     """
 
     policy: DeterministicPolicy
     critic_count = 1
+    default_settings = {"lr": 1e-3}
 
-    def __init__(self, *, lr: Rate = 1e-3, exploration_noise: Rate = 0.1, **settings: Any) -> None:
-        super().__init__(lr=lr, **settings)
+    def __init__(self, *, exploration_noise: Rate = 0.1, **settings: Unpack[QActorCriticSettings]) -> None:
+        super().__init__(**settings)
         self.exploration_noise = check_rate("exploration_noise", exploration_noise)
 
-    def make_policy(self, spaces: Spaces) -> DeterministicPolicy:
-        return DeterministicPolicy(spaces, self.architecture)
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> DeterministicPolicy:
+        return DeterministicPolicy(spaces, trunk, head)
 
     def build(self, spaces: Spaces) -> None:
         super().build(spaces)

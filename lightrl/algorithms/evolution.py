@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -13,7 +13,9 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightrl.algorithms.acting import Acting
+from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.settings import NetworkSettings
+from lightrl.algorithms.supports import Supports
 from lightrl.collect.generations import Generations
 from lightrl.collect.scoring import EpisodeScorer, FunctionScorer, cost_of
 from lightrl.collect.source import Setup, Source
@@ -22,12 +24,17 @@ from lightrl.envs.factory import Env
 from lightrl.envs.objective import Objective
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
+from lightrl.networks.architecture import Architecture
+from lightrl.networks.layers import mlp
+from lightrl.networks.trunk import Trunk, checked
 from lightrl.policies.heads import GreedyPolicy
 from lightrl.policies.population import evolved
 from lightrl.runtime.seeding import borrowed_globals, derive_seed
 
+_NO_GRADIENTS = "{name} takes no gradient steps. Leave compile, asynchronous, learners and precision out."
 
-class Evolution(Acting):
+
+class Evolution(Algorithm):
     """A subclass defines `ask` and `tell`. The policy always has the search's `mean`, never a lucky sample.
 
     Args:
@@ -37,7 +44,6 @@ class Evolution(Acting):
         start: minimise a function instead, from this point. The Engine's `env` is then the function, which takes an
             array and returns a number, and a frame is one call.
         target_cost: stop once a candidate's cost is this low.
-        **settings: those of `Acting`.
 
     Attributes:
         mean: the centre of the search, as one vector.
@@ -45,7 +51,15 @@ class Evolution(Acting):
         best_cost: its cost.
     """
 
+    supports = Supports(
+        refuses={
+            **dict.fromkeys(("asynchronous", "learners", "compile", "precision"), _NO_GRADIENTS),
+            "mps": "{name} searches in float64, which MPS lacks. Set accelerator to 'cpu'.",
+        }
+    )
     default_frames = 500_000
+    default_settings = {"hidden": (16,), "activation": "tanh", "core_size": 8, "normalize_observations": True}
+    _parts = (Architecture,)
 
     mean: Tensor
     best: Tensor
@@ -59,14 +73,11 @@ class Evolution(Acting):
         max_episode_steps: int = 30_000,
         start: Sequence[float] | np.ndarray | None = None,
         target_cost: float | None = None,
-        hidden: Sequence[int] = (16,),
-        activation: str = "tanh",
-        core_size: int = 8,
-        normalize_observations: bool = True,
-        **settings: Any,
+        **settings: Unpack[NetworkSettings],
     ) -> None:
-        network: Any = {"hidden": hidden, "activation": activation, "core_size": core_size}
-        super().__init__(normalize_observations=normalize_observations, **network, **settings)
+        super().__init__()
+        (self.architecture,) = self._make_parts(settings)
+        self.hidden, self.core = self.architecture.hidden, self.architecture.core
         self.population, self.episodes = checks.whole("population", population, 2), checks.whole("episodes", episodes)
         self.max_episode_steps = checks.whole("max_episode_steps", max_episode_steps)
         self.start = None if start is None else _check_point(start)
@@ -111,10 +122,15 @@ class Evolution(Acting):
 
     def build(self, spaces: Spaces) -> None:
         if self.start is None:
-            self.policy = GreedyPolicy(spaces, self.architecture)
+            trunk = Trunk(spaces, self.architecture, self.hidden, skip_core=False)
+            self.policy = GreedyPolicy(spaces, trunk, checked(self.make_head, trunk.size, spaces.actions.size))
         mean = self._weights() if self.start is None else torch.tensor(self.start)
         for name, tensor in (("mean", mean), ("best", mean.clone()), ("best_cost", mean.new_tensor(math.inf))):
             self.register_buffer(name, tensor)
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        """From [B, T, features] to [B, T, outputs]. With a core the `hidden` layers come before that."""
+        return mlp(features, () if self.core else self.hidden, outputs, self.architecture.activation, 0.01)
 
     @property
     def default_num_envs(self) -> int:  # type: ignore[override]
@@ -124,19 +140,12 @@ class Evolution(Acting):
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
         return {"start": np.asarray(settings.get("start")).tolist()}
 
-    def why_not_mps(self) -> str:
-        return f"{type(self).__name__} searches in float64, which MPS lacks. Set accelerator to 'cpu'."
-
     def idle_settings(self) -> dict[str, str]:
-        of_policies = [*inspect.signature(Acting).parameters, "episodes", "max_episode_steps"]
+        of_policies = [*inspect.signature(Architecture).parameters, "episodes", "max_episode_steps"]
         return super().idle_settings() | dict.fromkeys(() if self.start is None else of_policies, "on a function")
 
     def begin_run(self, setup: Setup) -> list[str]:
         name, needed = type(self).__name__, self.default_num_envs
-        if setup.asynchronous or setup.learners > 1 or setup.compiled or setup.precision != "32-true":
-            raise UsageError(
-                f"{name} takes no gradient steps. Leave compile, asynchronous, learners and precision out."
-            )
         if setup.workers > self.population:
             raise UsageError(f"A population of {self.population} has no work for {setup.workers} workers. Use fewer.")
         if setup.num_envs != needed and not self.clock.frames:
@@ -155,7 +164,9 @@ class Evolution(Acting):
             if isinstance(setup.env, Objective):
                 return partial(FunctionScorer, setup.env.function, share)
             policy = copy.deepcopy(self.policy).cpu()
-            return partial(EpisodeScorer, policy, setup.env, share, self.episodes, self.max_episode_steps, device)
+            return partial(
+                EpisodeScorer, policy, setup.env, share, self.episodes, self.max_episode_steps, device, setup.fast_paths
+            )
 
         scaler = self.policy.trunk.scaler if self.start is None else nn.Module()
         return Generations(self.ask, self.population, job, scaler, setup)

@@ -1,35 +1,61 @@
 """The events of a run. A `Callback`, an `Engine` subclass and an algorithm can each define any of these methods."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from tensordict import TensorDict
+from tensordict import TensorDict
 
-    from lightrl.collect.episodes import Episode
-    from lightrl.engine.run import Run
+from lightrl.collect.episodes import Episode
+from lightrl.console.plain import Console
+from lightrl.runtime.clock import Clock
+
+
+class Run:
+    """One call of `Engine.fit`.
+
+    Attributes:
+        algorithm: what is being trained.
+        folder: the run folder.
+    """
+
+    def __init__(self, algorithm: Any, folder: Path, console: Console, seed: int) -> None:
+        self.algorithm, self.folder, self._console, self._seed = algorithm, folder, console, seed
+        self._is_stopping = False
+
+    @property
+    def clock(self) -> Clock:
+        """`frames`, `updates`, `episodes`, the frame `budget`, and `progress` from 0 to 1."""
+        return self.algorithm.clock
+
+    def stop(self) -> None:
+        """Ends the run after this batch, with a last evaluation and checkpoint. It can be resumed."""
+        self._is_stopping = True
+
+    def say(self, message: str) -> None:
+        """Shows a line among the console's events."""
+        self._console.event(self.clock.frames, "note", message)
 
 
 class Hooks:
     """All of them are called in the main process."""
 
-    def on_start(self, run: "Run") -> None:
+    def on_start(self, run: Run) -> None:
         """The folder and the optimisers exist, and any checkpoint is restored. No worker has started."""
 
-    def on_rollout(self, run: "Run", batch: "TensorDict") -> None:
+    def on_rollout(self, run: Run, batch: TensorDict) -> None:
         """A [B, T] rollout has arrived. It is not yet learned from, except under A3C, whose workers send a copy."""
 
-    def on_episode(self, run: "Run", episode: "Episode") -> None:
+    def on_episode(self, run: Run, episode: Episode) -> None:
         """A training episode has ended. `episode` has `total_reward`, `length` and the task's `metrics`."""
 
-    def on_evaluation(self, run: "Run", results: dict[str, Any]) -> None:
+    def on_evaluation(self, run: Run, results: dict[str, Any]) -> None:
         """An evaluation has ended, with what `Engine.evaluate` would return."""
 
-    def on_metrics(self, run: "Run", row: dict[str, float]) -> None:
+    def on_metrics(self, run: Run, row: dict[str, float]) -> None:
         """A row has been added to metrics.csv."""
 
-    def on_checkpoint(self, run: "Run", path: Path) -> None:
+    def on_checkpoint(self, run: Run, path: Path) -> None:
         """A checkpoint file is complete. One save can write several: last, best and a numbered one."""
 
-    def on_finish(self, run: "Run", summary: dict[str, Any]) -> None:
+    def on_finish(self, run: Run, summary: dict[str, Any]) -> None:
         """The run has ended or been stopped, and everything is saved."""

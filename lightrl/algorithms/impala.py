@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightrl.algorithms.actor_critic import ActorCritic
-from lightrl.algorithms.base import Loss
+from lightrl.algorithms.on_policy import OnPolicy
+from lightrl.algorithms.settings import ActorCriticSettings
 from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.source import Setup
 from lightrl.config import checks
@@ -18,13 +18,15 @@ from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.errors import UsageError
 from lightrl.functional import explained_variance, policy_gradient_loss, value_loss, vtrace
 from lightrl.functional.returns import REWARD_CLIPS
+from lightrl.networks.trunk import Trunk
+from lightrl.optim.loss import Loss
 from lightrl.policies.heads import RecordingPolicy
 from lightrl.replay.trajectories.mixture import Mixture, check_shares
 from lightrl.replay.trajectories.sampling import UniformReplay, as_buffers
 from lightrl.runtime.seeding import derive_seed
 
 
-class IMPALA(ActorCritic):
+class IMPALA(OnPolicy):
     """Workers act with slightly old weights, and V-trace corrects for it. `asynchronous=False` makes it repeatable.
 
     Args:
@@ -41,23 +43,21 @@ class IMPALA(ActorCritic):
         trust_region: leave out steps whose KL(policy || behaviour) reaches this (LASER, Schmitt et al. 2020).
         clip_rewards: learn from the rewards' "sign", their "clamp" to -1..1, or their "soft_asymmetric" squashing.
         sum_losses: sum each step's loss over the batch, as the paper does, and not average it.
-        **settings: those of `ActorCritic` and `Agent`.
     """
 
     default_frames = 500_000
     default_num_envs = 32
     default_workers = 2
     default_asynchronous = True
+    default_settings = {"lr": 1e-3, "activation": "tanh", "normalize_rewards": True}
+    _without = ("gae_lambda", "value_lambda", "normalize_advantages")  # V-trace takes the place of GAE
+    _instance_settings = ("replay",)
 
     policy: RecordingPolicy
 
     def __init__(
         self,
         *,
-        lr: Rate = 1e-3,
-        rollout_steps: int = 16,
-        activation: str = "tanh",
-        normalize_rewards: bool = True,
         batch_size: int = 256,
         rho_max: float = 1.0,
         trace_max: float = 1.0,
@@ -70,11 +70,9 @@ class IMPALA(ActorCritic):
         trust_region: float | None = None,
         clip_rewards: str | None = None,
         sum_losses: bool = False,
-        **settings: Any,
+        **settings: Unpack[ActorCriticSettings],
     ) -> None:
-        super().__init__(
-            lr=lr, rollout_steps=rollout_steps, activation=activation, normalize_rewards=normalize_rewards, **settings
-        )
+        super().__init__(**settings)
         self.batch_size = checks.whole("batch_size", batch_size)
         self.rho_max, self.trace_max = checks.positive("rho_max", rho_max), checks.number("trace_max", trace_max)
         self.replays = as_buffers(replay)
@@ -89,36 +87,27 @@ class IMPALA(ActorCritic):
         self.clip_rewards = None if clip_rewards is None else checks.one_of("clip_rewards", clip_rewards, REWARD_CLIPS)
         self.sum_losses = checks.flag("sum_losses", sum_losses)
 
-    def build(self, spaces: Spaces) -> None:
-        self.policy = RecordingPolicy(spaces, self.architecture, self.initial_std, self.feature_size)
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> RecordingPolicy:
+        return RecordingPolicy(spaces, trunk, head, self.initial_std)
+
+    def add_critic(self, critic: nn.Module) -> None:
+        """It travels with the policy, for actors to record its values."""
+        self.policy.critic = critic
+        if self.feature_size is not None:
+            self.policy.project_features(self.feature_size)
 
     @property
-    def critic(self) -> torch.nn.Sequential:  # type: ignore[override]
+    def critic(self) -> nn.Module:  # type: ignore[override]
         return self.policy.critic
 
-    def begin_run(self, setup: Setup) -> list[str]:
-        self.policy.recorded = tuple(name for name, needed in self._recordable().items() if needed)
-        self.mixture = Mixture(
-            self.replays,
-            trajectories=self.trajectories,
-            steps=self.rollout_steps,
-            warmup_frames=self.warmup_frames,
-            compress=self.compress,
-            seed=derive_seed(setup.seed, "replay", self.clock.frames),
-            clock=self.clock,
-        )
-        return super().begin_run(setup)
-
     def update(self, batch: TensorDict) -> None:
-        self.track_lag(batch)
-        self.track_rewards(batch)
+        if self.reward_moments is not None:
+            self.reward_moments.track(batch)
         self.mixture.add(batch, self.present_features)
         for sample in self.mixture.batches(self.present_features):
             self.learn(self.to_learner(sample))
-        self.track_observations(self.to_learner(batch) if self.policy.trunk.scaler.tracked else batch)
-
-    def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
-        return batch  # it goes to the queue first
+        if (scaler := self.policy.trunk.scaler).tracked:
+            scaler.track(self.to_learner(batch))
 
     def learn(self, batch: TensorDict) -> None:
         if self.sum_losses:
@@ -136,9 +125,10 @@ class IMPALA(ActorCritic):
             trusted = policy.kl(behaviour) < self.trust_region
             self.record("trusted", trusted, weight)
         target, advantage = self.targets(batch, log_prob - batch["action_log_prob"], value, trusted)
+        batch["value_target"], batch["advantage"] = target, advantage
         terms = {
-            "policy": policy_gradient_loss(log_prob, advantage),
-            "value": self.now(self.value_cost) * trusted * value_loss(value, target),
+            "policy": self.policy_loss(batch, log_prob),
+            "value": self.now(self.value_cost) * trusted * self.value_loss(batch, value),
         }
         if cost := self.now(self.entropy_cost):
             terms["entropy"] = -cost * outputs["entropy"]
@@ -147,6 +137,9 @@ class IMPALA(ActorCritic):
         if (cost := self.now(self.value_cloning_cost)) and "state_value" in batch and self.replays:
             terms["value_cloning"] = cost * (trusted & batch["replayed"]) * value_loss(value, batch["state_value"])
         return Loss(terms, outputs)
+
+    def policy_loss(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
+        return policy_gradient_loss(log_prob, batch["advantage"])
 
     @torch.no_grad()
     def targets(self, batch: TensorDict, log_ratio: Tensor, value: Tensor, trusted: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,6 +158,25 @@ class IMPALA(ActorCritic):
         """What an actor with the present weights would record as `features`, on the CPU."""
         with self.policy.acting(), torch.inference_mode():
             return self.policy.compared(self.features(self.to_learner(trajectories.exclude("next")))).cpu()
+
+    # What the Engine asks.
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        self.policy.recorded = tuple(name for name, needed in self._recordable().items() if needed)
+        self.mixture = Mixture(
+            self.replays,
+            trajectories=self.trajectories,
+            steps=self.rollout_steps,
+            warmup_frames=self.warmup_frames,
+            compress=self.compress,
+            seed=derive_seed(setup.seed, "replay", self.clock.frames),
+            clock=self.clock,
+        )
+        self.architecture.require_memory(self.policy.spaces, self.batch_size)
+        return super().begin_run(setup)
+
+    def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
+        return batch  # it goes to the queue first
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
         rates = super().schedules()

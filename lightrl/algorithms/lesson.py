@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightrl.algorithms.base import Loss
-from lightrl.algorithms.off_policy import target_copy
 from lightrl.algorithms.q_learning import QLearning
+from lightrl.algorithms.settings import QLearningSettings
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import Spaces
@@ -19,7 +18,9 @@ from lightrl.functional import td_target, value_loss, value_of
 from lightrl.functional.options import end_probability, termination_loss, value_on_arrival
 from lightrl.networks.layers import mlp
 from lightrl.networks.trunk import PolicyInput, Trunk
-from lightrl.networks.values import QNetwork, q_network
+from lightrl.networks.values import QNetwork
+from lightrl.optim.loss import Loss
+from lightrl.optim.targets import target_copy
 from lightrl.policies.q import OPTIONS, OptionPolicy, option_outputs
 
 
@@ -35,7 +36,6 @@ class LESSON(QLearning):
         novelty_scale: multiplies the novelty that the novelty option's values predict.
         novelty_lr: of the RND predictor that scores novelty.
         inverse_temperature: of the softmax over the options' values; 0 chooses among them evenly.
-        **settings: those of `QLearning`, `OffPolicy` and `Agent`.
     """
 
     policy: OptionPolicy
@@ -48,7 +48,7 @@ class LESSON(QLearning):
         novelty_scale: float = 10.0,
         novelty_lr: Rate = 1e-4,
         inverse_temperature: float = 50.0,
-        **settings: Any,
+        **settings: Unpack[QLearningSettings],
     ) -> None:
         super().__init__(**settings)
         self.options = tuple(checks.one_of("options", name, OPTIONS) for name in checks.several(options))
@@ -63,13 +63,14 @@ class LESSON(QLearning):
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
         return super().fixed_at_start(settings) | {"options": checks.several(settings.get("options"))}
 
-    def make_policy(self, spaces: Spaces, network: QNetwork) -> OptionPolicy:
-        plan = self.architecture
-        novelty_q = q_network(spaces, plan, self.dueling)
-        trunk = Trunk(spaces, replace(plan, core=None), ())
-        option_net = QNetwork(trunk, mlp(trunk.size, plan.hidden, 2 * len(self.options), plan.activation, None))
-        trunk.scaler = novelty_q.trunk.scaler = network.trunk.scaler
-        return OptionPolicy(spaces, network, novelty_q, option_net, self.options, self.inverse_temperature)
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> OptionPolicy:
+        plan, novelty_q = self.architecture, self.make_q_network(spaces)
+        memoryless = Trunk(spaces, replace(plan, core=None))
+        option_net = QNetwork(memoryless, mlp(memoryless.size, plan.hidden, 2 * len(self.options), plan.activation))
+        memoryless.scaler = novelty_q.trunk.scaler = trunk.scaler
+        return OptionPolicy(
+            spaces, QNetwork(trunk, head), novelty_q, option_net, self.options, self.inverse_temperature
+        )
 
     def build(self, spaces: Spaces) -> None:
         super().build(spaces)

@@ -1,30 +1,40 @@
 """The replay loop: store each rollout, then take the updates that are due on samples from the store."""
 
-import copy
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightrl import _compat
-from lightrl.algorithms.agent import Agent
+from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.settings import PartSettings
+from lightrl.collect.collector import RolloutPlan
+from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
 from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
+from lightrl.fast.batches import split_batch
+from lightrl.networks.architecture import Architecture
+from lightrl.networks.normalizers import RewardScaler
 from lightrl.networks.trunk import PolicyInput, Trunk
-from lightrl.optim.stepping import split_batch
+from lightrl.optim.loss import Loss
+from lightrl.optim.optimizers import Optimization
+from lightrl.policies.base import Policy
+from lightrl.policies.q import QPolicy
 from lightrl.replay.allocator import Allocator
-from lightrl.replay.buffer import Replay, SamplePlan
-from lightrl.replay.storage import Key
+from lightrl.replay.buffer import ReplayBuffer
+from lightrl.replay.samplers import PrioritizedSampler, UniformSampler
+from lightrl.replay.samples import SamplePlan
+from lightrl.replay.storage import Key, Storage
 from lightrl.runtime import devices, text
 from lightrl.runtime.seeding import derive_seed
 
@@ -33,13 +43,19 @@ _SIZE_WORTH_SAYING = 10**8
 _DRAWN_BYTES = 2**18  # of observations, at once: small samples share the cost of a draw
 
 
-class OffPolicy(Agent):
-    """A subclass defines `learn`, and `set_exploration` if its policy's exploration changes over the run.
+class OffPolicy(Algorithm):
+    """Learns from replay. A subclass defines `build`, which makes its `policy`, and `loss`.
 
     Args:
+        lr: the learning rate. Like every `Rate`, a number or a schedule: a function of progress from 0 to 1.
+        critic_lr: the critic's, if it should differ.
+        gamma: the discount.
+        rollout_steps: steps of each environment in a rollout.
+        normalize_rewards: divide rewards by the deviation of the running discounted return. Reported returns stay raw.
+        max_grad_norm: the limit on the gradient's norm, or None.
         buffer_size: the frames that replay holds, shared equally among the environments.
         batch_size: frames in an update. With a core they come as `batch_size / sequence_length` sequences.
-        warmup_frames: frames of uniformly random actions before the first update.
+        warmup_frames: frames before the first update, in which lightrl's own policies act at random.
         updates_per_frame: updates for each frame after that. Asynchronous workers wait for a slower learner, and it
             for them; with None neither waits, and the hardware decides the ratio.
         n_step: rewards summed before a target bootstraps.
@@ -48,18 +64,25 @@ class OffPolicy(Agent):
         importance_exponent: how much of the resulting bias to correct; 1 is all of it.
         sequence_length: with a core, the steps that gradients flow through.
         burn_in: with a core, earlier steps replayed first to refresh the stored state (Kapturowski et al. 2019).
-        replay_device: where replay keeps its observations: "cpu", or a GPU such as "cuda:0".
+        replay_device: where replay is kept: "cpu", or a GPU such as "cuda:0".
         replay_folder: keep replay in files there instead of in memory. They vanish when the process ends.
-        **settings: those of `Agent`.
     """
 
     default_frames = 20_000
     default_num_envs = 1
-    _was_trained = False
+    summed_keys: ClassVar[Sequence[str | Key]] = ()  # under `next`, those that are summed over `n_step` as rewards are
+    _parts = (Architecture, Optimization)
+    _was_trained = _is_asynchronous = False
 
     def __init__(
         self,
         *,
+        lr: Rate = 3e-4,
+        critic_lr: Rate | None = None,
+        gamma: float = 0.99,
+        rollout_steps: int = 8,
+        normalize_rewards: bool = False,
+        max_grad_norm: float | None = None,
         buffer_size: int = 1_000_000,
         batch_size: int = 256,
         warmup_frames: int = 1000,
@@ -72,10 +95,16 @@ class OffPolicy(Agent):
         burn_in: int = 4,
         replay_device: str = "cpu",
         replay_folder: str | os.PathLike[str] | None = None,
-        rollout_steps: int = 8,
-        **settings: Any,
+        **settings: Unpack[PartSettings],
     ) -> None:
-        super().__init__(rollout_steps=rollout_steps, **settings)
+        super().__init__()
+        self.architecture, self._optimization = self._make_parts(settings)
+        self.hidden, self.core = self.architecture.hidden, self.architecture.core
+        self.lr = check_rate("lr", lr)
+        self.critic_lr = None if critic_lr is None else check_rate("critic_lr", critic_lr)
+        self.gamma, self.rollout_steps = checks.fraction("gamma", gamma), checks.whole("rollout_steps", rollout_steps)
+        self.reward_moments = RewardScaler() if checks.flag("normalize_rewards", normalize_rewards) else None
+        self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.batch_size = checks.whole("batch_size", batch_size)
         self.buffer_size = checks.whole("buffer_size", buffer_size)
         if self.buffer_size < self.batch_size:
@@ -93,75 +122,63 @@ class OffPolicy(Agent):
         self.importance_exponent = check_rate("importance_exponent", importance_exponent, 1.0)
         most = checks.LONGEST_HISTORY
         sequences = checks.whole("sequence_length", sequence_length, 1, most), checks.whole("burn_in", burn_in, 0, most)
-        self.sample_plan = SamplePlan(
-            self.gamma, checks.whole("n_step", n_step, 1, most), *(sequences if self.core else ())
-        )
+        length, burn_in = sequences if self.core else (1, 0)
+        summed = ("reward", "novelty", *self.summed_keys)
+        self.sample_plan = SamplePlan(self.gamma, checks.whole("n_step", n_step, 1, most), length, burn_in, summed)
 
-    def begin_run(self, setup: Setup) -> list[str]:
-        if self.buffer_size < setup.num_envs * self.rollout_steps:
-            rollout = f"{setup.num_envs} environments x {self.rollout_steps} rollout_steps"
-            raise UsageError(f"buffer_size ({self.buffer_size}) cannot hold one rollout ({rollout}). Raise it.")
-        if self.updates_per_frame is None and not setup.asynchronous:
-            raise UsageError("updates_per_frame=None needs an Engine with asynchronous=True. Or give it a number.")
-        if self.updates_per_frame is None and setup.learners > 1:
-            raise UsageError("Several learners must take the same updates. Give updates_per_frame a number.")
-        allocator = Allocator(devices.find(self.replay_device), self.replay_folder)
-        step_bytes = self._bytes_per_step()
-        held = min(self.buffer_size, self.clock.budget)
-        allocator.require(step_bytes * self.buffer_size, step_bytes * held)
-        exponent = self.priority_exponent if self.prioritized else None
-        seed = derive_seed(setup.seed, "replay", self.clock.frames)
-        stacks = self.policy.trunk.history.depths.items()
-        depths: dict[Key, int] = {("observation", name) if name else ("observation",): depth for name, depth in stacks}
-        self.replay = Replay(self.buffer_size, setup.num_envs, self.sample_plan, exponent, seed, depths, allocator)
-        self._frames_learned = self.clock.frames
-        self.set_exploration()
-        notices = super().begin_run(setup)
-        if step_bytes * held >= _SIZE_WORTH_SAYING:
-            notices.append(
-                f"Replay will grow to {text.size(step_bytes * held)} {allocator}, and so will its checkpoint."
-            )
-        if self._was_trained and self.warmup_frames > self.clock.frames == 0:
-            notices.append(
-                f"These weights are trained, but the first {self.warmup_frames:,} frames are a warm-up with "
-                "random actions. Set warmup_frames to 0 to act with the policy from the start."
-            )
-        if self.clock.budget <= self.warmup_frames:
-            notices.append(
-                f"The budget ends within warmup_frames ({self.warmup_frames:,}), so nothing will be learned."
-            )
-        return notices
+    def configure_optimizers(self) -> Any:
+        return self.make_optimizer(critic=[each for each in self.parameters() if each.requires_grad])
 
-    def make_source(self, setup: Setup) -> Source:
-        source = super().make_source(setup)
-        if self.updates_per_frame is None:
-            self._source = weakref.proxy(source)
-        return source
+    def make_replay(self, storage: Storage) -> ReplayBuffer:
+        """The replay buffer of a run. `storage` is an empty one, as the settings describe it."""
+        sampler = PrioritizedSampler(self.priority_exponent) if self.prioritized else UniformSampler()
+        return ReplayBuffer(storage, sampler, self.sample_plan)
+
+    # Learning from a rollout.
 
     def update(self, batch: TensorDict) -> None:
-        self.track_rewards(batch)
-        self.track_observations(batch)
+        if self.reward_moments is not None:
+            self.reward_moments.track(batch)
+        self.policy.trunk.scaler.track(batch)
         self.replay.add(self.annotate(batch))
-        self.track_lag(batch)
-        samples = max(self.batch_size // self.sample_plan.sequence_length, 1)
+        samples = max(self.batch_size // self.replay.plan.sequence_length, 1)
         for updates in self._updates_due():
             for sample in self._draw(samples, updates):
                 self.learn(sample)
-        if self._lagging and (frames := self.clock.frames - self.warmup_frames) > 0:
-            self.record("samples_per_frame", self.clock.updates * samples * self.sample_plan.sequence_length / frames)
+        if self._is_asynchronous and (frames := self.clock.frames - self.warmup_frames) > 0:
+            self.record("samples_per_frame", self.clock.updates * samples * self.replay.plan.sequence_length / frames)
         self._frames_learned, self._was_trained = self.clock.frames, True
         self.set_exploration()
 
     def annotate(self, rollout: TensorDict) -> TensorDict:
-        """The rollout as replay is to store it."""
+        """The rollout as replay is to store it. Keys that it adds reach the samples."""
         return rollout
 
     def learn(self, batch: TensorDict) -> None:
-        """One update on a sample; `Replay` lists its keys."""
+        """One update on a sample; `ReplayBuffer` lists its keys."""
+        loss = self.loss(batch)
+        self.optimize(loss, batch, max_grad_norm=self.max_grad_norm)
+        self.prioritize(batch, loss.outputs.get("error"))
+
+    def loss(self, batch: TensorDict) -> Loss:
+        """Its output `error`, of [B, L], is what a prioritised sampler goes by."""
         raise NotImplementedError
+
+    def prioritize(self, batch: TensorDict, error: Tensor | None) -> None:
+        """Takes the [B, L] errors of a sample's steps."""
+        if not ("replay" in vars(self) and self.replay.sampler.uses_errors):
+            return
+        real = batch["weight"] > 0
+        if error is None or error.shape != real.shape:
+            raise UsageError(f"This sampler goes by errors. Give the Loss an output 'error' of {tuple(real.shape)}.")
+        self.replay.prioritize(batch["slot"], (error.detach().abs() * real).sum(1) / real.sum(1).clamp(min=1))
 
     def set_exploration(self) -> None:
         """Writes the present exploration settings into the policy's buffers, which travel with its weights."""
+        if (warming_up := getattr(self.policy, "warming_up", None)) is not None:
+            warming_up.fill_(self.clock.frames < self.warmup_frames)
+        if isinstance(self.policy, QPolicy):
+            self.policy.progress.fill_(self.clock.progress)
 
     def features(self, batch: TensorDict, trunk: Trunk | None = None, offset: int = 0) -> tuple[Tensor, Tensor]:
         """[B, L, _] features of the sample's steps, and without gradient those of the observations they lead to.
@@ -186,32 +203,15 @@ class OffPolicy(Agent):
         """The second of `features`, which costs less alone."""
         return _memoryless_next(batch, trunk) if trunk.core is None else self.features(batch, trunk, offset)[1]
 
-    def prioritize(self, batch: TensorDict, error: Tensor) -> None:
-        """Takes the [B, L] absolute errors of a sample's steps."""
-        if self.prioritized:
-            real = batch["weight"] > 0
-            self.replay.prioritize(batch["slot"], (error * real).sum(1) / real.sum(1).clamp(min=1))
-
-    def schedules(self) -> dict[str, Callable[[float], float]]:
-        idle = () if self.prioritized else ("importance_exponent",)
-        return {name: rate for name, rate in super().schedules().items() if name not in idle}
-
-    def idle_settings(self) -> dict[str, str]:
-        idle = () if self.prioritized else ("priority_exponent", "importance_exponent")
-        return super().idle_settings() | dict.fromkeys(idle, "without prioritized=True")
-
-    def saved_replay(self) -> Replay:
-        return self.replay
-
-    def take_weights(self, spaces: Spaces, state_dict: dict[str, Any]) -> None:
-        super().take_weights(spaces, state_dict)
-        self._was_trained = True
+    def scale_rewards(self, reward: Tensor) -> Tensor:
+        """As `normalize_rewards` asks."""
+        return reward if self.reward_moments is None else self.reward_moments.rescale(reward)
 
     def _updates_due(self) -> Iterator[int]:
         """In groups to draw together. Counters pace them, not clocks, so the ratio holds whichever side is slower."""
         if (ratio := self.updates_per_frame) is not None:
             done, due = (int(max(n - self.warmup_frames, 0) * ratio) for n in (self._frames_learned, self.clock.frames))
-            most = 1 if self.prioritized else max(_DRAWN_BYTES // (self.batch_size * self._least_step_bytes), 1)
+            most = self._updates_at_once if self.replay.draws_are_independent else 1
             yield from (min(most, due - start) for start in range(done, due, most))
         elif self.clock.frames > self.warmup_frames:
             yield 1
@@ -220,17 +220,86 @@ class OffPolicy(Agent):
 
     def _draw(self, samples: int, updates: int) -> Sequence[TensorDict]:
         drawn = self.replay.sample(samples * updates, self.now(self.importance_exponent))
-        drawn = self.to_learner(drawn) if self.replay.store.allocator.device.type == "cpu" else drawn.to(self.device)
+        drawn = self.to_learner(drawn) if self.replay.storage.allocator.device.type == "cpu" else drawn.to(self.device)
         return split_batch(drawn, samples) if updates > 1 else [drawn]
 
-    def _bytes_per_step(self) -> int:
-        """What replay holds of a step, but for the first frame of each episode."""
-        history, actions = self.policy.trunk.history, self.policy.spaces.actions
-        leaves = history.leaves.items()
-        frames = sum(np.zeros(s.shape or (), s.dtype).nbytes // history.depths.get(name, 1) + 4 for name, s in leaves)
-        recurrent = 4 * (self.policy.state_size + 2 * self.policy.trunk.feedback_size) if self.core else 0
-        action = 4 * actions.size if actions.continuous else 8 + 2 * actions.size * self.policy.spaces.masked
-        return frames + recurrent + action + 10 + 32 * self.prioritized  # 10: reward, weight and two flags
+    # What the Engine asks.
+
+    def rollout_plan(self) -> RolloutPlan:
+        return RolloutPlan(self.rollout_steps, None if self.reward_moments is None else self.gamma)
+
+    def make_source(self, setup: Setup) -> Source:
+        source = rollout_source(self.policy, self.rollout_plan(), setup)
+        if self.updates_per_frame is None:
+            self._source = weakref.proxy(source)
+        return source
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        self._refuse_misfit(setup)
+        allocator = Allocator(devices.find(self.replay_device), self.replay_folder)
+        step_bytes, held = (
+            _bytes_per_step(self.policy) + 32 * self.prioritized,
+            min(self.buffer_size, self.clock.budget),
+        )
+        allocator.require(step_bytes * self.buffer_size, step_bytes * held)
+        stacks = self.policy.trunk.history.depths.items()
+        depths: dict[Key, int] = {("observation", name) if name else ("observation",): depth for name, depth in stacks}
+        self.replay = self.make_replay(Storage(self.buffer_size, setup.num_envs, depths, allocator))
+        if not isinstance(self.replay, ReplayBuffer):
+            raise UsageError(f"make_replay must return a lightrl.replay.ReplayBuffer, got {self.replay!r}.")
+        self.replay.seed(derive_seed(setup.seed, "replay", self.clock.frames))
+        sample_bytes = self.batch_size * self.architecture.observation_size(self.policy.spaces)
+        self._updates_at_once = max(_DRAWN_BYTES // sample_bytes, 1)
+        self._frames_learned, self._is_asynchronous = self.clock.frames, setup.asynchronous
+        self.set_exploration()
+
+        notices = super().begin_run(setup)
+        if step_bytes * held >= _SIZE_WORTH_SAYING:
+            notices.append(
+                f"Replay will grow to {text.size(step_bytes * held)} {allocator}, and so will its checkpoint."
+            )
+        if self._was_trained and self.warmup_frames > self.clock.frames == 0:
+            notices.append(
+                f"These weights are trained, but the first {self.warmup_frames:,} frames are a warm-up with "
+                "random actions. Set warmup_frames to 0 to act with the policy from the start."
+            )
+        if self.clock.budget <= self.warmup_frames:
+            notices.append(
+                f"The budget ends within warmup_frames ({self.warmup_frames:,}), so nothing will be learned."
+            )
+        return notices
+
+    def _refuse_misfit(self, setup: Setup) -> None:
+        if self.buffer_size < setup.num_envs * self.rollout_steps:
+            rollout = f"{setup.num_envs} environments x {self.rollout_steps} rollout_steps"
+            raise UsageError(f"buffer_size ({self.buffer_size}) cannot hold one rollout ({rollout}). Raise it.")
+        if self.updates_per_frame is None and not setup.asynchronous:
+            raise UsageError("updates_per_frame=None needs an Engine with asynchronous=True. Or give it a number.")
+        if self.updates_per_frame is None and setup.learners > 1:
+            raise UsageError("Several learners must take the same updates. Give updates_per_frame a number.")
+        self.architecture.require_memory(self.policy.spaces, max(setup.num_envs * self.rollout_steps, self.batch_size))
+
+    def schedules(self) -> dict[str, Callable[[float], float]]:
+        is_weighted = self.replay.sampler.uses_importance if "replay" in vars(self) else self.prioritized
+        return {
+            name: rate for name, rate in super().schedules().items() if is_weighted or name != "importance_exponent"
+        }
+
+    def idle_settings(self) -> dict[str, str]:
+        idle, sampler = super().idle_settings(), self.replay.sampler
+        reason = f"with a {type(sampler).__name__}" if self.prioritized else "without prioritized=True"
+        if not isinstance(sampler, PrioritizedSampler):
+            idle |= dict.fromkeys(("prioritized", "priority_exponent"), reason)
+        if not sampler.uses_importance:
+            idle["importance_exponent"] = reason
+        return idle | ({} if self.core else dict.fromkeys(("sequence_length", "burn_in"), "without a core"))
+
+    def saved_replay(self) -> ReplayBuffer:
+        return self.replay
+
+    def take_weights(self, spaces: Spaces, state_dict: dict[str, Any]) -> None:
+        super().take_weights(spaces, state_dict)
+        self._was_trained = True
 
 
 @torch.no_grad()
@@ -238,15 +307,11 @@ def _memoryless_next(batch: TensorDict, trunk: Trunk) -> Tensor:
     return trunk.unroll(PolicyInput.of(batch["next"]), torch.empty(0))
 
 
-def target_copy(module: nn.Module) -> Any:
-    return copy.deepcopy(module).requires_grad_(False)
-
-
-@torch.no_grad()
-def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
-    """Moves a target network the share `tau` of the way to its original (Polyak averaging). Buffers are copied."""
-    parameters: list[Tensor] = list(target.parameters())
-    if parameters:
-        torch._foreach_lerp_(parameters, list(online.parameters()), tau)
-    for buffer, original in zip(target.buffers(), online.buffers(), strict=True):
-        buffer.copy_(original)
+def _bytes_per_step(policy: Policy) -> int:
+    """What replay holds of a step, but for the first frame of each episode and any keys of the user's."""
+    history, actions = policy.trunk.history, policy.spaces.actions
+    leaves = history.leaves.items()
+    frames = sum(np.zeros(s.shape or (), s.dtype).nbytes // history.depths.get(name, 1) + 4 for name, s in leaves)
+    action = 4 * actions.size if actions.continuous else 8 + 2 * actions.size * policy.spaces.masked
+    recurrent = 4 * (policy.state_size + 2 * policy.trunk.feedback_size)
+    return frames + recurrent + action + 32  # for the reward, the weight, flags and counts

@@ -1,45 +1,126 @@
 """The on-policy loop: estimate advantages for a fresh rollout, learn from it, and throw it away."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Unpack
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from lightrl.algorithms.actor_critic import ActorCritic
-from lightrl.algorithms.base import Loss
+from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.settings import PartSettings
+from lightrl.collect.collector import RolloutPlan
+from lightrl.collect.rollouts import rollout_source
+from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
+from lightrl.config.schedules import Rate, check_rate
+from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.functional import explained_variance, generalized_advantages, standardize, value_loss
+from lightrl.networks.architecture import Architecture
+from lightrl.networks.distributions import Distribution
+from lightrl.networks.layers import mlp
+from lightrl.networks.normalizers import RewardScaler
+from lightrl.networks.trunk import PolicyInput, Trunk, checked
+from lightrl.optim.loss import Loss
+from lightrl.optim.optimizers import Optimization
+from lightrl.policies.heads import StochasticPolicy
 
 
-class OnPolicy(ActorCritic):
-    """An actor and a state-value critic. A subclass defines `policy_loss`.
+class OnPolicy(Algorithm):
+    """A stochastic actor and a state-value critic. A subclass defines `policy_loss`.
+
+    With a core the `hidden` layers come before it, and the head and the critic are linear. Without one each has
+    `hidden` layers of its own, and they share only the encoder.
 
     Args:
+        lr: the learning rate. Like every `Rate`, a number or a schedule: a function of progress from 0 to 1.
+        critic_lr: the critic's, if it should differ.
+        gamma: the discount.
+        rollout_steps: steps of each environment in a rollout.
+        normalize_rewards: divide rewards by the deviation of the running discounted return. Reported returns stay raw.
+        max_grad_norm: the limit on the gradient's norm, or None.
+        entropy_cost: the weight of the entropy bonus.
+        value_cost: the weight of the critic's squared error.
+        initial_std: the first deviation of continuous actions, where 1 is half their range.
         gae_lambda: GAE's trade between bias (0) and variance (1) in the advantages.
         value_lambda: the same for the critic's target: 1 is the discounted return, and None follows `gae_lambda`.
         normalize_advantages: standardise them over each rollout.
-        **settings: those of `ActorCritic` and `Agent`.
     """
+
+    _parts = (Architecture, Optimization)
+    policy: StochasticPolicy
 
     def __init__(
         self,
         *,
+        lr: Rate = 3e-4,
+        critic_lr: Rate | None = None,
+        gamma: float = 0.99,
+        rollout_steps: int = 16,
+        normalize_rewards: bool = False,
+        max_grad_norm: float | None = 0.5,
+        entropy_cost: Rate = 0.01,
+        value_cost: Rate = 0.5,
+        initial_std: float = 0.5,
         gae_lambda: float = 0.95,
         value_lambda: float | None = 1.0,
         normalize_advantages: bool = False,
-        **settings: Any,
+        **settings: Unpack[PartSettings],
     ) -> None:
-        super().__init__(**settings)
+        super().__init__()
+        self.architecture, self._optimization = self._make_parts(settings)
+        self.hidden, self.core = self.architecture.hidden, self.architecture.core
+        self.lr = check_rate("lr", lr)
+        self.critic_lr = None if critic_lr is None else check_rate("critic_lr", critic_lr)
+        self.gamma, self.rollout_steps = checks.fraction("gamma", gamma), checks.whole("rollout_steps", rollout_steps)
+        self.reward_moments = RewardScaler() if checks.flag("normalize_rewards", normalize_rewards) else None
+        self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
+        self.entropy_cost = check_rate("entropy_cost", entropy_cost)
+        self.value_cost = check_rate("value_cost", value_cost)
+        self.initial_std = checks.positive("initial_std", initial_std)
         self.gae_lambda = checks.fraction("gae_lambda", gae_lambda)
         self.value_lambda = self.gae_lambda if value_lambda is None else checks.fraction("value_lambda", value_lambda)
         self.normalize_advantages = checks.flag("normalize_advantages", normalize_advantages)
 
+    # The networks.
+
+    def build(self, spaces: Spaces) -> None:
+        trunk, outputs = Trunk(spaces, self.architecture, self.hidden, skip_core=False), spaces.actions.size
+        self.policy = self.make_policy(spaces, trunk, checked(self.make_head, trunk.size, outputs))
+        self.add_critic(checked(self.make_critic, trunk.size))
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        """From [B, T, features] to [B, T, outputs] logits, or means of continuous actions."""
+        return mlp(features, self._head_widths, outputs, self.architecture.activation, 0.01)
+
+    def make_critic(self, features: int) -> nn.Module:
+        """From [B, T, features] to [B, T, 1] values."""
+        return mlp(features, self._head_widths, 1, self.architecture.activation, 1.0)
+
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> StochasticPolicy:
+        return StochasticPolicy(spaces, trunk, head, self.initial_std)
+
+    def add_critic(self, critic: nn.Module) -> None:
+        self.critic = critic
+
+    @property
+    def _head_widths(self) -> Sequence[int]:
+        return () if self.core else self.hidden
+
+    def configure_optimizers(self) -> Optimizer:
+        critic = set(self.critic.parameters())
+        if self.critic_lr is None:
+            return self.make_optimizer(self.parameters())
+        return self.make_optimizer((p for p in self.parameters() if p not in critic), self.critic.parameters())
+
+    # Learning from a rollout.
+
     def update(self, batch: TensorDict) -> None:
-        self.track_lag(batch)
-        self.track_rewards(batch)
+        if self.reward_moments is not None:
+            self.reward_moments.track(batch)
         self.learn(batch)
-        self.track_observations(batch)  # last, so that the loss scales observations as the acting policy did
+        self.policy.trunk.scaler.track(batch)  # last, so that the loss scales observations as the acting policy did
 
     def learn(self, batch: TensorDict) -> None:
         self.optimize(self.loss(batch), batch, max_grad_norm=self.max_grad_norm)
@@ -77,3 +158,58 @@ class OnPolicy(ActorCritic):
         rollout["state_value"], rollout["value_target"] = value, value + surplus
         rollout["advantage"] = standardize(advantage, weight) if self.normalize_advantages else advantage
         self.record("explained_variance", explained_variance(value, rollout["value_target"], weight))
+
+    def features(self, batch: TensorDict) -> Tensor:
+        state = batch["state"][:, 0] if self.core else torch.empty(0)
+        return self.policy.trunk.unroll(PolicyInput.of(batch), state)
+
+    def evaluate_actions(self, batch: TensorDict) -> tuple[Distribution, dict[str, Tensor]]:
+        """The present policy at each step, and a loss's `features`, `logits`, `log_prob`, `entropy` and `value`."""
+        features = self.features(batch)
+        logits, value = self.policy.head(features), self.critic(features).squeeze(-1)
+        policy = self.policy.distribution(logits, batch.get(MASK_KEY, None))
+        log_prob, entropy = policy.log_prob(batch["action"]), policy.entropy()
+        self.record("entropy", entropy, batch["weight"])
+        return policy, {
+            "features": features,
+            "logits": logits,
+            "log_prob": log_prob,
+            "entropy": entropy,
+            "value": value,
+        }
+
+    @torch.no_grad()
+    def next_values(self, after: TensorDict, value: Tensor) -> Tensor:
+        """The following step's value serves, except at a time limit and at the rollout's end."""
+        unknown = after["truncated"].clone()
+        unknown[:, -1] = True
+        if unknown.is_meta:  # no data to select by
+            return value
+        where = unknown.nonzero(as_tuple=True)
+        inputs = PolicyInput.of(after).map(lambda tensor: tensor[where].unsqueeze(1))
+        features, _ = self.policy.trunk(inputs, after["state"][where] if self.core else torch.empty(0))
+        return value.roll(-1, 1).index_put_(where, self.critic(features).flatten())
+
+    def scale_rewards(self, reward: Tensor) -> Tensor:
+        """As `normalize_rewards` asks."""
+        return reward if self.reward_moments is None else self.reward_moments.rescale(reward)
+
+    # What the Engine asks.
+
+    def rollout_plan(self) -> RolloutPlan:
+        return RolloutPlan(self.rollout_steps, None if self.reward_moments is None else self.gamma, needs_log_prob=True)
+
+    def make_source(self, setup: Setup) -> Source:
+        return rollout_source(self.policy, self.rollout_plan(), setup)
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        self.architecture.require_memory(self.policy.spaces, setup.num_envs * self.rollout_steps)
+        return super().begin_run(setup)
+
+    @classmethod
+    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return super().fixed_at_start(settings) | {"initial_std": settings.get("initial_std")}
+
+    def idle_settings(self) -> dict[str, str]:
+        idle = {} if self.policy.spaces.actions.continuous else {"initial_std": "on discrete actions"}
+        return super().idle_settings() | idle

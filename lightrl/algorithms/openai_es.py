@@ -1,11 +1,12 @@
 """Evolution strategies as a gradient estimate: Salimans et al. (2017), https://arxiv.org/abs/1703.03864."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 
 from lightrl.algorithms.evolution import Evolution
+from lightrl.algorithms.settings import EvolutionSettings
 from lightrl.config import checks
 from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.errors import UsageError
@@ -20,7 +21,6 @@ class OpenAIES(Evolution):
         sigma: the noise's deviation.
         mirrored: try each draw with both signs.
         rank_shaping: weigh candidates by their rank, not by their cost.
-        **settings: those of `Evolution` and `Acting`.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class OpenAIES(Evolution):
         sigma: Rate = Linear(0.2, 0.05),  # noqa: B008
         mirrored: bool = True,
         rank_shaping: bool = True,
-        **settings: Any,
+        **settings: Unpack[EvolutionSettings],
     ) -> None:
         super().__init__(**settings)
         self.lr = check_rate("lr", lr)

@@ -1,19 +1,20 @@
 """Proximal policy optimisation: Schulman et al. (2017), https://arxiv.org/abs/1707.06347."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Unpack
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.algorithms.on_policy import OnPolicy
+from lightrl.algorithms.settings import OnPolicySettings
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.distributed import collectives
 from lightrl.errors import UsageError
+from lightrl.fast.batches import split_batch
 from lightrl.functional import clipped_policy_loss, value_loss, weighted_mean
-from lightrl.optim.stepping import split_batch
 from lightrl.runtime import noise
 
 
@@ -28,39 +29,31 @@ class PPO(OnPolicy):
         target_kl: stop a rollout's updates at the first minibatch whose KL from the acting policy exceeds this.
         sequence_length: with a core, the steps that gradients flow through. It must divide `rollout_steps`;
             None takes the whole rollout.
-        **settings: those of `OnPolicy` and `Agent`.
     """
+
+    default_settings = {
+        "lr": 5e-4,
+        "rollout_steps": 128,
+        "value_lambda": None,
+        "entropy_cost": 0.0,
+        "activation": "tanh",
+        "normalize_observations": True,
+        "normalize_rewards": True,
+        "normalize_advantages": True,
+    }
 
     def __init__(
         self,
         *,
-        lr: Rate = 5e-4,
-        rollout_steps: int = 128,
         epochs: int = 10,
         batch_size: int = 256,
         clip: Rate = 0.2,
         value_clip: Rate | None = None,
         target_kl: float | None = None,
         sequence_length: int | None = None,
-        value_lambda: float | None = None,
-        entropy_cost: Rate = 0.0,
-        activation: str = "tanh",
-        normalize_observations: bool = True,
-        normalize_rewards: bool = True,
-        normalize_advantages: bool = True,
-        **settings: Any,
+        **settings: Unpack[OnPolicySettings],
     ) -> None:
-        super().__init__(
-            lr=lr,
-            rollout_steps=rollout_steps,
-            value_lambda=value_lambda,
-            entropy_cost=entropy_cost,
-            activation=activation,
-            normalize_observations=normalize_observations,
-            normalize_rewards=normalize_rewards,
-            normalize_advantages=normalize_advantages,
-            **settings,
-        )
+        super().__init__(**settings)
         self.epochs = checks.whole("epochs", epochs)
         self.batch_size = checks.whole("batch_size", batch_size)
         self.clip = check_rate("clip", clip)
@@ -96,6 +89,9 @@ class PPO(OnPolicy):
         for _ in range(self.epochs):
             order = noise.permutation(len(sequences), self.device)
             yield from split_batch(sequences, max(self.batch_size // self.sequence_length, 1), order)
+
+    def idle_settings(self) -> dict[str, str]:
+        return super().idle_settings() | ({} if self.core else {"sequence_length": "without a core"})
 
     def _record_drift(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
         log_ratio, weight = log_prob - batch["action_log_prob"], batch["weight"]

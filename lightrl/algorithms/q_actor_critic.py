@@ -1,62 +1,73 @@
 """What DDPG, TD3 and SAC share: Q critics with target networks, and an actor that climbs them."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, Unpack
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightrl.algorithms.base import Loss
-from lightrl.algorithms.off_policy import OffPolicy, soft_update, target_copy
+from lightrl.algorithms.off_policy import OffPolicy
+from lightrl.algorithms.settings import OffPolicySettings
+from lightrl.algorithms.supports import Supports
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import Spaces
 from lightrl.functional import td_target
-from lightrl.networks.layers import QEnsemble
-from lightrl.optim.stepping import frozen
+from lightrl.networks.layers import mlp
+from lightrl.networks.modes import frozen
+from lightrl.networks.trunk import Trunk, checked
+from lightrl.networks.values import Critics, QEnsemble
+from lightrl.optim.loss import Loss
+from lightrl.optim.targets import soft_update, target_copy
 from lightrl.policies.heads import BoundedPolicy
 
 CRITIC, ACTOR = 0, 1  # the optimisers
 
 
 class QActorCritic(OffPolicy):
-    """Actions run from -1 to 1 here, and are rescaled to the environment's bounds.
+    """Q critics with target networks, and an actor that climbs them.
+
+    A subclass defines `make_policy`, `next_value` and `actor_loss`. Actions run from -1 to 1 here, and are rescaled to
+    the environment's bounds.
 
     The actor and the critics share the encoder and the core. Only the critics' loss trains those, and they have no
     target network (as in Yarats et al. 2022). Without either, the networks share nothing.
 
     Args:
         tau: the share by which target networks approach their originals at each move.
-        **settings: those of `OffPolicy` and `Agent`.
     """
 
+    supports = Supports(actions="bounded")
+    default_settings = {"hidden": (256, 256)}
     policy: BoundedPolicy
     critic_count: ClassVar[int] = 2
+    outputs_per_action: ClassVar[int] = 1  # of the head
     policy_delay = 1
 
-    def __init__(self, *, tau: Rate = 0.005, hidden: Sequence[int] = (256, 256), **settings: Any) -> None:
-        super().__init__(hidden=hidden, **settings)
+    def __init__(self, *, tau: Rate = 0.005, **settings: Unpack[OffPolicySettings]) -> None:
+        super().__init__(**settings)
         self.tau = check_rate("tau", tau, 1.0)
 
-    @classmethod
-    def unsupported_reason(cls, spaces: Spaces) -> str | None:
-        if not spaces.actions.continuous:
-            return f"needs continuous (Box) actions, and this environment's are {spaces.action}."
-        if not spaces.actions.bounded:
-            return (
-                f"needs finite action bounds of a real size, and this environment's are {spaces.action}. Give its "
-                "action_space the range that the task can use, such as Box(-1, 1)."
-            )
-        return None
-
     def build(self, spaces: Spaces) -> None:
-        self.policy = self.make_policy(spaces)
-        inputs = self.policy.trunk.size + spaces.actions.size
-        self.critics = QEnsemble(self.critic_count, inputs, self.hidden, self.architecture.activation)
-        self.target_critics: QEnsemble = target_copy(self.critics)
+        trunk, actions = Trunk(spaces, self.architecture), spaces.actions.size
+        head = checked(self.make_head, trunk.size, self.outputs_per_action * actions)
+        self.policy = self.make_policy(spaces, trunk, head)
+        self.critics: nn.Module
+        if type(self).make_critic is QActorCritic.make_critic:  # the same networks, side by side in one product
+            self.critics = QEnsemble(self.critic_count, trunk.size + actions, self.hidden, self.architecture.activation)
+        else:
+            self.critics = Critics(checked(self.make_critic, trunk.size + actions) for _ in range(self.critic_count))
+        self.target_critics = target_copy(self.critics)
 
-    def make_policy(self, spaces: Spaces) -> BoundedPolicy:
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        """The actor, from [B, T, features] to [B, T, outputs]."""
+        return mlp(features, self.hidden, outputs, self.architecture.activation)
+
+    def make_critic(self, features: int) -> nn.Module:
+        """One of the critics, from [B, T, features], which end with the action, to [B, T, 1]."""
+        return mlp(features, self.hidden, 1, self.architecture.activation)
+
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> BoundedPolicy:
         raise NotImplementedError
 
     def actor_parameters(self) -> list[Tensor]:
@@ -71,7 +82,7 @@ class QActorCritic(OffPolicy):
     def learn(self, batch: TensorDict) -> None:
         loss = self.loss(batch)
         self.optimize(loss, batch, CRITIC, max_grad_norm=self.max_grad_norm)
-        self.prioritize(batch, loss.outputs["error"])
+        self.prioritize(batch, loss.outputs.get("error"))
         if self.clock.updates % self.policy_delay == 0:
             with frozen(self.critics):
                 actor_loss = self.actor_loss(batch, loss.outputs["features"].detach())
@@ -99,6 +110,3 @@ class QActorCritic(OffPolicy):
 
     def update_targets(self, tau: float) -> None:
         soft_update(self.target_critics, self.critics, tau)
-
-    def set_exploration(self) -> None:
-        self.policy.warming_up.fill_(self.clock.frames < self.warmup_frames)

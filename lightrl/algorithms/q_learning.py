@@ -1,41 +1,54 @@
 """What DQN and LESSON share: action values trained towards a target network's, and a novelty bonus if one is wanted."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import torch
-from gymnasium.spaces import Discrete
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightrl.algorithms.base import Loss
-from lightrl.algorithms.off_policy import OffPolicy, soft_update, target_copy
+from lightrl.algorithms.off_policy import OffPolicy
+from lightrl.algorithms.settings import OffPolicySettings
+from lightrl.algorithms.supports import Supports
 from lightrl.config import checks
 from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.exploration.novelty import Novelty
 from lightrl.functional import greedy_value, huber_loss, td_target, value_loss, value_of
-from lightrl.networks.trunk import PolicyInput
-from lightrl.networks.values import QNetwork, q_network
-from lightrl.optim.stepping import Adam
+from lightrl.networks.layers import mlp
+from lightrl.networks.trunk import PolicyInput, Trunk, checked
+from lightrl.networks.values import Dueling, QNetwork
+from lightrl.optim.loss import Loss
+from lightrl.optim.optimizers import Optimization
+from lightrl.optim.targets import soft_update, target_copy
 from lightrl.policies.q import QPolicy
 
 VALUES, NOVELTY = 0, 1  # the optimisers
-_FADING = Linear(2e-3, 0.0, after=0.3)
 
 
 class QLearning(OffPolicy):
-    """Args:
-    double: the online network picks the next action, and the target network values it.
-    dueling: values are a state's value plus each action's advantage.
-    huber: the error beyond which the loss grows linearly, or None for the squared error.
-    target_every: updates between moves of the target network.
-    tau: the share of the way that it moves: 1 is a copy, and a small one with `target_every=1` a soft target.
-    reward_scale: multiplies the rewards that are learned from.
-    **settings: those of `OffPolicy` and `Agent`.
+    """Action values trained towards a target network's. A subclass defines `make_policy`.
+
+    The `hidden` layers follow the core.
+
+    Args:
+        double: the online network picks the next action, and the target network values it.
+        dueling: values are a state's value plus each action's advantage.
+        huber: the error beyond which the loss grows linearly, or None for the squared error.
+        target_every: updates between moves of the target network.
+        tau: the share of the way that it moves: 1 is a copy, and a small one with `target_every=1` a soft target.
+        reward_scale: multiplies the rewards that are learned from.
     """
 
+    supports = Supports(actions="discrete")
+    default_settings = {
+        "lr": Linear(2e-3, 0.0, after=0.3),
+        "hidden": (128, 128),
+        "batch_size": 64,
+        "updates_per_frame": 0.125,
+        "n_step": 5,
+        "normalize_observations": True,
+    }
     default_frames = 60_000
     default_num_envs = 8
     policy: QPolicy
@@ -50,23 +63,9 @@ class QLearning(OffPolicy):
         target_every: int = 50,
         tau: Rate = 1.0,
         reward_scale: float = 1.0,
-        lr: Rate = _FADING,
-        hidden: Sequence[int] = (128, 128),
-        batch_size: int = 64,
-        updates_per_frame: float | None = 0.125,
-        n_step: int = 5,
-        normalize_observations: bool = True,
-        **settings: Any,
+        **settings: Unpack[OffPolicySettings],
     ) -> None:
-        super().__init__(
-            lr=lr,
-            hidden=hidden,
-            batch_size=batch_size,
-            updates_per_frame=updates_per_frame,
-            n_step=n_step,
-            normalize_observations=normalize_observations,
-            **settings,
-        )
+        super().__init__(**settings)
         self.double_q = checks.flag("double", double)  # `double` is a method of torch's modules
         self.dueling = checks.flag("dueling", dueling)
         self.huber = None if huber is None else checks.positive("huber", huber)
@@ -74,34 +73,31 @@ class QLearning(OffPolicy):
         self.tau = check_rate("tau", tau, 1.0)
         self.reward_scale = checks.positive("reward_scale", reward_scale)
 
-    @classmethod
-    def unsupported_reason(cls, spaces: Spaces) -> str | None:
-        if not isinstance(spaces.action, Discrete):
-            return f"needs Discrete actions, and this environment's are {spaces.action}."
-        return None
-
     def build(self, spaces: Spaces) -> None:
-        network = q_network(spaces, self.architecture, self.dueling)
-        self.policy = self.make_policy(spaces, network)
-        self.target_network: QNetwork = target_copy(network)
+        network = self.make_q_network(spaces)
+        self.policy = self.make_policy(spaces, network.trunk, network.head)
+        self.target_network = target_copy(network)
         if self.novelty_lr is not None:
             self.novelty = Novelty(spaces, self.architecture)
             self.novelty.trunk.scaler = network.trunk.scaler
 
-    def make_policy(self, spaces: Spaces, network: QNetwork) -> QPolicy:
-        raise NotImplementedError
+    def make_q_network(self, spaces: Spaces) -> QNetwork:
+        trunk = Trunk(spaces, self.architecture)
+        return QNetwork(trunk, checked(self.make_head, trunk.size, spaces.actions.size))
 
-    def idle_settings(self) -> dict[str, str]:
-        return super().idle_settings() | (
-            {} if self.critic_lr is None else {"lr": "beside critic_lr, since all is critic"}
-        )
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        """From [B, T, features] to the [B, T, outputs] values of the actions."""
+        return (Dueling if self.dueling else mlp)(features, self.hidden, outputs, self.architecture.activation)
+
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> QPolicy:
+        raise NotImplementedError
 
     def configure_optimizers(self) -> list[Optimizer]:
         predictor = [] if self.novelty_lr is None else list(self.novelty.predictor.parameters())
         others = [p for p in self.parameters() if p.requires_grad and all(p is not own for own in predictor)]
         optimizers = [self.make_optimizer(critic=others)]
         if predictor:
-            optimizers.append(Adam([{"params": predictor, "rate": "novelty_lr"}]))
+            optimizers.append(Optimization().make([{"params": predictor, "rate": "novelty_lr"}]))
         return optimizers
 
     def annotate(self, rollout: TensorDict) -> TensorDict:
@@ -117,7 +113,7 @@ class QLearning(OffPolicy):
     def learn(self, batch: TensorDict) -> None:
         loss = self.loss(batch)
         self.optimize(loss, batch, VALUES, max_grad_norm=self.max_grad_norm)
-        self.prioritize(batch, loss.outputs["error"])
+        self.prioritize(batch, loss.outputs.get("error"))
         if self.novelty_lr is not None:
             self.optimize(Loss({"rnd": self.novelty.error(PolicyInput.of(batch["next"]))}), batch, NOVELTY)
         if self.clock.updates % self.target_every == 0:
@@ -160,6 +156,8 @@ class QLearning(OffPolicy):
         for target, online in self.target_pairs():
             soft_update(target, online, tau)
 
-    def set_exploration(self) -> None:
-        self.policy.warming_up.fill_(self.clock.frames < self.warmup_frames)
-        self.policy.progress.fill_(self.clock.progress)
+    def idle_settings(self) -> dict[str, str]:
+        idle = {} if self.critic_lr is None else {"lr": "beside critic_lr, since all is critic"}
+        if not any(isinstance(each, Dueling) for each in self.policy.head.modules()):
+            idle["dueling"] = "with this head"
+        return super().idle_settings() | idle

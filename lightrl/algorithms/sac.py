@@ -1,16 +1,18 @@
 """Soft actor-critic with a learned temperature: Haarnoja et al. (2018), https://arxiv.org/abs/1812.05905."""
 
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightrl.algorithms.base import Loss
 from lightrl.algorithms.q_actor_critic import QActorCritic
+from lightrl.algorithms.settings import QActorCriticSettings
 from lightrl.config import checks
 from lightrl.envs.spaces import Spaces
+from lightrl.networks.trunk import Trunk
+from lightrl.optim.loss import Loss
 from lightrl.policies.heads import SquashedPolicy
 
 
@@ -21,10 +23,10 @@ class SAC(QActorCritic):
         temperature: its first value.
         learn_temperature: move it so that the entropy meets `target_entropy`.
         target_entropy: of actions scaled to -1..1. None is minus the number of action dimensions.
-        **settings: those of `QActorCritic`, `OffPolicy` and `Agent`.
     """
 
     policy: SquashedPolicy
+    outputs_per_action = 2
 
     def __init__(
         self,
@@ -32,7 +34,7 @@ class SAC(QActorCritic):
         temperature: float = 1.0,
         learn_temperature: bool = True,
         target_entropy: float | None = None,
-        **settings: Any,
+        **settings: Unpack[QActorCriticSettings],
     ) -> None:
         super().__init__(**settings)
         log_temperature = torch.tensor(math.log(checks.positive("temperature", temperature)))
@@ -41,8 +43,8 @@ class SAC(QActorCritic):
             None if target_entropy is None else checks.number("target_entropy", target_entropy, -math.inf)
         )
 
-    def make_policy(self, spaces: Spaces) -> SquashedPolicy:
-        return SquashedPolicy(spaces, self.architecture)
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> SquashedPolicy:
+        return SquashedPolicy(spaces, trunk, head)
 
     def actor_parameters(self) -> list[Tensor]:
         return [*super().actor_parameters(), self.log_temperature]
@@ -62,3 +64,7 @@ class SAC(QActorCritic):
         self.record("entropy", entropy, batch["weight"])
         self.record("temperature", temperature)
         return Loss(terms, {"action": action, "log_prob": log_prob})
+
+    @classmethod
+    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return super().fixed_at_start(settings) | {n: settings.get(n) for n in ("temperature", "learn_temperature")}

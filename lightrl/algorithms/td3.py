@@ -1,10 +1,11 @@
 """Twin delayed DDPG: Fujimoto et al. (2018), https://arxiv.org/abs/1802.09477."""
 
-from typing import Any
+from typing import Unpack
 
 from torch import Tensor
 
 from lightrl.algorithms.ddpg import DDPG
+from lightrl.algorithms.settings import DDPGSettings
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.runtime import noise
@@ -17,13 +18,17 @@ class TD3(DDPG):
         policy_delay: critic updates for each move of the actor and the target networks.
         target_noise: the deviation of the noise on the target's action, where 1 is half the action range.
         target_noise_clip: the limit on that noise.
-        **settings: those of `DDPG`.
     """
 
     critic_count = 2
 
     def __init__(
-        self, *, policy_delay: int = 2, target_noise: Rate = 0.2, target_noise_clip: float = 0.5, **settings: Any
+        self,
+        *,
+        policy_delay: int = 2,
+        target_noise: Rate = 0.2,
+        target_noise_clip: float = 0.5,
+        **settings: Unpack[DDPGSettings],
     ) -> None:
         super().__init__(**settings)
         self.policy_delay = checks.whole("policy_delay", policy_delay)

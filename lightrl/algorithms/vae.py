@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -12,7 +12,11 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightrl.algorithms.base import Algorithm, Loss
+from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.hooks import Run
+from lightrl.algorithms.settings import VAESettings
+from lightrl.algorithms.supports import Supports
+from lightrl.algorithms.vae_encoder import VAEEncoder
 from lightrl.collect.examples import ShuffledExamples
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
@@ -26,14 +30,12 @@ from lightrl.errors import UsageError
 from lightrl.functional.variational import LIKELIHOODS, log_importance, prior_kl, reconstruction_loss
 from lightrl.networks import autoencoders
 from lightrl.networks.modes import eval_mode
-from lightrl.optim.stepping import Adam
+from lightrl.optim.loss import Loss
 from lightrl.runtime import noise
 from lightrl.runtime.seeding import borrowed_globals
 from lightrl.storage.checkpoint import KEY
 
-if TYPE_CHECKING:
-    from lightrl.algorithms.vae_encoder import VAEEncoder
-    from lightrl.engine.run import Run
+_IN_MEMORY = "A {name} has its data in memory. Leave out workers, num_envs and backend."
 
 
 class VAE(Algorithm):
@@ -50,6 +52,7 @@ class VAE(Algorithm):
         importance_samples: codes drawn for each test example in an evaluation.
     """
 
+    supports = Supports(actions="none", refuses={"workers": _IN_MEMORY, "num_envs": _IN_MEMORY})
     default_num_envs = 1
 
     def __init__(
@@ -88,7 +91,7 @@ class VAE(Algorithm):
         self.encoder, self.decoder = self.make_encoder(self.shape), self.make_decoder(self.shape)
 
     def configure_optimizers(self) -> Optimizer:
-        return Adam([{"params": self.parameters(), "rate": "lr", "lr": self.now(self.lr)}])
+        return self.make_optimizer(self.parameters())
 
     def update(self, batch: TensorDict) -> None:
         self.optimize(self.loss(batch), batch)
@@ -115,10 +118,8 @@ class VAE(Algorithm):
         output = self.decoder(codes.to(self.device))
         return output.sigmoid() if self.likelihood == "bernoulli" else output
 
-    def as_encoder(self) -> "VAEEncoder":
+    def as_encoder(self) -> VAEEncoder:
         """For any agent's `encoder`, which then sees the codes of its observations. The weights stay frozen."""
-        from lightrl.algorithms.vae_encoder import VAEEncoder
-
         return VAEEncoder(self, None if self.spaces is None else self.shape)
 
     @torch.no_grad()
@@ -147,7 +148,7 @@ class VAE(Algorithm):
     def score(self, results: dict[str, Any]) -> float:
         return results["elbo"]
 
-    def on_evaluation(self, run: "Run", results: dict[str, Any]) -> None:
+    def on_evaluation(self, run: Run, results: dict[str, Any]) -> None:
         if len(self.shape) == 3 and collectives.rank == 0:
             shown = self._data.examples.test[:32]
             pairs = torch.stack([as_floats(shown), self.decode(self.encode(shown)).cpu()], 1).flatten(0, 1)
@@ -156,10 +157,6 @@ class VAE(Algorithm):
                 pictures.save_grid(
                     images.numpy(force=True), run.folder / "pictures" / f"{name}-{self.clock.frames:010d}.png"
                 )
-
-    @classmethod
-    def unsupported_reason(cls, spaces: Spaces) -> str:
-        return "does not act."
 
     def task(self, env: Any) -> Data:
         return env if isinstance(env, Data) else Data(env)
@@ -192,10 +189,6 @@ class VAE(Algorithm):
         self._stored_epochs = checkpoint[KEY]["algorithm"]["settings"].get("epochs", self.epochs)
 
     def begin_run(self, setup: Setup) -> list[str]:
-        if setup.workers or setup.num_envs > 1:
-            raise UsageError(
-                f"A {type(self).__name__} has its data in memory. Leave out workers, num_envs and backend."
-            )
         self._data: Data = setup.env
         return []
 
@@ -208,13 +201,16 @@ class VAE(Algorithm):
 
 
 class ConvVAE(VAE):
-    """Args:
-    channels: of the convolutions before the dense layers, each of which halves the picture's sides.
-    **settings: those of `VAE`.
+    """A VAE for pictures.
+
+    Args:
+        channels: of the convolutions before the dense layers, each of which halves the picture's sides.
     """
 
-    def __init__(self, *, channels: Sequence[int] = (32, 64), hidden: Sequence[int] = (), **settings: Any) -> None:
-        super().__init__(hidden=hidden, **settings)
+    default_settings = {"hidden": ()}
+
+    def __init__(self, *, channels: Sequence[int] = (32, 64), **settings: Unpack[VAESettings]) -> None:
+        super().__init__(**settings)
         self.channels = tuple(checks.whole("Each of channels", count) for count in checks.several(channels) or (None,))
 
     def make_encoder(self, shape: tuple[int, ...]) -> nn.Module:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from gymnasium import Space
 from gymnasium.spaces import Box
 
-from lightrl.algorithms.vae import VAE
 from lightrl.config.configurable import Configurable
 from lightrl.config.serialization import Missing
 from lightrl.errors import UsageError
@@ -18,7 +18,7 @@ class VAEEncoder(Configurable):
 
     takes_raw_observations = True  # as the autoencoder was trained on them
 
-    def __init__(self, vae: VAE, shape: Sequence[int] | None = None) -> None:
+    def __init__(self, vae: Any, shape: Sequence[int] | None = None) -> None:
         self.vae, self.shape = vae, None if shape is None else tuple(shape)
 
     def __repr__(self) -> str:

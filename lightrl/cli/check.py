@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> None:
     report = diagnose(env)
 
     from lightrl.algorithms import METHODS
-    from lightrl.console.plain import make_console
+    from lightrl.console.choosing import make_console
 
     lines, fitting = [], []
     if report.spaces is not None:

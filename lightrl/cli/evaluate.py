@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--episodes", type=parse_count, default=20, metavar="N", help="default: 20")
     parser.add_argument("--seed", type=parse_count, default=0, metavar="N", help="of the episodes (default: 0)")
     parser.add_argument("--env", help="test on this environment or data, not the run's own")
-    parser.add_argument("--video", metavar="FILE", help="also film an episode, as a .gif or an .mp4")
+    parser.add_argument("--video", metavar="FILE", help="also record a video of an episode, as a .gif or an .mp4")
     parser.add_argument("--sample", action="store_true", help="sample actions as in training, not the likeliest")
     parser.add_argument("--epsilon", type=float, metavar="P", help="the chance of a random action (default: the run's)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     episodes, checkpoint = checks.whole("--episodes", arguments.episodes), layout.find_checkpoint(arguments.run)
 
-    from lightrl.console.plain import make_console
+    from lightrl.console.choosing import make_console
     from lightrl.engine import Engine
     from lightrl.experiments import record_video
     from lightrl.loading import StoredRun
@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> None:
         env = stored.env() if arguments.env is None else algorithm.task(arguments.env)
         if arguments.video is not None:
             if not hasattr(algorithm, "policy"):
-                raise UsageError("This run has no policy to film. Leave out --video.")
+                raise UsageError("This run has no policy to record. Leave out --video.")
             record_video(algorithm.policy, env, arguments.video, seed=arguments.seed, greedy=not arguments.sample)
             print(f"Wrote {arguments.video}")
         epsilon = {} if arguments.epsilon is None else {"eval_epsilon": arguments.epsilon}

@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     checkpoint = layout.find_checkpoint(arguments.run)
 
-    from lightrl.console.plain import make_console
+    from lightrl.console.choosing import make_console
     from lightrl.experiments import export
 
     signature = export(checkpoint, arguments.out, trust=arguments.trust)

@@ -19,7 +19,7 @@ def add_recipe_arguments(parser: ArgumentParser) -> None:
     """Those that `sweep` has too."""
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--recipe", metavar="FILE", help="a recipe file, or a name from `lightrl recipes`")
-    what.add_argument("--algo", metavar="NAME", help="a class name in lower case, such as ppo; needs --env")
+    what.add_argument("--algo", metavar="NAME", help="ppo, sac, ..., file.py:Class or module:Class; needs --env")
     parser.add_argument("--env", help="a Gymnasium id, module:Class, file.py:Class or envpool:Id; for a VAE, its data")
     parser.add_argument("--frames", type=parse_count, metavar="N", help="the budget in all, such as 500k or 2M")
     parser.add_argument("--workers", type=parse_count, metavar="N", help="collecting processes; 0 collects in this one")
@@ -58,16 +58,28 @@ def described_recipe(arguments: Namespace) -> "Recipe":
         raise UsageError("--algo needs --env, as in --algo ppo --env CartPole-v1.")
     file = None if arguments.recipe is None else find_recipe(arguments.recipe)
 
-    from lightrl.algorithms import METHODS
     from lightrl.recipe import Recipe, read_recipe
 
     if file is not None:
         recipe = read_recipe(file)
         recipe.env = recipe.env if arguments.env is None else recipe.algorithm.task(arguments.env)
         return recipe
-    if arguments.algo.lower() not in METHODS:
-        raise UsageError(f"There is no algorithm {arguments.algo!r}. {suggest(arguments.algo, METHODS)}")
-    return Recipe(METHODS[arguments.algo.lower()](), arguments.env)
+    return Recipe(_named_method(arguments.algo)(), arguments.env)
+
+
+def _named_method(name: str) -> Any:
+    from lightrl.algorithms import METHODS, Algorithm
+    from lightrl.config import user_code
+
+    if name.endswith(".py"):
+        raise UsageError(f"Name the class in that file too, as in --algo {name}:MyMethod.")
+    if not user_code.is_name(name):
+        if name.lower() not in METHODS:
+            raise UsageError(f"There is no algorithm {name!r}. {suggest(name, METHODS)}")
+        return METHODS[name.lower()]
+    if not (isinstance(method := user_code.load_named(name), type) and issubclass(method, Algorithm)):
+        raise UsageError(f"{name} is not an algorithm. Derive it from one of lightrl.algorithms, such as PPO.")
+    return method
 
 
 def run(arguments: Namespace) -> None:

@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> None:
     where["backend"] = "local" if arguments.ray is None else "ray"
 
     from lightrl import experiments
-    from lightrl.console.plain import make_console
+    from lightrl.console.choosing import make_console
 
     if arguments.search:
         ranges = {key: value if ".." in value else parse_list(value) for key, value in given.items()}

@@ -12,16 +12,19 @@ import torch
 from gymnasium.spaces import Box
 from tensordict import TensorDict
 
+from lightrl.collect.actor import Actor
 from lightrl.collect.episodes import Episode, EpisodeCounter
 from lightrl.collect.source import Placement
 from lightrl.config.fingerprint import fingerprint
 from lightrl.envs import snapshots
 from lightrl.envs.spaces import MASK_KEY, named_leaves
-from lightrl.errors import RunError
+from lightrl.errors import RunError, UsageError
+from lightrl.fast.classic import fastest_form
 from lightrl.networks.trunk import PolicyInput
-from lightrl.policies.actor import Actor, ExplorationState
-from lightrl.policies.base import Policy
+from lightrl.policies.base import LOG_PROB, Policy
 from lightrl.runtime import notes
+
+_OWN_KEYS = {"observation", "is_init", "feedback", MASK_KEY, "action", "weight", "state", "next", "collector"}
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,14 @@ class RolloutPlan:
     return_gamma: if given, rollouts carry the running discounted return by which rewards are scaled.
     stop_at_episode_end: cut the rollout short when any episode ends.
     reward_transform: what the learner does to rewards before it scales them, which that return must see.
+    needs_log_prob: whether the policy must give `action_log_prob`, which is otherwise 0 where it gives none.
     """
 
     steps: int
     return_gamma: float | None = None
     stop_at_episode_end: bool = False
     reward_transform: Callable[[torch.Tensor], torch.Tensor] | None = None
+    needs_log_prob: bool = False
 
 
 class ArrayCollector:
@@ -56,14 +61,15 @@ class ArrayCollector:
 
     def _open(self) -> None:
         placement = self.placement
-        self.envs = placement.env.make(placement.num_envs, placement.env_seed, like=self.policy.spaces)
+        made = placement.env.make(placement.num_envs, placement.env_seed, like=self.policy.spaces)
+        self.envs = fastest_form(made, placement.env)
         count, self._is_closed = self.envs.num_envs, False
         try:
-            self.actor = Actor(self.policy, self.envs.reset(placement.env_seed), count)
+            first = self.envs.reset(placement.env_seed)
+            self.actor = Actor(self.policy, first, count, placement.first_env, placement.all_envs)
         except BaseException:
             self.close()
             raise
-        self.actor.habits = ExplorationState(placement.first_env + np.arange(count), placement.all_envs or count)
         self.counter = EpisodeCounter(count)
         self.running_return = np.zeros(count)
         self.steps_taken = 0
@@ -85,31 +91,32 @@ class ArrayCollector:
 
     def _rollout(self) -> TensorDict:
         actor, envs, to_env = self.actor, self.envs, self.policy.spaces.actions.to_env
-        rows, states, habits = [], [actor.state], actor.habits
-        self.episodes, mirror = [], self.policy.mirror(envs.num_envs)
-        with self.policy.acting():
+        rows, self.episodes = [], []
+        with actor.exploring():
+            states = [actor.core_state]
             for _ in range(self.plan.steps):
                 inputs = actor.inputs
-                action, log_prob = actor.act(greedy=False) if mirror is None else actor.act_on_arrays(mirror)
+                action, extras = actor.act(explore=True)
                 step = envs.step(to_env(action))
-                extras = habits.notes if habits.option is None else habits.notes | {"option": habits.option}
-                rows.append((inputs, action, log_prob, step, actor.observe(step), extras))
-                states.append(actor.state)
+                rows.append((inputs, action, step, actor.observe(step), extras))
+                states.append(actor.core_state)
                 self.episodes.extend(self.counter.count(step).values())
                 if self.episodes and self.plan.stop_at_episode_end:
                     break
         return self._assemble(rows, states)
 
-    def _assemble(self, rows: list[tuple[Any, ...]], states: list[torch.Tensor]) -> TensorDict:
-        inputs_seen, actions, log_probs, steps, reached, extras = zip(*rows, strict=True)
-        lessons = [step.learner_signal or (step.reward, step.terminated) for step in steps]
-        reward, terminated = (_stack(*part) for part in zip(*lessons, strict=True))
+    def _assemble(self, rows: list[tuple[Any, ...]], states: list[Any]) -> TensorDict:
+        inputs_seen, actions, steps, reached, extras = zip(*rows, strict=True)
+        signals = [step.learner_signal or (step.reward, step.terminated) for step in steps]
+        reward, terminated = (_stack(*part) for part in zip(*signals, strict=True))
         done = terminated | _stack(*(s.truncated for s in steps))
         shape = done.shape
         now = _keyed(inputs_seen[0].map(_stack, *inputs_seen[1:]))
-        now["action"], now["action_log_prob"] = _stack(*actions), _stack(*log_probs)
+        now["action"], now[LOG_PROB] = _stack(*actions), np.zeros(shape, np.float32)
         now["weight"] = np.ones(shape, np.float32)
-        now |= {name: _stack(*(each[name] for each in extras)) for name in extras[0]}
+        now |= _stack_extras(extras)
+        if self.plan.needs_log_prob and LOG_PROB not in extras[0]:
+            raise UsageError(f"An on-policy method needs the extra {LOG_PROB!r}. Have the policy's `choose` return it.")
         after = _keyed(reached[0].map(_stack, *reached[1:]))
         if steps[0].idle is not None:
             # A step spent resetting becomes an episode of its own, which pays nothing and counts for nothing.
@@ -122,7 +129,8 @@ class ArrayCollector:
         if self.plan.return_gamma is not None:
             after["running_return"] = self._running_returns(reward, done, self.plan.return_gamma)
         if self.policy.state_size:
-            state = torch.stack(states, 1).cpu()
+            on_arrays = isinstance(states[0], np.ndarray)
+            state = torch.from_numpy(_stack(*states)) if on_arrays else torch.stack(states, 1).cpu()
             now["state"], after["state"] = state[:, :-1], state[:, 1:]
         env_ids = np.arange(shape[0])[:, None].repeat(shape[1], 1) + self.placement.first_env
         origin = {"traj_ids": env_ids, "policy_version": np.full(shape, self.version)}
@@ -170,12 +178,11 @@ class ArrayCollector:
         envs = self.envs.snapshot()
         if envs is None:
             return {}
-        acting = (self.actor.inputs._asdict(), vars(self.actor.habits))
-        mid_episode = (envs, acting, vars(self.counter), self.running_return, self.steps_taken)
+        mid_episode = (envs, self.actor.save(), vars(self.counter), self.running_return, self.steps_taken)
         return {
             "pickle": torch.frombuffer(bytearray(pickle.dumps(mid_episode)), dtype=torch.uint8),
             "paths": snapshots.paths_in(envs),
-            "recurrent_state": self.actor.state.cpu().clone(),
+            "recurrent_state": self.actor.core_state.cpu().clone(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -197,9 +204,7 @@ class ArrayCollector:
         if code is not None and code != self._code():
             return self._start_afresh("their code has changed")
         self.running_return, self.steps_taken, self._unproven = running_return, steps_taken, True
-        self.actor.inputs = PolicyInput(**acting[0])
-        vars(self.actor.habits).update(acting[1])
-        self.actor.state = state["recurrent_state"].to(self.actor.device)
+        self.actor.load(state["recurrent_state"], *acting)
         vars(self.counter).update(counter)
 
     def _code(self) -> str:
@@ -222,6 +227,16 @@ def count_frames(batch: TensorDict) -> int:
 
 def _stack(*steps: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))  # several times faster than np.stack
+
+
+def _stack_extras(extras: tuple[dict[str, np.ndarray], ...]) -> dict[str, np.ndarray]:
+    if taken := extras[0].keys() & _OWN_KEYS:
+        raise UsageError(f"The policy's extra {min(taken)!r} is already a key of rollouts. Give it another name.")
+    if changing := {
+        name for each in extras if each.keys() != extras[0].keys() for name in each.keys() ^ extras[0].keys()
+    }:
+        raise UsageError(f"The policy gave the extra {min(changing)!r} at only some steps. Give it at every step.")
+    return {name: _stack(*(each[name] for each in extras)) for name in extras[0]}
 
 
 def _keyed(inputs: PolicyInput) -> dict[str, Any]:

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from lightrl.collect.actor import Actor
 from lightrl.collect.episodes import Episode, EpisodeCounter, summarize
 from lightrl.envs.atari import EVALUATION_EPSILON
 from lightrl.envs.batched import BatchedEnv, Step
 from lightrl.envs.factory import Env
 from lightrl.envs.spaces import named_leaves
 from lightrl.errors import RunError
-from lightrl.policies.actor import Actor
+from lightrl.fast.classic import fastest_form
+from lightrl.fast.networks import sped_up
 from lightrl.policies.base import Policy
 from lightrl.runtime import noise
 from lightrl.runtime.seeding import borrowed_globals, derive_seed
@@ -59,7 +61,7 @@ def evaluate_policy(
     width = min(episodes, options.num_envs or max(8, min(episodes // 16, 64)))
     options.on_step()
     epsilon = EVALUATION_EPSILON * env.is_atari if options.epsilon is None else options.epsilon
-    with borrowed_globals(seed), closing(_open(env, width, seed, policy)) as envs, policy.acting():
+    with borrowed_globals(seed), closing(_open(env, width, seed, policy)) as envs, policy.acting(), sped_up(policy):
         count = envs.num_envs
         owed = episodes // count + (np.arange(count) < episodes % count)
         played: list[Episode] = []
@@ -69,7 +71,7 @@ def evaluate_policy(
             policy.require_fit(envs.spaces, str(env))
             actor, counter, playing = Actor(policy, obs, count), EpisodeCounter(count), owed > 0
             while playing.any():
-                action = actor.act(greedy=greedy)[0]
+                action = actor.act(explore=not greedy)[0]
                 if epsilon and (exploring := noise.generator().random(count) < epsilon).any():
                     action = actor.replace_actions(
                         exploring, envs.spaces.actions.random(count, actor.inputs.mask, noise.generator())
@@ -94,7 +96,7 @@ def evaluate_policy(
 
 def _open(env: Env, width: int, seed: int, policy: Policy) -> BatchedEnv:
     try:
-        return env.make(width, seed, like=policy.spaces, or_fewer=True)
+        return fastest_form(env.make(width, seed, like=policy.spaces, or_fewer=True), env)
     except Exception as error:
         error.add_note(CANNOT_OPEN)
         raise

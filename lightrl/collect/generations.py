@@ -21,7 +21,7 @@ class Generations(Source):
     Args:
         ask: gives the next [size, n] candidates.
         job: given a worker's share of them and its device, returns what makes its job.
-        scaler: a module whose state goes with each order.
+        scaler: a module whose state goes with each request.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class Generations(Source):
         count = max(setup.workers, 1)
         self.shares = [range(size * index // count, size * (index + 1) // count) for index in range(count)]
         self.description = setup.describe_workers() if setup.workers else "in this process"
-        self.pool = Workers(setup, self._brief) if setup.workers else None
+        self.pool = Workers(setup, self._make_job) if setup.workers else None
         self._own: Any = None
         self._warned = False
 
@@ -49,14 +49,14 @@ class Generations(Source):
         else:
             self.pool.start_all()
 
-    def _brief(self, index: int, placement: Placement, replacing: bool) -> Callable[[Any], Job]:
+    def _make_job(self, index: int, placement: Placement, replacing: bool) -> Callable[[Any], Job]:
         return self.job(self.shares[index], placement.device)
 
     def fetch(self) -> Delivery:
         candidates, seed = self.ask(), derive_seed(self.setup.seed, "generation", self.setup.clock.updates)
         scaler = {name: tensor.numpy(force=True) for name, tensor in self.scaler.state_dict().items()}
-        orders = [Generation(candidates[share.start : share.stop], seed, scaler) for share in self.shares]
-        replies = [self._own.work(orders[0])] if self.pool is None else self.pool.ask_all(orders)
+        requests = [Generation(candidates[share.start : share.stop], seed, scaler) for share in self.shares]
+        replies = [self._own.work(requests[0])] if self.pool is None else self.pool.ask_all(requests)
         scores, played = zip(*replies, strict=True)
         batch: Any = torch.cat(scores)
         batch["candidate"] = torch.from_numpy(candidates)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,27 +16,26 @@ from torch.optim import Optimizer
 
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
 from lightrl.collect.source import Delivery, Placement, Setup, Source
-from lightrl.collect.workers import Workers
+from lightrl.collect.workers import Workers, speed_up_worker
 from lightrl.distributed.pool import Interrupted
 from lightrl.distributed.protocol import Reply
 from lightrl.distributed.weights import SharedTensors, tensors_of
 from lightrl.errors import UsageError
+from lightrl.fast import updates
 from lightrl.runtime import text
 from lightrl.runtime.clock import Clock
 
-if TYPE_CHECKING:
-    from lightrl.algorithms.agent import Agent
-
+Agent: TypeAlias = Any  # the algorithm, of which each worker has a copy
 REPORT_SECONDS = 0.2
 
 
 class Hogwild(Source):
-    def __init__(self, agent: "Agent", plan: RolloutPlan, setup: Setup) -> None:
+    def __init__(self, agent: Agent, plan: RolloutPlan, setup: Setup) -> None:
         self.agent, self.plan, self.setup = agent, plan, setup
         self.description = f"{setup.describe_workers()} updating shared weights"
         # Tensors stay shared only as arguments of the process; through cloudpickle, workers would train copies.
         self._shared: dict[str, Any] = {}
-        self.pool = Workers(setup, self._brief, self._shared)
+        self.pool = Workers(setup, self._make_job, self._shared)
 
     def start(self, state: Any = None) -> str | None:
         """Call after restoring: loading an optimiser's state replaces shared tensors with private ones."""
@@ -64,7 +63,7 @@ class Hogwild(Source):
         self.pool.start_all()
         return None if state is None else "The environments start new episodes, because A3C's workers are not in step."
 
-    def _brief(self, index: int, placement: Placement, replacing: bool) -> Any:
+    def _make_job(self, index: int, placement: Placement, replacing: bool) -> Any:
         self._counts[index] = self._reported[index]  # or the budget would look spent to the workers alone
         reporting = (max(self.setup.report_frames // self.setup.workers, 1), self.setup.rollouts_wanted)
         return partial(_Learning, index, self.agent, self.plan, placement, self._start, *reporting)
@@ -111,7 +110,7 @@ def _make_state(optimizer: Optimizer) -> None:
                 tensor.zero_()
 
 
-def _states(agent: "Agent") -> list[dict[str, Any]]:
+def _states(agent: Agent) -> list[dict[str, Any]]:
     return [optimizer.state[each] for optimizer in agent.all_optimizers() for each in _parameters(optimizer)]
 
 
@@ -123,7 +122,7 @@ def _tensors(state: dict[str, Any]) -> list[Tensor]:
     return [value for value in state.values() if isinstance(value, Tensor)]
 
 
-def _attach(agent: "Agent", shared: dict[str, Any], views: Iterator[Tensor]) -> None:
+def _attach(agent: Agent, shared: dict[str, Any], views: Iterator[Tensor]) -> None:
     """Makes the agent's optimiser steps land on the shared weights.
 
     Between steps it works on a private copy, which keeps other workers' writes out of its backward pass.
@@ -136,7 +135,7 @@ def _attach(agent: "Agent", shared: dict[str, Any], views: Iterator[Tensor]) -> 
             parameter.data = tensor
 
     def take_copy(*_: Any) -> None:
-        torch._foreach_copy_(private, common)
+        updates.copy_(private, common)
         point_at(private)
 
     for buffer in agent.buffers():
@@ -149,12 +148,12 @@ def _attach(agent: "Agent", shared: dict[str, Any], views: Iterator[Tensor]) -> 
 
 
 class _Learning:
-    """A worker's job. For each order it learns until a report is due."""
+    """A worker's job. For each request it learns until a report is due."""
 
     def __init__(
         self,
         index: int,
-        agent: "Agent",
+        agent: Agent,
         plan: RolloutPlan,
         placement: Placement,
         start: Clock,
@@ -164,12 +163,13 @@ class _Learning:
     ) -> None:
         counts, *views = shared["tensors"].views()
         _attach(agent, shared, iter(views))
+        self._shortcuts = speed_up_worker(placement, agent)
         self.agent, self.collector = agent, ArrayCollector(agent.policy, plan, placement)
         self.start, self.report_frames, self.keep_rollouts = (start.frames, start.updates), report_frames, keep_rollouts
         self.counts = counts.numpy()
         self.own_counts = self.counts[index]
 
-    def work(self, order: None) -> Reply:
+    def work(self, request: None) -> Reply:
         report, due = Delivery(), time.monotonic() + REPORT_SECONDS
         while self._learn(report) and report.frames < self.report_frames and time.monotonic() < due:
             pass
@@ -189,7 +189,7 @@ class _Learning:
         clock.frames += frames
         if self.keep_rollouts:
             report.rollouts.append(batch.clone())
-        agent.schedulers.catch_up(clock.updates)
+        agent.updater.schedulers.catch_up(clock.updates)
         agent.update(batch)
         self.own_counts += frames, clock.updates - updates_before
         report.frames += frames
@@ -198,4 +198,5 @@ class _Learning:
         return True
 
     def close(self) -> None:
+        self._shortcuts.close()
         self.collector.close()

@@ -1,7 +1,7 @@
 """Rollouts for one learner, collected in this process or by workers."""
 
 import copy
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,11 @@ import torch
 
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
 from lightrl.collect.source import Delivery, Placement, Setup, Source
-from lightrl.collect.workers import Workers
+from lightrl.collect.workers import Workers, speed_up_worker
 from lightrl.distributed.pool import Interrupted
 from lightrl.distributed.protocol import Reply
 from lightrl.distributed.weights import CopiedWeights, SharedTensors, SharedWeights, tensors_of
+from lightrl.fast.networks import sped_up
 from lightrl.policies.base import Policy
 from lightrl.runtime.seeding import global_state, restore_globals
 
@@ -47,12 +48,14 @@ class LocalRollouts(Source):
     def __init__(self, policy: Policy, plan: RolloutPlan, setup: Setup) -> None:
         self.policy, self.plan, self.setup = policy, plan, setup
         self.collector: ArrayCollector | None = None
+        self._shortcuts = ExitStack()
         self._mid_rollout = False  # stays true if an environment raises
 
     def start(self, state: Any = None) -> str | None:
         (placement,) = self.setup.placements()
         shares_device = next(self.policy.parameters()).device == placement.device
         acting = self.policy if shares_device else copy.deepcopy(self.policy).to(placement.device)
+        self._shortcuts.enter_context(sped_up(acting))
         self.collector = ArrayCollector(acting, self.plan, placement)
         lost = None if state is None else _why_not_restored(state, self.setup)
         if state is not None and not lost:
@@ -76,6 +79,7 @@ class LocalRollouts(Source):
         )
 
     def close(self) -> None:
+        self._shortcuts.close()
         if self.collector is not None:
             self.collector.close()
 
@@ -91,9 +95,9 @@ class WorkerRollouts(Source):
         self.description = setup.describe_workers("asynchronous" if setup.asynchronous else "synchronous")
         can_share = setup.backend == "local" and SharedTensors.fit(tensors_of(policy))
         self._shared = SharedWeights(policy) if can_share else None
-        self.pool = Workers(setup, self._brief, self._shared)
+        self.pool = Workers(setup, self._make_job, self._shared)
         self._states: list[Any] | None = None
-        self._order: Any = None
+        self._request: Any = None
         self._published = 0
 
     def start(self, state: Any = None) -> str | None:
@@ -102,27 +106,31 @@ class WorkerRollouts(Source):
         self.pool.start_all()
         return lost
 
-    def _brief(self, index: int, placement: Placement, replacing: bool) -> Any:
+    def _make_job(self, index: int, placement: Placement, replacing: bool) -> Any:
         state = None if replacing or self._states is None else self._states[index]
         return partial(_Collecting, copy.deepcopy(self.policy).cpu(), self.plan, placement, state)
 
     def fetch(self) -> Delivery:
         self._publish()
+        metrics = {}
         if self.setup.asynchronous:
-            self.pool.send_to_idle(self._order)
+            self.pool.send_to_idle(self._request)
             index, (batch, episodes) = self.pool.next_reply()
-            self.pool.send(index, self._order)  # so each worker is at most one rollout ahead of the learner
+            self.pool.send(index, self._request)  # so each worker is at most one rollout ahead of the learner
+            assert batch is not None
+            lag = self.setup.clock.updates - batch["collector", "policy_version"][:, 0]
+            metrics["policy_lag"] = float(lag.sum()), len(lag)
         else:
-            batches, news = zip(*self.pool.ask_all([self._order] * self.setup.workers), strict=True)
-            batch, episodes = torch.cat(batches), [episode for some in news for episode in some]
-        return Delivery(batch, count_frames(batch), episodes, [batch])
+            batches, info = zip(*self.pool.ask_all([self._request] * self.setup.workers), strict=True)
+            batch, episodes = torch.cat(batches), [episode for some in info for episode in some]
+        return Delivery(batch, count_frames(batch), episodes, [batch], metrics=metrics)
 
     def _publish(self) -> None:
         updates, every = self.setup.clock.updates, self.setup.publish_every
         # Exploration settings travel with the weights, and change during warm-up too.
         if every == 1 or not self._published or updates // every > self._published // every:
             if self._shared is None:
-                self._order = self.pool.transport.broadcast(CopiedWeights(self.policy, updates))
+                self._request = self.pool.transport.broadcast(CopiedWeights(self.policy, updates))
             else:
                 self._shared.publish(self.policy, updates)
             self._published = updates
@@ -142,20 +150,22 @@ class WorkerRollouts(Source):
 
 
 class _Collecting:
-    """A worker's job. An order is the weights to use, None for those in shared memory, or `_SAVE`."""
+    """A worker's job. A request is the weights to use, None for those in shared memory, or `_SAVE`."""
 
     def __init__(self, policy: Policy, plan: RolloutPlan, placement: Placement, state: Any, shared: Any) -> None:
+        self._shortcuts = speed_up_worker(placement, policy)
         self.collector, self.shared = ArrayCollector(policy.to(placement.device), plan, placement), shared
         if state is not None:
             self.collector.load_state_dict(state)
             restore_globals(state["generators"])
 
-    def work(self, order: Any) -> Reply:
+    def work(self, request: Any) -> Reply:
         collector = self.collector
-        if order == _SAVE:
+        if request == _SAVE:
             return None, {**collector.state_dict(), "generators": global_state()}
-        collector.version = (order or self.shared).copy_into(collector.policy)
+        collector.version = (request or self.shared).copy_into(collector.policy)
         return collector.rollout(), collector.episodes
 
     def close(self) -> None:
+        self._shortcuts.close()
         self.collector.close()

@@ -8,20 +8,23 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from lightrl.collect.actor import Actor
 from lightrl.collect.episodes import Episode, EpisodeCounter
 from lightrl.distributed.protocol import Reply
 from lightrl.envs.batched import BatchedEnv, EnvList, OneEpisodeEach
 from lightrl.envs.factory import Env
 from lightrl.envs.spaces import named_leaves
 from lightrl.errors import UsageError
-from lightrl.policies.actor import Actor
+from lightrl.fast import switch
+from lightrl.fast.classic import fastest_form
+from lightrl.fast.networks import sped_up
 from lightrl.policies.base import Policy
 from lightrl.policies.population import Population
 from lightrl.runtime.seeding import borrowed_globals
 
 
 class Generation(NamedTuple):
-    """A worker's order."""
+    """A worker's request."""
 
     candidates: np.ndarray  # [share, n]
     seed: int
@@ -35,24 +38,39 @@ class EpisodeScorer:
     """
 
     def __init__(
-        self, policy: Policy, env: Env, share: range, episodes: int, max_steps: int, device: torch.device, _shared: Any
+        self,
+        policy: Policy,
+        env: Env,
+        share: range,
+        episodes: int,
+        max_steps: int,
+        device: torch.device,
+        fast_paths: bool,
+        _shared: Any,
     ) -> None:
         self.population, self.env = Population(policy, len(share), device), env
         self.share, self.episodes, self.max_steps = share, episodes, max_steps
+        self.fast_paths = fast_paths
         self._singles: OneEpisodeEach | None = None
 
-    def work(self, order: Generation) -> Reply:
+    def work(self, request: Generation) -> Reply:
         policy = self.population.policy
-        policy.trunk.scaler.load_state_dict({name: torch.tensor(each) for name, each in order.scaler.items()})
-        self.population.load(torch.tensor(order.candidates))
-        with borrowed_globals(order.seed + self.share.start), policy.acting():
+        policy.trunk.scaler.load_state_dict({name: torch.tensor(each) for name, each in request.scaler.items()})
+        self.population.load(torch.tensor(request.candidates))
+        with (
+            borrowed_globals(request.seed + self.share.start),
+            policy.acting(),
+            switch.fast_paths(self.fast_paths),
+            sped_up(policy),
+        ):
             # Single environments give every candidate the same starts. Others can only be seeded row by row.
-            first_row = order.seed + self.share.start * self.episodes
-            envs = self._singles or self.env.make(len(self.share) * self.episodes, first_row, like=policy.spaces)
+            first_row = request.seed + self.share.start * self.episodes
+            rows = len(self.share) * self.episodes
+            envs = self._singles or fastest_form(self.env.make(rows, first_row, like=policy.spaces), self.env)
             if isinstance(envs, EnvList):
                 envs = self._singles = OneEpisodeEach(envs, self.episodes)
             if envs is self._singles:
-                return self._play(envs, order.seed)
+                return self._play(envs, request.seed)
             with closing(envs):
                 return self._play(envs, first_row)
 
@@ -69,7 +87,7 @@ class EpisodeScorer:
                 values = np.where(active[:, None], leaves[name].reshape(rows, -1), 0).astype(float)
                 total[:, 0] += values
                 total[:, 1] += values * values
-            step = envs.step(envs.spaces.actions.to_env(actor.act(greedy=True)[0]))
+            step = envs.step(envs.spaces.actions.to_env(actor.act(explore=False)[0]))
             actor.observe(step)
             for row, episode in counter.count(step).items():
                 played.setdefault(row, episode)
@@ -93,9 +111,9 @@ class FunctionScorer:
     def __init__(self, function: Callable[[np.ndarray], Any], share: range, _shared: Any) -> None:
         self.function, self.share = function, share
 
-    def work(self, order: Generation) -> Reply:
-        with borrowed_globals(order.seed + self.share.start):
-            costs = [cost_of(self.function, candidate) for candidate in order.candidates]
+    def work(self, request: Generation) -> Reply:
+        with borrowed_globals(request.seed + self.share.start):
+            costs = [cost_of(self.function, candidate) for candidate in request.candidates]
         return TensorDict({"cost": np.array(costs), "frames": np.ones(len(costs), np.int64)}, [len(costs)]), []
 
     def close(self) -> None:

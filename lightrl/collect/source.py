@@ -24,6 +24,7 @@ class Placement:
     seed: int  # for the global generators of a worker process
     device: torch.device
     all_envs: int | None = None  # in the whole run, if there are others
+    fast_paths: bool = True
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Setup:
     learners: int = 1
     precision: str = "32-true"
     compiled: bool = False
+    fast_paths: bool = True
     supervision: Supervision = field(default_factory=Supervision)
 
     def describe_workers(self, kind: str = "") -> str:
@@ -64,6 +66,7 @@ class Setup:
                 seed=derive_seed(self.seed, "worker", index, *when),
                 device=self.devices[index % len(self.devices)],
                 all_envs=self.num_envs,
+                fast_paths=self.fast_paths,
             )
             for index in range(count)
         ]

@@ -1,6 +1,7 @@
 """The pool of a source that has workers."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -9,20 +10,30 @@ import torch
 from lightrl.collect.source import Placement, Setup
 from lightrl.distributed.pool import WorkerPool
 from lightrl.distributed.protocol import Assignment, Job, Transport
+from lightrl.fast import switch
+from lightrl.fast.networks import sped_up
+
+
+def speed_up_worker(placement: Placement, networks: torch.nn.Module) -> ExitStack:
+    """Takes the run's choice of fast paths, until what it returns is closed."""
+    stack = ExitStack()
+    stack.enter_context(switch.fast_paths(placement.fast_paths))
+    stack.enter_context(sped_up(networks))
+    return stack
 
 
 class Workers(WorkerPool):
     """One for each of the setup's placements, replaced if it is lost.
 
     Args:
-        brief: given a worker's number, its placement and whether it replaces another, returns what makes its job.
+        make_job: given a worker's number, its placement and whether it replaces another, returns what makes its job.
         shared: what jobs are made from. Ray's actors get None.
     """
 
     def __init__(
-        self, setup: Setup, brief: Callable[[int, Placement, bool], Callable[[Any], Job]], shared: Any = None
+        self, setup: Setup, make_job: Callable[[int, Placement, bool], Callable[[Any], Job]], shared: Any = None
     ) -> None:
-        self.setup, self.brief = setup, brief
+        self.setup, self.make_job = setup, make_job
         transport: Transport
         if setup.backend == "ray":
             from lightrl.distributed.ray_transport import RayActors
@@ -41,4 +52,4 @@ class Workers(WorkerPool):
         placement = seen = self.setup.placements(attempt=restarts)[index]
         if self.setup.backend == "ray" and placement.device.type == "cuda":  # an actor sees only its own GPU
             seen = replace(placement, device=torch.device("cuda:0"))
-        return Assignment.of(self.brief(index, seen, restarts > 0), placement.seed, placement.device)
+        return Assignment.of(self.make_job(index, seen, restarts > 0), placement.seed, placement.device)

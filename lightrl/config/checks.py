@@ -1,5 +1,6 @@
 """Checks for constructor arguments. Each returns the value in its proper type, or says what is allowed."""
 
+import inspect
 import math
 import re
 import reprlib
@@ -53,6 +54,27 @@ def one_of(name: str, value: Any, options: Iterable[str]) -> str:
     if value not in options:
         raise UsageError(f"{name} cannot be {value!r}. {suggest(str(value), options)}")
     return value
+
+
+def maker(name: str, value: Any, argument: str, options: Iterable[str] = ()) -> None:
+    """One of the `options`, or a class or a function that makes a part from this `argument`."""
+    if isinstance(value, str) and options:
+        one_of(name, value, options)
+    elif not callable(value) or (hasattr(value, "state_dict") and not inspect.isclass(value)):
+        given = repr(value) if isinstance(value, str | int | float) else f"an instance of {type(value).__name__}"
+        raise UsageError(
+            f"{name} must be a class or a function that takes {argument}, or its name as file.py:Class, not {given}."
+        )
+
+
+def takes(name: str, make: Any, argument: str) -> None:
+    """Refuses a class or a function that cannot be called with that one argument."""
+    try:
+        inspect.signature(make).bind(argument)
+    except TypeError as error:
+        raise UsageError(f"{name} must take one argument, {argument}: {error}.") from None
+    except ValueError:  # it shows no signature
+        pass
 
 
 def device(setting: str, name: Any) -> str:

@@ -2,9 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
 
+from lightrl.config import documentation
 from lightrl.errors import UsageError, suggest
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -17,6 +18,10 @@ class SettingError(UsageError, TypeError):
 class Configurable:
     """Records the arguments of every `__init__` in a subclass's chain, with no help from the subclass."""
 
+    default_settings: ClassVar[Mapping[str, Any]] = {}  # the defaults of inherited settings that a class changes
+    _parts: ClassVar[tuple[type, ...]] = ()  # dataclasses whose fields are the rest of its constructor's settings
+    _without: ClassVar[tuple[str, ...]] = ()  # inherited settings that it does not have
+
     _given: dict[str, Any]
     _defaults: dict[str, Any]
     _fixed: set[str]
@@ -24,11 +29,29 @@ class Configurable:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "__init__" in vars(cls):
-            cls.__init__ = _recording(cls.__init__)  # type: ignore[method-assign]
-        # help() and editors then show the inherited settings in place of **settings.
-        named = sorted(_parameters(cls)[0].values(), key=lambda parameter: parameter.kind)
-        if not _parameters(cls)[1]:
+            cls.__init__ = _recording(cls)  # type: ignore[method-assign]
+        known, takes_any = _parameters(cls)
+        if not takes_any:  # help() and editors then show the inherited settings in place of **settings
+            named = sorted(known.values(), key=lambda parameter: parameter.kind)
             cls.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
+            for name in vars(cls).get("default_settings", {}).keys() - known.keys():
+                raise SettingError(f"{cls.__name__} has no setting {name!r}. {suggest(name, known)}")
+        _explain_inherited(cls, known)
+
+    @classmethod
+    def _load_named(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """The settings, with the user's code in place of any text that names it."""
+        return settings
+
+    def _make_parts(self, settings: Mapping[str, Any]) -> list[Any]:
+        """Each of `_parts`, from those of the settings that are its own."""
+        names = [inspect.signature(part).parameters.keys() for part in self._parts]
+        for name in settings.keys() - {name for some in names for name in some}:
+            raise SettingError(f"{type(self).__name__} has no setting {name!r}. {suggest(name, self.settings)}")
+        return [
+            part(**{n: settings[n] for n in own & settings.keys()})
+            for part, own in zip(self._parts, names, strict=True)
+        ]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -57,33 +80,57 @@ class Configurable:
         type(self).__init__(self, **given | more)
 
 
-def _parameters(cls: type) -> tuple[dict[str, inspect.Parameter], bool]:
+def _own_parameters(cls: type) -> list[inspect.Parameter]:
+    """Those of the constructor that the class itself defines, with the fields of its parts in place of **."""
+    parameters = list(inspect.signature(vars(cls)["__init__"]).parameters.values())[1:]
+    if not (parts := vars(cls).get("_parts")):
+        return parameters
+    return parameters[:-1] + [each for part in parts for each in inspect.signature(part).parameters.values()]
+
+
+def _changed_defaults(cls: type, declarer: type) -> dict[str, Any]:
+    """Those that `cls` and its bases, as far as `declarer`, set in `default_settings`."""
+    classes = cls.__mro__[: cls.__mro__.index(declarer) + 1]
+    return {name: value for each in classes[::-1] for name, value in vars(each).get("default_settings", {}).items()}
+
+
+def _parameters(cls: Any) -> tuple[dict[str, inspect.Parameter], bool]:
     """The named parameters reached by following ** up the constructors, and whether the last takes any name."""
     found: dict[str, inspect.Parameter] = {}
     takes_any = False
     for base in cls.__mro__:
         if "__init__" not in vars(base) or not issubclass(base, Configurable):
             continue
-        parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
-        for parameter in parameters:
-            if parameter.kind in _NAMED and parameter.name not in found:
-                found[parameter.name] = parameter.replace(kind=parameter.KEYWORD_ONLY) if takes_any else parameter
+        parameters, defaults = _own_parameters(base), _changed_defaults(cls, base)
+        for each in parameters:
+            if each.kind in _NAMED and each.name not in found and not (takes_any and each.name in cls._without):
+                kind = each.KEYWORD_ONLY if takes_any else each.kind
+                found[each.name] = each.replace(kind=kind, default=defaults.get(each.name, each.default))
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         if not takes_any:
             break
     return found, takes_any
 
 
-def _recording(init: Callable[..., None]) -> Callable[..., None]:
-    parameters = list(inspect.signature(init).parameters.values())[1:]
+def _explain_inherited(cls: type, names: Mapping[str, Any]) -> None:
+    own, inherited = documentation.split(cls.__doc__)[1], dict[str, str]()
+    for source in reversed((*vars(cls).get("_parts", ()), *cls.__bases__)):
+        inherited |= documentation.split(source.__doc__)[1]
+    if entries := {name: inherited[name] for name in names if name in inherited and name not in own}:
+        cls.__doc__ = documentation.with_inherited(cls.__doc__, entries)
+
+
+def _recording(declarer: type) -> Callable[..., None]:
+    init, parameters = vars(declarer)["__init__"], _own_parameters(declarer)
+    names = {parameter.name for parameter in parameters}
     positional = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
 
     @functools.wraps(init)
     def recording_init(self: Configurable, *args: Any, **kwargs: Any) -> None:
-        state = vars(self)  # nn.Module refuses some attributes before its own __init__
+        state, cls = vars(self), type(self)  # nn.Module refuses some attributes before its own __init__
+        kwargs = cls._load_named(kwargs)
         passed = {**dict(zip(positional, args, strict=False)), **kwargs}
         if "_given" not in state:
-            cls = type(self)
             known, takes_any = _parameters(cls)
             if len(args) > len(positional):
                 raise SettingError(f"{cls.__name__} takes its settings by name, as in {cls.__name__}(name=value).")
@@ -96,7 +143,9 @@ def _recording(init: Callable[..., None]) -> Callable[..., None]:
         for name in passed.keys() - state["_declared"]:
             state["_fixed"].add(name)
             state["_defaults"].pop(name, None)
-        state["_declared"].update(parameter.name for parameter in parameters)
-        init(self, *args, **kwargs)
+        state["_declared"].update(names)
+        changed = _changed_defaults(cls, declarer) if declarer in cls.__mro__ else {}
+        changed = {name: value for name, value in changed.items() if name in names and name not in passed}
+        init(self, *args, **kwargs, **cls._load_named(changed))
 
     return recording_init

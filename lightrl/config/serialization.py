@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from lightrl.config import trust
+from lightrl.config import trust, user_code
 from lightrl.config.configurable import Configurable
 from lightrl.config.user_code import FILE_MODULE
 from lightrl.errors import UsageError
@@ -43,19 +43,23 @@ def qualified_name(code: Any) -> str:
     ):
         if code.__name__ in getattr(importlib.import_module(package), "__all__", ()):
             return f"{package}:{code.__name__}"
-    return f"{code.__module__}:{code.__qualname__}"
+    return f"{user_code.named_file_of(code) or code.__module__}:{code.__qualname__}"
 
 
 def find(name: str) -> Any:
     """The class or function that `qualified_name` named, or a `Missing`."""
-    module, _, path = name.partition(":")
+    module, _, path = name.rpartition(":")
     try:
+        if module.endswith(".py"):
+            return user_code.load_named(name)
         found: Any = trust.import_module(module)
         for attribute in path.split("."):
             found = getattr(found, attribute)
         trust.check_code(name, found)
     except trust.Untrusted as error:
         return Missing(name, str(error))
+    except UsageError as error:
+        return Missing(name, f"This run uses {name}. {error} If you trust the run, --trust uses its own copy.")
     except (ImportError, AttributeError):
         return Missing(name)
     return found
@@ -140,6 +144,14 @@ def mentions_user_code(plain: Any) -> bool:
     if "$opaque" in plain or (name and not name.startswith(("lightrl:", "lightrl."))):
         return True
     return any(mentions_user_code(item) for item in plain.values())
+
+
+def code_names(plain: Any) -> list[str]:
+    """Of the classes and functions in encoded settings."""
+    if not isinstance(plain, list | dict):
+        return []
+    own = [plain[key] for key in ("$class", "$code") if key in plain] if isinstance(plain, dict) else []
+    return own + [name for item in (plain.values() if isinstance(plain, dict) else plain) for name in code_names(item)]
 
 
 def as_text(plain: Any) -> str:

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import rich.console
-
 from lightrl.collect.source import Setup
 from lightrl.config import serialization
 from lightrl.runtime import text
@@ -17,17 +15,6 @@ from lightrl.runtime.streams import forgiving_output
 
 Lines = Sequence[tuple[str, str]]
 LINE_SECONDS = 10.0
-
-
-def make_console(enabled: bool) -> "Console":
-    if not enabled:
-        return Silent()
-    terminal = rich.console.Console(markup=False, emoji=False, highlight=False)
-    if terminal.is_jupyter or terminal.is_dumb_terminal or not sys.stdout.isatty():
-        return Console()
-    from lightrl.console.live import LiveConsole
-
-    return LiveConsole(terminal)
 
 
 class Console:

@@ -39,8 +39,8 @@ class PipeTransport:
                 process.start()
             self.processes[index] = process
 
-    def send(self, index: int, order: Any) -> None:
-        self._send_bytes(index, pickle.dumps(order))
+    def send(self, index: int, request: Any) -> None:
+        self._send_bytes(index, pickle.dumps(request))
 
     def _send_bytes(self, index: int, message: bytes) -> None:
         with suppress(OSError):  # `receive` gives the cause
@@ -66,10 +66,10 @@ class PipeTransport:
     def _loss(self, index: int) -> processes.WorkerLost:
         return processes.death_of(self.processes[index])
 
-    def broadcast(self, order: Any) -> Any:
-        return order
+    def broadcast(self, request: Any) -> Any:
+        return request
 
-    def dismiss(self, index: int, patience: float = 0.0) -> None:
+    def kill(self, index: int, patience: float = 0.0) -> None:
         self._end([index], patience)
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ _GRACE_SECONDS = 3.0
 
 
 class Interrupted(Exception):
-    """A stop signal came, and the workers did not finish their orders promptly."""
+    """A stop signal came, and the workers did not finish their requests promptly."""
 
 
 @dataclass
@@ -30,18 +30,18 @@ class Supervision:
 
 
 @dataclass
-class _Order:
+class _Request:
     content: Any
     limit: float
     waited: float = 0.0
 
 
 class WorkerPool:
-    """Sends workers their orders, and notices when one dies, raises or stops answering.
+    """Sends workers their requests, and notices when one dies, raises or stops answering.
 
     Args:
         replacement: given a lost worker's number and the count of restarts, returns its successor's assignment.
-            Without it no worker is replaced, and the error is the news in its reply.
+            Without it no worker is replaced, and the error is the info in its reply.
     """
 
     def __init__(
@@ -53,8 +53,8 @@ class WorkerPool:
         self.transport, self.replacement = transport, replacement
         self.supervision = supervision or Supervision(timeout=float("inf"))
         self.members: list[int] = []
-        self.busy: dict[int, _Order] = {}  # oldest first
-        self.broken = False  # by a failure or a signal, with orders unanswered
+        self.busy: dict[int, _Request] = {}  # oldest first
+        self.broken = False  # by a failure or a signal, with requests unanswered
         self._polled = time.monotonic()
         self._stop_by = float("inf")
 
@@ -62,22 +62,22 @@ class WorkerPool:
         self.members += assignments
         self.transport.start(assignments)
 
-    def send(self, index: int, order: Any) -> None:
-        self.busy[index] = _Order(order, self.supervision.timeout)
-        self.transport.send(index, order)
+    def send(self, index: int, request: Any) -> None:
+        self.busy[index] = _Request(request, self.supervision.timeout)
+        self.transport.send(index, request)
 
     def idle(self) -> list[int]:
         return [index for index in self.members if index not in self.busy]
 
-    def send_to_idle(self, order: Any) -> None:
+    def send_to_idle(self, request: Any) -> None:
         for index in self.idle():
-            self.send(index, order)
+            self.send(index, request)
 
-    def ask_all(self, orders: Sequence[Any]) -> list[Reply]:
-        """One order for each worker, and their replies in the same order."""
-        for index, order in zip(self.members, orders, strict=True):
-            self.send(index, order)
-        replies = dict(self.next_reply() for _ in orders)
+    def ask_all(self, requests: Sequence[Any]) -> list[Reply]:
+        """One request for each worker, and their replies in the same order."""
+        for index, request in zip(self.members, requests, strict=True):
+            self.send(index, request)
+        replies = dict(self.next_reply() for _ in requests)
         return [replies[index] for index in self.members]
 
     def is_ready(self) -> bool:
@@ -99,23 +99,23 @@ class WorkerPool:
     def poll(self, seconds: float) -> tuple[int, Reply] | None:
         """From whichever worker replies in that time, the longest waiting first."""
         for index in self._ready_or_overdue(seconds):
-            order = self.busy[index]
-            batch, news = self._receive(index)
-            if isinstance(news, Heartbeat):
-                order.limit, order.waited = news.seconds, 0.0
-            elif self.replacement is None or not isinstance(news, Exception):
+            request = self.busy[index]
+            batch, info = self._receive(index)
+            if isinstance(info, Heartbeat):
+                request.limit, request.waited = info.seconds, 0.0
+            elif self.replacement is None or not isinstance(info, Exception):
                 del self.busy[index]
-                return index, (batch, news)
-            elif isinstance(news, processes.WorkerLost):
-                self._replace(index, news, self.replacement)
+                return index, (batch, info)
+            elif isinstance(info, processes.WorkerLost):
+                self._replace(index, info, self.replacement)
             else:
-                raise news
+                raise info
         return None
 
-    def dismiss(self, index: int, patience: float = 0.0) -> None:
+    def kill(self, index: int, patience: float = 0.0) -> None:
         self.members.remove(index)
         self.busy.pop(index, None)
-        self.transport.dismiss(index, patience)
+        self.transport.kill(index, patience)
 
     def close(self) -> None:
         self.transport.close()
@@ -126,23 +126,23 @@ class WorkerPool:
         passed, self._polled = min(now - self._polled, 1.0), now
         for index in self.busy.keys() - ready:
             self.busy[index].waited += passed
-        return [index for index, order in self.busy.items() if index in ready or order.waited > order.limit]
+        return [index for index, request in self.busy.items() if index in ready or request.waited > request.limit]
 
     def _receive(self, index: int) -> Reply:
-        if (order := self.busy[index]).waited > order.limit:
-            return None, processes.WorkerLost(f"did not answer within worker_timeout ({order.limit:g} s)")
+        if (request := self.busy[index]).waited > request.limit:
+            return None, processes.WorkerLost(f"did not answer within worker_timeout ({request.limit:g} s)")
         try:
             answer = self.transport.receive(index)
         except processes.WorkerLost as loss:
             return None, loss
         for note in answer.notes:
             notes.warn(*note)
-        return answer.batch, answer.news
+        return answer.batch, answer.info
 
     def _replace(self, index: int, loss: processes.WorkerLost, replacement: Callable[[int, int], Assignment]) -> None:
-        """The replacement gets its predecessor's order."""
+        """The replacement gets its predecessor's request."""
         supervision = self.supervision
-        self.transport.dismiss(index)
+        self.transport.kill(index)
         if supervision.stopping():
             raise Interrupted
         if supervision.restarts >= supervision.max_restarts:

@@ -24,7 +24,7 @@ import torch
 
 from lightrl.errors import RunError, UsageError
 from lightrl.runtime import signals
-from lightrl.runtime.devices import keep_freed_memory, one_numpy_thread
+from lightrl.runtime.devices import one_numpy_thread
 from lightrl.runtime.seeding import seed_everything
 from lightrl.runtime.streams import forgiving_output
 
@@ -123,7 +123,7 @@ def _ensure_fork_server() -> None:
             tempfile.tempdir = folder
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     with variables(PYTHONPATH=path, PYTHONSAFEPATH="1", PYTORCH_NVML_BASED_CUDA_CHECK="1"):
-        forkserver.set_forkserver_preload(["lightrl.distributed.preload"])
+        forkserver.set_forkserver_preload(["lightrl.engine.preload"])
         forkserver.ensure_running()
 
 
@@ -162,7 +162,6 @@ def become_worker(seed: int, surroundings: Surroundings) -> None:
 def tune_worker() -> None:
     torch.set_num_threads(1)
     one_numpy_thread()
-    keep_freed_memory()
 
 
 def _exit_with_parent() -> None:

@@ -11,13 +11,13 @@ from tensordict import TensorDict
 from lightrl.distributed import processes
 from lightrl.runtime.notes import Note, sent_to
 
-Reply = tuple[TensorDict | None, Any]  # a batch, of one shape every time, and news of any picklable kind
+Reply = tuple[TensorDict | None, Any]  # a batch, of one shape every time, and info of any picklable kind
 
 
 class Job(Protocol):
     """What a worker does. It is made there, from the memory that the transport shares."""
 
-    def work(self, order: Any) -> Reply: ...
+    def work(self, request: Any) -> Reply: ...
     def close(self) -> None: ...
 
 
@@ -35,10 +35,10 @@ class Assignment:
 
 
 class Answer(NamedTuple):
-    """A reply on its way, with the warnings given meanwhile. If the job raised, that is the news."""
+    """A reply on its way, with the warnings given meanwhile. If the job raised, that is the info."""
 
     batch: TensorDict | None
-    news: Any
+    info: Any
     notes: Sequence[Note] = ()
     is_in_buffer: bool = False  # whether the batch travels apart, in shared memory
 
@@ -50,38 +50,38 @@ class Heartbeat(NamedTuple):
 
 
 class Transport(Protocol):
-    """Where workers live. Each has a number, and at most one order at a time."""
+    """Where workers live. Each has a number, and at most one request at a time."""
 
     def start(self, assignments: dict[int, Assignment]) -> None: ...
-    def send(self, index: int, order: Any) -> None: ...
+    def send(self, index: int, request: Any) -> None: ...
     def wait(self, indices: Sequence[int], seconds: float) -> list[int]:
         """Those for which `receive` would not block."""
 
     def receive(self, index: int) -> Answer:
         """Raises `WorkerLost` if it died."""
 
-    def broadcast(self, order: Any) -> Any:
-        """The order in the form that is cheapest to send to many."""
+    def broadcast(self, request: Any) -> Any:
+        """The request in the form that is cheapest to send to many."""
 
-    def dismiss(self, index: int, patience: float = 0.0) -> None: ...
+    def kill(self, index: int, patience: float = 0.0) -> None: ...
     def close(self) -> None: ...
 
 
 class JobRunner:
-    """The worker's side. The job is made for the first order, so that a failure there is reported like any other."""
+    """The worker's side. The job is made for the first request, so that a failure there is reported like any other."""
 
     def __init__(self, packed_job: bytes, shared: Any) -> None:
         self._packed_job, self._shared = packed_job, shared
         self._job: Job | None = None
 
-    def answer(self, order: Any) -> Answer:
+    def answer(self, request: Any) -> Answer:
         said: list[Note] = []
         with sent_to(said.append):
             try:
                 if self._job is None:
                     self._job = processes.unpack(self._packed_job)(self._shared)
-                batch, news = self._job.work(order)
-                return Answer(batch, news, said)
+                batch, info = self._job.work(request)
+                return Answer(batch, info, said)
             except (Exception, SystemExit) as error:
                 return Answer(None, processes.describe_failure(error), said)
 

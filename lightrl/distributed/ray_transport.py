@@ -43,7 +43,7 @@ class RayActors:
         for index, assignment in assignments.items():
             given = {"job": assignment.job, "seed": assignment.seed, **self._inherited}
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The policy is not an nn.Module")  # weights travel with the orders
+                warnings.filterwarnings("ignore", "The policy is not an nn.Module")  # weights travel with the requests
                 self._collectors[index] = RayCollector(
                     [no_env],
                     frames_per_batch=1,  # unused: the job decides
@@ -59,8 +59,8 @@ class RayActors:
             10_000 // self._devices.count(device) / 10_000 if device.type == "cuda" else 0
         )  # Ray counts ten-thousandths
 
-    def send(self, index: int, order: Any) -> None:
-        self._pending[index] = self._collectors[index].remote_collectors[0].serve_pickled.remote(order)
+    def send(self, index: int, request: Any) -> None:
+        self._pending[index] = self._collectors[index].remote_collectors[0].serve_pickled.remote(request)
 
     def wait(self, indices: Sequence[int], seconds: float) -> list[int]:
         watched = {self._pending[index]: index for index in indices}
@@ -73,10 +73,10 @@ class RayActors:
         except ray.exceptions.RayError as error:
             raise processes.WorkerLost(f"was lost by Ray ({type(error).__name__})", str(error)) from None
 
-    def broadcast(self, order: Any) -> Any:
-        return ray.put(order)
+    def broadcast(self, request: Any) -> Any:
+        return ray.put(request)
 
-    def dismiss(self, index: int, patience: float = 0.0) -> None:
+    def kill(self, index: int, patience: float = 0.0) -> None:
         self._pending.pop(index, None)
         with suppress(ray.exceptions.RayError):
             self._collectors.pop(index).shutdown()
@@ -85,7 +85,7 @@ class RayActors:
         if closing := [each.remote_collectors[0].shutdown.remote() for each in self._collectors.values()]:
             ray.wait(closing, num_returns=len(closing), timeout=2.0)
         for index in list(self._collectors):
-            self.dismiss(index)
+            self.kill(index)
         self._cleanup.close()
 
 
@@ -168,9 +168,12 @@ class _ActorCollector(JobCollector):
         super().__init__()
         self.runner: JobRunner = JobRunner(given["job"], None)
         inherit(given)
-        processes.tune_worker()
-        seed_everything(given["seed"])
+        self._seed: int | None = given["seed"]
 
-    def serve_pickled(self, order: Any) -> bytes:
+    def serve_pickled(self, request: Any) -> bytes:
         """As bytes, or Ray would make the arrays read-only."""
-        return protocol.to_bytes(self.runner.answer(order))
+        if self._seed is not None:  # here, since Ray makes an actor on one thread and calls it on another
+            processes.tune_worker()
+            seed_everything(self._seed)
+            self._seed = None
+        return protocol.to_bytes(self.runner.answer(request))

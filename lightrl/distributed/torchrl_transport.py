@@ -21,7 +21,7 @@ _MOST_SHARED_LEAVES = 32  # each keeps a file open in both processes
 
 
 class LocalWorkers(PipeTransport):
-    """Batches come through torchrl's shared buffers if those fit. Orders and news use the pipe.
+    """Batches come through torchrl's shared buffers if those fit. Requests and info use the pipe.
 
     Args:
         shared: what jobs are made from: tensors in shared memory, and containers of them.

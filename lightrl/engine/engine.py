@@ -12,13 +12,14 @@ from lightning.pytorch.loggers import Logger
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.hooks import Hooks
 from lightrl.collect.evaluation import EvaluationOptions, evaluate_policy
-from lightrl.config import checks, serialization
+from lightrl.config import checks, serialization, user_code
 from lightrl.config.configurable import Configurable
 from lightrl.engine import fitting
 from lightrl.engine.lightning_trainer import PRECISIONS
 from lightrl.engine.settings import EngineSettings, Interval
 from lightrl.envs.factory import Env
 from lightrl.errors import UsageError
+from lightrl.fast import switch
 from lightrl.policies.base import Policy
 from lightrl.runtime.devices import torch_threads
 from lightrl.runtime.seeding import borrowed_globals, derive_seed
@@ -49,6 +50,7 @@ class Engine(Configurable, Hooks):
         precision: "32-true", or "bf16-mixed" to run the learner's networks in bfloat16.
         compile: run the learner's networks through `torch.compile`. It takes a C++ compiler, and a while to start.
         cuda_graphs: also replay them as CUDA graphs, in updates and when acting in this process.
+        fast_paths: False turns off every shortcut, in workers too, so that all runs as plain torch.
         accelerator: the learner's device: "cpu", "gpu", "cuda:1", "mps", or "auto" for a GPU if there is one.
         worker_devices: where policies act, one for each worker or fewer to be used in turn. By default workers use
             the CPU, and collection in this process uses the learner's device.
@@ -87,6 +89,7 @@ class Engine(Configurable, Hooks):
         precision: str = "32-true",
         compile: bool = False,
         cuda_graphs: bool = False,
+        fast_paths: bool = True,
         accelerator: str = "cpu",
         worker_devices: Sequence[str] = (),
         threads: int = 1,
@@ -120,6 +123,7 @@ class Engine(Configurable, Hooks):
         self.precision = checks.one_of("precision", precision, PRECISIONS)
         self.cuda_graphs = checks.flag("cuda_graphs", cuda_graphs)
         self.compile = checks.flag("compile", compile) or self.cuda_graphs
+        self.fast_paths = checks.flag("fast_paths", fast_paths)
         self.accelerator = checks.device("accelerator", accelerator)
         self.worker_devices = checks.devices("worker_devices", worker_devices)
         self.threads = checks.whole("threads", threads, high=_MOST_THREADS)
@@ -170,7 +174,7 @@ class Engine(Configurable, Hooks):
         seed = derive_seed(self.seed if seed is None else checks.whole("seed", seed, 0), "evaluate")
         options = EvaluationOptions(self.eval_epsilon, self.eval_num_envs)
         if isinstance(algorithm, Policy):
-            with torch_threads(self.threads), options.in_force():
+            with torch_threads(self.threads), options.in_force(), switch.fast_paths(self.fast_paths):
                 return evaluate_policy(
                     algorithm, Env.of(env), episodes, seed, greedy=greedy, max_steps=self.eval_max_steps
                 )
@@ -179,8 +183,12 @@ class Engine(Configurable, Hooks):
         if algorithm.spaces is None:  # an untrained baseline, with the weights that `fit` would start from
             with borrowed_globals(derive_seed(self.seed, "weights")):
                 algorithm.ensure_built(algorithm.infer_spaces(env)[0])
-        with torch_threads(self.threads), options.in_force():
+        with torch_threads(self.threads), options.in_force(), switch.fast_paths(self.fast_paths):
             return algorithm.evaluate(env, episodes, seed, greedy=greedy, max_steps=self.eval_max_steps)
+
+    @classmethod
+    def _load_named(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return user_code.load_parts(settings, (), ("callbacks", "loggers"))
 
     def _fit(self, algorithm: Algorithm, env: Any, resume: Any, origin: Origin) -> dict[str, Any]:
         _check_algorithm(algorithm)

@@ -112,7 +112,7 @@ class Evaluation:
         self.record.results_frames, self.record.results = frames, results
         self._events.announce("on_evaluation", results)
         is_best = self.note_score(frames, score := self._algorithm.score(results))
-        self._algorithm.schedulers.after_evaluation(score)
+        self._algorithm.updater.schedulers.after_evaluation(score)
         self._console.evaluation(frames, results, is_best=is_best)
         return is_best
 

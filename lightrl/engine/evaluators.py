@@ -19,6 +19,7 @@ from lightrl.distributed.protocol import Assignment, Reply
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.settings import EngineSettings
 from lightrl.envs.factory import Task
+from lightrl.fast import switch
 from lightrl.runtime.seeding import derive_seed
 from lightrl.storage import checkpoint
 
@@ -30,7 +31,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """The run's evaluation at the algorithm's frame count."""
     seed = derive_seed(settings.seed, "evaluation", algorithm.clock.frames)
-    with EvaluationOptions(settings.eval_epsilon, settings.eval_num_envs, on_step).in_force():
+    options = EvaluationOptions(settings.eval_epsilon, settings.eval_num_envs, on_step)
+    with options.in_force(), switch.fast_paths(settings.fast_paths):
         return algorithm.evaluate(env, settings.eval_episodes, seed, greedy=True, max_steps=settings.eval_max_steps)
 
 
@@ -78,10 +80,10 @@ class Evaluators:
             self._pool.send(index, self._path_of(frames))
         if (replied := self._pool.poll(seconds)) is None:
             return False
-        index, (_, news) = replied
-        if isinstance(news, Exception):
-            raise processes.fatal(news, "An evaluator")
-        self._results[self._given.pop(index)] = news
+        index, (_, info) = replied
+        if isinstance(info, Exception):
+            raise processes.fatal(info, "An evaluator")
+        self._results[self._given.pop(index)] = info
         return True
 
     def close(self) -> None:
@@ -100,9 +102,9 @@ class _Scoring:
         self.algorithm, self.env, self.settings, self.device = algorithm, env, settings, device
         self._send_heartbeat = send_heartbeat
 
-    def work(self, order: Path) -> Reply:
+    def work(self, request: Path) -> Reply:
         self._next_heartbeat = 0.0
-        self.algorithm.restore(checkpoint.read(order))
+        self.algorithm.restore(checkpoint.read(request))
         return None, evaluate(self.algorithm.to(self.device), self.env, self.settings, self._show_life)
 
     def _show_life(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from lightrl.algorithms.base import Algorithm
 from lightrl.config import serialization
 from lightrl.config.configurable import Configurable
-from lightrl.console.plain import make_console
+from lightrl.console.choosing import make_console
 from lightrl.distributed import processes
 from lightrl.engine.learners import other_learners
 from lightrl.engine.lightning_trainer import tamed_lightning
@@ -23,6 +23,7 @@ from lightrl.engine.session import Session
 from lightrl.engine.settings import EngineSettings
 from lightrl.envs.factory import Task
 from lightrl.errors import option
+from lightrl.fast import switch
 from lightrl.runtime import devices, notes, text
 from lightrl.runtime.seeding import borrowed_globals
 from lightrl.runtime.streams import forgiving_output
@@ -122,7 +123,7 @@ def _prepare(
     rank: int = 0,
 ) -> Session:
     """The first learner owns the console, the files and the run's hooks. Any others only keep step with it."""
-    devices.keep_freed_memory()
+    stack.enter_context(switch.fast_paths(settings.fast_paths))
     stack.enter_context(devices.torch_threads(settings.threads))
     console = make_console(settings.console and not rank)
 
@@ -213,7 +214,7 @@ def _follow(
         session = _prepare(settings, algorithm, env, experiment, resumed, path, stack, rank=rank)
 
     def train() -> None:
-        with devices.torch_threads(settings.threads):
+        with devices.torch_threads(settings.threads), switch.fast_paths(settings.fast_paths):
             _train(session, path)
 
     return train

@@ -53,8 +53,8 @@ class _Following:
         self._train: Callable[[], None] = processes.unpack(prepare)(rank, folder)
         self._joined = partial(collectives.joined, meeting, rank, len(devices), devices[rank])
 
-    def work(self, order: str) -> Reply:
-        if order == "train":
+    def work(self, request: str) -> Reply:
+        if request == "train":
             with self._joined():
                 self._train()
         return None, None

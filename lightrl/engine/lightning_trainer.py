@@ -23,7 +23,7 @@ from lightrl.algorithms.base import Algorithm
 from lightrl.distributed import collectives, processes
 from lightrl.errors import UsageError
 from lightrl.networks.modes import FrozenParts
-from lightrl.optim.schedulers import Schedulers
+from lightrl.optim.updater import Updater
 from lightrl.runtime.clock import Clock
 from lightrl.storage import checkpoint as stored
 from lightrl.storage import files
@@ -89,11 +89,11 @@ def make_trainer(
 
 @contextmanager
 def attached(algorithm: Algorithm, trainer: lightning.Trainer) -> Iterator[None]:
-    algorithm._steps_through_lightning = _must_see_steps(trainer, algorithm)
+    algorithm.updater.trainer, algorithm.updater.through_lightning = trainer, _must_see_steps(trainer, algorithm)
     try:
         yield
     finally:
-        algorithm.trainer, algorithm._steps_through_lightning, algorithm.schedulers = None, True, Schedulers()
+        algorithm.trainer, algorithm.updater = None, Updater()
 
 
 def keep_off_our_names(trainer: Any, folder: Path) -> None:

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from lightrl.engine import trackers
 from lightrl.engine.settings import EngineSettings
 from lightrl.envs.factory import Task
 from lightrl.errors import UsageError
+from lightrl.fast import switch
 from lightrl.networks.modes import leave_eval_mode
 from lightrl.runtime import devices
 from lightrl.runtime.clock import Clock
@@ -62,7 +64,10 @@ def make_plan(
     asynchronous = by_default if settings.asynchronous is None else settings.asynchronous
     _refuse_contradictions(settings, workers, asynchronous)
     trackers.require(tensorboard=settings.tensorboard, wandb=settings.wandb)
-    learners, acting = _place(settings, algorithm, workers, rank)
+    features = _features(settings, workers, asynchronous)
+    if refusal := algorithm.supports.why_not_run(type(algorithm).__name__, features):
+        raise UsageError(refusal)
+    learners, acting = _place(settings, algorithm, features, rank)
     if settings.cuda_graphs and learners[0].type != "cuda":
         raise UsageError("cuda_graphs needs a learner on a CUDA device. Set accelerator='gpu', or use compile=True.")
     if settings.compile and learners[0].type == "cpu" and not shutil.which(os.environ.get("CXX", _COMPILER)):
@@ -100,6 +105,7 @@ def make_plan(
         learners=settings.learners,
         precision=settings.precision,
         compiled=settings.compile,
+        fast_paths=settings.fast_paths,
         supervision=Supervision(settings.worker_timeout, settings.max_restarts),
     )
     if rank:
@@ -111,6 +117,8 @@ def make_plan(
             if name in owner.settings and not serialization.is_default(owner, name):
                 notices.append(f"{name} has no effect {reason}.")
     notices += [f"{name} has no effect {reason}." for name, reason in _idle_settings(settings, workers).items()]
+    if settings.fast_paths and (missing := switch.missing_name()):
+        notices.append(f"The fast paths are off, since the installed torch or tensordict has no {missing}.")
     evaluators = evaluators[: 0 if eval_every is None else settings.evaluators]
     checkpoint_every = resolve(settings.checkpoint_every, 10)
     return RunPlan(
@@ -147,24 +155,40 @@ def _refuse_contradictions(settings: EngineSettings, workers: int, asynchronous:
         checks.fits_in_memory(f"{count:,} processes", count * _LEAST_PROCESS_BYTES, "Lower workers, or use Ray.")
 
 
+def _features(settings: EngineSettings, workers: int, asynchronous: bool) -> set[str]:
+    """What the run asks of a method, by the names that `Supports` knows."""
+    asked = {
+        "workers": workers,
+        "local workers": workers and settings.backend == "local",
+        "num_envs": (settings.num_envs or 1) > 1,
+        "asynchronous": asynchronous,
+        "publish_every": settings.publish_every > 1,
+        "learners": settings.learners > 1,
+        "compile": settings.compile,
+        "precision": settings.precision != "32-true",
+        "gpu": {settings.accelerator, *settings.worker_devices} - {"cpu", "auto"},
+        "mps": settings.accelerator == "mps",
+    }
+    return {name for name, is_asked in asked.items() if is_asked}
+
+
 def _place(
-    settings: EngineSettings, algorithm: Algorithm, workers: int, rank: int
+    settings: EngineSettings, algorithm: Algorithm, features: set[str], rank: int
 ) -> tuple[tuple[torch.device, ...], tuple[torch.device, ...]]:
     """The learners' devices, and those that this learner's collectors take in turn."""
-    if why := algorithm.why_cpu_only(workers if settings.backend == "local" else 0):
-        if {settings.accelerator, *settings.worker_devices} - {"cpu", "auto"}:
-            raise UsageError(why)
+    refusal = partial(algorithm.supports.why_not_run, type(algorithm).__name__)
+    if refusal(features | {"gpu"}):  # "auto" then means the CPU
         return (devices.CPU,) * settings.learners, (devices.CPU,)
     learners = devices.find_several(settings.accelerator, settings.learners)
-    if learners[0].type == "mps" and (why := algorithm.why_not_mps()):
+    if learners[0].type == "mps" and (reason := refusal(features | {"mps"})):
         if settings.accelerator != "auto":
-            raise UsageError(why)
+            raise UsageError(reason)
         learners = (devices.CPU,)
     if settings.cluster is None:
         acting = tuple(map(devices.find, settings.worker_devices))
     else:  # the cluster's GPUs, which this machine cannot see
         acting = tuple(map(devices.elsewhere, settings.worker_devices))
-    return learners, acting or (devices.CPU if workers else learners[rank],)
+    return learners, acting or (devices.CPU if "workers" in features else learners[rank],)
 
 
 def _count_envs(settings: EngineSettings, algorithm: Algorithm, env: Task, workers: int, fixed_size: int | None) -> int:

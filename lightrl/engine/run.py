@@ -2,47 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import lightning
 
-from lightrl.algorithms.base import Algorithm
-from lightrl.algorithms.hooks import Hooks
-from lightrl.console.plain import Console
+from lightrl.algorithms.hooks import Hooks, Run
 from lightrl.errors import RunError
-from lightrl.runtime.clock import Clock
 from lightrl.runtime.signals import Aborted
 
 
 class Callback(Hooks, lightning.Callback):
     """A Lightning callback that also has the hooks of `lightrl.algorithms.hooks.Hooks`."""
-
-
-class Run:
-    """One call of `Engine.fit`.
-
-    Attributes:
-        algorithm: what is being trained.
-        folder: the run folder.
-    """
-
-    def __init__(self, algorithm: Algorithm, folder: Path, console: Console, seed: int) -> None:
-        self.algorithm, self.folder, self._console, self._seed = algorithm, folder, console, seed
-        self._is_stopping = False
-
-    @property
-    def clock(self) -> Clock:
-        """`frames`, `updates`, `episodes`, the frame `budget`, and `progress` from 0 to 1."""
-        return self.algorithm.clock
-
-    def stop(self) -> None:
-        """Ends the run after this batch, with a last evaluation and checkpoint. It can be resumed."""
-        self._is_stopping = True
-
-    def say(self, message: str) -> None:
-        """Shows a line among the console's events."""
-        self._console.event(self.clock.frames, "note", message)
 
 
 class Events:

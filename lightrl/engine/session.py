@@ -17,13 +17,14 @@ from lightrl.distributed import collectives
 from lightrl.distributed.pool import Interrupted
 from lightrl.engine import lightning_trainer, trackers
 from lightrl.engine.checkpointing import Checkpointer
-from lightrl.engine.compiling import compiled_networks
 from lightrl.engine.evaluation import Evaluation
 from lightrl.engine.metrics_log import MetricsLog
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.resuming import Resumption
 from lightrl.engine.run import Events
 from lightrl.errors import NotFinite, RunError
+from lightrl.fast.compiling import compiled_networks
+from lightrl.fast.networks import sped_up
 from lightrl.networks.modes import FrozenParts
 from lightrl.optim.schedulers import Schedulers
 from lightrl.runtime.seeding import global_state, restore_globals
@@ -101,12 +102,13 @@ class Session(lightning.Callback):
         if self.events.failure is not None:
             raise self.events.failure
         configs = trainer.lr_scheduler_configs
-        algorithm.schedulers = Schedulers([(each.scheduler, each.interval, each.frequency) for each in configs])
+        algorithm.updater.schedulers = Schedulers([(each.scheduler, each.interval, each.frequency) for each in configs])
         if self.resumed is not None:
-            algorithm.schedulers.load_state_dict(self.resumed.checkpoint.run["schedulers"])
+            algorithm.updater.schedulers.load_state_dict(self.resumed.checkpoint.run["schedulers"])
         self._stack.enter_context(lightning_trainer.full_precision_outputs(algorithm, settings.precision))
         if settings.compile:
             self._stack.enter_context(compiled_networks(algorithm, cuda_graphs=settings.cuda_graphs))
+        self._stack.enter_context(sped_up(algorithm))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.resumed is not None and not self.resumed.scores_compare:
@@ -147,8 +149,9 @@ class Session(lightning.Callback):
         return own.batch
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+        self.algorithm.updater.check(self.algorithm)
         self._steps.reconcile()
-        self.algorithm.schedulers.after_batch()
+        self.algorithm.updater.schedulers.after_batch()
         if self.evaluation.is_due() or self.checkpoints.is_due():
             self._pause()
         mine = trainer.should_stop or self.events.stop_was_asked, self.signals.received, self.events.failure is not None
@@ -273,7 +276,7 @@ class Session(lightning.Callback):
                 "evaluation": self.evaluation.state_dict(),
                 "log": self.metrics.state_dict(),
                 "checkpoints": self.checkpoints.state_dict(),
-                "schedulers": algorithm.schedulers.state_dict(),
+                "schedulers": algorithm.updater.schedulers.state_dict(),
                 "learners": learners,
             },
         ).add_to(checkpoint)

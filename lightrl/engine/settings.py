@@ -43,6 +43,7 @@ class EngineSettings:
     precision: str
     compile: bool
     cuda_graphs: bool
+    fast_paths: bool
     accelerator: str
     worker_devices: tuple[str, ...]
     threads: int

@@ -19,7 +19,6 @@ from lightrl.config import user_code
 from lightrl.config.configurable import Configurable, SettingError
 from lightrl.envs.atari import Atari, parse_id
 from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVector
-from lightrl.envs.classic import fastest_list
 from lightrl.envs.minigrid import make_minigrid
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError, suggest
@@ -141,7 +140,7 @@ class Env(Task):
         envs = self._more_like(first, num_envs, or_fewer)
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise UsageError(f"{self} returns the same environment on each call. Have it make a new one each time.")
-        return fastest_list(envs) if isinstance(target, EnvSpec) and not self.registration else EnvList(envs)
+        return EnvList(envs)
 
     def _more_like(self, first: gym.Env, count: int, or_fewer: bool) -> list[gym.Env]:
         envs = [first]

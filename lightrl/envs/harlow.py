@@ -72,7 +72,7 @@ class Harlow(gym.Env):
         render_mode: "rgb_array" draws the nine cells, the agent under them, and a lamp for each trial.
     """
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
 
     def __init__(self, recurring: bool = False, render_mode: str | None = None) -> None:
         self.recurring, self.render_mode = recurring, render_mode

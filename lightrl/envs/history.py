@@ -1,6 +1,9 @@
 """What a policy adds to each observation: earlier frames, and the time. Images become channel-first here."""
 
+from typing import Any
+
 import numpy as np
+import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
@@ -25,8 +28,18 @@ def image_layout(space: Space, chosen: str = "auto") -> str | None:
     return layout if min(sides) >= _SMALLEST_IMAGE else None
 
 
+def library_of(values: Any) -> Any:
+    return np if isinstance(values, np.ndarray) else torch
+
+
+def zeros_beside(rows: Any, width: int) -> Any:
+    """[len(rows), width] floats, of the same library and device."""
+    library = library_of(rows)
+    return library.zeros((len(rows), width), dtype=library.float32, device=rows.device)
+
+
 class History:
-    """Turns a batch of environment observations into the policy's.
+    """Turns a batch of environment observations into the policy's. They may be arrays or tensors.
 
     A stack is oldest first, and starts an episode filled with its first frame. Images stack along their channels,
     anything else along a new first axis.
@@ -57,23 +70,23 @@ class History:
         """The view one step after the view `previous`."""
         return observation if self._unchanged else self._view(observation, named_leaves(previous))
 
-    def _view(self, observation: Tree, previous: dict[str, np.ndarray] | None) -> Tree:
+    def _view(self, observation: Tree, previous: dict[str, Any] | None) -> Tree:
         view = {}
         for name, leaf in named_leaves(observation).items():
             key, frame = name or self.lone_name, self._frame(name, leaf)
             if self.frame_stack > 1:
                 older = [frame] * (self.frame_stack - 1) if previous is None else [previous[key][:, frame.shape[1] :]]
-                frame = np.concatenate([*older, frame], axis=1)
+                frame = library_of(frame).concatenate([*older, frame], axis=1)
             view[key] = frame
         if self.time_aware:
-            start = np.zeros((len(frame), 1), np.float32)
-            view[self.time_key] = start if previous is None else previous[self.time_key] + 1
+            view[self.time_key] = zeros_beside(frame, 1) if previous is None else previous[self.time_key] + 1
         return view.get("", view)
 
-    def _frame(self, name: str, leaf: np.ndarray) -> np.ndarray:
+    def _frame(self, name: str, leaf: Any) -> Any:
         layout = self.layouts.get(name)
         if layout == "hwc":
-            return np.ascontiguousarray(leaf.transpose(0, 3, 1, 2))
+            is_tensor = isinstance(leaf, torch.Tensor)
+            return leaf.permute(0, 3, 1, 2).contiguous() if is_tensor else leaf.transpose(0, 3, 1, 2).copy()
         return leaf[:, None] if layout == "hw" or (layout is None and self.frame_stack > 1) else leaf
 
     def _space(self, name: str, space: Space) -> Space:

@@ -280,17 +280,6 @@ class ActionCodec:
         chosen = np.stack([part.argmax(1) for part in np.split(scores, np.cumsum(self.choices)[:-1], axis=1)], axis=1)
         return chosen[:, 0] if isinstance(self.space, Discrete) else chosen
 
-    def features(self, actions: np.ndarray) -> np.ndarray:
-        """[N, size] floats for a network to read: one-hot choices, or the clipped continuous action."""
-        if self.continuous:
-            return np.clip(actions, -self.unit_limit, self.unit_limit)
-        one_hot = np.zeros((len(actions), self.size), np.float32)
-        if actions.ndim == 1:
-            one_hot[np.arange(len(actions)), actions] = 1.0
-        else:
-            np.put_along_axis(one_hot, actions + np.cumsum((0, *self.choices[:-1])), 1.0, axis=1)
-        return one_hot
-
     def mask(self, masks: Any, count: int, *, listed: bool = False) -> np.ndarray:
         """[count, size] booleans. A mask is flat, or a tuple with an array for each discrete part."""
         if listed:

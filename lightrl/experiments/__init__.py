@@ -1,4 +1,4 @@
-"""From one run to many, and from runs to figures, films and files."""
+"""From one run to many, and from runs to figures, videos and files."""
 
 from lightrl.experiments.exporting import export
 from lightrl.experiments.harlow import TrialAccuracyPlot

@@ -10,8 +10,8 @@ from typing import Any
 from rich.live import Live
 
 from lightrl.config import checks
+from lightrl.console.choosing import make_console
 from lightrl.console.live import LiveConsole
-from lightrl.console.plain import make_console
 from lightrl.errors import UsageError
 from lightrl.experiments.launching import LocalRuns, RayRuns
 from lightrl.experiments.results import Curve, evaluations

@@ -3,7 +3,6 @@
 import copy
 import io
 import logging
-import math
 import os
 import warnings
 from contextlib import redirect_stdout
@@ -14,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from lightrl.envs.spaces import MASK_KEY
 from lightrl.errors import RunError, UsageError
 from lightrl.loading import load_policy
-from lightrl.networks.trunk import PolicyInput
-from lightrl.policies.base import Policy
+from lightrl.policies.base import Policy, StepInput
 from lightrl.storage.files import replacing
 
 Signature = dict[str, tuple[tuple[int, ...], str]]
@@ -68,20 +67,24 @@ def export(
     return {"inputs": _signature(inputs), "outputs": _signature(outputs)}
 
 
+def _leaves(tree: Any) -> list[Tensor]:
+    leaves: list[Tensor] = []
+    apply_to_collection(tree, Tensor, leaves.append)
+    return leaves
+
+
 def _signature(tensors: dict[str, Tensor]) -> Signature:
     return {name: (tuple(each.shape), str(each.dtype).removeprefix("torch.")) for name, each in tensors.items()}
 
 
 class Standalone(nn.Module):
-    """What `Policy.act` does, in tensors alone. `state` joins the core's state, the last action and the last view."""
+    """`Policy.step` in the environment's own spaces, with the state's tree laid out as one flat tensor."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.policy, trunk, actions = policy, policy.trunk, policy.spaces.actions
-        self.history, self.recurrent = trunk.history, trunk.core is not None
-        self.kept = {name: space.shape or () for name, space in trunk.history.leaves.items()}
-        self.kept = {name: shape for name, shape in self.kept.items() if trunk.history.depths.get(name, 2) > 1}
-        self.widths = [policy.state_size, actions.size * self.recurrent, *map(math.prod, self.kept.values())]
+        self.policy, self.recurrent = policy, policy.trunk.core is not None
+        self.blank = {key: each for key, each in policy.initial_state(1).items() if key != "exploration"}
+        self.widths = [leaf.numel() for leaf in _leaves(self.blank)]
         self.remembers = sum(self.widths) > 0
 
     def example_inputs(self) -> dict[str, Tensor]:
@@ -98,50 +101,20 @@ class Standalone(nn.Module):
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         spaces, given = self.policy.spaces, list(inputs)
         leaves = {name: given.pop(0) for name in spaces.observations.leaves}
-        mask = given.pop(0)[None] if spaces.masked else None
-        state, start, reward = [*given, None, None, None][:3]
-        core, last_action, *earlier = [torch.empty(1, 0)] * 2 if state is None else state.split(self.widths, 1)
-        view = self._view(leaves, dict(zip(self.kept, earlier, strict=True)), start)
-        feedback = self._feedback(last_action, reward, start) if self.recurrent else None
-        observation = {name: leaf[None] for name, leaf in view.items()}
-        percept = PolicyInput(observation.get("", observation), None if start is None else start[None], feedback, mask)
-        action, _, core = self.policy(percept, core, greedy=True)
-        if not self.remembers:
-            return self._to_env(action[0])
-        parts = [core, self._action_features(action[0])] if self.recurrent else []
-        return self._to_env(action[0]), torch.cat(
-            [*parts, *(view[name].reshape(1, -1).float() for name in self.kept)], 1
+        for name, first in spaces.observations.starts.items():
+            leaves[name] = leaves[name] - torch.tensor(np.asarray(first).tolist())
+        mask = given.pop(0) if spaces.masked else None
+        flat, start, reward = (
+            *given,
+            *(torch.empty(1, 0), torch.ones(1, dtype=torch.bool), torch.zeros(1))[len(given) :],
         )
-
-    def _view(self, leaves: dict[str, Tensor], earlier: dict[str, Tensor], start: Any) -> dict[str, Tensor]:
-        history, view = self.history, {}
-        for name, leaf in leaves.items():
-            if (first := self.policy.spaces.observations.starts.get(name)) is not None:
-                leaf = leaf - torch.tensor(np.asarray(first).tolist())
-            key, layout = name or history.lone_name, history.layouts.get(name)
-            frame = leaf.permute(0, 3, 1, 2) if layout == "hwc" else leaf
-            frame = frame[:, None] if layout == "hw" or (layout is None and history.frame_stack > 1) else frame
-            if history.frame_stack > 1:
-                newest, older = frame.float(), earlier[key].reshape(1, *self.kept[key])[:, frame.shape[1] :]
-                older = torch.where(start, torch.cat([newest] * (history.frame_stack - 1), 1), older)
-                frame = torch.cat([older, newest], 1).to(frame.dtype)
-            view[key] = frame
-        if history.time_aware:
-            view[history.time_key] = (earlier[history.time_key] + 1) * ~start
-        return view
-
-    def _feedback(self, last_action: Tensor, reward: Any, start: Any) -> Tensor:
-        parts = {"action": last_action, "reward": reward.asinh()[None]}
-        used = [part for name, part in parts.items() if name in self.policy.trunk.core_inputs]
-        return (torch.cat(used, 1) * ~start)[None] if used else last_action[None, :, :0]
-
-    def _action_features(self, action: Tensor) -> Tensor:
-        actions = self.policy.spaces.actions
-        if actions.continuous:
-            limit = torch.tensor(actions.unit_limit.tolist())
-            return action.clamp(-limit, limit)
-        parts = zip(action.reshape(-1, 1, 1), actions.choices, strict=True)
-        return torch.cat([(chosen == torch.arange(count)).float() for chosen, count in parts], 1)
+        parts = iter(flat.split(self.widths, 1))
+        state = apply_to_collection(self.blank, Tensor, lambda leaf: next(parts).reshape(leaf.shape).to(leaf.dtype))
+        action, _, state = self.policy.step(StepInput(leaves.get("", leaves), start, reward, mask), state, False)
+        if not self.remembers:
+            return self._to_env(action)
+        kept = _leaves({key: state[key] for key in self.blank})
+        return self._to_env(action), torch.cat([leaf.reshape(1, -1).float() for leaf in kept if leaf.numel()], 1)
 
     def _to_env(self, action: Tensor) -> Tensor:
         actions, space = self.policy.spaces.actions, self.policy.spaces.action

@@ -71,9 +71,9 @@ class LocalRuns:
         """The runs that have ended, within a wait of that long, each with its error if it failed."""
         found: dict[Any, str | None] = {}
         while self._running and (replied := self._pool.poll(0.0 if found else seconds)):
-            number, (_, news) = replied
-            found[self._running.pop(number).key] = f"It {news}." if isinstance(news, Exception) else news
-            self._pool.dismiss(number, patience=10.0)
+            number, (_, info) = replied
+            found[self._running.pop(number).key] = f"It {info}." if isinstance(info, Exception) else info
+            self._pool.kill(number, patience=10.0)
         return found
 
     def stop(self, key: Any) -> None:
@@ -132,14 +132,14 @@ class RayRuns:
 
 
 class _Fitting:
-    """A job whose one order is the file to log to."""
+    """A job whose one request is the file to log to."""
 
     def __init__(self, recipe: bytes, _heartbeat: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # by which the sweep stops it
         self._recipe = recipe
 
-    def work(self, order: Path) -> Reply:
-        return None, _fit(self._recipe, order)
+    def work(self, request: Path) -> Reply:
+        return None, _fit(self._recipe, request)
 
     def close(self) -> None:
         pass

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from lightrl.algorithms.hooks import Run
 from lightrl.algorithms.vae_encoder import VAEEncoder
 from lightrl.config.configurable import Configurable
 from lightrl.distributed import collectives
 from lightrl.engine import Callback, Engine
-from lightrl.engine.run import Run
 from lightrl.errors import UsageError
 from lightrl.networks.autoencoders import FrozenCodes
 

@@ -12,7 +12,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from lightrl.console.plain import make_console
+from lightrl.console.choosing import make_console
 from lightrl.experiments.results import Group, differing, read_groups
 from lightrl.experiments.statistics import FEWEST_SEEDS, interquartile_mean, probability_of_improvement
 from lightrl.runtime import text

@@ -13,12 +13,12 @@ import gymnasium as gym
 import numpy as np
 from PIL import Image
 
+from lightrl.collect.actor import Actor
 from lightrl.envs.batched import BatchedEnv, EnvList
 from lightrl.envs.factory import Env
 from lightrl.envs.history import image_layout
 from lightrl.envs.spaces import Spaces, named_leaves
 from lightrl.errors import RunError, UsageError
-from lightrl.policies.actor import Actor
 from lightrl.policies.base import Policy
 from lightrl.runtime.seeding import borrowed_globals
 from lightrl.storage.files import replacing
@@ -36,11 +36,11 @@ def record_video(
     greedy: bool = True,
     max_frames: int = 1000,
 ) -> None:
-    """Films the environment's own rendering, or if it has none its image observations.
+    """Records the environment's own rendering, or if it has none its image observations.
 
     Args:
         out: a .gif file, or an .mp4 file, which needs the program ffmpeg.
-        max_frames: where the film is cut.
+        max_frames: where the video is cut.
     """
     path, env = Path(out).expanduser(), Env.of(env)
     if path.suffix.lower() not in (".gif", ".mp4"):
@@ -79,7 +79,7 @@ def _play(
     actor = Actor(policy, obs, envs.num_envs)
     while episodes:
         yield _observed(env, envs, obs.observation) if single is None else _rendered(single)
-        step = envs.step(envs.spaces.actions.to_env(actor.act(greedy=greedy)[0]))
+        step = envs.step(envs.spaces.actions.to_env(actor.act(explore=not greedy)[0]))
         actor.observe(step)
         obs, episodes = step.next_obs, episodes - (0 in step.metrics)
 
@@ -103,7 +103,7 @@ def _observed(env: Env, envs: BatchedEnv, observation: Any) -> np.ndarray:
             picture = named_leaves(observation)[name][0]
             picture = picture.transpose(1, 2, 0) if layout == "chw" else picture
             return picture if layout == "hw" or picture.shape[2] == 3 else picture[..., -1]
-    raise UsageError(f"{env} has no pictures to film. Give it render_mode='rgb_array', as Gymnasium describes.")
+    raise UsageError(f"{env} has no pictures for a video. Give it render_mode='rgb_array', as Gymnasium describes.")
 
 
 def _enlarged(picture: np.ndarray) -> Image.Image:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from lightrl.envs.spaces import Spaces
+from lightrl.networks.architecture import Architecture
 from lightrl.networks.layers import hidden_layers, mlp
-from lightrl.networks.trunk import Architecture, PolicyInput, Trunk
+from lightrl.networks.trunk import PolicyInput, Trunk
 
 _WIDTH, _OUTPUTS = 64, 16
 
@@ -18,7 +19,7 @@ class Novelty(nn.Module):
 
     def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
         super().__init__()
-        self.trunk = Trunk(spaces, replace(architecture, core=None), ())
+        self.trunk = Trunk(spaces, replace(architecture, core=None))
         widths = architecture.hidden[:-1]
         self.body = hidden_layers(self.trunk.size, widths, architecture.activation)
         size = (self.trunk.size, *widths)[-1]

@@ -1,28 +1,37 @@
 """What exploration remembers."""
 
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
+import torch
 
 
 @dataclass
 class ExplorationState:
-    """What exploration keeps for each of N environments from step to step.
+    """What exploration keeps for each of N environments from step to step. A strategy may add attributes.
 
     Attributes:
         rank: [N], each one's number among all the run's `total` environments.
         action: [N], a random action that is being repeated.
         steps_left: [N], for how much longer.
-        option: [N], the option that chose the last action, for a policy that has options.
-        notes: [N, ...] arrays about the last action, which become keys of the rollout.
     """
 
     rank: np.ndarray
     total: int
     action: np.ndarray = field(init=False)
     steps_left: np.ndarray = field(init=False)
-    option: np.ndarray | None = None
-    notes: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.action, self.steps_left = np.zeros((2, len(self.rank)), np.int64)
+
+    @classmethod
+    def of(cls, tree: dict[str, Any]) -> Self:
+        """From the `exploration` of a policy's state."""
+        state = cls.__new__(cls)
+        vars(state).update({name: each.numpy() if torch.is_tensor(each) else each for name, each in tree.items()})
+        return state
+
+    def to_tree(self) -> dict[str, Any]:
+        """Its tensors stay on the CPU, where strategies work."""
+        return {name: torch.as_tensor(each) if type(each) is np.ndarray else each for name, each in vars(self).items()}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightrl.config import checks
+from lightrl.config import checks, user_code
 from lightrl.config.configurable import Configurable
 from lightrl.config.schedules import Linear, Rate, check_rate, schedules_in, value_at
 from lightrl.config.serialization import Missing
@@ -50,6 +50,8 @@ class Turn(NamedTuple):
 
 
 class Exploration(Configurable):
+    """The base of strategies. A subclass defines `choose`."""
+
     def choose(self, turn: Turn) -> np.ndarray:
         """[N] action indices."""
         raise NotImplementedError
@@ -125,6 +127,10 @@ class RND(Exploration):
         lr: of the network that learns to predict a frozen one.
         acting: the strategy that picks the actions.
     """
+
+    @classmethod
+    def _load_named(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return user_code.load_parts(settings, (), ("acting",))
 
     def __init__(self, scale: Rate = 0.01, *, lr: Rate = 1e-4, acting: Exploration | str = "epsilon_greedy") -> None:
         self.scale, self.lr = check_rate("scale", scale), check_rate("lr", lr)

@@ -61,19 +61,19 @@ class _Stack(torch.autograd.Function):
             return _differentiable_backward(gradient, x, ctx.activations, parameters)
         (kernels, taken, outputs), (for_x, _, *wanted) = ctx.kept, ctx.needs_input_grad
         side_by_side, found = taken[0].ndim == 3, [None] * len(taken)
-        slope = kernels.take(gradient if ctx.activations[-1] is None else gradient.clone()).reshape(outputs[-1].shape)
+        grad = kernels.take(gradient if ctx.activations[-1] is None else gradient.clone()).reshape(outputs[-1].shape)
         for depth in reversed(range(len(ctx.activations))):
             weight, given = taken[2 * depth], outputs[depth]
             if (activation := ctx.activations[depth]) is not None:
-                kernels.pass_back(slope, outputs[depth + 1], activation)
+                kernels.pass_back(grad, outputs[depth + 1], activation)
             if wanted[2 * depth]:
-                factors = (given.mT, slope) if side_by_side else (slope.T, given)
+                factors = (given.mT, grad) if side_by_side else (grad.T, given)
                 found[2 * depth] = kernels.give(kernels.product(*factors))
             if wanted[2 * depth + 1]:
-                found[2 * depth + 1] = kernels.give(kernels.sum_rows(slope))
+                found[2 * depth + 1] = kernels.give(kernels.sum_rows(grad))
             if depth or for_x:
-                slope = kernels.product(slope, weight.mT if side_by_side else weight)
-        of_x = kernels.give((slope.sum(0) if side_by_side else slope).reshape(x.shape)) if for_x else None
+                grad = kernels.product(grad, weight.mT if side_by_side else weight)
+        of_x = kernels.give((grad.sum(0) if side_by_side else grad).reshape(x.shape)) if for_x else None
         return of_x, None, *found
 
 

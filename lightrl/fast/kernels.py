@@ -12,6 +12,7 @@ _HEAVY_PRODUCT = 2**22  # multiplications
 # torch sends products to MKL, which uses the widest instructions on Intel's processors alone. oneDNN does on all.
 _MKL_IS_SLOW = (
     torch.backends.mkldnn.is_available()
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
 )
@@ -35,13 +36,13 @@ class OnArrays:
         np.tanh(x, out=x) if activation == "tanh" else np.maximum(x, 0, out=x)
 
     @staticmethod
-    def pass_back(slope: Any, output: Any, activation: str) -> None:
-        """Turns the slope at an activation's output into that at its input."""
-        slope *= 1 - output * output if activation == "tanh" else output > 0
+    def pass_back(grad: Any, output: Any, activation: str) -> None:
+        """Turns the gradient at an activation's output into that at its input."""
+        grad *= 1 - output * output if activation == "tanh" else output > 0
 
     @staticmethod
-    def sum_rows(slope: Any) -> Any:
-        return np.ones(len(slope), np.float32).dot(slope)  # several times faster than `sum`
+    def sum_rows(grad: Any) -> Any:
+        return np.ones(len(grad), np.float32).dot(grad)  # several times faster than `sum`
 
 
 class OnTensors(OnArrays):
@@ -63,15 +64,15 @@ class OnTensors(OnArrays):
         OnArrays.activate(x.numpy(), activation) if activation == "tanh" else x.relu_()
 
     @staticmethod
-    def pass_back(slope: Tensor, output: Tensor, activation: str) -> None:
+    def pass_back(grad: Tensor, output: Tensor, activation: str) -> None:
         if activation == "tanh":
-            torch.ops.aten.tanh_backward.grad_input(slope, output, grad_input=slope)
+            torch.ops.aten.tanh_backward.grad_input(grad, output, grad_input=grad)
         else:
-            torch.ops.aten.threshold_backward.grad_input(slope, output, 0, grad_input=slope)
+            torch.ops.aten.threshold_backward.grad_input(grad, output, 0, grad_input=grad)
 
     @staticmethod
-    def sum_rows(slope: Tensor) -> Tensor:
-        return slope.sum(-2, keepdim=slope.ndim == 3)
+    def sum_rows(grad: Tensor) -> Tensor:
+        return grad.sum(-2, keepdim=grad.ndim == 3)
 
 
 Kernels = type[OnArrays]
@@ -95,14 +96,3 @@ def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise.default(left, right.T, bias, "none", [], "")
     biases = [None] * len(right) if bias is None else bias.squeeze(1)
     return torch.stack([_by_onednn(*each) for each in zip(left, right, biases, strict=True)])
-
-
-def is_plain(x: Tensor) -> bool:
-    """Float32 on the CPU, with nothing at work that must see each of torch's own operations."""
-    return (
-        not torch.compiler.is_compiling()
-        and x.is_cpu
-        and x.dtype is torch.float32
-        and not (torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active())
-        and not torch.jit.is_tracing()
-    )

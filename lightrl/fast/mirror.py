@@ -1,52 +1,104 @@
-"""A policy's network in NumPy, on the same memory. For a few rows, torch spends most of its time on calls."""
+"""A stock policy's exploring step in NumPy, on the same memory. For a few rows, torch spends most time on calls."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
 from torch import nn
 
+from lightrl.exploration.state import ExplorationState
+from lightrl.exploration.strategies import Turn
+from lightrl.fast import switch
 from lightrl.fast.fused import outputs_of
 from lightrl.fast.kernels import OnArrays
+from lightrl.fast.networks import as_fused, only_flattens
 from lightrl.networks.cores import LSTM
-from lightrl.networks.encoders import SpaceEncoder
-from lightrl.networks.layers import Layers, is_hooked
+from lightrl.networks.distributions import FORBIDDEN
+from lightrl.networks.layers import Layers
 from lightrl.networks.normalizers import CLIP, EPSILON, ObservationScaler, RunningMoments
 from lightrl.networks.trunk import PolicyInput, Trunk
+from lightrl.policies.base import LOG_PROB, Policy, State
+from lightrl.policies.heads import StochasticPolicy
+from lightrl.policies.q import QPolicy
+from lightrl.runtime import noise
 
 Stage = Callable[[np.ndarray], np.ndarray]
-Mirror = Callable[[PolicyInput, np.ndarray], tuple[np.ndarray, np.ndarray]]
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class _OnlyInTorch(Exception):
     pass
 
 
-def mirror_of(trunk: Trunk, head: nn.Module, rows: int) -> Mirror | None:
-    """From [N, ...] arrays and the state, to the head's outputs and the next state. Good until the next update.
-
-    None unless every part is a stock one, on the CPU and without hooks.
-    """
+def mirror_of(policy: Policy, state: State) -> "Mirror | None":
+    """None unless every part is a stock one, on the CPU and unwatched. A mirror is good until the next update."""
+    is_known = type(policy) in (StochasticPolicy, QPolicy) and isinstance(policy.spaces.action, Box | Discrete)
+    if not (is_known and switch.may_skip_modules()) or switch.is_watched(policy) or vars(policy).keys() & _METHODS:
+        return None
     try:
-        scaler, encoder = _stock(_stock(trunk, Trunk).scaler, ObservationScaler), _stock(trunk.encoder, SpaceEncoder)
-        if not encoder.only_flattens or scaler.bytes:
-            raise _OnlyInTorch
-        scale, finish = _scaling(*scaler.moments), _stack(head)
-        remember = None if trunk.core is None else _memory(trunk, rows)
+        return Mirror(policy, state)
     except _OnlyInTorch:
         return None
 
-    def run(inputs: PolicyInput, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        features = scale(inputs.observation.reshape(rows, -1))
-        if remember is not None:
-            features, state = remember(features, inputs, state)
-        return finish(features), state
 
-    return run
+class Mirror:
+    """Attributes:
+    core: the core's state, as an array.
+    """
+
+    def __init__(self, policy: Any, state: State) -> None:
+        trunk = _stock(policy.trunk, Trunk)
+        scaler = _stock(trunk.scaler, ObservationScaler)
+        if not only_flattens(trunk.encoder) or scaler.bytes:
+            raise _OnlyInTorch
+        self._scale, self._head = _scaling(*scaler.moments), _stack(policy.head)
+        self._remember = None if trunk.core is None else _memory(trunk)
+        self._policy, self._state, self.core = policy, state, _view(state["core"])
+        self._exploration = ExplorationState.of(state["exploration"]) if type(policy) is QPolicy else None
+        self._progress = 0.0 if self._exploration is None else policy.progress.item()
+        self._log_std = _view(policy.log_std) if policy.spaces.actions.continuous else None
+
+    def explore(self, inputs: PolicyInput) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The action and the extras, from [N, ...] arrays."""
+        features = self._scale(inputs.observation.reshape(len(self.core), -1))
+        if self._remember is not None:
+            features, self.core = self._remember(features, inputs, self.core)
+        outputs, mask = self._head(features), inputs.mask
+        if self._exploration is not None:
+            q = outputs if mask is None else np.where(mask, outputs, -np.inf)
+            return self._policy.explore(Turn(q, inputs.is_init, self._progress, self._exploration)), {}
+        action, log_prob = (
+            draw_categorical(outputs, mask) if self._log_std is None else draw_gaussian(outputs, self._log_std)
+        )
+        return action, {LOG_PROB: log_prob}
+
+    def state(self) -> State:
+        """The policy's state after these steps."""
+        explored = {} if self._exploration is None else {"exploration": self._exploration.to_tree()}
+        return self._state | {"core": torch.from_numpy(self.core)} | explored
+
+
+_METHODS = {"step", "choose", "distribution", "values"}  # which a mirror stands in for
+
+
+def draw_categorical(logits: np.ndarray, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """`Categorical`'s sample and its log-probability, for [N, options] arrays."""
+    logits = logits if mask is None else np.where(mask, logits, FORBIDDEN)
+    action = (logits + noise.generator().gumbel(size=logits.shape)).argmax(1)
+    return action, logits[np.arange(len(action)), action] - np.logaddexp.reduce(logits, 1)
+
+
+def draw_gaussian(mean: np.ndarray, log_std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`Gaussian`'s sample and its log-probability, for [N, size] arrays."""
+    draw = noise.generator().standard_normal(mean.shape, np.float32)
+    return mean + np.exp(log_std) * draw, (-0.5 * draw * draw - (log_std + _HALF_LOG_TWO_PI)).sum(1)
 
 
 def _stock(module: Any, kind: type) -> Any:
-    if is_hooked(module) or type(module) is not kind:
+    if not switch.is_stock(module, kind):
         raise _OnlyInTorch
     return module
 
@@ -60,27 +112,28 @@ def _view(tensor: Any) -> np.ndarray:
 def _scaling(moments: RunningMoments | None = None) -> Stage:
     if moments is None:
         return lambda x: x
+    _stock(moments, RunningMoments)
     mean, scale = _view(moments.mean).ravel(), (_view(moments.var).ravel() + EPSILON) ** -0.5
     return lambda x: np.minimum(np.maximum((x - mean) * scale, -CLIP), CLIP)
 
 
 def _stack(layers: nn.Module) -> Stage:
-    if not (stack := _stock(layers, Layers).as_fused()):
+    if not (stack := as_fused(_stock(layers, Layers))):
         raise _OnlyInTorch
     activations, arrays = stack[0], [_view(each) for each in stack[1]]
     return lambda x: outputs_of(x, activations, arrays, OnArrays)[-1]
 
 
-def _memory(trunk: Trunk, rows: int) -> Callable[[np.ndarray, PolicyInput, np.ndarray], tuple[np.ndarray, np.ndarray]]:
-    core, body, skip = _stock(trunk.core, LSTM), _stack(trunk.body), trunk.skip_core
-    from_input, from_hidden, *biases = map(_view, core.rnn.all_weights[0])
+def _memory(trunk: Trunk) -> Callable[[np.ndarray, PolicyInput, np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    layer, body, skip = _stock(_stock(trunk.core, LSTM).rnn, nn.LSTM), _stack(trunk.body), trunk.skip_core
+    from_input, from_hidden, *biases = map(_view, layer.all_weights[0])
     weight, bias, units = np.concatenate([from_input.T, from_hidden.T]), np.add(*biases), from_hidden.shape[1]
 
     def run(encoded: np.ndarray, inputs: PolicyInput, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         state = state * ~inputs.is_init[:, None]
         x = np.concatenate([body(encoded), inputs.feedback, state[:, :units]], 1)
         gates = OnArrays.product(x, weight, bias)
-        admit, keep, _, emit = (0.5 * np.tanh(0.5 * gates) + 0.5).reshape(rows, 4, units).swapaxes(0, 1)  # sigmoid
+        admit, keep, _, emit = (0.5 * np.tanh(0.5 * gates) + 0.5).reshape(-1, 4, units).swapaxes(0, 1)  # sigmoid
         cell = keep * state[:, units:] + admit * np.tanh(gates[:, 2 * units : 3 * units])
         hidden = emit * np.tanh(cell)
         return np.concatenate([hidden, encoded], 1) if skip else hidden, np.concatenate([hidden, cell], 1)

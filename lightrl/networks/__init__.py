@@ -1,1 +1,21 @@
-"""Encoders, recurrent cores, action distributions and the policies built from them."""
+"""Plain torch modules that methods and policies are built from."""
+
+from lightrl.networks.architecture import Architecture
+from lightrl.networks.cores import GRU, LSTM, Core, CoreInput, CoreSizes
+from lightrl.networks.distributions import Categorical, Gaussian
+from lightrl.networks.layers import mlp
+from lightrl.networks.trunk import PolicyInput, Trunk
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "Architecture",
+    "Categorical",
+    "Core",
+    "CoreInput",
+    "CoreSizes",
+    "Gaussian",
+    "PolicyInput",
+    "Trunk",
+    "mlp",
+]

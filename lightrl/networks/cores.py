@@ -1,39 +1,69 @@
 """Recurrent cores. Each keeps its whole state in one [B, state_size] tensor, which is zero before the first episode."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lightrl import _compat
+
+__getattr__ = partial(_compat.old_name_in, __name__)
 Parts = Sequence[Tensor]
 FEEDBACK_GAIN = 8.0  # the few inputs for the previous action and reward would drown among the features
 
 
 class CoreInput(NamedTuple):
-    features: Tensor  # [B, T, features]
-    feedback: Tensor  # [B, T, feedback]: the previous action and reward
-    is_init: Tensor  # [B, T]: true on an episode's first step
-    cue: Tensor  # [B, T, cue]: what an episodic memory looks up
+    """What a core reads.
+
+    Attributes:
+        features: [B, T, features], from the encoder and the layers after it.
+        feedback: [B, T, feedback], the previous action and reward.
+        is_init: [B, T], true on an episode's first step.
+        cue: [B, T, cue], for a memory to look up: the observation's key `cue`, or else the features.
+        needs_state: false where only the outputs are used.
+    """
+
+    features: Tensor
+    feedback: Tensor
+    is_init: Tensor
+    cue: Tensor
+    needs_state: bool = True
 
     def joined(self) -> Tensor:
         return torch.cat([self.features, self.feedback], -1)
 
 
-class Sizes(NamedTuple):
+class CoreSizes(NamedTuple):
+    """What a core is made from: the widths of a `CoreInput`'s fields, and the setting `core_size` as `units`."""
+
     features: int
     feedback: int
     cue: int
     units: int
 
+    @property
+    def inputs(self) -> int:
+        """The width of what `cell` is given."""
+        return self.features + self.feedback
+
 
 class Core(nn.Module):
-    """A subclass sets `widths`, those of the parts of its state, and defines `cell`. Its output has `units` entries."""
+    """A recurrent core. A subclass is made from a `CoreSizes`, sets `widths` and defines `cell`.
+
+    Attributes:
+        widths: those of the parts of its state, which are [B, width] tensors and zero when an episode starts.
+    """
 
     widths: list[int]
 
     def forward(self, inputs: CoreInput, state: Tensor) -> tuple[Tensor, Tensor]:
-        """[B, T, units] outputs, and the state after the last step. Nothing crosses the start of an episode."""
+        """[B, T, _] outputs, and the [B, sum(widths)] state after the last step, which is empty unless needed."""
+        return self.scan(inputs, state) if inputs.needs_state else (self.unroll(inputs, state), torch.empty(0))
+
+    def scan(self, inputs: CoreInput, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Calls `cell` for each step. Nothing crosses the start of an episode."""
         parts: Parts = state.split_with_sizes(self.widths, -1)
         keeps = (~inputs.is_init).to(state.dtype).unsqueeze(-1).unbind(1)
         outputs = []
@@ -44,7 +74,7 @@ class Core(nn.Module):
 
     def unroll(self, inputs: CoreInput, state: Tensor) -> Tensor:
         """The outputs alone, which some cores can compute faster."""
-        return self(inputs, state)[0]
+        return self.scan(inputs, state)[0]
 
     def project(self, inputs: CoreInput) -> Tensor:
         """The work that needs no state, done for all steps at once."""
@@ -55,30 +85,53 @@ class Core(nn.Module):
         return [part * keep for part in parts]
 
     def cell(self, x: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
+        """One step: from [B, inputs] and the parts of the state, to the [B, _] output and the new parts."""
         raise NotImplementedError
 
 
+class TorchCell(Core):
+    """Makes a core of a class such as `nn.RNNCell`, or of the class of a whole layer such as `nn.GRU`."""
+
+    def __init__(self, kind: Any, sizes: CoreSizes) -> None:
+        super().__init__()
+        self.rnn = kind(sizes.inputs, sizes.units)
+        self.widths = [sizes.units] * (2 if isinstance(self.rnn, nn.LSTMCell | nn.LSTM) else 1)
+
+    def cell(self, x: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
+        is_layer = isinstance(self.rnn, nn.RNNBase)
+        given = tuple(part[None] if is_layer else part for part in parts)
+        state = self.rnn(x[None] if is_layer else x, given if len(given) > 1 else given[0])
+        state = state[1] if is_layer else state
+        parts = [part[0] if is_layer else part for part in (state if len(given) > 1 else [state])]
+        return parts[0], parts
+
+
 class LSTM(Core):
-    def __init__(self, sizes: Sizes) -> None:
+    """The core "lstm"."""
+
+    def __init__(self, sizes: CoreSizes) -> None:
         super().__init__()
         self.widths = [sizes.units] * 2
-        self.rnn = nn.LSTM(sizes.features + sizes.feedback, sizes.units, batch_first=True)
+        self.rnn = nn.LSTM(sizes.inputs, sizes.units, batch_first=True)
         weight, _, bias, _ = self.rnn.parameters()
         _favour_feedback(weight, sizes)
         _open_forget_gate(bias, sizes)
 
     def cell(self, x: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
-        parts = torch.lstm_cell(x, list(parts), *self.rnn.all_weights[0])
+        if torch.compiler.is_exporting():  # ONNX's exporter fails on the whole layer
+            parts = torch.lstm_cell(x, list(parts), *self.rnn.all_weights[0])
+        else:
+            parts = [part[0] for part in self._run(x[:, None], parts)[1]]
         return parts[0], parts
 
     def unroll(self, inputs: CoreInput, state: Tensor) -> Tensor:
         """Gives each piece of an episode a row of its own, so that the whole-sequence kernel can run them."""
-        if state.is_meta:  # the number of pieces depends on the data
+        if state.is_meta or type(self).cell is not LSTM.cell:  # no data to cut by, or a subclass's own step
             return super().unroll(inputs, state)
         x, is_init = inputs.joined(), inputs.is_init
         state = state * ~is_init[:, :1]
         if not is_init[:, 1:].any():
-            return self._run(x, state)
+            return self._run(x, state.chunk(2, -1))[0]
         begins = is_init.clone()
         begins[:, 0] = True
         begins = begins.flatten()
@@ -91,22 +144,24 @@ class LSTM(Core):
         slot = piece * length + time
         packed = x.new_zeros(pieces * length, x.shape[-1]).index_copy(0, slot, x.flatten(0, 1))
         state = state.new_zeros(pieces, state.shape[-1]).index_copy(0, piece[:: x.shape[1]], state)
-        outputs = self._run(packed.view(pieces, length, -1), state)
+        outputs = self._run(packed.view(pieces, length, -1), state.chunk(2, -1))[0]
         return outputs.flatten(0, 1).index_select(0, slot).view(*is_init.shape, -1)
 
-    def _run(self, x: Tensor, state: Tensor) -> Tensor:
-        parts = tuple(part.contiguous() for part in state[None].chunk(2, -1))
+    def _run(self, x: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
+        parts = tuple(part[None].contiguous() for part in parts)
         if not x.is_cuda:
-            return self.rnn(x, parts)[0]
+            return self.rnn(x, parts)
         with torch.autocast("cuda", enabled=False):  # cuDNN would take float16 for bfloat16, with no loss scaling
-            return self.rnn(x.float(), tuple(part.float() for part in parts))[0]
+            return self.rnn(x.float(), tuple(part.float() for part in parts))
 
 
 class GRU(Core):
-    def __init__(self, sizes: Sizes) -> None:
+    """The core "gru"."""
+
+    def __init__(self, sizes: CoreSizes) -> None:
         super().__init__()
         self.widths = [sizes.units]
-        self.rnn = nn.GRUCell(sizes.features + sizes.feedback, sizes.units)
+        self.rnn = nn.GRUCell(sizes.inputs, sizes.units)
         _favour_feedback(self.rnn.weight_ih, sizes)
         _open_forget_gate(self.rnn.bias_ih, sizes)
 
@@ -121,10 +176,10 @@ class RGU(Core):
     h' = tanh((1 - sigmoid(A c)) * (W x) + (1 - sigmoid(B h)) * h), and c' likewise with weights of its own.
     """
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: CoreSizes) -> None:
         super().__init__()
         self.widths = [sizes.units] * 2
-        self.drive = nn.Linear(sizes.features + sizes.feedback, 2 * sizes.units)
+        self.drive = nn.Linear(sizes.inputs, 2 * sizes.units)
         self.gates_from_h = nn.Linear(sizes.units, 2 * sizes.units)  # on h's past, then on c's input
         self.gates_from_c = nn.Linear(sizes.units, 2 * sizes.units)  # on c's past, then on h's input
         _favour_feedback(self.drive.weight, sizes)
@@ -145,22 +200,17 @@ class RGU(Core):
 class Stacked(Core):
     """One LSTM reads the features; a second reads its output with the previous action and reward."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: CoreSizes) -> None:
         super().__init__()
         self.first = LSTM(sizes._replace(feedback=0))
         self.second = LSTM(sizes._replace(features=sizes.units))
         self.widths = [2 * sizes.units] * 2
 
-    def forward(self, inputs: CoreInput, state: Tensor) -> tuple[Tensor, Tensor]:
+    def scan(self, inputs: CoreInput, state: Tensor) -> tuple[Tensor, Tensor]:
         first_state, second_state = state.chunk(2, -1)
         features, first_state = self.first(inputs._replace(feedback=inputs.feedback[..., :0]), first_state)
         outputs, second_state = self.second(inputs._replace(features=features), second_state)
         return outputs, torch.cat([first_state, second_state], -1)
-
-    def unroll(self, inputs: CoreInput, state: Tensor) -> Tensor:
-        first_state, second_state = state.chunk(2, -1)
-        features = self.first.unroll(inputs._replace(feedback=inputs.feedback[..., :0]), first_state)
-        return self.second.unroll(inputs._replace(features=features), second_state)
 
 
 class Episodic(Core):
@@ -173,13 +223,13 @@ class Episodic(Core):
 
     SLOTS = 16
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: CoreSizes) -> None:
         super().__init__()
         self.sizes = sizes
         key = sizes.cue + 1  # the cue, then 1 to show that the slot is in use
         # hidden, cell, recalled cell, this episode's key, the stored keys, the stored cells
         self.widths = [sizes.units] * 3 + [key, self.SLOTS * key, self.SLOTS * sizes.units]
-        self.drive = nn.Linear(sizes.features + sizes.feedback, 5 * sizes.units)
+        self.drive = nn.Linear(sizes.inputs, 5 * sizes.units)
         self.recurrent = nn.Linear(sizes.units, 5 * sizes.units, bias=False)
         _favour_feedback(self.drive.weight, sizes)
         _open_forget_gate(self.drive.bias, sizes)
@@ -215,15 +265,15 @@ class Episodic(Core):
         return hidden, [hidden, cell, recalled, *memory]
 
 
-CORES: dict[str, type[Core]] = {"lstm": LSTM, "gru": GRU, "rgu": RGU, "stacked": Stacked, "episodic": Episodic}
+CORES: dict[str, Any] = {"lstm": LSTM, "gru": GRU, "rgu": RGU, "stacked": Stacked, "episodic": Episodic}
 
 
 @torch.no_grad()
-def _favour_feedback(input_weight: Tensor, sizes: Sizes) -> None:
+def _favour_feedback(input_weight: Tensor, sizes: CoreSizes) -> None:
     input_weight[:, sizes.features :] *= FEEDBACK_GAIN
 
 
 @torch.no_grad()
-def _open_forget_gate(bias: Tensor, sizes: Sizes) -> None:
+def _open_forget_gate(bias: Tensor, sizes: CoreSizes) -> None:
     """The second gate of torch's LSTM and GRU keeps the past."""
     bias[sizes.units : 2 * sizes.units] += 1.0

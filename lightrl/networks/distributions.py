@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Protocol, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -12,7 +11,7 @@ from torch.nn.functional import softplus
 from lightrl.runtime import noise
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-_FORBIDDEN = -1e9  # not -inf, whose product with a probability of 0 is NaN
+FORBIDDEN = -1e9  # not -inf, whose product with a probability of 0 is NaN
 
 
 class Distribution(Protocol):
@@ -25,8 +24,10 @@ class Distribution(Protocol):
 
 
 class Categorical:
+    """One choice among [..., options]. Options whose `mask` is false have no chance."""
+
     def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:
-        self.log_probs = (logits if mask is None else logits.where(mask, _FORBIDDEN)).log_softmax(-1)
+        self.log_probs = (logits if mask is None else logits.where(mask, FORBIDDEN)).log_softmax(-1)
 
     def sample(self) -> Tensor:
         return (self.log_probs + noise.gumbel_like(self.log_probs)).argmax(-1)
@@ -48,7 +49,7 @@ class MultiCategorical:
     """Independent choices, whose logits and masks lie end to end."""
 
     def __init__(self, logits: Tensor, choices: Sequence[int], mask: Tensor | None = None) -> None:
-        logits = logits if mask is None else logits.where(mask, _FORBIDDEN)
+        logits = logits if mask is None else logits.where(mask, FORBIDDEN)
         self.parts = [Categorical(part) for part in logits.split_with_sizes(choices, -1)]
 
     def sample(self) -> Tensor:
@@ -95,16 +96,3 @@ class Gaussian:
         sample = self.sample()
         log_slope = 2 * (math.log(2) - sample - softplus(-2 * sample))
         return sample.tanh(), self.log_prob(sample) - log_slope.sum(-1)
-
-
-def draw_categorical(logits: np.ndarray, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """`Categorical`'s sample and its log-probability, for [N, options] arrays."""
-    logits = logits if mask is None else np.where(mask, logits, _FORBIDDEN)
-    action = (logits + noise.generator().gumbel(size=logits.shape)).argmax(1)
-    return action, logits[np.arange(len(action)), action] - np.logaddexp.reduce(logits, 1)
-
-
-def draw_gaussian(mean: np.ndarray, log_std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`Gaussian`'s sample and its log-probability, for [N, size] arrays."""
-    draw = noise.generator().standard_normal(mean.shape, np.float32)
-    return mean + np.exp(log_std) * draw, (-0.5 * draw * draw - (log_std + _HALF_LOG_TWO_PI)).sum(1)

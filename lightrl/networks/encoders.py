@@ -13,7 +13,6 @@ from lightrl.config import checks
 from lightrl.config.configurable import Configurable
 from lightrl.envs.spaces import Tree, named_leaves
 from lightrl.errors import UsageError
-from lightrl.networks.layers import Dense
 
 
 class SpaceEncoder(nn.Module):
@@ -49,11 +48,14 @@ class _OneHot(nn.Module):
         return zeros.scatter(1, indices.reshape(len(indices), -1) + self.offsets, 1.0)
 
 
-class _ConvolutionStack(nn.Sequential):
+class ConvolutionStack(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_grad_enabled():  # the backward pass repays the copy; a forward one alone does not
-            x = x.contiguous(memory_format=torch.channels_last)
-        return super().forward(x)
+        return super().forward(self.arrange(x))
+
+    @staticmethod
+    def arrange(images: Tensor) -> Tensor:
+        """The backward pass repays a copy with the channels last; a forward one alone does not."""
+        return images.to(memory_format=torch.channels_last) if torch.is_grad_enabled() else images
 
 
 class Convolutions(Configurable):
@@ -79,13 +81,13 @@ class Convolutions(Configurable):
     def __call__(self, space: Space) -> nn.Module:
         if len(space.shape or ()) != 3:
             raise UsageError(f"Convolutions needs one image, not {space}. The default encoder takes any observation.")
-        network, (channels, *sides) = _ConvolutionStack(), space.shape or ()
+        network, (channels, *sides) = ConvolutionStack(), space.shape or ()
         for filters, kernel, stride in self.layers:
-            network.extend([nn.Conv2d(channels, filters, kernel, stride, self.padding), nn.ReLU(inplace=True)])
+            network.extend([nn.Conv2d(channels, filters, kernel, stride, self.padding), nn.ReLU()])
             channels, sides = filters, [(side + 2 * self.padding - kernel) // stride + 1 for side in sides]
             if min(sides) < 1:
                 raise UsageError(f"An image of {space.shape} is too small for these layers. Use fewer, or padding.")
-        network.extend([nn.Flatten(), Dense(channels * math.prod(sides), self.width), nn.ReLU()])
+        network.extend([nn.Flatten(), nn.Linear(channels * math.prod(sides), self.width), nn.ReLU()])
         for layer in network:
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
                 nn.init.orthogonal_(layer.weight, math.sqrt(2))

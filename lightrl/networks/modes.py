@@ -20,6 +20,19 @@ def eval_mode(module: nn.Module) -> Iterator[None]:
             vars(each)["training"] = True
 
 
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    """Gradients pass through it, and none is computed for its own parameters."""
+    trained = [each for each in module.parameters() if each.requires_grad]
+    for each in trained:
+        each.requires_grad = False
+    try:
+        yield
+    finally:
+        for each in trained:
+            each.requires_grad = True
+
+
 def leave_eval_mode(module: nn.Module) -> None:
     """Undoes an `eval()` on the whole or on a child, such as a loaded policy, but for the parts that are frozen."""
     for part in (module, *module.children()):

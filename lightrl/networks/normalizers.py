@@ -1,6 +1,7 @@
 """Running moments. The learner updates them from every worker's data, and they travel with the weights."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,6 +49,13 @@ class RunningMoments(nn.Module):
         return (x * (self.var + EPSILON).rsqrt()).clamp(-CLIP, CLIP)
 
 
+class RewardScaler(RunningMoments):
+    """`rescale` divides rewards by the deviation of the running discounted return."""
+
+    def track(self, rollout: Any) -> None:
+        self.update(rollout["next", "running_return"][rollout["weight"] > 0].to(self.mean.device))
+
+
 def _moments(samples: Tensor) -> tuple[Tensor, Tensor]:
     if not len(samples):
         return samples.sum(0), samples.sum(0)
@@ -75,6 +83,10 @@ class ObservationScaler(nn.Module):
         for name, moments in self._named_moments():
             leaves[name] = moments.standardize(leaves[name])
         return leaves.get("", leaves)
+
+    def track(self, rollout: Any) -> None:
+        if self.tracked:
+            self.update(rollout["observation"], rollout["weight"] > 0)
 
     def update(self, observation: Tree, counted: Tensor) -> None:
         """Takes raw [B, T, ...] leaves, and [B, T] booleans for the steps to count."""

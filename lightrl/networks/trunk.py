@@ -1,7 +1,6 @@
 """From what the agent perceives to features: scaling, the encoder, and the recurrent core if there is one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +13,8 @@ from lightrl import _compat
 from lightrl.envs.history import History
 from lightrl.envs.spaces import MASK_KEY, Spaces, Tree, map_leaves
 from lightrl.errors import UsageError
-from lightrl.networks.cores import CORES, Core, CoreInput, Sizes
+from lightrl.networks.architecture import Architecture
+from lightrl.networks.cores import Core, CoreInput, CoreSizes
 from lightrl.networks.encoders import SpaceEncoder
 from lightrl.networks.layers import hidden_layers
 from lightrl.networks.modes import eval_mode
@@ -25,7 +25,7 @@ CUE_KEY = "cue"
 
 
 class PolicyInput(NamedTuple):
-    """A policy's input, as [B, T, ...] tensors."""
+    """What a policy's networks read, as [B, T, ...] tensors. `PolicyInput.of(batch)` takes them from a batch."""
 
     observation: Tree
     is_init: Any = None  # for recurrent policies
@@ -41,30 +41,23 @@ class PolicyInput(NamedTuple):
         return PolicyInput(*(None if field[0] is None else map_leaves(function, *field) for field in fields))
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """The network settings that every algorithm has; `Acting` documents them."""
-
-    hidden: tuple[int, ...]
-    activation: str
-    core: str | None
-    core_size: int
-    core_inputs: tuple[str, ...]
-    encoder: Callable[[Any], nn.Module] | None
-    normalize_observations: bool
-    frame_stack: int
-    time_aware: bool
-    image_layout: str
-
-
 class Trunk(nn.Module):
-    """Args:
-    before_core: widths of the layers between the encoder and the core.
-    skip_core: whether the encoder's output joins the core's.
+    """From a policy's inputs to `size` features: scaling, the encoder, and the core if there is one.
+
+    Args:
+        spaces: what `build` is given.
+        architecture: the method's own.
+        before_core: widths of the layers between the encoder and the core. None is one of `core_size`.
+        skip_core: whether the encoder's output joins the core's.
     """
 
     def __init__(
-        self, spaces: Spaces, architecture: Architecture, before_core: Sequence[int], *, skip_core: bool = False
+        self,
+        spaces: Spaces,
+        architecture: Architecture,
+        before_core: Sequence[int] | None = None,
+        *,
+        skip_core: bool = True,
     ) -> None:
         super().__init__()
         plan = architecture
@@ -73,51 +66,40 @@ class Trunk(nn.Module):
         self.scaler = ObservationScaler(leaves, images, plan.normalize_observations)
         self.encoder = SpaceEncoder(leaves, images) if plan.encoder is None else _make_encoder(plan.encoder, leaves)
         self.size = self._measure_encoder()
-        self.state_size = 0
+        self.state_size = self.feedback_size = 0
         self.core_inputs = plan.core_inputs
         self.core: Core | None = None
         if plan.core is not None:
-            self.skip_core = skip_core
+            self.skip_core, before_core = skip_core, (plan.core_size,) if before_core is None else before_core
             self.body = hidden_layers(self.size, before_core, plan.activation)
             self.feedback_size = spaces.actions.size * ("action" in plan.core_inputs) + ("reward" in plan.core_inputs)
             features = (self.size, *before_core)[-1]
             self.has_cue = CUE_KEY in leaves
             cue = int(np.prod(leaves[CUE_KEY].shape or ())) if self.has_cue else features
-            self.core = CORES[plan.core](Sizes(features, self.feedback_size, cue, plan.core_size))
+            self.core = plan.make_core(sizes := CoreSizes(features, self.feedback_size, cue, plan.core_size))
             self.state_size = sum(self.core.widths)
-            self.size = plan.core_size + skip_core * self.size
+            self.size = _measure_core(self.core, sizes) + skip_core * self.size
 
-    def forward(self, inputs: PolicyInput, state: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: PolicyInput, state: Tensor, needs_state: bool = True) -> tuple[Tensor, Tensor]:
         """[B, T, size] features, and the [B, state_size] state after the last step."""
-        encoded = self._encode(inputs.observation)
-        if self.core is None:
-            return encoded, state
-        outputs, state = self.core(self._core_input(encoded, inputs), state)
-        return self._join(outputs, encoded), state
+        observation = self.scaler(inputs.observation)
+        steps = (observation if isinstance(observation, Tensor) else next(iter(observation.values()))).shape[:2]
+        encoded = self.encoder(map_leaves(lambda leaf: leaf.flatten(0, 1), observation))
+        return self.remember(encoded.reshape(*steps, encoded.shape[-1]), inputs, state, needs_state)
 
     def unroll(self, inputs: PolicyInput, state: Tensor) -> Tensor:
         """The features alone, which is faster on long sequences."""
-        encoded = self._encode(inputs.observation)
+        return self(inputs, state, False)[0]
+
+    def remember(self, encoded: Tensor, inputs: PolicyInput, state: Tensor, needs_state: bool) -> tuple[Tensor, Tensor]:
+        """The part of `forward` that follows the encoder."""
         if self.core is None:
-            return encoded
-        return self._join(self.core.unroll(self._core_input(encoded, inputs), state), encoded)
-
-    def _encode(self, observation: Tree) -> Tensor:
-        observation = self.scaler(observation)
-        if type(observation) is Tensor and type(self.encoder) is SpaceEncoder and self.encoder.only_flattens:
-            return observation if observation.ndim == 3 else observation.reshape(*observation.shape[:2], -1)
-        rows = len(observation if isinstance(observation, Tensor) else next(iter(observation.values())))
-        features = self.encoder(map_leaves(lambda leaf: leaf.flatten(0, 1), observation))
-        return features.reshape(rows, -1, features.shape[-1])
-
-    def _core_input(self, encoded: Tensor, inputs: PolicyInput) -> CoreInput:
+            return encoded, state
         cue = features = self.body(encoded)
         if self.has_cue:
             cue = inputs.observation[CUE_KEY].reshape(*features.shape[:2], -1).float()
-        return CoreInput(features, inputs.feedback, inputs.is_init, cue)
-
-    def _join(self, outputs: Tensor, encoded: Tensor) -> Tensor:
-        return torch.cat([outputs, encoded], -1) if self.skip_core else outputs
+        outputs, state = self.core(CoreInput(features, inputs.feedback, inputs.is_init, cue, needs_state), state)
+        return torch.cat([outputs, encoded], -1) if self.skip_core else outputs, state
 
     @torch.no_grad()
     def _measure_encoder(self) -> int:
@@ -131,8 +113,36 @@ class Trunk(nn.Module):
         return features.shape[1]
 
 
+@torch.no_grad()
+def _measure_core(core: Core, sizes: CoreSizes) -> int:
+    features, feedback, cue = (torch.zeros(2, 3, width) for width in sizes[:3])
+    with eval_mode(core):
+        outputs, state = core(
+            CoreInput(features, feedback, torch.zeros(2, 3, dtype=torch.bool), cue), torch.zeros(2, sum(core.widths))
+        )
+    if outputs.ndim != 3 or outputs.shape[:2] != (2, 3) or state.shape != (2, sum(core.widths)):
+        raise UsageError(
+            f"For 2 rows of 3 steps, {type(core).__name__} gave outputs of {tuple(outputs.shape)} and a state of "
+            f"{tuple(state.shape)}. They must be (2, 3, any) and, by its widths, (2, {sum(core.widths)})."
+        )
+    return outputs.shape[2]
+
+
 def _make_encoder(make: Callable[[Any], nn.Module], leaves: dict[str, gym.Space]) -> nn.Module:
     encoder = make(leaves[""] if "" in leaves else gym.spaces.Dict(leaves))
     if not isinstance(encoder, nn.Module):
         raise UsageError(f"encoder(observation_space) must return a torch module, got a {type(encoder).__name__}.")
     return encoder
+
+
+def checked(make: Callable[..., nn.Module], inputs: int, *outputs: int) -> nn.Module:
+    """The head or the critic that a method's `make_...` gives, once it has been seen to have the right shape."""
+    name, wanted = make.__name__, (2, 3, *(outputs or (1,)))
+    if not isinstance(module := make(inputs, *outputs), nn.Module):
+        raise UsageError(f"{name} must return a torch module, got a {type(module).__name__}.")
+    with torch.no_grad(), eval_mode(module):
+        output = module(torch.zeros(2, 3, inputs))
+    if not isinstance(output, Tensor) or output.shape != wanted:
+        got = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise UsageError(f"The module from {name} must map {(2, 3, inputs)} to {wanted}, and gave {got}.")
+    return module

@@ -1,11 +1,13 @@
-"""Networks with one value for each discrete action."""
+"""Networks that value actions: one value for each discrete action, or critics of a continuous one."""
+
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from lightrl.envs.spaces import Spaces
-from lightrl.networks.layers import hidden_layers, mlp
-from lightrl.networks.trunk import Architecture, Trunk
+from lightrl.networks.layers import Activation, hidden_layers, make_activation, mlp
+from lightrl.networks.trunk import Trunk
 
 
 class QNetwork(nn.Module):
@@ -17,12 +19,12 @@ class QNetwork(nn.Module):
 class Dueling(nn.Module):
     """A state's value plus centred advantages (Wang et al. 2016). Each has its own copy of the last hidden layer."""
 
-    def __init__(self, inputs: int, widths: tuple[int, ...], actions: int, activation: str) -> None:
+    def __init__(self, inputs: int, widths: Sequence[int], actions: int, activation: Activation) -> None:
         super().__init__()
         self.shared = hidden_layers(inputs, widths[:-1], activation, None)
         size = (inputs, *widths[:-1])[-1]
-        self.value = mlp(size, widths[-1:], 1, activation, None)
-        self.advantage = mlp(size, widths[-1:], actions, activation, None)
+        self.value = mlp(size, widths[-1:], 1, activation)
+        self.advantage = mlp(size, widths[-1:], actions, activation)
 
     def forward(self, features: Tensor) -> Tensor:
         shared = self.shared(features)
@@ -30,12 +32,42 @@ class Dueling(nn.Module):
         return self.value(shared) + advantage - advantage.mean(-1, keepdim=True)
 
 
-def q_network(spaces: Spaces, architecture: Architecture, dueling: bool) -> QNetwork:
-    """The `hidden` layers follow the core."""
-    trunk = Trunk(spaces, architecture, (architecture.core_size,), skip_core=True)
-    layout = (trunk.size, architecture.hidden, spaces.actions.size, architecture.activation)
-    return QNetwork(trunk, Dueling(*layout) if dueling else mlp(*layout, None))
-
-
 def allowed(q: Tensor, mask: Tensor | None) -> Tensor:
     return q if mask is None else q.where(mask, -torch.inf)
+
+
+class Critics(nn.ModuleList):
+    """Several Q networks, each from [B, T, features + action] to [B, T, 1]."""
+
+    def forward(self, features: Tensor, action: Tensor, *, first: int | None = None) -> Tensor:
+        """[count, B, T] values of [B, T, _] inputs; from only the `first` so many networks if given."""
+        x = torch.cat([features, action], -1)
+        return torch.stack([critic(x).squeeze(-1) for critic in list(self)[:first]])
+
+
+class EnsembleLayer(nn.Module):
+    def __init__(self, count: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # as nn.Linear starts
+        self.weight = nn.Parameter(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Takes [networks, N, inputs] for the first so many networks."""
+        return self.bias[: len(x)].baddbmm(x, self.weight[: len(x)])
+
+
+class QEnsemble(nn.Module):
+    """`Critics` that are multilayer perceptrons, evaluated in one batched product a layer."""
+
+    def __init__(self, count: int, inputs: int, widths: Sequence[int], activation: Activation) -> None:
+        super().__init__()
+        self.count = count
+        self.layers = nn.ModuleList(EnsembleLayer(count, *sizes) for sizes in pairwise((inputs, *widths, 1)))
+        self.activation = make_activation(activation)
+
+    def forward(self, features: Tensor, action: Tensor, *, first: int | None = None) -> Tensor:
+        x = torch.cat([features, action], -1).flatten(0, -2).expand(first or self.count, -1, -1)
+        for depth, layer in enumerate(self.layers):
+            x = layer(self.activation(x) if depth else x)
+        return x.view(len(x), *action.shape[:-1])

@@ -2,57 +2,101 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from lightrl.envs.batched import Observation
-from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces
+from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces, Tree, map_leaves
 from lightrl.errors import UsageError
-from lightrl.fast.mirror import Mirror
 from lightrl.networks.modes import eval_mode
 from lightrl.networks.trunk import PolicyInput, Trunk
-from lightrl.policies.actor import Actor, ExplorationState
+from lightrl.policies.perception import Perception
+
+State: TypeAlias = dict[str, Any]
+Extras: TypeAlias = dict[str, Tensor]
+LOG_PROB = "action_log_prob"
+
+
+class StepInput(NamedTuple):
+    """What N environments give a policy at one step, as [N, ...] tensors.
+
+    Attributes:
+        observation: floats as float32 and indices from 0; a flat dict with dotted keys for Dict and Tuple spaces.
+        is_init: true where an episode starts.
+        reward: what the previous action earned.
+        mask: the allowed actions, if the environment says.
+    """
+
+    observation: Tree
+    is_init: Tensor
+    reward: Tensor
+    mask: Tensor | None = None
 
 
 class Policy(nn.Module):
-    """Maps (observation, state) to (action, state). A feed-forward policy has an empty state."""
+    """Maps inputs and a state to an action, extras and the next state. A subclass defines `choose`.
 
-    def __init__(self, spaces: Spaces, trunk: Trunk) -> None:
+    The state is a dict of [N, ...] tensors: the `core`'s state, the previous `action` if there is a core, the stacked
+    `frames` if any, and what `exploration` remembers. A subclass that adds to it overrides `initial_state` and
+    `forward`, and clears its own entries where `is_init` is true.
+
+    Args:
+        spaces: what `build` is given.
+        trunk: from inputs to features.
+        head: from features to whatever `choose` needs.
+    """
+
+    def __init__(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> None:
         super().__init__()
-        self.spaces, self.trunk = spaces, trunk
-        self._actor: Actor | None = None
+        self.spaces, self.trunk, self.head = spaces, trunk, head
+        self.perception = Perception(trunk, spaces.actions)
+        self._state: State | None = None  # of `act`
         self._starting = True
-
-    def forward(self, inputs: PolicyInput, state: Tensor, *, greedy: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """[B, T, ...] actions, their [B, T] log-probabilities, and the state after the last step."""
-        features, state = self.trunk(inputs, state)
-        return *self.choose(features, inputs.mask, greedy), state
 
     @property
     def state_size(self) -> int:
+        """Of the state's `core`."""
         return self.trunk.state_size
 
-    def behave(
-        self, inputs: PolicyInput, state: Tensor, habits: ExplorationState
-    ) -> tuple[np.ndarray, np.ndarray, Tensor]:
-        """One exploring step: [N, ...] actions, their [N] log-probabilities, and the state. It may change `habits`."""
-        action, log_prob, state = self(inputs, state)
-        return action.numpy(force=True)[:, 0], log_prob.numpy(force=True)[:, 0], state
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
 
-    def mirror(self, rows: int) -> Mirror | None:
-        """Its network in NumPy, if it has a `choose_from` that explores with that as `behave` would."""
-        return None
+    def initial_state(self, rows: int) -> State:
+        """The state of this many environments before their first step."""
+        frames = {
+            name: torch.from_numpy(np.zeros((rows, *(leaf.shape or ())), leaf.dtype)).to(self.device)
+            for name, leaf in self.perception.kept.items()
+        }
+        core, action = (
+            torch.zeros(rows, size, device=self.device) for size in (self.state_size, self.spaces.actions.size)
+        )
+        return {"core": core, **self.perception.memory(frames, action)}
 
-    def choose_from(
-        self, outputs: np.ndarray, inputs: PolicyInput, habits: ExplorationState
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Exploring actions and their log-probabilities, from the head's [N, _] outputs and [N, ...] arrays."""
-        raise NotImplementedError
+    def step(self, inputs: StepInput, state: State, explore: bool = False) -> tuple[Tensor, Extras, State]:
+        """One step of N environments: [N, ...] actions, extras that become keys of a rollout, and the next state.
 
-    def choose(self, features: Tensor, mask: Tensor | None, greedy: bool) -> tuple[Tensor, Tensor]:
-        """Actions and their log-probabilities, which are 0 for a policy that has none."""
+        Actions are indices from 0, or floats with the bounds at -1 and 1.
+        """
+        perception, (observation, is_init, reward, mask) = self.perception, inputs
+        seen = perception.begin(observation, mask, is_init)
+        if perception.is_recurrent or perception.kept:
+            later = perception.advance(observation, mask, is_init, state.get("frames"), state.get("action"), reward)
+            seen = perception.restart(seen, later)
+        action, extras, state = self(seen.map(lambda leaf: leaf[:, None]), state, explore)
+        action = action[:, 0]
+        memory = perception.memory(seen.observation, perception.encode(action) if perception.is_recurrent else None)
+        return action, without_time(extras, len(action)), state | memory
+
+    def forward(self, inputs: PolicyInput, state: State, explore: bool = False) -> tuple[Tensor, Extras, State]:
+        """The networks' part of `step`. Inputs, actions and extras are [N, 1, ...], as in a batch of one step."""
+        features, core = self.trunk(inputs, state["core"])
+        return *self.choose(features, inputs.mask, explore), state | {"core": core}
+
+    def choose(self, features: Tensor, mask: Tensor | None, explore: bool) -> tuple[Tensor, Extras]:
+        """[N, 1, ...] actions and extras, from the trunk's [N, 1, size] features. `explore` is false in evaluation."""
         raise NotImplementedError
 
     @contextmanager
@@ -84,17 +128,35 @@ class Policy(nn.Module):
             raise UsageError('This policy was trained with action masks. Pass action_mask=info["action_mask"].')
         mask = None if action_mask is None else self.spaces.actions.mask([action_mask], 1, listed=True)
         try:
-            obs = Observation(self.spaces.observations.batch([observation], 1, listed=True, strict=True), mask)
+            seen = self.spaces.observations.batch([observation], 1, listed=True, strict=True)
         except Misfit as error:
             raise UsageError(
                 f"{error.finding} act takes one observation, not a batch, of the environment as it was trained on."
             ) from None
-        if self._actor is None or self._actor.device != next(self.parameters()).device:
-            self._actor = Actor(self, obs, 1)
-        elif self._starting:
-            self._actor.begin(obs)
-        else:
-            self._actor.advance(obs, np.array([reward], float))
+        device = self.device
+        if self._state is None or self._state["core"].device != device:
+            self._state, self._starting = self.initial_state(1), True
+        inputs = step_input(seen, np.array([self._starting]), np.array([reward], float), mask, device)
+        with self.acting(), torch.inference_mode():
+            action, _, self._state = self.step(inputs, self._state, not greedy)
         self._starting = False
-        with self.acting():
-            return self.spaces.actions.to_env(self._actor.act(greedy=greedy)[0])[0]
+        return self.spaces.actions.to_env(action.numpy(force=True))[0]
+
+
+def step_input(
+    observation: Tree, is_init: np.ndarray, reward: np.ndarray, mask: np.ndarray | None, device: torch.device
+) -> StepInput:
+    arrays = observation, is_init, reward.astype(np.float32), mask
+    return StepInput(*(None if each is None else on_device(each, device) for each in arrays))  # type: ignore[arg-type]
+
+
+def on_device(arrays: Tree, device: torch.device) -> Tree:
+    return map_leaves(lambda array: torch.from_numpy(array).to(device), arrays)
+
+
+def without_time(extras: Extras, rows: int) -> Extras:
+    for name, values in extras.items():
+        if not isinstance(values, Tensor) or values.shape[:2] != (rows, 1):
+            got = tuple(values.shape) if isinstance(values, Tensor) else f"a {type(values).__name__}"
+            raise UsageError(f"The policy's extra {name!r} must be a tensor of [{rows}, 1, ...], got {got}.")
+    return {name: values[:, 0] for name, values in extras.items()}

@@ -30,7 +30,7 @@ class Population:
         self._replace_layers(self.policy)
         if unplaced := [name for name, each in self.policy.named_parameters() if each in self._unplaced]:
             raise UsageError(f"{unplaced[0]} cannot be evolved. Keep your own weights in the encoder or in nn.Linear.")
-        self.policy.anchor = nn.Parameter(torch.empty(0, device=device))  # an Actor finds its device by a parameter
+        self.policy.anchor = nn.Parameter(torch.empty(0, device=device))  # a policy finds its device by a parameter
 
     def load(self, candidates: Tensor) -> None:
         """[size, n] flattened weights."""
@@ -46,11 +46,11 @@ class Population:
         for name, child in parent.named_children():
             if isinstance(child, _Mapped) or not evolved(child):
                 continue
-            if isinstance(child, nn.Linear):
+            if type(child).forward is nn.Linear.forward:
                 setattr(parent, name, _Dense(**self._take(child)))
-            elif isinstance(child, nn.GRUCell):
+            elif type(child) is nn.GRUCell:
                 setattr(parent, name, _GRUCell(*self._take(child).values()))
-            elif isinstance(child, LSTM):
+            elif type(child) is LSTM:
                 setattr(parent, name, _LSTM(child.widths, *self._take(child).values()))
             else:
                 self._replace_layers(child)

@@ -4,61 +4,62 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightrl.envs.spaces import Spaces
+from lightrl.exploration.state import ExplorationState
 from lightrl.exploration.strategies import Exploration, Turn
-from lightrl.fast.mirror import Mirror, mirror_of
 from lightrl.functional.options import end_probability, option_probabilities
-from lightrl.networks.trunk import PolicyInput
+from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.networks.values import QNetwork, allowed
-from lightrl.policies.actor import ExplorationState
-from lightrl.policies.base import Policy
-from lightrl.runtime import noise
+from lightrl.policies.base import Extras, Policy, State
 
 OPTIONS = ("random", "repeat", "novelty", "greedy")
 
 
 class QPolicy(Policy):
+    """Its `head` values each action. It takes the best, or explores by a strategy from `lightrl.exploration`."""
+
     warming_up: Tensor
     progress: Tensor
 
-    def __init__(self, spaces: Spaces, network: QNetwork, exploration: Exploration) -> None:
-        super().__init__(spaces, network.trunk)
-        self.head, self.exploration = network.head, exploration
+    def __init__(self, spaces: Spaces, trunk: Trunk, head: nn.Module, exploration: Exploration) -> None:
+        super().__init__(spaces, trunk, head)
+        self.exploration = exploration
         self.register_buffer("warming_up", torch.tensor(False))
         self.register_buffer("progress", torch.tensor(0.0))
 
-    def choose(self, features: Tensor, mask: Tensor | None, greedy: bool) -> tuple[Tensor, Tensor]:
-        """Always greedy; `behave` explores."""
-        action = allowed(self.head(features), mask).argmax(-1)
-        return action, features.new_zeros(action.shape)
+    def initial_state(self, rows: int) -> State:
+        return super().initial_state(rows) | {"exploration": ExplorationState(np.arange(rows), rows).to_tree()}
 
-    def behave(
-        self, inputs: PolicyInput, state: Tensor, habits: ExplorationState
-    ) -> tuple[np.ndarray, np.ndarray, Tensor]:
-        features, state = self.trunk(inputs, state)
-        return *self._explore(self._turn(self.head(features), inputs, habits)), state
+    def forward(self, inputs: PolicyInput, state: State, explore: bool = False) -> tuple[Tensor, Extras, State]:
+        if not explore:
+            return super().forward(inputs, state)
+        features, core = self.trunk(inputs, state["core"])
+        q, extras = self.values(features)
+        turn = self._turn(q, inputs, state)
+        action = _step_of(self.explore(turn), q)
+        return action, extras, state | {"core": core, "exploration": turn.habits.to_tree()}
 
-    def mirror(self, rows: int) -> Mirror | None:
-        return mirror_of(self.trunk, self.head, rows) if type(self) is QPolicy else None
+    def choose(self, features: Tensor, mask: Tensor | None, explore: bool) -> tuple[Tensor, Extras]:
+        """The greedy action. Exploring needs the state, and so is done in `forward`."""
+        q, extras = self.values(features)
+        return allowed(q, mask).argmax(-1), extras
 
-    def choose_from(
-        self, outputs: np.ndarray, inputs: PolicyInput, habits: ExplorationState
-    ) -> tuple[np.ndarray, np.ndarray]:
-        q = outputs if inputs.mask is None else np.where(inputs.mask, outputs, -np.inf)
-        return self._explore(Turn(q, inputs.is_init, self.progress.item(), habits))
+    def values(self, features: Tensor) -> tuple[Tensor, Extras]:
+        """The [N, 1, actions] values to act on, and any extras."""
+        return self.head(features), {}
 
-    def _explore(self, turn: Turn) -> tuple[np.ndarray, np.ndarray]:
-        action = turn.random() if self.warming_up.item() else self.exploration.choose(turn)
-        return action, np.zeros(len(action), np.float32)
+    def explore(self, turn: Turn) -> np.ndarray:
+        return turn.random() if self.warming_up.item() else np.asarray(self.exploration.choose(turn))
 
-    def _turn(self, q: Tensor, inputs: PolicyInput, habits: ExplorationState) -> Turn:
-        return Turn(_rows(allowed(q, inputs.mask)), _rows(inputs.is_init), float(self.progress), habits)
+    def _turn(self, q: Tensor, inputs: PolicyInput, state: State) -> Turn:
+        remembered = ExplorationState.of(state["exploration"])
+        return Turn(_rows(allowed(q, inputs.mask)), _rows(inputs.is_init), float(self.progress), remembered)
 
 
 class OptionPolicy(QPolicy):
-    """Its recurrent state is the task network's followed by the novelty network's. Both advance on every step."""
+    """Its core's state is the task network's followed by the novelty network's. Its extra is the acting `option`."""
 
     def __init__(
         self,
@@ -69,7 +70,7 @@ class OptionPolicy(QPolicy):
         options: Sequence[str],
         inverse_temperature: float,
     ) -> None:
-        super().__init__(spaces, network, Exploration())
+        super().__init__(spaces, network.trunk, network.head, Exploration())
         self.novelty_q, self.option_net = novelty_q, option_net
         self.options, self.inverse_temperature = tuple(options), inverse_temperature
 
@@ -77,39 +78,35 @@ class OptionPolicy(QPolicy):
     def state_size(self) -> int:
         return 2 * self.trunk.state_size
 
-    def forward(self, inputs: PolicyInput, state: Tensor, *, greedy: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        own, other = state.tensor_split(2, -1)
-        action, log_prob, own = super().forward(inputs, own, greedy=greedy)
-        return action, log_prob, torch.cat([own, other], -1)
-
-    def behave(
-        self, inputs: PolicyInput, state: Tensor, habits: ExplorationState
-    ) -> tuple[np.ndarray, np.ndarray, Tensor]:
-        own, other = state.tensor_split(2, -1)
+    def forward(self, inputs: PolicyInput, state: State, explore: bool = False) -> tuple[Tensor, Extras, State]:
+        own, other = state["core"].tensor_split(2, -1)
         features, own = self.trunk(inputs, own)
+        if not explore:
+            return *self.choose(features, inputs.mask, explore), state | {"core": torch.cat([own, other], -1)}
         novelty_features, other = self.novelty_q.trunk(inputs, other)
-        turn = self._turn(self.head(features), inputs, habits)
-        random = turn.random()
-        renewed = self._renew_options(inputs, turn)
+        turn = self._turn(self.head(features), inputs, state)
+        random, habits = turn.random(), turn.habits
+        option, renewed = self._renew_options(inputs, turn, vars(habits).get("option"))
         habits.action = np.where(renewed | ~turn.allows(habits.action), random, habits.action)
         novel = _rows(allowed(self.novelty_q.head(novelty_features), inputs.mask)).argmax(1)
         proposals = dict(zip(OPTIONS, (random, habits.action, novel, turn.greedy()), strict=True))
-        assert habits.option is not None
-        action = habits.option.choose([proposals[name] for name in self.options])
-        return action, np.zeros(len(action), np.float32), torch.cat([own, other], -1)
+        action = option.choose([proposals[name] for name in self.options])
+        exploration = habits.to_tree() | {"option": torch.from_numpy(option)}
+        state = state | {"core": torch.cat([own, other], -1), "exploration": exploration}
+        return _step_of(action, features), {"option": _step_of(option, features)}, state
 
-    def _renew_options(self, inputs: PolicyInput, turn: Turn) -> np.ndarray:
-        """Draws an option wherever an episode starts or the last one ends, and returns where."""
+    def _renew_options(
+        self, inputs: PolicyInput, turn: Turn, option: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Draws an option wherever an episode starts or the last one ends. Returns the options, and which are new."""
         values, end_logits = option_outputs(self.option_net, inputs)
-        habits, count = turn.habits, len(turn.q)
+        count = len(turn.q)
         cumulative = _rows(option_probabilities(values, self.inverse_temperature)).cumsum(1)
-        drawn = (noise.generator().random((count, 1)) >= cumulative[:, :-1]).sum(1)
-        if habits.option is None:
-            habits.option = drawn
-            return np.ones(count, bool)
-        renewed = turn.is_init | turn.chance(_rows(end_probability(end_logits))[np.arange(count), habits.option])
-        habits.option = np.where(renewed, drawn, habits.option)
-        return renewed
+        drawn = (turn.rng.random((count, 1)) >= cumulative[:, :-1]).sum(1)
+        if option is None:
+            return drawn, np.ones(count, bool)
+        renewed = turn.is_init | turn.chance(_rows(end_probability(end_logits))[np.arange(count), option])
+        return np.where(renewed, drawn, option), renewed
 
 
 def option_outputs(network: QNetwork, inputs: PolicyInput) -> tuple[Tensor, Tensor]:
@@ -119,3 +116,7 @@ def option_outputs(network: QNetwork, inputs: PolicyInput) -> tuple[Tensor, Tens
 
 def _rows(step: Tensor) -> np.ndarray:
     return step.numpy(force=True)[:, 0]
+
+
+def _step_of(rows: np.ndarray, beside: Tensor) -> Tensor:
+    return torch.from_numpy(rows[:, None]).to(beside.device)

@@ -1,33 +1,45 @@
 """The storage under replay: a ring of steps for each environment."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
+from lightrl import _compat
+from lightrl.errors import UsageError
 from lightrl.replay.allocator import Allocator
 from lightrl.replay.frames import Frames
 
+__getattr__ = partial(_compat.old_name_in, __name__)
 Key = tuple[str, ...]
 
 
-class StepStore:
-    """A step is addressed by its environment and its time: the count of that environment's steps before it.
+class Storage:
+    """Keeps the newest steps of each environment, with every key. A step lies in a slot, from 0 to `capacity`.
 
-    Attributes:
-        written: [num_envs], how many steps each environment has added in all.
-        frames: the leaves of the observation, whose next observations they also give.
-        fields: everything else, by slot.
+    A step's time is the count of its environment's steps before it.
+
+    Args:
+        capacity: the steps that it holds, shared equally among the environments.
+        num_envs: how many add to it.
+        depths: by key, the frames that each stacked leaf of the observation holds. Each frame is stored once.
+        allocator: where it keeps them; in memory by default. One number a step stays on the CPU, for samplers to read.
     """
 
-    def __init__(self, capacity: int, num_envs: int, depths: Mapping[Key, int], allocator: Allocator) -> None:
-        """`depths` is how many frames each leaf stacks, where that is more than one."""
-        self.length, self.depths, self.allocator = capacity // num_envs, depths, allocator
-        self.frames: dict[Key, Frames] = {}
-        self.written = np.zeros(num_envs, np.int64)
-        self.fields: dict[Key, np.ndarray] = {}
+    def __init__(
+        self, capacity: int, num_envs: int, depths: Mapping[Key, int] | None = None, allocator: Allocator | None = None
+    ) -> None:
+        self.capacity, self.num_envs, self.length = capacity, num_envs, capacity // num_envs
+        self.depths, self.allocator = depths or {}, allocator or Allocator()
+        self.written = np.zeros(num_envs, np.int64)  # by each environment, in all
+        self.frames: dict[Key, Frames] = {}  # the leaves of the observation, whose next observations they also give
+        self.fields: dict[Key, Any] = {}  # everything else, by slot
+
+    def __len__(self) -> int:
+        return int(self.sizes.sum())
 
     @property
     def sizes(self) -> np.ndarray:
@@ -41,8 +53,30 @@ class StepStore:
         newest = self.written[slots // self.length] - 1
         return newest - (newest - slots % self.length) % self.length
 
+    def ages(self, slots: np.ndarray) -> np.ndarray:
+        """How many steps their environments have taken since; 0 for the newest."""
+        return self.written[slots // self.length] - 1 - self.times(slots)
+
+    def holds(self, slots: np.ndarray) -> np.ndarray:
+        envs = slots // self.length
+        return (envs >= 0) & (envs < self.num_envs) & (slots % self.length < self.sizes.take(envs, mode="clip"))
+
+    def episode_span(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each slot, how many of the steps that are held of its episode come before it, and how many after."""
+        spacing = self.written.max() + 1  # puts the times of all environments on one line
+        origins, firsts = np.arange(self.num_envs) * spacing, np.flatnonzero(self.fields["is_init",])
+        starts = firsts // self.length * spacing + self.times(firsts)
+        edges = np.sort(np.concatenate([starts, origins + self.written - self.sizes, origins + self.written]))
+        places = slots // self.length * spacing + self.times(slots)
+        following = edges.searchsorted(places, side="right")
+        return places - edges[following - 1], edges[following] - 1 - places
+
+    def later(self, slots: np.ndarray, steps: Any) -> np.ndarray:
+        """The slots of the same environments so many steps on, or back if negative."""
+        return self.slots(slots // self.length, self.times(slots) + steps)
+
     def held_slots(self, written: Sequence[int] | None = None) -> np.ndarray:
-        """Now, or when the environments had written so many steps."""
+        """Those that hold a step now, or did when the environments had written so many."""
         sizes = self.sizes if written is None else np.minimum(written, self.length)
         return np.concatenate([env * self.length + np.arange(size) for env, size in enumerate(sizes)])
 
@@ -56,12 +90,30 @@ class StepStore:
                 frames = self._frames(key, values.shape[2:], values.dtype)
                 frames.add(envs[:, None], times, values, steps[("next", *key)], steps["is_init",])
             elif key[:2] != ("next", "observation"):
-                self._field(key, values.shape[2:], values.dtype)[slots] = values
+                self._write(key, slots, values)
+        for key in self.fields.keys() - steps.keys():
+            self.fields[key][slots] = 0
         self.written[envs] += count
         return slots
 
-    def read(self, key: Key, slots: np.ndarray) -> np.ndarray:
-        return self.fields[key].take(slots, axis=0)
+    def read(self, key: str | Key, slots: np.ndarray) -> np.ndarray:
+        """What the rollouts had under a key such as `"action"` or `("next", "reward")`, in these slots."""
+        key, slots = as_key(key), np.asarray(slots)
+        if key in self.fields:
+            values = self.read_field(key, slots)
+        elif (leaf := self.frames.get(key[1:] if key[0] == "next" else key)) is not None:
+            values = (leaf.after if key[0] == "next" else leaf.before)(slots // self.length, self.times(slots))
+        else:
+            held = ", ".join(".".join(each) for each in (*self.frames, *self.fields))
+            raise UsageError(f"Replay holds no {'.'.join(key)}. It has {held}.")
+        return values.numpy(force=True) if isinstance(values, torch.Tensor) else values
+
+    def read_field(self, key: Key, slots: np.ndarray) -> Any:
+        """An array, or a tensor if it is kept on a GPU."""
+        field = self.fields[key]
+        if isinstance(field, np.ndarray):
+            return field.take(slots, axis=0)
+        return field[torch.as_tensor(slots, device=field.device)]
 
     def save(self, since: np.ndarray | None) -> dict[str, Any]:
         """The steps from each environment's time `since` on, or all."""
@@ -87,10 +139,10 @@ class StepStore:
     def load(self, parts: Sequence[dict[str, Any]]) -> None:
         """From what `save` gave, oldest first. With another number of environments, each keeps its newest that fit."""
         length, written = parts[-1]["length"], np.array(parts[-1]["written"], np.int64)
-        kept = np.minimum(written, min(length, self.length)) * (np.arange(len(written)) < len(self.written))
+        kept = np.minimum(written, min(length, self.length)) * (np.arange(len(written)) < self.num_envs)
         oldest = written - kept
         shift = np.zeros_like(written) if self.has_layout_of(parts[-1]) else oldest
-        self.written[: len(written)] = (written - shift)[: len(self.written)]
+        self.written[: len(written)] = (written - shift)[: self.num_envs]
 
         def still_held(envs: np.ndarray, times: np.ndarray, back: int = 0) -> np.ndarray:
             return np.flatnonzero((kept[envs] > 0) & (times >= oldest[envs] - back))
@@ -103,8 +155,7 @@ class StepStore:
             places = ((ends - since).cumsum() - (ends - since))[envs[some]] + times[some] % length if is_whole else some
             slots = self.slots(envs[some], (times - shift[envs])[some])
             for key, tensor in part["fields"]:
-                values = tensor.numpy()
-                self._field(tuple(key), values.shape[1:], values.dtype)[slots] = values[places]
+                self._write(tuple(key), slots, tensor.numpy()[places])
             for key, shape, saved in part["frames"]:
                 leaf = self._frames(tuple(key), tuple(shape), saved["ring"].numpy().dtype)
                 envs, times = _steps_between(_with_stack(since, ends, leaf.depth), ends)
@@ -113,9 +164,19 @@ class StepStore:
                     (times[some] + leaf.depth) % (length + leaf.depth) * len(ends) + envs[some] if is_whole else some
                 )
                 leaf.load(saved, places, envs[some], (times - shift[envs])[some])
+        if len(self) and any(["next", "done"] not in [key for key, _ in part["fields"]] for part in parts):
+            self._mark_episode_ends()
+
+    def _mark_episode_ends(self) -> None:
+        """Format 1 kept only where episodes start, and which steps terminate."""
+        slots = self.held_slots()
+        terminated = self.read(("next", "terminated"), slots)
+        done = terminated | (self.read("is_init", self.later(slots, 1)) & (self.ages(slots) > 0))
+        self._write(("next", "done"), slots, done)
+        self._write(("next", "truncated"), slots, done & ~terminated)
 
     def has_layout_of(self, part: dict[str, Any]) -> bool:
-        return (part["length"], len(part["written"])) == (self.length, len(self.written))
+        return (part["length"], len(part["written"])) == (self.length, self.num_envs)
 
     def bytes_per_step(self) -> int:
         return sum(each[0].nbytes for each in self.fields.values()) + sum(
@@ -124,15 +185,22 @@ class StepStore:
 
     def _frames(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> Frames:
         if key not in self.frames:
-            self.frames[key] = Frames(
-                self.length, len(self.written), self.depths.get(key, 1), shape, dtype, self.allocator
-            )
+            self.frames[key] = Frames(self.length, self.num_envs, self.depths.get(key, 1), shape, dtype, self.allocator)
         return self.frames[key]
 
-    def _field(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        if key not in self.fields:
-            self.fields[key] = self.allocator.array((len(self.written) * self.length, *shape), dtype)
-        return self.fields[key]
+    def _write(self, key: Key, slots: np.ndarray, values: np.ndarray) -> None:
+        shape, field = values.shape[slots.ndim :], self.fields.get(key)
+        if field is None:
+            allocate = self.allocator.tensor if shape and self.allocator.device.type != "cpu" else self.allocator.array
+            field = self.fields[key] = allocate((self.num_envs * self.length, *shape), values.dtype)
+        if field.shape[1:] != shape:
+            raise UsageError(f"Replay holds {'.'.join(key)} as {tuple(field.shape[1:])} a step, and was given {shape}.")
+        if isinstance(field, torch.Tensor):
+            field[torch.as_tensor(slots, device=field.device)] = torch.from_numpy(values).to(field)
+        elif values.dtype == field.dtype or np.can_cast(values.dtype, field.dtype, "same_kind"):
+            field[slots] = values
+        else:
+            raise UsageError(f"Replay holds {'.'.join(key)} as {field.dtype}, and was given {values.dtype}.")
 
 
 def _steps_between(since: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -145,6 +213,18 @@ def _with_stack(since: np.ndarray, ends: np.ndarray, depth: int) -> np.ndarray:
     return np.where(ends > since, since - depth, since)
 
 
-def arrays_of(batch: TensorDict) -> dict[Key, np.ndarray]:
-    leaves = batch.items(include_nested=True, leaves_only=True)
-    return {(key,) if isinstance(key, str) else key: tensor.numpy(force=True) for key, tensor in leaves}
+def as_key(key: str | Sequence[str]) -> Key:
+    return (key,) if isinstance(key, str) else tuple(key)
+
+
+def arrays_of(batch: TensorDict, path: Key = ()) -> dict[Key, np.ndarray]:
+    """From any device. NumPy has no bfloat16, which becomes float32."""
+    arrays = {}
+    for name, leaf in batch.items():
+        if isinstance(leaf, torch.Tensor):
+            arrays[*path, name] = (leaf.float() if leaf.dtype is torch.bfloat16 else leaf).numpy(force=True)
+        elif isinstance(leaf, TensorDict):
+            arrays |= arrays_of(leaf, (*path, name))
+        else:
+            raise UsageError(f"Replay keeps tensors, and {'.'.join((*path, name))} is not one.")
+    return arrays

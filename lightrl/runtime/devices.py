@@ -1,8 +1,5 @@
-"""Finding devices, and the CPU's allocator and threads."""
+"""Finding devices, and the CPU's threads."""
 
-import ctypes
-import os
-import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -42,15 +39,6 @@ def find_several(name: str, count: int) -> tuple[torch.device, ...]:
 def elsewhere(name: str) -> torch.device:
     """A device of another machine, which is taken on trust. "auto" cannot look there, and means the CPU."""
     return CPU if name in ("cpu", "auto") else torch.device("cuda:0" if name in ("gpu", "cuda") else name)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, so every update would fault its tensors' pages in anew. This lasts."""
-    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-3, 32 * 2**20)  # M_MMAP_THRESHOLD, at its largest
-        mallopt(-1, 256 * 2**20)  # M_TRIM_THRESHOLD
 
 
 @contextmanager

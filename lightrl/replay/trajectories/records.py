@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from lightrl.replay.storage import arrays_of
+
 Layout = list[tuple[tuple[str, ...], tuple[int, ...], str]]  # each key, its shape in one step, and its dtype
 
 
@@ -69,8 +71,7 @@ def split(joined: dict[str, Any]) -> list[bytes]:
 
 
 def _arrays(rollout: TensorDict) -> dict[tuple[str, ...], np.ndarray]:
-    leaves = ((key if isinstance(key, tuple) else (key,), leaf) for key, leaf in rollout.items(True, True))
-    return {key: leaf.numpy(force=True) for key, leaf in leaves if key[0] != "collector"}
+    return {key: leaf for key, leaf in arrays_of(rollout).items() if key[0] != "collector"}
 
 
 def _ends(done: np.ndarray) -> np.ndarray:

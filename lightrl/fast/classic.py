@@ -10,16 +10,22 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from lightrl.envs.batched import EnvList, Observation, Outcome, Rows
+from lightrl.envs.batched import BatchedEnv, EnvList, Observation, Outcome, Rows
+from lightrl.envs.factory import Env
 from lightrl.envs.partial import KeepEntries
+from lightrl.fast import switch
 
 _FEWEST_WORTH_ARRAYS = 3
 
 
-def fastest_list(envs: list[gym.Env]) -> EnvList:
-    """Takes environments that were made from one id, and that nobody else holds."""
+def fastest_form(made: BatchedEnv, source: Env) -> BatchedEnv:
+    """Takes environments that have just been made. Only those of a stock id are known to be held by nobody else."""
+    if not (switch.is_on() and type(made) is EnvList and isinstance(source.target, EnvSpec)) or source.registration:
+        return made
+    envs = made.envs
     env: Any = envs[0]
     limit, entries = np.inf, slice(None)
     while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker, KeepEntries):
@@ -27,7 +33,7 @@ def fastest_list(envs: list[gym.Env]) -> EnvList:
         limit, entries, env = min(limit, own.get("_max_episode_steps", limit)), own.get("entries", entries), env.env
     kind = {CartPoleEnv: _CartPoles, PendulumEnv: _Pendulums}.get(type(env))
     if kind is None or len(envs) < _FEWEST_WORTH_ARRAYS or env.render_mode or vars(env).get("_sutton_barto_reward"):
-        return EnvList(envs)
+        return made
     return kind(envs, limit, entries)
 
 

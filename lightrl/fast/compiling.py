@@ -8,7 +8,9 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from lightrl.networks.layers import QEnsemble
+from lightrl.errors import UsageError
+from lightrl.fast import switch
+from lightrl.networks.values import QEnsemble
 
 _VARIANTS = 128  # networks share their code, and each is compiled for each shape, with and without gradients
 
@@ -16,6 +18,8 @@ _VARIANTS = 128  # networks share their code, and each is compiled for each shap
 @contextmanager
 def compiled_networks(algorithm: nn.Module, *, cuda_graphs: bool) -> Iterator[None]:
     """Copies, such as those that workers get, and checkpoints are unaffected."""
+    if name := switch.missing_name():
+        raise UsageError(f"compile needs torch's {name}, which torch {torch.__version__} lacks. Leave compile out.")
     networks = list(dict.fromkeys(_networks_in(algorithm)))
     try:
         with torch._dynamo.config.patch(recompile_limit=_VARIANTS):

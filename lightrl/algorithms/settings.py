@@ -1,0 +1,106 @@
+"""The settings that each base passes on, for type checkers. Their defaults and meanings are with the constructors."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+from torch import nn
+from torch.optim import Optimizer
+
+from lightrl.config.schedules import Rate
+from lightrl.networks.layers import Activation
+
+
+class NetworkSettings(TypedDict, total=False):
+    hidden: Sequence[int]
+    activation: Activation
+    core: str | Callable[..., nn.Module] | None
+    core_size: int
+    core_inputs: Sequence[str]
+    encoder: str | Callable[[Any], nn.Module] | None
+    normalize_observations: bool
+    frame_stack: int
+    time_aware: bool
+    image_layout: str
+
+
+class PartSettings(NetworkSettings, total=False):
+    optimizer: str | Callable[..., Optimizer]
+    betas: Sequence[float]
+    optimizer_eps: float
+
+
+class LearningSettings(PartSettings, total=False):
+    lr: Rate
+    critic_lr: Rate | None
+    gamma: float
+    rollout_steps: int
+    normalize_rewards: bool
+    max_grad_norm: float | None
+
+
+class ActorCriticSettings(LearningSettings, total=False):
+    entropy_cost: Rate
+    value_cost: Rate
+    initial_std: float
+
+
+class OnPolicySettings(ActorCriticSettings, total=False):
+    gae_lambda: float
+    value_lambda: float | None
+    normalize_advantages: bool
+
+
+class OffPolicySettings(LearningSettings, total=False):
+    buffer_size: int
+    batch_size: int
+    warmup_frames: int
+    updates_per_frame: float | None
+    n_step: int
+    prioritized: bool
+    priority_exponent: float
+    importance_exponent: Rate
+    sequence_length: int
+    burn_in: int
+    replay_device: str
+    replay_folder: str | os.PathLike[str] | None
+
+
+class QLearningSettings(OffPolicySettings, total=False):
+    double: bool
+    dueling: bool
+    huber: float | None
+    target_every: int
+    tau: Rate
+    reward_scale: float
+
+
+class QActorCriticSettings(OffPolicySettings, total=False):
+    tau: Rate
+
+
+class DDPGSettings(QActorCriticSettings, total=False):
+    exploration_noise: Rate
+
+
+class SearchSettings(NetworkSettings, total=False):
+    episodes: int
+    max_episode_steps: int
+    start: Sequence[float] | np.ndarray | None
+    target_cost: float | None
+
+
+class EvolutionSettings(SearchSettings, total=False):
+    population: int
+
+
+class VAESettings(TypedDict, total=False):
+    latent_size: int
+    hidden: Sequence[int]
+    beta: Rate
+    likelihood: str
+    lr: Rate
+    batch_size: int
+    epochs: int
+    importance_samples: int

@@ -1,0 +1,59 @@
+"""What a method can work with, declared once. A run that asks for anything else is refused before it starts."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gymnasium.spaces import Discrete
+
+from lightrl.config import checks
+from lightrl.envs.spaces import Spaces
+
+METHODS: dict[str, Any] = {}  # those that ship, by their names on the command line; the package fills it in
+_ACTIONS = ("any", "discrete", "bounded", "none")
+_FEATURES = (
+    *("workers", "local workers", "num_envs", "asynchronous", "publish_every"),
+    *("learners", "compile", "precision", "gpu", "mps"),
+)
+
+
+@dataclass(frozen=True)
+class Supports:
+    """A method's `supports`.
+
+    Args:
+        actions: "any"; "discrete" for one `Discrete` choice; "bounded" for a `Box` with finite bounds; or "none".
+        refuses: by a feature of a run, or a tuple of features that cannot go together, the reason and the remedy.
+            The features are "workers", "local workers", "num_envs" above 1, "asynchronous", "publish_every",
+            "learners", "compile", "precision", "gpu" and "mps". `{name}` in a reason is the method's.
+    """
+
+    actions: str = "any"
+    refuses: Mapping[Any, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        checks.one_of("actions", self.actions, _ACTIONS)
+        for features in self.refuses:
+            for feature in checks.several(features):
+                checks.one_of("A feature", feature, _FEATURES)
+
+    def why_not_spaces(self, spaces: Spaces) -> str | None:
+        """The reason follows the method's name."""
+        if self.actions == "none":
+            return "does not act."
+        if self.actions == "discrete" and not isinstance(spaces.action, Discrete):
+            return f"needs Discrete actions, and this environment's are {spaces.action}."
+        if self.actions == "bounded" and not spaces.actions.continuous:
+            return f"needs continuous (Box) actions, and this environment's are {spaces.action}."
+        if self.actions == "bounded" and not spaces.actions.bounded:
+            return (
+                f"needs finite action bounds of a real size, and this environment's are {spaces.action}. Give its "
+                "action_space the range that the task can use, such as Box(-1, 1)."
+            )
+        return None
+
+    def why_not_run(self, name: str, features: Collection[str]) -> str | None:
+        for together, reason in self.refuses.items():
+            if all(each in features for each in checks.several(together)):
+                return reason.replace("{name}", name)
+        return None

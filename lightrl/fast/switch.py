@@ -1,0 +1,104 @@
+"""Whether shortcuts may be taken: in this thread, with this torch, and with whatever is watching."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _modules
+from torch.optim import optimizer as _optimizers
+
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+
+class _Switch(threading.local):
+    is_on = False
+
+
+_switch = _Switch()
+
+
+def missing_name() -> str | None:
+    """One of the private names that the shortcuts use, if the installed libraries no longer have it."""
+    of_torch = (
+        *("_C._are_functorch_transforms_active", "_C._is_torch_function_mode_enabled", "_C._len_torch_dispatch_stack"),
+        *("_foreach_add_", "_foreach_copy_", "_foreach_lerp_", "_foreach_mul_", "_fused_adam_"),
+    )
+    needed: tuple[tuple[Any, tuple[str, ...]], ...] = (
+        (torch, of_torch),
+        (nn.Module(), ("_call_impl", "_compiled_call_impl", "_modules", "_parameters", *(f"_{n}" for n in _HOOKS))),
+        (_modules, tuple(f"_global_{name}" for name in _HOOKS)),
+        (_optimizers, ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")),
+        (forward_ad, ("_current_level",)),
+        (TensorDict, ("_new_unsafe",)),
+    )
+    for owner, names in needed:
+        for name in names:
+            try:
+                attrgetter(name)(owner)
+            except AttributeError:
+                return name
+    return None
+
+
+@contextmanager
+def fast_paths(on: bool) -> Iterator[None]:
+    """They are off outside a run or an evaluation."""
+    before, _switch.is_on = _switch.is_on, on and missing_name() is None
+    try:
+        yield
+    finally:
+        _switch.is_on = before
+
+
+def is_on() -> bool:
+    return _switch.is_on
+
+
+def is_unobserved() -> bool:
+    """Whether they are on, with no mode at work that must see each of torch's operations, as a FLOP counter does."""
+    return (
+        not torch.compiler.is_compiling()
+        and _switch.is_on
+        and not (torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled())
+    )
+
+
+def may_skip_modules() -> bool:
+    """Whether, besides, no hook on all modules, no transform and no change of precision is in force."""
+    return is_unobserved() and not (
+        _modules._global_forward_hooks
+        or _modules._global_forward_pre_hooks
+        or _modules._global_backward_hooks
+        or _modules._global_backward_pre_hooks
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch.is_autocast_enabled("cpu")
+        or torch.jit.is_tracing()
+    )
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook, or a `forward` put on the instance, must see its calls."""
+    own = vars(module)
+    return bool(
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+    )
+
+
+def is_stock(module: Any, kind: type) -> bool:
+    is_kind = type(module) is kind
+    return is_kind and not is_watched(module)
+
+
+def is_cpu_float(x: Any) -> bool:
+    return type(x) is Tensor and x.is_cpu and x.dtype is torch.float32 and x.layout is torch.strided and x.numel() > 0

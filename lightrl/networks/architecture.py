@@ -1,0 +1,120 @@
+"""The settings that shape a policy's networks."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from torch import nn
+
+from lightrl.config import checks
+from lightrl.envs.history import image_layout
+from lightrl.envs.spaces import Spaces
+from lightrl.errors import UsageError
+from lightrl.networks.cores import CORES, Core, CoreSizes, TorchCell
+from lightrl.networks.layers import ACTIVATIONS, Activation
+
+
+@dataclass(kw_only=True)
+class Architecture:
+    """The network settings of every method that acts, which it keeps as `architecture`.
+
+    Args:
+        hidden: widths of the hidden layers.
+        activation: "relu", "tanh", "elu", "silu", or a module's class.
+        core: None for a feed-forward policy; "lstm", "gru", "rgu", "stacked" or "episodic"; a `Core`'s class or a
+            function that makes one from a `CoreSizes`; or a class of torch's such as `nn.RNNCell`.
+        core_size: the core's units.
+        core_inputs: what a core reads of the previous step: "action", "reward", both or neither.
+        encoder: called with the observation space to make a module from [N, ...] observations to [N, features].
+            The default convolves images, makes indices one-hot and flattens the rest.
+        normalize_observations: standardise by running moments, which are saved with the policy. 8-bit images are
+            only scaled to 0..1.
+        frame_stack: how many of the latest observations the policy sees.
+        time_aware: add the episode's step count to the observation.
+        image_layout: "chw" or "hwc" for three-dimensional observations, "auto" to take the shorter end as the
+            channels, or "flat" to convolve nothing.
+    """
+
+    hidden: Sequence[int] = (64, 64)
+    activation: Activation = "relu"
+    core: str | Callable[..., nn.Module] | None = None
+    core_size: int = 64
+    core_inputs: Sequence[str] = ("action", "reward")
+    encoder: Callable[[Any], nn.Module] | None = None
+    normalize_observations: bool = False
+    frame_stack: int = 1
+    time_aware: bool = False
+    image_layout: str = "auto"
+
+    def __post_init__(self) -> None:
+        self.hidden = tuple(checks.whole("Each width in hidden", width) for width in checks.several(self.hidden))
+        checks.maker("activation", self.activation, "nothing", ACTIVATIONS)
+        if self.core is not None:
+            checks.maker("core", self.core, "a CoreSizes", CORES)
+        if self.encoder is not None:
+            checks.maker("encoder", self.encoder, "the observation space")
+        self.core_size = checks.whole("core_size", self.core_size)
+        inputs = checks.several(self.core_inputs)
+        self.core_inputs = tuple(checks.one_of("core_inputs", each, ("action", "reward")) for each in inputs)
+        self.normalize_observations = checks.flag("normalize_observations", self.normalize_observations)
+        self.normalize_observations &= not getattr(self.encoder, "takes_raw_observations", False)
+        self.frame_stack = checks.whole("frame_stack", self.frame_stack, high=checks.LONGEST_HISTORY)
+        self.time_aware = checks.flag("time_aware", self.time_aware)
+        checks.one_of("image_layout", self.image_layout, ("auto", "chw", "hwc", "flat"))
+
+    def make_core(self, sizes: CoreSizes) -> Core:
+        make: Any = CORES[self.core] if isinstance(self.core, str) else self.core
+        if inspect.isclass(make) and issubclass(make, nn.RNNCellBase | nn.RNNBase):
+            return TorchCell(make, sizes)
+        checks.takes("core", make, "a CoreSizes")
+        if not (isinstance(core := make(sizes), Core) and hasattr(core, "widths")):
+            raise UsageError(
+                f"core gave a {type(core).__name__}. It must give a lightrl.networks.Core whose constructor sets "
+                "`widths`, those of the parts of its state."
+            )
+        return core
+
+    def observation_size(self, spaces: Spaces) -> int:
+        """The numbers in what the policy sees at one step."""
+        return sum(math.prod(leaf.shape or ()) for leaf in spaces.observations.leaves.values()) * self.frame_stack
+
+    def require_memory(self, spaces: Spaces, batch_frames: int = 0) -> None:
+        """Refuses sizes that this machine could not hold, before anything of that size is made."""
+        seen = self.observation_size(spaces)
+        is_flat = self.encoder is None and not _has_three_dimensions(spaces)
+        widths = (seen if is_flat else 1, *self.hidden, spaces.actions.size)
+        weights = sum(a * b for a, b in pairwise(widths)) + isinstance(self.core, str) * 4 * self.core_size**2
+        remedy = "Lower hidden, core_size or frame_stack, or the size of the observation or of the action."
+        checks.fits_in_memory("The network", 16 * weights + seen, remedy)  # with gradients and Adam's moments
+        remedy = "Lower num_envs, rollout_steps or batch_size."
+        checks.fits_in_memory(f"A batch of {batch_frames:,} frames", batch_frames * (2 * seen + 40), remedy)
+
+    def idle_settings(self, spaces: Spaces) -> dict[str, str]:
+        idle = {} if self.core else dict.fromkeys(("core_size", "core_inputs"), "without a core")
+        if not _has_three_dimensions(spaces):
+            idle["image_layout"] = "without a three-dimensional observation"
+        return idle
+
+    def notices(self, spaces: Spaces, *, is_atari: bool) -> list[str]:
+        """How it reads these observations, where the user might expect otherwise."""
+        leaves = {name or "observation": leaf for name, leaf in spaces.observations.leaves.items()}
+        layouts = {name: image_layout(leaf, self.image_layout) for name, leaf in leaves.items()}
+        images = ", ".join(f"{name} {leaves[name].shape} as {way}" for name, way in layouts.items() if way)
+        notices = [f"Reading {images}; image_layout changes that."] if images else []
+        for name, leaf in spaces.observations.leaves.items():
+            if len(leaf.shape or ()) > 3 and self.encoder is None:
+                what = f"The observation {name}".strip()
+                notices.append(
+                    f"{what} {leaf.shape} has more than three dimensions, so it is flattened, not convolved. For "
+                    "stacked pictures, use frame_stack in place of a wrapper."
+                )
+        if is_atari and self.frame_stack == 1 and not self.core:
+            notices.append("One Atari frame shows no motion. The usual setting is frame_stack=4.")
+        return notices
+
+
+def _has_three_dimensions(spaces: Spaces) -> bool:
+    return any(len(leaf.shape or ()) == 3 for leaf in spaces.observations.leaves.values())

@@ -1,0 +1,69 @@
+"""From what an environment gives to what a policy's networks read: stacked frames, the time, and the previous step."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightrl.envs.history import library_of, zeros_beside
+from lightrl.envs.spaces import ActionCodec, Tree, map_leaves, named_leaves
+from lightrl.networks.trunk import PolicyInput, Trunk
+
+
+class Perception:
+    """Works alike on [N, ...] tensors and arrays, so that a collector of arrays needs no definition of its own.
+
+    Attributes:
+        kept: the space of each leaf of the view that the next step builds on.
+    """
+
+    def __init__(self, trunk: Trunk, actions: ActionCodec) -> None:
+        self.history, self.actions, self.is_recurrent = trunk.history, actions, trunk.core is not None
+        self.core_inputs, self.feedback_size = trunk.core_inputs, trunk.feedback_size
+        self.kept = {name: leaf for name, leaf in self.history.leaves.items() if self.history.depths.get(name, 2) > 1}
+        self._part = np.repeat(np.arange(len(actions.choices)), actions.choices)
+        self._option = np.array([option for count in actions.choices for option in range(count)])
+
+    def begin(self, observation: Tree, mask: Any, is_init: Any) -> PolicyInput:
+        """The first step of an episode."""
+        feedback = zeros_beside(is_init, self.feedback_size) if self.is_recurrent else None
+        return PolicyInput(self.history.begin(observation), is_init, feedback, mask)
+
+    def advance(self, observation: Tree, mask: Any, is_init: Any, view: Tree, action: Any, reward: Any) -> PolicyInput:
+        """The step after the `view`, where an action with the `encode`d form `action` earned this `reward`."""
+        feedback = None
+        if self.is_recurrent:
+            feedback = zeros_beside(is_init, self.feedback_size)
+            if "action" in self.core_inputs:
+                feedback[:, : self.actions.size] = action
+            if "reward" in self.core_inputs:
+                feedback[:, -1] = library_of(reward).asinh(reward)  # tames large rewards, and leaves small ones
+        return PolicyInput(self.history.advance(view, observation), is_init, feedback, mask)
+
+    def restart(self, first: PolicyInput, later: PolicyInput) -> PolicyInput:
+        """`first` in the rows where its `is_init` is true, and `later` in the others."""
+
+        def choose(new: Any, old: Any) -> Any:
+            return library_of(new).where(first.is_init.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+        feedback = choose(first.feedback, later.feedback) if self.is_recurrent else None
+        return first._replace(observation=map_leaves(choose, first.observation, later.observation), feedback=feedback)
+
+    def encode(self, action: Any) -> Any:
+        """[N, size] floats for a core to read: one-hot choices, or the clipped continuous action."""
+        if self.actions.continuous:
+            limit = _beside(action, self.actions.unit_limit)
+            return action.clip(-limit, limit)
+        chosen = action[:, None] if action.ndim == 1 else action[:, _beside(action, self._part)]
+        is_chosen = chosen == _beside(action, self._option)
+        return is_chosen.astype(np.float32) if isinstance(is_chosen, np.ndarray) else is_chosen.float()
+
+    def memory(self, view: Tree, action: Any) -> dict[str, Any]:
+        """What the next step needs of this one, by its key in a policy's state. `action` is `encode`d."""
+        leaves = named_leaves(view)
+        frames = {"frames": {name: leaves[name] for name in self.kept}} if self.kept else {}
+        return ({"action": action} if self.is_recurrent else {}) | frames
+
+
+def _beside(other: Any, values: np.ndarray) -> Any:
+    return values if isinstance(other, np.ndarray) else torch.tensor(values.tolist(), device=other.device)

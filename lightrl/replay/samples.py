@@ -1,0 +1,108 @@
+"""From the slots that were drawn to training samples: sums over several steps, and sequences for a core."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from lightrl.fast.batches import batch_of
+from lightrl.replay.storage import Key, Storage, as_key
+
+OWN_KEYS = (("slot",), ("window",), ("burn_in",), ("next", "discount"), ("next", "index"))
+
+
+@dataclass(frozen=True)
+class SamplePlan:
+    """How a drawn step becomes a sample. An off-policy method keeps its own as `sample_plan`.
+
+    Args:
+        gamma: the discount.
+        n_step: the steps from a sample's observation to its `next` one, unless the episode ends sooner.
+        sequence_length: the steps in a sample.
+        burn_in: the earlier steps that come with a sample for a core.
+        summed_keys: those under `next` that are discounted and summed over the `n_step` steps.
+    """
+
+    gamma: float
+    n_step: int = 1
+    sequence_length: int = 1
+    burn_in: int = 0
+    summed_keys: Sequence[str | Key] = ("reward", "novelty")
+
+
+def gather(storage: Storage, plan: SamplePlan, first_slots: np.ndarray, importance: np.ndarray | None) -> TensorDict:
+    """The samples that start at these [B] slots. `ReplayBuffer` lists their keys."""
+    read = storage.read_field
+    envs, times = (first_slots // storage.length)[:, None], storage.times(first_slots)[:, None]
+    offsets = np.arange(plan.sequence_length + plan.n_step - 1)
+    ahead = storage.slots(envs, times + offsets)
+    ends = read(("is_init",), ahead) | (times + offsets >= storage.written[envs])
+    ends[:, 1:] |= read(("next", "terminated"), ahead[:, :-1])  # a lost life ends a sample within an episode
+    ends[:, 0] = False
+    real = ~np.logical_or.accumulate(ends, axis=1)
+    final = real.sum(1, keepdims=True) - 1
+    spanned = times + np.minimum(offsets, final)  # padding repeats the last real step
+    slots = storage.slots(envs, spanned)
+
+    trained = offsets[: plan.sequence_length]
+    reached = np.minimum(trained + plan.n_step - 1, final)
+    own_slots, reached_slots = slots[:, : len(trained)], storage.slots(envs, times + reached)
+    sample: dict[Key, Any] = {}
+    for key, leaf in storage.frames.items():
+        sample[key], sample["next", *key] = (
+            leaf.before(envs, spanned[:, : len(trained)]),
+            leaf.after(envs, times + reached),
+        )
+    summed = [("next", *as_key(key)) for key in plan.summed_keys]
+    is_recurrent = ("state",) in storage.fields and ("feedback",) in storage.fields
+    for key in storage.fields:
+        if key in summed:
+            sample[key] = _discounted_sums(read(key, slots), real, plan)
+        elif not (is_recurrent and key == ("state",)):
+            sample[key] = read(key, reached_slots if key[0] == "next" else own_slots)
+
+    weight, goes_on = sample["weight",] * real[:, : len(trained)], ~sample["next", "terminated"]
+    sample["weight",] = weight if importance is None else weight * importance[:, None]
+    sample["next", "discount"] = (plan.gamma ** np.maximum(reached - trained + 1, 1) * goes_on).astype(np.float32)
+    sample["slot",] = first_slots
+    if is_recurrent:
+        sample |= {("next", "index"): reached + 1, **_window(storage, envs, spanned)}
+        sample |= _burn_in(storage, envs, times, plan.burn_in) if plan.burn_in else {}
+    return batch_of(sample, (len(first_slots),))
+
+
+def _discounted_sums(values: Any, real: np.ndarray, plan: SamplePlan) -> np.ndarray:
+    values = values.numpy(force=True) if isinstance(values, torch.Tensor) else values
+    values = values * real.reshape(*real.shape, *[1] * (values.ndim - 2))
+    total = sum(plan.gamma**step * values[:, step : step + plan.sequence_length] for step in range(plan.n_step))
+    return np.asarray(total, np.float32)
+
+
+def _window(storage: Storage, envs: np.ndarray, times: np.ndarray) -> dict[Key, Any]:
+    read, slots = storage.read_field, storage.slots(envs, times)
+    first = slots[:, :1]
+    observations = {
+        ("window", *key): torch.cat([leaf.before(envs, times[:, :1]), leaf.after(envs, times)], 1)
+        for key, leaf in storage.frames.items()
+    }
+    feedback = read(("feedback",), first), read(("next", "feedback"), slots)
+    return {
+        **observations,
+        ("window", "feedback"): torch.cat([torch.as_tensor(each) for each in feedback], 1),
+        ("window", "is_init"): np.concatenate([read(("is_init",), first), np.zeros(slots.shape, bool)], 1),
+        ("state",): read(("state",), first[:, 0]),
+    }
+
+
+def _burn_in(storage: Storage, envs: np.ndarray, times: np.ndarray, steps: int) -> dict[Key, Any]:
+    earlier = times + np.arange(-steps, 0)
+    slots = storage.slots(envs, earlier)
+    return {
+        **{("burn_in", *key): leaf.before(envs, earlier) for key, leaf in storage.frames.items()},
+        **{("burn_in", name): storage.read_field((name,), slots) for name in ("feedback", "is_init")},
+        ("burn_in", "state"): storage.read_field(("state",), slots[:, 0]),
+        ("burn_in", "held"): times - steps >= (storage.written - storage.sizes)[envs],
+    }
