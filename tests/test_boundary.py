@@ -291,3 +291,51 @@ def test_a_vector_environment_of_fixed_size_sets_num_envs(engine):
     assert witness.rollouts[0].shape[0] == 3
     with pytest.raises(UsageError, match="always makes 3 environments"):
         engine(10, num_envs=8).fit(A2C(), three)
+
+
+class Giving(gym.Env):
+    """Gives a sound first observation, and then what it is told to."""
+
+    action_space = Discrete(2)
+
+    def __init__(self, space, observation, reward=0.0):
+        self.observation_space, self.observation, self.reward = space, observation, reward
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation, self.reward, False, False, {}
+
+
+@pytest.mark.parametrize(
+    ("space", "observation", "reward", "message"),
+    [
+        (Box(0, 1, (2, 3)), np.zeros((3, 2)), 0, r"expected shape \(2, 3\), got shape \(3, 2\)"),
+        (Dict({"cell": Discrete(3, start=1)}), {"cell": 4}, 0, "observation cell .* an index from 1 to 3, got 4"),
+        (Discrete(3), -1, 0, "an index from 0 to 2, got -1"),
+        (Discrete(3), 1.5, 0, "whole numbers, got 1.5"),
+        (Box(0, 255, (1,), np.uint8), np.array([256]), 0, "from 0 to 255, got 256"),
+        (Box(0, 1, (1,)), np.zeros(1), np.ones(2), "reward"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_what_was_expected_and_what_came(engine, space, observation, reward, message):
+    with pytest.raises((UsageError, RunError), match=message):
+        engine(16, num_envs=2).fit(small(A2C), lambda: Giving(space, observation, reward))
+
+
+@pytest.mark.parametrize(
+    ("space", "observation", "message"),
+    [(Box(0, 1, (1,)), np.array([7.0]), "0 to 1, got 7"), (Box(0, 255, (1,), np.uint8), np.array([0.5]), "got 0.5")],
+)
+def test_what_can_be_used_is_warned_of_once(engine, capsys, space, observation, message):
+    engine(64, num_envs=2, console=True).fit(small(A2C), lambda: Giving(space, observation))
+    assert capsys.readouterr().out.count(message) == 1
+
+
+def test_a_vector_environment_of_subprocesses_without_shared_memory_trains(engine):
+    def make(num_envs):
+        return gym.vector.AsyncVectorEnv([TWO_LENGTHS] * num_envs, shared_memory=False, context="fork")
+
+    engine(64, num_envs=2, callbacks=[witness := Witness()]).fit(small(A2C), make)
+    assert {episode.length for episode in witness.episodes} == {3, 7}

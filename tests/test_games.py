@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import Witness, small
 
-from lightrl import Convolutions, Env, UsageError
+from lightrl import Convolutions, Engine, Env, UsageError
 from lightrl.algorithms import DQN
 from lightrl.cli import main
 
@@ -99,3 +99,19 @@ def test_a_minigrid_run_is_checked_trained_and_evaluated_by_the_commands(tmp_pat
     assert '"success"' in capsys.readouterr().out
     assert main(["check", "--env", "MiniGrid-Emty-8x8-v0"]) == 2
     assert "Did you mean 'MiniGrid-Empty-8x8-v0'" in capsys.readouterr().err
+
+
+def test_breakout_is_served_after_a_lost_life_and_a_game_that_stalls_is_counted(backend):
+    class Still(DQN):
+        def build(self, spaces):
+            super().build(spaces)
+            self.policy.head[-1].bias.data[0] = 1e6  # no-op, always
+
+    def score(**settings):
+        env = Env("BreakoutNoFrameskip-v4", backend=backend, **settings)
+        algorithm = Still(encoder=Convolutions([(1, 21, 21)], 2), hidden=())
+        return Engine(eval_epsilon=0, eval_max_steps=600).evaluate(algorithm, env, episodes=2)
+
+    served, waiting = score(), score(fire_after_life_loss=False)
+    assert served["stalled_games"] == 0 and served["length_mean"] < 600
+    assert waiting["stalled_games"] == 2 and waiting["length_mean"] == 600

@@ -2,6 +2,7 @@
 
 python benchmarks/peers             # every line, three times
 python benchmarks/peers dqn ppo-8   # some of them
+python benchmarks/peers --beside DIR  # against another lightrl, installed there by pip's --target
 """
 
 import argparse
@@ -11,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from work import LINES, Work
@@ -26,8 +28,10 @@ Figures = dict[str, float]
 
 
 def launch(library: str, line: str, seed: int, threads: int, *frames: int) -> Figures:
-    words = [Path(__file__).with_name("contender.py"), library, line, seed, threads, time.time(), *frames]
-    ended = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True)
+    variables = {"PYTHONPATH": library} if os.path.isabs(library) else {}
+    words = [Path(__file__).with_name("contender.py"), "lightrl" if variables else library, line, seed, threads]
+    command = [sys.executable, *map(str, [*words, time.time(), *frames])]
+    ended = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     if ended.returncode:
         sys.exit(f"{library} failed on {line}:\n{ended.stderr}")
     return json.loads(ended.stdout.splitlines()[-1])
@@ -66,8 +70,8 @@ def lead(work: Work, ours: list[Figures], theirs: list[Figures]) -> str:
     return speed
 
 
-def compare(line: str, repeats: int, threads: int | None) -> None:
-    work = LINES[line]
+def compare(line: str, repeats: int, threads: int | None, beside: Path | None) -> None:
+    work = LINES[line] if beside is None else replace(LINES[line], peers=(str(beside.resolve()),), target=0.95)
     counts = {library: threads or best_threads(library, line) for library in ("lightrl", *work.peers)}
     runs: dict[str, list[Figures]] = {library: [] for library in counts}
     for seed in range(repeats):
@@ -85,10 +89,11 @@ if __name__ == "__main__":
     parser.add_argument("lines", nargs="*", metavar="LINE", help=", ".join(LINES))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, help="for every library, instead of trying for each one's best")
+    parser.add_argument("--beside", type=Path, metavar="DIR", help="another lightrl, in place of the peers")
     args = parser.parse_args()
     if unknown := set(args.lines) - set(LINES):
         parser.error(f"There is no line {unknown.pop()!r}. Choose from: {', '.join(LINES)}.")
     headings = ["work", "library", "threads", *(label for label, _ in COLUMNS.values()), "lightrl's lead", "target"]
     print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
     for name in args.lines or LINES:
-        compare(name, args.repeats, args.threads)
+        compare(name, args.repeats, args.threads, args.beside)
