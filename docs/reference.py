@@ -33,6 +33,8 @@ METHODS |= {"Algorithm": ["load_from_checkpoint", "optimize", "make_optimizer", 
 METHODS |= {
     "OffPolicy": ["make_replay", "annotate", "features", "next_features", "scale_rewards", "prioritize"],
     "Policy": ["act", "reset", "initial_state", "step", "forward", "choose"],
+    "QPolicy": ["values"],
+    "BoundedPolicy": ["best", "explore"],
     "Core": ["cell", "forward"],
     "Sampler": ["draw", "weights", "on_add", "on_errors"],
     "Storage": ["held_slots", "read", "ages", "episode_span", "later"],

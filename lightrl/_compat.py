@@ -147,10 +147,17 @@ def _old_replay() -> type:
             sampler = parts.UniformSampler() if is_uniform else parts.PrioritizedSampler(priority_exponent)
             super().__init__(parts.Storage(capacity, num_envs, depths, allocator), sampler, plan)
             self.seed(seed)
-            self.store = self.storage
 
     Replay.__module__, Replay.__qualname__ = "lightrl.replay.buffer", "Replay"
     return Replay
+
+
+class OldReplayNames:
+    storage: Any
+
+    @property
+    def store(self) -> Any:
+        return self.storage
 
 
 class OldNames:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, Counting, StopAt, Witness, checkpoint_of, collector_for, same_weights, small, task_for
+from helpers import SMALL, Counting, StopAt, Witness, built, checkpoint_of, collector_for, same_weights, small, task_for
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -21,7 +21,7 @@ from lightrl.algorithms import A2C, A3C, CEM, DDPG, DQN, IMPALA, METHODS, PPO, S
 from lightrl.cli import main
 from lightrl.experiments import export
 from lightrl.networks import GRU, Core, mlp
-from lightrl.policies import StochasticPolicy
+from lightrl.policies import DeterministicPolicy, StochasticPolicy
 from lightrl.replay import PrioritizedSampler, ReplayBuffer, SamplePlan, Sampler, Storage, UniformSampler
 
 
@@ -346,3 +346,20 @@ def test_a_part_set_over_a_recipe_is_still_there_on_resuming(tmp_path, monkeypat
     assert main(["fit", "--resume=run", "--frames=2000"]) == 0
     assert isinstance(load_policy("run").head[1], nn.GELU)
     assert "nesterov" in checkpoint_of("run")["optimizer_states"][0]["param_groups"][0]
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_actions_that_have_been_broadcast_are_refused(engine, fast):
+    class Offset(DeterministicPolicy):
+        def explore(self, features):
+            return self.best(features) + torch.zeros(len(features), 1)
+
+    algorithm = varied(TD3, make_policy=lambda self, *parts: Offset(*parts))
+    with pytest.raises(UsageError, match=r"shape \(4, 1, 1\), got \(4, 4, 1\)"):
+        engine(128, num_envs=4, fast_paths=fast).fit(algorithm, "Pendulum-v1")
+
+
+def test_a_deterministic_policys_target_action_is_squashed_as_its_own_is():
+    clamped = type("Clamped", (DeterministicPolicy,), {"squash": lambda self, outputs: outputs.clamp(-1, 1)})
+    algorithm = built(varied(DDPG, make_policy=lambda self, *parts: clamped(*parts)), "Pendulum-v1")
+    assert torch.equal(algorithm.next_action(features := torch.randn(5, 1, 3)), algorithm.policy.best(features))

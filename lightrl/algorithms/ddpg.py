@@ -9,6 +9,7 @@ from lightrl.algorithms.q_actor_critic import QActorCritic
 from lightrl.algorithms.settings import QActorCriticSettings
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import Spaces
+from lightrl.errors import UsageError
 from lightrl.networks.trunk import Trunk
 from lightrl.optim.loss import Loss
 from lightrl.optim.targets import soft_update, target_copy
@@ -35,13 +36,16 @@ class DDPG(QActorCritic):
 
     def build(self, spaces: Spaces) -> None:
         super().build(spaces)
+        if not isinstance(self.policy, DeterministicPolicy):
+            raise UsageError(f"{type(self).__name__}.make_policy must return a lightrl.policies.DeterministicPolicy.")
         self.target_head = target_copy(self.policy.head)
 
     def next_value(self, next_features: Tensor) -> Tensor:
         return self.target_critics(next_features, self.next_action(next_features)).amin(0)
 
     def next_action(self, next_features: Tensor) -> Tensor:
-        return self.target_head(next_features).tanh()
+        """The action that the target values."""
+        return self.policy.squash(self.target_head(next_features))
 
     def actor_loss(self, batch: TensorDict, features: Tensor) -> Loss:
         action = self.policy.best(features)

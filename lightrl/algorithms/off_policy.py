@@ -127,6 +127,7 @@ class OffPolicy(Algorithm):
         self.sample_plan = SamplePlan(self.gamma, checks.whole("n_step", n_step, 1, most), length, burn_in, summed)
 
     def configure_optimizers(self) -> Any:
+        """One, for every parameter that takes a gradient."""
         return self.make_optimizer(critic=[each for each in self.parameters() if each.requires_grad])
 
     def make_replay(self, storage: Storage) -> ReplayBuffer:

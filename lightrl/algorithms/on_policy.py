@@ -109,6 +109,7 @@ class OnPolicy(Algorithm):
         return () if self.core else self.hidden
 
     def configure_optimizers(self) -> Optimizer:
+        """One, for the actor and the critic."""
         critic = set(self.critic.parameters())
         if self.critic_lr is None:
             return self.make_optimizer(self.parameters())

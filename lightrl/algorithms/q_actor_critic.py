@@ -75,6 +75,7 @@ class QActorCritic(OffPolicy):
         return list(self.policy.head.parameters())
 
     def configure_optimizers(self) -> list[Optimizer]:
+        """The critics', and then the actor's."""
         actor = self.actor_parameters()
         others = [p for p in self.parameters() if p.requires_grad and all(p is not own for own in actor)]
         return [self.make_optimizer(critic=others), self.make_optimizer(actor)]

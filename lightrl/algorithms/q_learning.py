@@ -93,6 +93,7 @@ class QLearning(OffPolicy):
         raise NotImplementedError
 
     def configure_optimizers(self) -> list[Optimizer]:
+        """The values', and then that of any predictor of novelty."""
         predictor = [] if self.novelty_lr is None else list(self.novelty.predictor.parameters())
         others = [p for p in self.parameters() if p.requires_grad and all(p is not own for own in predictor)]
         optimizers = [self.make_optimizer(critic=others)]

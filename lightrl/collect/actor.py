@@ -12,7 +12,7 @@ from lightrl.errors import RunError
 from lightrl.fast import switch
 from lightrl.fast.mirror import Mirror, mirror_of
 from lightrl.networks.trunk import PolicyInput
-from lightrl.policies.base import Policy, on_device, step_input, without_time
+from lightrl.policies.base import Policy, on_device, step_input
 
 
 class Actor:
@@ -71,15 +71,15 @@ class Actor:
             memory = {key: on_device(each, self.device) for key, each in self._perception.memory(*previous).items()}
             inputs = step_input(observation, self.inputs.is_init, reward, self.inputs.mask, self.device)
             action, extras, state = self.policy.step(inputs, self.state | memory, explore)
-            chosen, self.state = action.numpy(force=True), _without_memory(state)
+            self.state = _without_memory(state)
         else:
             tensors = self.inputs.map(lambda array: torch.from_numpy(array[:, None]))
             if self.device.type != "cpu":
                 tensors = tensors.map(lambda tensor: tensor.to(self.device))
             action, extras, self.state = self.policy(tensors, self.state, explore)
-            chosen, extras = action.numpy(force=True)[:, 0], extras and without_time(extras, self.num_envs)
+            action, extras = self.policy.without_time(action, extras, self.num_envs)
         # An extra may be a view of a state that the policy goes on to change.
-        return chosen, {name: values.numpy(force=True).copy() for name, values in extras.items()}
+        return action.numpy(force=True), {name: values.numpy(force=True).copy() for name, values in extras.items()}
 
     def replace_actions(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Takes `actions` in place of the last ones where `rows` is true."""

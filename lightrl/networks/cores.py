@@ -36,7 +36,10 @@ class CoreInput(NamedTuple):
 
 
 class CoreSizes(NamedTuple):
-    """What a core is made from: the widths of a `CoreInput`'s fields, and the setting `core_size` as `units`."""
+    """What a core is made from: the widths of a `CoreInput`'s fields, and the setting `core_size` as `units`.
+
+    `inputs` is `features + feedback`, the width of what `cell` is given and of `CoreInput.joined()`.
+    """
 
     features: int
     feedback: int
@@ -45,7 +48,6 @@ class CoreSizes(NamedTuple):
 
     @property
     def inputs(self) -> int:
-        """The width of what `cell` is given."""
         return self.features + self.feedback
 
 

@@ -1,7 +1,15 @@
 """The part of an agent that acts. A policy of your own derives from one of these, and defines `choose`."""
 
 from lightrl.policies.base import Policy, StepInput
-from lightrl.policies.heads import BoundedPolicy, StochasticPolicy
+from lightrl.policies.heads import BoundedPolicy, DeterministicPolicy, SquashedPolicy, StochasticPolicy
 from lightrl.policies.q import QPolicy
 
-__all__ = ["BoundedPolicy", "Policy", "QPolicy", "StepInput", "StochasticPolicy"]
+__all__ = [
+    "BoundedPolicy",
+    "DeterministicPolicy",
+    "Policy",
+    "QPolicy",
+    "SquashedPolicy",
+    "StepInput",
+    "StochasticPolicy",
+]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces, Tree, map_leaves
@@ -52,6 +53,8 @@ class Policy(nn.Module):
         super().__init__()
         self.spaces, self.trunk, self.head = spaces, trunk, head
         self.perception = Perception(trunk, spaces.actions)
+        parts = len(spaces.actions.choices) or spaces.actions.size
+        self._action_shape = () if isinstance(spaces.action, Discrete) else (parts,)
         self._state: State | None = None  # of `act`
         self._starting = True
 
@@ -86,9 +89,9 @@ class Policy(nn.Module):
             later = perception.advance(observation, mask, is_init, state.get("frames"), state.get("action"), reward)
             seen = perception.restart(seen, later)
         action, extras, state = self(seen.map(lambda leaf: leaf[:, None]), state, explore)
-        action = action[:, 0]
+        action, extras = self.without_time(action, extras, len(is_init))
         memory = perception.memory(seen.observation, perception.encode(action) if perception.is_recurrent else None)
-        return action, without_time(extras, len(action)), state | memory
+        return action, extras, state | memory
 
     def forward(self, inputs: PolicyInput, state: State, explore: bool = False) -> tuple[Tensor, Extras, State]:
         """The networks' part of `step`. Inputs, actions and extras are [N, 1, ...], as in a batch of one step."""
@@ -98,6 +101,16 @@ class Policy(nn.Module):
     def choose(self, features: Tensor, mask: Tensor | None, explore: bool) -> tuple[Tensor, Extras]:
         """[N, 1, ...] actions and extras, from the trunk's [N, 1, size] features. `explore` is false in evaluation."""
         raise NotImplementedError
+
+    def without_time(self, action: Tensor, extras: Extras, rows: int) -> tuple[Tensor, Extras]:
+        """What `forward` gave, as [N, ...]. Any other shape may come from broadcasting, and is refused."""
+        if action.shape != (wanted := (rows, 1, *self._action_shape)):
+            raise UsageError(f"The policy's actions must have the shape {wanted}, got {tuple(action.shape)}.")
+        for name, values in extras.items():
+            if not isinstance(values, Tensor) or values.shape[:2] != (rows, 1):
+                got = tuple(values.shape) if isinstance(values, Tensor) else f"a {type(values).__name__}"
+                raise UsageError(f"The policy's extra {name!r} must be a tensor of [{rows}, 1, ...], got {got}.")
+        return action[:, 0], {name: values[:, 0] for name, values in extras.items()}
 
     @contextmanager
     def acting(self) -> Iterator[None]:
@@ -152,11 +165,3 @@ def step_input(
 
 def on_device(arrays: Tree, device: torch.device) -> Tree:
     return map_leaves(lambda array: torch.from_numpy(array).to(device), arrays)
-
-
-def without_time(extras: Extras, rows: int) -> Extras:
-    for name, values in extras.items():
-        if not isinstance(values, Tensor) or values.shape[:2] != (rows, 1):
-            got = tuple(values.shape) if isinstance(values, Tensor) else f"a {type(values).__name__}"
-            raise UsageError(f"The policy's extra {name!r} must be a tensor of [{rows}, 1, ...], got {got}.")
-    return {name: values[:, 0] for name, values in extras.items()}

@@ -115,14 +115,16 @@ class BoundedPolicy(Policy):
         return self.explore(features), {}
 
     def best(self, features: Tensor) -> Tensor:
+        """The [B, T, size] actions of evaluation."""
         raise NotImplementedError
 
     def explore(self, features: Tensor) -> Tensor:
+        """Those of training, once `warming_up` is false."""
         raise NotImplementedError
 
 
 class DeterministicPolicy(BoundedPolicy):
-    """Explores by adding Gaussian noise of deviation `noise`."""
+    """That of DDPG and TD3. It explores by adding Gaussian noise of deviation `noise`."""
 
     noise: Tensor
 
@@ -131,7 +133,11 @@ class DeterministicPolicy(BoundedPolicy):
         self.register_buffer("noise", torch.tensor(0.0))
 
     def best(self, features: Tensor) -> Tensor:
-        return self.head(features).tanh()
+        return self.squash(self.head(features))
+
+    def squash(self, outputs: Tensor) -> Tensor:
+        """From the outputs of the head, or of its target network, to actions."""
+        return outputs.tanh()
 
     def explore(self, features: Tensor) -> Tensor:
         action = self.best(features)
@@ -139,9 +145,10 @@ class DeterministicPolicy(BoundedPolicy):
 
 
 class SquashedPolicy(BoundedPolicy):
-    """tanh of a Gaussian. Its `head` gives the means, and then the logarithms of the deviations."""
+    """That of SAC: tanh of a Gaussian. Its `head` gives the means, and then the logarithms of the deviations."""
 
     def gaussian(self, features: Tensor) -> Gaussian:
+        """Its `sample_squashed()` gives actions with gradients, and their log-probabilities."""
         mean, log_std = self.head(features).chunk(2, -1)
         return Gaussian(mean, log_std.clamp(-20, 2))
 

@@ -19,7 +19,7 @@ from lightrl.runtime import machine
 __getattr__ = partial(_compat.old_name_in, __name__)
 
 
-class ReplayBuffer:
+class ReplayBuffer(_compat.OldReplayNames):
     """A sample is L = `sequence_length` steps from a drawn one, padded with weight 0 past its episode's end.
 
     B samples have every key of the rollouts as [B, L, ...]. Those under `next` are from `n_step` steps on, or from
