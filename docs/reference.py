@@ -29,7 +29,7 @@ METHODS = {
     "Recipe": ["load", "override", "fit"],
     "VAE": ["encode", "decode", "as_encoder"],
 }
-METHODS |= {"Algorithm": ["load_from_checkpoint", "optimize", "make_optimizer", "record", "now"]}
+METHODS |= {"Algorithm": ["load_from_checkpoint", "optimize", "run_update", "make_optimizer", "record", "now"]}
 METHODS |= {
     "OffPolicy": ["make_replay", "annotate", "features", "next_features", "scale_rewards", "prioritize"],
     "Policy": ["act", "reset", "initial_state", "step", "forward", "choose"],

@@ -184,6 +184,9 @@ class OldNames:
         return super().__getattr__(_RENAMED_NETWORKS.get(name, name))  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":  # Lightning sets it around every hook, and a module's own checks are slow
+            vars(self)[name] = value
+            return
         super().__setattr__(_RENAMED_NETWORKS.get(name, name), value)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *more: Any) -> None:

@@ -1,5 +1,6 @@
 import csv
 import json
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -272,3 +273,16 @@ def test_a_newer_format_or_a_damaged_file_is_refused(engine):
     path.with_name("best.ckpt").unlink()
     with pytest.raises(UsageError, match="damaged"):
         load_policy(trainer.out)
+
+
+def test_the_shares_of_time_show_where_it_went(engine):
+    class Slow(A2C):
+        def learn(self, batch):
+            time.sleep(0.25)
+            super().learn(batch)
+
+    trainer = engine(64, num_envs=2, log_every=16, eval_every=64, eval_episodes=1, callbacks=[witness := Witness()])
+    shares = trainer.fit(Slow(rollout_steps=8), "CartPole-v1")["share_of_seconds"]
+    assert list(shares) == ["collection", "updates", "evaluation", "saving", "other"] and min(shares.values()) > 0
+    assert sum(shares.values()) == pytest.approx(1, abs=1e-3) and shares["updates"] > shares["collection"]
+    assert [row["share_of_seconds/evaluation"] > 0 for row in witness.rows] == [False, False, False, True]

@@ -363,3 +363,13 @@ def test_a_deterministic_policys_target_action_is_squashed_as_its_own_is():
     clamped = type("Clamped", (DeterministicPolicy,), {"squash": lambda self, outputs: outputs.clamp(-1, 1)})
     algorithm = built(varied(DDPG, make_policy=lambda self, *parts: clamped(*parts)), "Pendulum-v1")
     assert torch.equal(algorithm.next_action(features := torch.randn(5, 1, 3)), algorithm.policy.best(features))
+
+
+def test_a_layer_that_is_frozen_in_the_middle_of_a_run_stops_moving(engine):
+    class Freezing(A2C):
+        def on_rollout(self, run, batch):
+            if run.clock.frames == 48:
+                self.then = self.critic[0].requires_grad_(False).weight.clone()
+
+    engine(128, num_envs=2).fit(algorithm := Freezing(rollout_steps=8), "CartPole-v1")
+    assert torch.equal(algorithm.critic[0].weight, algorithm.then)

@@ -7,14 +7,14 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from helpers import built, checkpoint_of, collector_for, same_weights, small, task_for
+from helpers import built, collector_for, same_weights, small
 from tensordict import TensorDict
 from torch import nn
 from torch.optim import Adam
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lightrl import Env, UsageError
-from lightrl.algorithms import A3C, CEM, DQN, DRQN, PPO, SAC
+from lightrl import Env
+from lightrl.algorithms import DQN, DRQN, IMPALA, PPO
 from lightrl.envs.batched import EnvList
 from lightrl.fast import kernels, switch
 from lightrl.fast.batches import split_batch
@@ -39,7 +39,7 @@ def fast_paths():
 def either_library(request, monkeypatch):
     if request.param and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(kernels, "_MKL_IS_SLOW", request.param)
+    monkeypatch.setattr(kernels, "MKL_IS_SLOW", request.param)
 
 
 def derivatives(network, x):
@@ -93,7 +93,14 @@ def test_a_hook_on_a_layer_is_called_in_acting_and_in_learning():
 
 
 @pytest.mark.parametrize(
-    ("method", "settings"), [(PPO, {}), (PPO, {"core": "lstm", "frame_stack": 2}), (DQN, {}), (DRQN, {})]
+    ("method", "settings"),
+    [
+        (PPO, {}),
+        (PPO, {"core": "lstm", "frame_stack": 2}),
+        (DQN, {}),
+        (DRQN, {}),
+        (IMPALA, {"normalize_observations": True}),
+    ],
 )
 def test_the_mirror_computes_what_the_policy_does(method, settings):
     torch.manual_seed(0)
@@ -196,33 +203,3 @@ def test_a_lightning_hook_sees_every_step_and_changes_nothing(engine, hook):
     engine(256).fit(plain, "CartPole-v1")
     engine(256, callbacks=[watcher()]).fit(watched, "CartPole-v1")
     assert len(calls) == watched.clock.updates == 8 and same_weights(plain, watched)
-
-
-@pytest.mark.parametrize(
-    ("method", "device", "option"),
-    [
-        (DQN, "cpu", "compile"),
-        *(
-            pytest.param(method, "gpu", option, marks=pytest.mark.gpu)
-            for method in (DQN, PPO, SAC)
-            for option in ("compile", "cuda_graphs")
-        ),
-    ],
-)
-def test_compiled_networks_learn_what_eager_ones_do(engine, method, device, option):
-    eager, compiled = (engine(256, num_envs=4, accelerator=device, **{option: on}) for on in (False, True))
-    eager.fit(small(method), task_for(method))
-    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    compiled.fit(small(method), task_for(method))
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
-    torch.testing.assert_close(
-        *(checkpoint_of(each.out)["state_dict"] for each in (eager, compiled)), atol=1e-4, rtol=0
-    )
-
-
-def test_options_that_could_do_nothing_are_refused(engine):
-    with pytest.raises(UsageError, match="cuda_graphs needs"):
-        engine(64, cuda_graphs=True).fit(PPO(), "CartPole-v1")
-    for algorithm in (A3C(), CEM()):
-        with pytest.raises(UsageError, match="Leave compile"):
-            engine(64, compile=True).fit(algorithm, "CartPole-v1")

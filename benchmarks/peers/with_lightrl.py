@@ -52,6 +52,7 @@ def run(work: Work, seed: int, threads: int, log: Log, **settings) -> dict[str, 
     algorithm, env = make(work), Env(f"atari:{work.env}", backend="ale") if work.method == "ddqn" else work.env
     with tempfile.TemporaryDirectory() as out:
         settings |= {"frames": work.frames, "num_envs": work.num_envs, "seed": seed, "threads": threads, "out": out}
+        settings |= {"compile": True} if work.compiled else {}
         engine = Engine(eval_every=None, checkpoint_every=None, callbacks=[Reporting()], **settings)
         engine.fit(algorithm, env)
     if work.method == "ddqn":

@@ -54,7 +54,7 @@ def make(work: Work, seed: int):
     return model
 
 
-def run(work: Work, seed: int, threads: int, log: Log) -> dict[str, float]:
+def run(work: Work, seed: int, threads: int, log: Log, make=make) -> dict[str, float]:
     class Reporting(BaseCallback):
         won = False
 

@@ -22,6 +22,7 @@ class Work:
     target: float = 1.5
     peers: tuple[str, ...] = ("sb3",)
     episodes: int = 10  # in the final evaluation
+    compiled: bool = False  # as a run that was long enough would be
 
 
 PPO_EPOCHS, CORE_SIZE, BUFFER_SIZE = 4, 64, 100_000
@@ -36,7 +37,18 @@ _PENDULUM = Work("td3", "Pendulum-v1", 1, 5000, 8, 256, (256, 256), warmup_frame
 _CHEETAH = replace(_PENDULUM, env="HalfCheetah-v5", frames=2504, goal=None, peers=_WITH_FLOOR, episodes=2)
 _COLLECTING = Work("collect", "CartPole-v1", 8, 102_400, 128, target=5, peers=("torchrl",))
 
+_WITH_SBX = ("sbx", "sb3")
+# The compiled update's lines, on tasks that nothing was tuned on.
+_COMPILED = {
+    "ppo-cartpole": replace(_PPO, target=5),
+    "ppo-acrobot": replace(_PPO, env="Acrobot-v1", frames=51_200, goal=-200),
+    "dqn-acrobot": replace(_DQN, env="Acrobot-v1", frames=12_000, rollout_steps=4, lr=6e-4, goal=-200),
+    "td3-hopper": replace(_CHEETAH, env="Hopper-v5", frames=1904),
+    "sac-hopper": replace(_CHEETAH, method="sac", env="Hopper-v5", frames=1704),
+}
+
 LINES = {
+    **{name: replace(work, peers=_WITH_SBX, compiled=True) for name, work in _COMPILED.items()},
     "ppo-8": _PPO,
     "ppo-64": replace(_PPO, num_envs=64, frames=327_680, batch_size=2048),
     "recurrent-ppo": replace(_PPO, method="lstm", frames=40_960, hidden=(), lr=3e-3, goal=50, target=5, peers=("sb3",)),

@@ -65,6 +65,9 @@ class A3C(A2C):
         if "action" in batch:  # workers deliver only reports of what they have learned
             self.update(batch)
 
+    def expected_updates(self, setup: Setup) -> float:
+        return 0 if self.update_at_episode_end else super().expected_updates(setup)  # whose batches vary in size
+
     def begin_run(self, setup: Setup) -> list[str]:
         notices = super().begin_run(setup)
         if setup.backend == "ray":

@@ -32,7 +32,7 @@ from lightrl.optim.metrics import MetricAccumulator
 from lightrl.optim.optimizers import Optimization
 from lightrl.optim.updater import Updater
 from lightrl.policies.base import Policy
-from lightrl.runtime import notes
+from lightrl.runtime import notes, tracing
 from lightrl.runtime.clock import Clock
 from lightrl.runtime.seeding import borrowed_globals
 from lightrl.storage import checkpoint as stored
@@ -91,7 +91,9 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     # What a method calls.
 
     def now(self, rate: Rate) -> float:
-        """The present value of a number or a schedule."""
+        """The present value of a number or a schedule. In a compiled update a schedule's is a tensor."""
+        if (tracer := tracing.current.tracer) and callable(rate):
+            return tracer.scalar(rate, lambda: value_at(rate, self.clock.progress))  # type: ignore[return-value]
         return value_at(rate, self.clock.progress)
 
     def record(self, name: str, values: Tensor | float, weight: Tensor | None = None) -> None:
@@ -113,7 +115,18 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         """One step of the optimiser with this index, on the sum of the terms. Only its own parameters get gradients."""
         self.updater.step(self, loss, batch.get("weight", None), optimizer, max_grad_norm)
 
+    def run_update(self, step: Callable[[TensorDict], Any], batch: TensorDict) -> Any:
+        """Returns `step(batch)`, which a run that compiles takes as one graph.
+
+        `step` is a method of this algorithm that calls `optimize`, and returns a tensor or None.
+        """
+        return step(batch) if self.updater.graphs is None else self.updater.graphs.run(step, batch)
+
     # What the Engine asks.
+
+    def expected_updates(self, setup: Setup) -> float:
+        """About how many the whole run takes, by which `compile="auto"` decides."""
+        return 0
 
     def task(self, env: Any) -> Any:
         """The `Task` that the Engine's `env` argument names."""
@@ -184,6 +197,8 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
 
     def take_records(self) -> dict[str, tuple[float, int]]:
         """The sum and count of each recorded value since the last call."""
+        if self.updater.graphs is not None:
+            self.updater.graphs.flush_records()
         return self._records.take()
 
     # Lightning's side.

@@ -106,13 +106,12 @@ class IMPALA(OnPolicy):
         self.mixture.add(batch, self.present_features)
         for sample in self.mixture.batches(self.present_features):
             self.learn(self.to_learner(sample))
-        if (scaler := self.policy.trunk.scaler).tracked:
-            scaler.track(self.to_learner(batch))
+        self.policy.trunk.scaler.track(batch)
 
     def learn(self, batch: TensorDict) -> None:
         if self.sum_losses:
             batch["weight"] = batch["weight"] * batch["weight"].count_nonzero()
-        self.optimize(self.loss(batch), batch, max_grad_norm=self.max_grad_norm)
+        super().learn(batch)
 
     def loss(self, batch: TensorDict) -> Loss:
         """Terms `policy`, `value`, `entropy`, `policy_cloning` and `value_cloning`. Outputs as in `OnPolicy`."""
@@ -130,12 +129,14 @@ class IMPALA(OnPolicy):
             "policy": self.policy_loss(batch, log_prob),
             "value": self.now(self.value_cost) * trusted * self.value_loss(batch, value),
         }
-        if cost := self.now(self.entropy_cost):
-            terms["entropy"] = -cost * outputs["entropy"]
-        if (cost := self.now(self.policy_cloning_cost)) and behaviour is not None and self.replays:
-            terms["policy_cloning"] = cost * (trusted & batch["replayed"]) * behaviour.kl(policy)
-        if (cost := self.now(self.value_cloning_cost)) and "state_value" in batch and self.replays:
-            terms["value_cloning"] = cost * (trusted & batch["replayed"]) * value_loss(value, batch["state_value"])
+        if self.entropy_cost:
+            terms["entropy"] = -self.now(self.entropy_cost) * outputs["entropy"]
+        if self.policy_cloning_cost and behaviour is not None and self.replays:
+            cost = self.now(self.policy_cloning_cost) * (trusted & batch["replayed"])
+            terms["policy_cloning"] = cost * behaviour.kl(policy)
+        if self.value_cloning_cost and "state_value" in batch and self.replays:
+            cost = self.now(self.value_cloning_cost) * (trusted & batch["replayed"])
+            terms["value_cloning"] = cost * value_loss(value, batch["state_value"])
         return Loss(terms, outputs)
 
     def policy_loss(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
@@ -160,6 +161,9 @@ class IMPALA(OnPolicy):
             return self.policy.compared(self.features(self.to_learner(trajectories.exclude("next")))).cpu()
 
     # What the Engine asks.
+
+    def expected_updates(self, setup: Setup) -> float:
+        return self.clock.budget / (self.rollout_steps * (self.mixture.fresh or self.trajectories))
 
     def begin_run(self, setup: Setup) -> list[str]:
         self.policy.recorded = tuple(name for name, needed in self._recordable().items() if needed)

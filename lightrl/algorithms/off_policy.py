@@ -123,6 +123,7 @@ class OffPolicy(Algorithm):
         most = checks.LONGEST_HISTORY
         sequences = checks.whole("sequence_length", sequence_length, 1, most), checks.whole("burn_in", burn_in, 0, most)
         length, burn_in = sequences if self.core else (1, 0)
+        self._unread_errors: list[tuple[Tensor, Tensor]] = []
         summed = ("reward", "novelty", *self.summed_keys)
         self.sample_plan = SamplePlan(self.gamma, checks.whole("n_step", n_step, 1, most), length, burn_in, summed)
 
@@ -146,6 +147,9 @@ class OffPolicy(Algorithm):
         for updates in self._updates_due():
             for sample in self._draw(samples, updates):
                 self.learn(sample)
+        if self._unread_errors:
+            self.replay.prioritize(*(torch.cat(each) for each in zip(*self._unread_errors, strict=True)))
+            self._unread_errors.clear()
         if self._is_asynchronous and (frames := self.clock.frames - self.warmup_frames) > 0:
             self.record("samples_per_frame", self.clock.updates * samples * self.replay.plan.sequence_length / frames)
         self._frames_learned, self._was_trained = self.clock.frames, True
@@ -157,9 +161,12 @@ class OffPolicy(Algorithm):
 
     def learn(self, batch: TensorDict) -> None:
         """One update on a sample; `ReplayBuffer` lists its keys."""
+        self.prioritize(batch, self.run_update(self._descend, batch))
+
+    def _descend(self, batch: TensorDict) -> Tensor | None:
         loss = self.loss(batch)
         self.optimize(loss, batch, max_grad_norm=self.max_grad_norm)
-        self.prioritize(batch, loss.outputs.get("error"))
+        return loss.outputs.get("error")
 
     def loss(self, batch: TensorDict) -> Loss:
         """Its output `error`, of [B, L], is what a prioritised sampler goes by."""
@@ -172,7 +179,11 @@ class OffPolicy(Algorithm):
         real = batch["weight"] > 0
         if error is None or error.shape != real.shape:
             raise UsageError(f"This sampler goes by errors. Give the Loss an output 'error' of {tuple(real.shape)}.")
-        self.replay.prioritize(batch["slot"], (error.detach().abs() * real).sum(1) / real.sum(1).clamp(min=1))
+        errors = (error.detach().abs() * real).sum(1) / real.sum(1).clamp(min=1)
+        if errors.is_cpu:
+            self.replay.prioritize(batch["slot"], errors)
+        else:  # they are read together, once the rollout's updates are queued
+            self._unread_errors.append((batch["slot"], errors))
 
     def set_exploration(self) -> None:
         """Writes the present exploration settings into the policy's buffers, which travel with its weights."""
@@ -229,15 +240,27 @@ class OffPolicy(Algorithm):
     def rollout_plan(self) -> RolloutPlan:
         return RolloutPlan(self.rollout_steps, None if self.reward_moments is None else self.gamma)
 
+    def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
+        return self.to_learner(batch) if self._works_on_rollouts else batch
+
+    @property
+    def _works_on_rollouts(self) -> bool:
+        """Otherwise a rollout is only stored, and a copy on the learner's device would come straight back."""
+        own = type(self).update, type(self).annotate, type(self).training_step
+        return not all(each.__module__.startswith("lightrl.") for each in own)
+
     def make_source(self, setup: Setup) -> Source:
         source = rollout_source(self.policy, self.rollout_plan(), setup)
         if self.updates_per_frame is None:
             self._source = weakref.proxy(source)
         return source
 
+    def expected_updates(self, setup: Setup) -> float:
+        return max(self.clock.budget - self.warmup_frames, 0) * (self.updates_per_frame or 0)
+
     def begin_run(self, setup: Setup) -> list[str]:
         self._refuse_misfit(setup)
-        allocator = Allocator(devices.find(self.replay_device), self.replay_folder)
+        allocator = Allocator(devices.find_near(self.replay_device, setup.learner_device), self.replay_folder)
         step_bytes, held = (
             _bytes_per_step(self.policy) + 32 * self.prioritized,
             min(self.buffer_size, self.clock.budget),

@@ -25,6 +25,7 @@ from lightrl.networks.trunk import PolicyInput, Trunk, checked
 from lightrl.optim.loss import Loss
 from lightrl.optim.optimizers import Optimization
 from lightrl.policies.heads import StochasticPolicy
+from lightrl.runtime.tracing import is_free_to_read
 
 
 class OnPolicy(Algorithm):
@@ -124,6 +125,9 @@ class OnPolicy(Algorithm):
         self.policy.trunk.scaler.track(batch)  # last, so that the loss scales observations as the acting policy did
 
     def learn(self, batch: TensorDict) -> None:
+        self.run_update(self._descend, batch)
+
+    def _descend(self, batch: TensorDict) -> Any:
         self.optimize(self.loss(batch), batch, max_grad_norm=self.max_grad_norm)
 
     def loss(self, batch: TensorDict) -> Loss:
@@ -136,8 +140,8 @@ class OnPolicy(Algorithm):
             "policy": self.policy_loss(batch, log_prob),
             "value": self.now(self.value_cost) * self.value_loss(batch, value),
         }
-        if entropy_cost := self.now(self.entropy_cost):
-            terms["entropy"] = -entropy_cost * outputs["entropy"]
+        if self.entropy_cost:
+            terms["entropy"] = -self.now(self.entropy_cost) * outputs["entropy"]
         return Loss(terms, outputs)
 
     def policy_loss(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
@@ -182,10 +186,13 @@ class OnPolicy(Algorithm):
     @torch.no_grad()
     def next_values(self, after: TensorDict, value: Tensor) -> Tensor:
         """The following step's value serves, except at a time limit and at the rollout's end."""
+        if not is_free_to_read(value):  # so every step's is computed
+            inputs = PolicyInput.of(after).map(lambda tensor: tensor.flatten(0, 1).unsqueeze(1))
+            features, _ = self.policy.trunk(inputs, after["state"].flatten(0, 1) if self.core else torch.empty(0))
+            own = self.critic(features).view_as(value)
+            return own.where(after["truncated"], torch.cat([value[:, 1:], own[:, -1:]], 1))
         unknown = after["truncated"].clone()
         unknown[:, -1] = True
-        if unknown.is_meta:  # no data to select by
-            return value
         where = unknown.nonzero(as_tuple=True)
         inputs = PolicyInput.of(after).map(lambda tensor: tensor[where].unsqueeze(1))
         features, _ = self.policy.trunk(inputs, after["state"][where] if self.core else torch.empty(0))
@@ -202,6 +209,9 @@ class OnPolicy(Algorithm):
 
     def make_source(self, setup: Setup) -> Source:
         return rollout_source(self.policy, self.rollout_plan(), setup)
+
+    def expected_updates(self, setup: Setup) -> float:
+        return self.clock.budget / (setup.num_envs * self.rollout_steps)
 
     def begin_run(self, setup: Setup) -> list[str]:
         self.architecture.require_memory(self.policy.spaces, setup.num_envs * self.rollout_steps)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightrl.algorithms.on_policy import OnPolicy
 from lightrl.algorithms.settings import OnPolicySettings
+from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.distributed import collectives
@@ -68,13 +69,19 @@ class PPO(OnPolicy):
         with torch.no_grad():
             self.add_targets(batch, self.critic(self.features(batch)).squeeze(-1))
         for minibatch in self.minibatches(batch):
-            loss = self.loss(minibatch)
-            kl = self._record_drift(minibatch, loss.outputs["log_prob"].detach())
-            if self.target_kl is not None:
-                collectives.average([mean_kl := weighted_mean(kl, minibatch["weight"])])
-                if mean_kl > self.target_kl:
-                    return
-            self.optimize(loss, minibatch, max_grad_norm=self.max_grad_norm)
+            if self.run_update(self._descend, minibatch):
+                return
+
+    def _descend(self, batch: TensorDict) -> bool | None:
+        """Returns True, and takes no step, if the policy has moved too far."""
+        loss = self.loss(batch)
+        kl = self._record_drift(batch, loss.outputs["log_prob"].detach())
+        if self.target_kl is not None:
+            collectives.average([mean_kl := weighted_mean(kl, batch["weight"])])
+            if mean_kl > self.target_kl:
+                return True
+        self.optimize(loss, batch, max_grad_norm=self.max_grad_norm)
+        return None
 
     def policy_loss(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
         return clipped_policy_loss(log_prob, batch["action_log_prob"], batch["advantage"], clip=self.now(self.clip))
@@ -89,6 +96,9 @@ class PPO(OnPolicy):
         for _ in range(self.epochs):
             order = noise.permutation(len(sequences), self.device)
             yield from split_batch(sequences, max(self.batch_size // self.sequence_length, 1), order)
+
+    def expected_updates(self, setup: Setup) -> float:
+        return self.epochs * max(self.clock.budget / self.batch_size, super().expected_updates(setup))
 
     def idle_settings(self) -> dict[str, str]:
         return super().idle_settings() | ({} if self.core else {"sequence_length": "without a core"})

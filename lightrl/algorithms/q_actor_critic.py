@@ -81,14 +81,17 @@ class QActorCritic(OffPolicy):
         return [self.make_optimizer(critic=others), self.make_optimizer(actor)]
 
     def learn(self, batch: TensorDict) -> None:
+        is_actors_turn = (self.clock.updates + 1) % self.policy_delay == 0
+        self.prioritize(batch, self.run_update(self._descend_both if is_actors_turn else self._descend, batch))
+
+    def _descend_both(self, batch: TensorDict) -> Tensor | None:
         loss = self.loss(batch)
         self.optimize(loss, batch, CRITIC, max_grad_norm=self.max_grad_norm)
-        self.prioritize(batch, loss.outputs.get("error"))
-        if self.clock.updates % self.policy_delay == 0:
-            with frozen(self.critics):
-                actor_loss = self.actor_loss(batch, loss.outputs["features"].detach())
-            self.optimize(actor_loss, batch, ACTOR, max_grad_norm=self.max_grad_norm)
-            self.update_targets(self.now(self.tau))
+        with frozen(self.critics):
+            actor_loss = self.actor_loss(batch, loss.outputs["features"].detach())
+        self.optimize(actor_loss, batch, ACTOR, max_grad_norm=self.max_grad_norm)
+        self.update_targets(self.now(self.tau))
+        return loss.outputs.get("error")
 
     def loss(self, batch: TensorDict) -> Loss:
         """The term `critic`, summed over critics. Outputs `features`, `q` ([critics, B, L]), `target` and `error`."""

@@ -112,13 +112,15 @@ class QLearning(OffPolicy):
         return rollout.copy().set(("next", "novelty"), bonus.T)
 
     def learn(self, batch: TensorDict) -> None:
-        loss = self.loss(batch)
-        self.optimize(loss, batch, VALUES, max_grad_norm=self.max_grad_norm)
-        self.prioritize(batch, loss.outputs.get("error"))
-        if self.novelty_lr is not None:
-            self.optimize(Loss({"rnd": self.novelty.error(PolicyInput.of(batch["next"]))}), batch, NOVELTY)
+        super().learn(batch)
         if self.clock.updates % self.target_every == 0:
             self.update_targets(self.now(self.tau))
+
+    def _descend(self, batch: TensorDict) -> Tensor | None:
+        error = super()._descend(batch)
+        if self.novelty_lr is not None:
+            self.optimize(Loss({"rnd": self.novelty.error(PolicyInput.of(batch["next"]))}), batch, NOVELTY)
+        return error
 
     def loss(self, batch: TensorDict) -> Loss:
         """The term `q`. Outputs `features`, `values` ([B, L, actions]), and the [B, L] `q`, `target` and `error`."""
@@ -156,6 +158,10 @@ class QLearning(OffPolicy):
     def update_targets(self, tau: float) -> None:
         for target, online in self.target_pairs():
             soft_update(target, online, tau)
+
+    @property
+    def _works_on_rollouts(self) -> bool:
+        return self.novelty_lr is not None or super()._works_on_rollouts
 
     def idle_settings(self) -> dict[str, str]:
         idle = {} if self.critic_lr is None else {"lr": "beside critic_lr, since all is critic"}

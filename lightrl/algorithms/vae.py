@@ -94,6 +94,9 @@ class VAE(Algorithm):
         return self.make_optimizer(self.parameters())
 
     def update(self, batch: TensorDict) -> None:
+        self.run_update(self._descend, batch)
+
+    def _descend(self, batch: TensorDict) -> None:
         self.optimize(self.loss(batch), batch)
 
     def loss(self, batch: TensorDict) -> Loss:

@@ -1,12 +1,15 @@
 """Train from a recipe or with an algorithm's defaults, or continue a run."""
 
 import os
+import re
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightrl.cli.parsing import parse_assignments, parse_count
 from lightrl.config.shipped import find_recipe
 from lightrl.errors import UsageError, suggest
+from lightrl.runtime import fork_server
 from lightrl.storage import layout
 
 if TYPE_CHECKING:
@@ -57,6 +60,8 @@ def described_recipe(arguments: Namespace) -> "Recipe":
     if arguments.algo is not None and arguments.env is None:
         raise UsageError("--algo needs --env, as in --algo ppo --env CartPole-v1.")
     file = None if arguments.recipe is None else find_recipe(arguments.recipe)
+    if _seems_to_have_workers(arguments, file):
+        fork_server.start_early()
 
     from lightrl.recipe import Recipe, read_recipe
 
@@ -65,6 +70,14 @@ def described_recipe(arguments: Namespace) -> "Recipe":
         recipe.env = recipe.env if arguments.env is None else recipe.algorithm.task(arguments.env)
         return recipe
     return Recipe(_named_method(arguments.algo)(), arguments.env)
+
+
+def _seems_to_have_workers(arguments: Namespace, recipe: Path | None) -> bool:
+    """A guess from the text alone, which is all there is before the imports. A wrong one costs only time."""
+    if arguments.workers is not None:
+        return arguments.workers != 0
+    text = " ".join(arguments.set).encode() + (b"" if recipe is None else recipe.read_bytes())
+    return (arguments.algo or "").lower() in ("a3c", "impala") or bool(re.search(rb"\bworkers=[1-9]", text))
 
 
 def _named_method(name: str) -> Any:

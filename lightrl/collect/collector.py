@@ -17,8 +17,9 @@ from lightrl.collect.episodes import Episode, EpisodeCounter
 from lightrl.collect.source import Placement
 from lightrl.config.fingerprint import fingerprint
 from lightrl.envs import snapshots
-from lightrl.envs.spaces import MASK_KEY, named_leaves
+from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
 from lightrl.errors import RunError, UsageError
+from lightrl.fast.batches import batch_of
 from lightrl.fast.classic import fastest_form
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.base import LOG_PROB, Policy
@@ -111,13 +112,13 @@ class ArrayCollector:
         reward, terminated = (_stack(*part) for part in zip(*signals, strict=True))
         done = terminated | _stack(*(s.truncated for s in steps))
         shape = done.shape
-        now = _keyed(inputs_seen[0].map(_stack, *inputs_seen[1:]))
+        now = _stack_inputs(inputs_seen)
         now["action"], now[LOG_PROB] = _stack(*actions), np.zeros(shape, np.float32)
         now["weight"] = np.ones(shape, np.float32)
         now |= _stack_extras(extras)
         if self.plan.needs_log_prob and LOG_PROB not in extras[0]:
             raise UsageError(f"An on-policy method needs the extra {LOG_PROB!r}. Have the policy's `choose` return it.")
-        after = _keyed(reached[0].map(_stack, *reached[1:]))
+        after = _stack_inputs(reached)
         if steps[0].idle is not None:
             # A step spent resetting becomes an episode of its own, which pays nothing and counts for nothing.
             idle = _stack(*(s.idle for s in steps))
@@ -134,7 +135,7 @@ class ArrayCollector:
             now["state"], after["state"] = state[:, :-1], state[:, 1:]
         env_ids = np.arange(shape[0])[:, None].repeat(shape[1], 1) + self.placement.first_env
         origin = {"traj_ids": env_ids, "policy_version": np.full(shape, self.version)}
-        return TensorDict({**now, "next": after, "collector": origin}, shape)
+        return batch_of({**now, "next": after, "collector": origin}, shape)
 
     def _running_returns(self, reward: np.ndarray, done: np.ndarray, gamma: float) -> np.ndarray:
         if self.plan.reward_transform is not None:
@@ -222,11 +223,11 @@ def _everything(space: Box) -> Box:
 
 
 def count_frames(batch: TensorDict) -> int:
-    return int(batch.get("weight").count_nonzero())
+    return int(np.count_nonzero(batch.get("weight").numpy()))
 
 
 def _stack(*steps: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))  # several times faster than np.stack
+    return np.array(steps).swapaxes(0, 1).copy()  # several times faster than np.stack
 
 
 def _stack_extras(extras: tuple[dict[str, np.ndarray], ...]) -> dict[str, np.ndarray]:
@@ -239,6 +240,6 @@ def _stack_extras(extras: tuple[dict[str, np.ndarray], ...]) -> dict[str, np.nda
     return {name: _stack(*(each[name] for each in extras)) for name in extras[0]}
 
 
-def _keyed(inputs: PolicyInput) -> dict[str, Any]:
-    keyed = zip(("observation", "is_init", "feedback", MASK_KEY), inputs, strict=True)
-    return {key: value for key, value in keyed if value is not None}
+def _stack_inputs(steps: tuple[PolicyInput, ...]) -> dict[str, Any]:
+    keyed = zip(("observation", "is_init", "feedback", MASK_KEY), zip(*steps, strict=True), strict=True)
+    return {key: map_leaves(_stack, *values) for key, values in keyed if values[0] is not None}

@@ -46,6 +46,7 @@ class Setup:
     learners: int = 1
     precision: str = "32-true"
     compiled: bool = False
+    learner_device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     fast_paths: bool = True
     supervision: Supervision = field(default_factory=Supervision)
 

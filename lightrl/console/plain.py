@@ -96,6 +96,7 @@ class Console:
         lines = [
             ("trained", work),
             ("time", f"{text.duration(seconds)}, {text.count(summary['frames'] / seconds)} frames/s in all"),
+            ("spent on", ", ".join(f"{name} {share:.0%}" for name, share in summary["share_of_seconds"].items())),
         ]
         if summary["evaluation_frames"] == summary["frames"]:
             lines += text.describe_results(summary["evaluation"])
@@ -144,7 +145,7 @@ class Silent(Console):
 
 def is_shown(column: str) -> bool:
     shown = ("train/return_mean", "train/length_mean", "train/success", "eval/return_mean", "eval/elbo", "eval/cost")
-    return column in shown or ("/" in column and not column.startswith(("train/", "eval/")))
+    return column in shown or ("/" in column and not column.startswith(("train/", "eval/", "share_of_seconds/")))
 
 
 def label(column: str) -> str:

@@ -4,16 +4,13 @@ import errno
 import multiprocessing
 import os
 import pickle
-import signal
 import sys
-import tempfile
 import threading
 import time
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing import forkserver, resource_tracker, util
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -23,12 +20,11 @@ import gymnasium as gym
 import torch
 
 from lightrl.errors import RunError, UsageError
-from lightrl.runtime import signals
+from lightrl.runtime import fork_server, signals
 from lightrl.runtime.devices import one_numpy_thread
 from lightrl.runtime.seeding import seed_everything
 from lightrl.runtime.streams import forgiving_output
 
-_LONGEST_SOCKET_FOLDER = 70  # of the 108 bytes that a socket's path may have
 _for_life = ExitStack()
 
 
@@ -86,24 +82,19 @@ def spawning(devices: Iterable[torch.device]) -> Iterator[Any]:
     On Linux, processes for the CPU are forked from a server that has done the imports. CUDA needs them spawned.
     """
     method = "forkserver" if sys.platform == "linux" and all(each.type == "cpu" for each in devices) else "spawn"
-    can_block = hasattr(signal, "pthread_sigmask")
-    if can_block:
-        resource_tracker.ensure_running()  # starting it later would unblock the signals
-        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     method_before = multiprocessing.get_start_method(allow_none=True)
     try:
         multiprocessing.set_start_method(method, force=True)  # torchrl takes no other hint
-        if method == "forkserver":
-            _ensure_fork_server()
-        yield torch.multiprocessing.get_context(method)
+        with fork_server.stop_signals_blocked():
+            if method == "forkserver":
+                fork_server.ensure_running()
+            yield torch.multiprocessing.get_context(method)
     except (OSError, EOFError) as error:
         raise RunError(f"Cannot start another process ({why_not_started(error)}).") from error
     finally:
         multiprocessing.set_start_method(method_before, force=True)
         sys.modules["__main__"] = main
-        if can_block:
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
 
 
 def why_not_started(error: BaseException) -> str:
@@ -111,39 +102,6 @@ def why_not_started(error: BaseException) -> str:
     if isinstance(error, EOFError) or getattr(error, "errno", None) == errno.EMFILE:
         return f"{cause}; if too few files may be open, raise `ulimit -n` or lower workers"
     return cause
-
-
-def _ensure_fork_server() -> None:
-    """It must import from our path, not from the working directory, and must not wake CUDA by asking for it."""
-    if len(folder := tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER:
-        tempfile.tempdir = "/tmp"
-        try:
-            util.get_temp_dir()  # which multiprocessing keeps, and makes its sockets in
-        finally:
-            tempfile.tempdir = folder
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    with variables(PYTHONPATH=path, PYTHONSAFEPATH="1", PYTORCH_NVML_BASED_CUDA_CHECK="1"):
-        forkserver.set_forkserver_preload(["lightrl.engine.preload"])
-        forkserver.ensure_running()
-
-
-@contextmanager
-def variables(**values: str | None) -> Iterator[None]:
-    """Sets environment variables for a while. None takes one away."""
-    before = {name: os.environ.get(name) for name in values}
-    _set_variables(values)
-    try:
-        yield
-    finally:
-        _set_variables(before)
-
-
-def _set_variables(values: dict[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 def become_worker(seed: int, surroundings: Surroundings) -> None:

@@ -22,6 +22,7 @@ from lightrl.distributed import processes, protocol
 from lightrl.distributed.job_collector import JobCollector, no_env
 from lightrl.distributed.protocol import Answer, Assignment, JobRunner
 from lightrl.errors import UsageError
+from lightrl.runtime.fork_server import variables
 from lightrl.runtime.seeding import seed_everything
 
 _QUIET = {"logging_level": "error"}
@@ -101,7 +102,7 @@ def connect(address: str | None, cpus: int | None, cleanup: ExitStack) -> dict[s
         start_private_ray(Path(_private_home().name), cpus)
     else:
         try:
-            with processes.variables(RAY_USAGE_STATS_ENABLED="0"):
+            with variables(RAY_USAGE_STATS_ENABLED="0"):
                 ray.init(address=address, **_QUIET)
         except (ConnectionError, ValueError) as error:
             raise UsageError(f"Cannot join a Ray cluster at {address!r} ({error}). Check the address.") from error
@@ -157,7 +158,7 @@ def start_private_ray(home: Path, cpus: int | None) -> None:
     constants = ray._private.ray_constants  # which read the second of those as Ray was imported
     clustered, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
     try:
-        with processes.variables(HOME=str(home), PYTHONUSERBASE=site.getuserbase(), **settings):
+        with variables(HOME=str(home), PYTHONUSERBASE=site.getuserbase(), **settings):
             ray.init(address="local", _node_ip_address="127.0.0.1", num_cpus=cpus, include_dashboard=False, **_QUIET)
     finally:
         constants.ENABLE_RAY_CLUSTER = clustered

@@ -1,7 +1,8 @@
 """The Engine: run settings, and `fit` and `evaluate` for any algorithm."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,7 @@ from lightrl.envs.factory import Env
 from lightrl.errors import UsageError
 from lightrl.fast import switch
 from lightrl.policies.base import Policy
+from lightrl.runtime import devices
 from lightrl.runtime.devices import torch_threads
 from lightrl.runtime.seeding import borrowed_globals, derive_seed
 from lightrl.storage.description import Origin
@@ -48,13 +50,15 @@ class Engine(Configurable, Hooks):
         max_restarts: how many lost workers are replaced before the run ends.
         learners: processes that train data-parallel, each with `workers` and `num_envs` of its own.
         precision: "32-true", or "bf16-mixed" to run the learner's networks in bfloat16.
-        compile: run the learner's networks through `torch.compile`. It takes a C++ compiler, and a while to start.
-        cuda_graphs: also replay them as CUDA graphs, in updates and when acting in this process.
+        compile: take each update as one graph: machine code on a CPU, which needs a C++ compiler, and a CUDA graph
+            on a GPU. "auto" does so on a CPU when the run is long enough to repay it.
+        cuda_graphs: the same as `compile=True`, but refused unless the learner is on a CUDA device.
         fast_paths: False turns off every shortcut, in workers too, so that all runs as plain torch.
         accelerator: the learner's device: "cpu", "gpu", "cuda:1", "mps", or "auto" for a GPU if there is one.
         worker_devices: where policies act, one for each worker or fewer to be used in turn. By default workers use
             the CPU, and collection in this process uses the learner's device.
-        threads: torch's threads in this process. Small networks are fastest on one, which each worker has.
+        threads: torch's threads in this process. "auto" is one for small networks, and for large ones up to four of
+            the cores that other processes of the run leave free. Each worker has one.
         eval_every: frames between evaluations; "auto" is a tenth of the budget, and None turns them off.
         eval_episodes: episodes in each, played greedily.
         eval_max_steps: where an evaluation episode is cut if it has not ended.
@@ -87,12 +91,12 @@ class Engine(Configurable, Hooks):
         max_restarts: int = 10,
         learners: int = 1,
         precision: str = "32-true",
-        compile: bool = False,
+        compile: bool | Literal["auto"] = "auto",
         cuda_graphs: bool = False,
         fast_paths: bool = True,
         accelerator: str = "cpu",
         worker_devices: Sequence[str] = (),
-        threads: int = 1,
+        threads: int | Literal["auto"] = "auto",
         eval_every: Interval = "auto",
         eval_episodes: int = 20,
         eval_max_steps: int = 30_000,
@@ -122,11 +126,11 @@ class Engine(Configurable, Hooks):
         self.learners = checks.whole("learners", learners)
         self.precision = checks.one_of("precision", precision, PRECISIONS)
         self.cuda_graphs = checks.flag("cuda_graphs", cuda_graphs)
-        self.compile = checks.flag("compile", compile) or self.cuda_graphs
+        self.compile = self.cuda_graphs or (compile if compile == "auto" else checks.flag("compile", compile))
         self.fast_paths = checks.flag("fast_paths", fast_paths)
         self.accelerator = checks.device("accelerator", accelerator)
         self.worker_devices = checks.devices("worker_devices", worker_devices)
-        self.threads = checks.whole("threads", threads, high=_MOST_THREADS)
+        self.threads = threads if threads == "auto" else checks.whole("threads", threads, high=_MOST_THREADS)
         self.eval_every = _check_interval("eval_every", eval_every)
         self.eval_episodes = checks.whole("eval_episodes", eval_episodes)
         self.eval_max_steps = checks.whole("eval_max_steps", eval_max_steps)
@@ -174,7 +178,7 @@ class Engine(Configurable, Hooks):
         seed = derive_seed(self.seed if seed is None else checks.whole("seed", seed, 0), "evaluate")
         options = EvaluationOptions(self.eval_epsilon, self.eval_num_envs)
         if isinstance(algorithm, Policy):
-            with torch_threads(self.threads), options.in_force(), switch.fast_paths(self.fast_paths):
+            with self._evaluating(algorithm, options):
                 return evaluate_policy(
                     algorithm, Env.of(env), episodes, seed, greedy=greedy, max_steps=self.eval_max_steps
                 )
@@ -183,8 +187,26 @@ class Engine(Configurable, Hooks):
         if algorithm.spaces is None:  # an untrained baseline, with the weights that `fit` would start from
             with borrowed_globals(derive_seed(self.seed, "weights")):
                 algorithm.ensure_built(algorithm.infer_spaces(env)[0])
-        with torch_threads(self.threads), options.in_force(), switch.fast_paths(self.fast_paths):
+        with self._evaluating(algorithm, options):
             return algorithm.evaluate(env, episodes, seed, greedy=greedy, max_steps=self.eval_max_steps)
+
+    @contextmanager
+    def _evaluating(self, module: Algorithm | Policy, options: EvaluationOptions) -> Iterator[None]:
+        """A module on the CPU goes to the accelerator for a while."""
+        home, device = module.device, devices.find(self.accelerator)
+        is_moved = home.type == "cpu" and device.type == "cuda"
+        with (
+            torch_threads(1 if self.threads == "auto" else self.threads),
+            options.in_force(),
+            switch.fast_paths(self.fast_paths),
+        ):
+            try:
+                if is_moved:
+                    module.to(device)
+                yield
+            finally:
+                if is_moved:
+                    module.to(home)
 
     @classmethod
     def _load_named(cls, settings: dict[str, Any]) -> dict[str, Any]:

@@ -124,7 +124,6 @@ def _prepare(
 ) -> Session:
     """The first learner owns the console, the files and the run's hooks. Any others only keep step with it."""
     stack.enter_context(switch.fast_paths(settings.fast_paths))
-    stack.enter_context(devices.torch_threads(settings.threads))
     console = make_console(settings.console and not rank)
 
     def tell(note: notes.Note) -> None:
@@ -135,6 +134,7 @@ def _prepare(
 
     stack.enter_context(notes.sent_to(tell))
     plan = make_plan(settings, algorithm, env, None if resumed is None else resumed.checkpoint, rank)
+    stack.enter_context(devices.torch_threads(plan.threads))
     events = Events(
         Run(algorithm, path, console, settings.seed), [algorithm] if rank else [algorithm, owner, *settings.callbacks]
     )
@@ -214,7 +214,7 @@ def _follow(
         session = _prepare(settings, algorithm, env, experiment, resumed, path, stack, rank=rank)
 
     def train() -> None:
-        with devices.torch_threads(settings.threads), switch.fast_paths(settings.fast_paths):
+        with devices.torch_threads(session.plan.threads), switch.fast_paths(settings.fast_paths):
             _train(session, path)
 
     return train

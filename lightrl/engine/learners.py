@@ -13,6 +13,7 @@ from lightrl.distributed import collectives, processes
 from lightrl.distributed.pipe_transport import PipeTransport
 from lightrl.distributed.pool import WorkerPool
 from lightrl.distributed.protocol import Assignment, Reply
+from lightrl.runtime.fork_server import variables
 
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": collectives.LOOPBACK, "NCCL_SOCKET_IFNAME": collectives.LOOPBACK}
 
@@ -25,7 +26,7 @@ def other_learners(prepare: bytes, folder: Path, devices: Sequence[torch.device]
         return
     with ExitStack() as stack:
         meeting = Path(stack.enter_context(tempfile.TemporaryDirectory()), "meeting")
-        stack.enter_context(processes.variables(**_LOOPBACK_ONLY))
+        stack.enter_context(variables(**_LOOPBACK_ONLY))
         pool = stack.enter_context(closing(WorkerPool(PipeTransport(patience=3.0))))
         job = partial(_Following, prepare, folder, meeting, devices)
         pool.start({rank: Assignment.of(partial(job, rank), rank, devices[rank]) for rank in range(1, len(devices))})

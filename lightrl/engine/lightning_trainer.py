@@ -20,11 +20,12 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from lightrl.algorithms.base import Algorithm
-from lightrl.distributed import collectives, processes
+from lightrl.distributed import collectives
 from lightrl.errors import UsageError
 from lightrl.networks.modes import FrozenParts
 from lightrl.optim.updater import Updater
 from lightrl.runtime.clock import Clock
+from lightrl.runtime.fork_server import variables
 from lightrl.storage import checkpoint as stored
 from lightrl.storage import files
 
@@ -53,7 +54,7 @@ def tamed_lightning() -> Iterator[None]:
         for logger in loggers:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.WARNING)
-        stack.enter_context(processes.variables(PL_GLOBAL_SEED=None))
+        stack.enter_context(variables(PL_GLOBAL_SEED=None))
         stack.callback(setattr, rank_zero_only, "rank", getattr(rank_zero_only, "rank", 0))
         rank_zero_only.rank = collectives.rank  # type: ignore[attr-defined]
         yield

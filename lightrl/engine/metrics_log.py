@@ -12,9 +12,11 @@ from lightrl.collect.episodes import Episode, EpisodeSummary
 from lightrl.console.plain import Console
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.run import Events
+from lightrl.runtime.stopwatch import Stopwatch, shares
 from lightrl.storage.metrics_file import MetricsFile, Row
 
 RECENT_EPISODES = 100
+SHARES = "share_of_seconds"
 
 
 class MetricsLog:
@@ -22,6 +24,7 @@ class MetricsLog:
         self._plan, self._events, self._console = plan, events, console
         self._algorithm, self._clock = events.run.algorithm, events.run.clock
         self.logged_at = 0
+        self.stopwatch = Stopwatch()
         self.restarts = 0  # of all learners' workers
         self._recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._episodes = EpisodeSummary()
@@ -37,6 +40,7 @@ class MetricsLog:
         if not self._plan.rank:
             self._file = MetricsFile(self._events.run.folder, self._clock.frames, self._events.run.say)
         self._console.start_progress(self._clock, self._file.earlier_rows if self._file else [])
+        self._spent = self.stopwatch.read()
         self._row_started, self._rate_from = time.perf_counter(), self._clock.frames
 
     def add(self, episodes: list[Episode], records: Mapping[str, tuple[float, int]]) -> None:
@@ -58,6 +62,7 @@ class MetricsLog:
                 self.add_evaluation(clock.frames, evaluation)
             return
         self.add([], algorithm.take_records())
+        before, self._spent = self._spent, self.stopwatch.read()
         row: Row = {
             "frames": clock.frames,
             "seconds": round(seconds, 3),
@@ -68,6 +73,7 @@ class MetricsLog:
             **{column_name(name): total / count for name, (total, count) in self._sums.items()},
             **({"workers/restarts": self.restarts} if self.restarts else {}),
             **{f"schedule/{name}": algorithm.now(rate) for name, rate in algorithm.schedules().items()},
+            **columns(SHARES, shares(self._spent, before)),
             **columns("eval", evaluation or {}),
         }
         logged = algorithm.trainer.callback_metrics.items()
@@ -110,11 +116,16 @@ class MetricsLog:
 
     def state_dict(self) -> dict[str, Any]:
         self.add([], self._algorithm.take_records())
-        gathered = {"summary": copy.deepcopy(vars(self._episodes)), "sums": dict(self._sums)}
+        gathered = {
+            "summary": copy.deepcopy(vars(self._episodes)),
+            "sums": dict(self._sums),
+            "spent": self.stopwatch.read(),
+        }
         return {"logged_at": self.logged_at, "recent_returns": list(self._recent_returns), **gathered}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.logged_at, self._sums = state["logged_at"], dict(state["sums"])
+        self.stopwatch.seconds.update(state.get("spent", {}))
         self._recent_returns.extend(state["recent_returns"])
         vars(self._episodes).update(state.get("summary", {}))
         for episode in state.get("episodes", ()):  # as format 1 kept them

@@ -1,8 +1,5 @@
 """From an Engine's settings to the plan of a run. Everything that can refuse a run happens here, before any writing."""
 
-import os
-import shutil
-import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,11 +10,11 @@ from lightrl.algorithms.base import Algorithm
 from lightrl.collect.source import Setup
 from lightrl.config import checks, serialization
 from lightrl.distributed.pool import Supervision
-from lightrl.engine import trackers
+from lightrl.engine import automatic, trackers
 from lightrl.engine.settings import EngineSettings
 from lightrl.envs.factory import Task
 from lightrl.errors import UsageError
-from lightrl.fast import switch
+from lightrl.fast import compiling, switch
 from lightrl.networks.modes import leave_eval_mode
 from lightrl.runtime import devices
 from lightrl.runtime.clock import Clock
@@ -25,7 +22,6 @@ from lightrl.runtime.seeding import derive_seed, seed_everything
 from lightrl.storage.checkpoint import Checkpoint
 
 _LEAST_PROCESS_BYTES = 20 * 10**6
-_COMPILER = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
 
 
 @dataclass(frozen=True)
@@ -35,6 +31,7 @@ class RunPlan:
     eval_every, checkpoint_every, log_every: in frames; None is never.
     learners, evaluators: the device of each.
     rank: which of the learners this process is.
+    threads: torch's, in this process.
     notices: what the user is to be told at the start.
     """
 
@@ -46,6 +43,7 @@ class RunPlan:
     learners: tuple[torch.device, ...]
     evaluators: tuple[torch.device, ...]
     rank: int
+    threads: int
     notices: tuple[str, ...]
 
 
@@ -53,6 +51,7 @@ def make_plan(
     settings: EngineSettings, algorithm: Algorithm, env: Task, checkpoint: Checkpoint | None, rank: int = 0
 ) -> RunPlan:
     """Builds the algorithm, restores it if there is a checkpoint, and has it begin the run."""
+    torchs_threads = torch.get_num_threads()
     if torch.get_default_dtype() != torch.float32:
         raise UsageError(
             f"lightrl trains in float32, but torch's default dtype is {torch.get_default_dtype()}. Call "
@@ -70,8 +69,10 @@ def make_plan(
     learners, acting = _place(settings, algorithm, features, rank)
     if settings.cuda_graphs and learners[0].type != "cuda":
         raise UsageError("cuda_graphs needs a learner on a CUDA device. Set accelerator='gpu', or use compile=True.")
-    if settings.compile and learners[0].type == "cpu" and not shutil.which(os.environ.get("CXX", _COMPILER)):
-        raise UsageError(f"compile needs a C++ compiler on the CPU. Install {_COMPILER}, or name another in CXX.")
+    if settings.compile is True and learners[0].type == "cpu" and not compiling.has_compiler():
+        raise UsageError(
+            f"compile needs a C++ compiler on the CPU. Install {compiling.COMPILER}, or name another in CXX."
+        )
     evaluators = [devices.find(name) for name in settings.evaluator_devices or ("cpu",)] * settings.evaluators
 
     if checkpoint is not None:  # first, since its spaces say how to read some environments
@@ -79,7 +80,8 @@ def make_plan(
         algorithm.restore(checkpoint)
     spaces, fixed_size = algorithm.infer_spaces(env)
     seed_everything(derive_seed(settings.seed, "weights"))
-    algorithm.ensure_built(spaces)
+    with devices.torch_threads(1):  # or the first weights would depend on the machine
+        algorithm.ensure_built(spaces)
     num_envs = _count_envs(settings, algorithm, env, workers, fixed_size)
     if settings.learners > 1 and asynchronous and num_envs % workers:
         raise UsageError(f"Several learners need batches of one size. Make num_envs a multiple of {workers} workers.")
@@ -104,14 +106,19 @@ def make_plan(
         ray_address=settings.cluster,
         learners=settings.learners,
         precision=settings.precision,
-        compiled=settings.compile,
+        compiled=settings.compile is True,
         fast_paths=settings.fast_paths,
+        learner_device=learners[rank],
         supervision=Supervision(settings.worker_timeout, settings.max_restarts),
     )
     if rank:
         setup = replace(setup, seed=derive_seed(settings.seed, "learner", rank))
         seed_everything(setup.seed)
     notices += algorithm.begin_run(setup)
+    if settings.compile == "auto" and automatic.repays_compiling(algorithm, setup, features, learners[0]):
+        setup = replace(setup, compiled=compiling.has_compiler())
+        if not setup.compiled:
+            notices.append(f"A run this long would be faster with a C++ compiler. Install {compiling.COMPILER}.")
     for owner, idle in ((algorithm, algorithm.idle_settings()), (env, env.idle_settings())):
         for name, reason in idle.items():
             if name in owner.settings and not serialization.is_default(owner, name):
@@ -120,9 +127,22 @@ def make_plan(
     if settings.fast_paths and (missing := switch.missing_name()):
         notices.append(f"The fast paths are off, since the installed torch or tensordict has no {missing}.")
     evaluators = evaluators[: 0 if eval_every is None else settings.evaluators]
+    threads = settings.threads
+    if threads == "auto":
+        others = workers * (settings.cluster is None) + len(evaluators)
+        threads = automatic.count_threads(algorithm, setup, learners[0], others, torchs_threads)
     checkpoint_every = resolve(settings.checkpoint_every, 10)
     return RunPlan(
-        settings, setup, eval_every, checkpoint_every, log_every, learners, tuple(evaluators), rank, tuple(notices)
+        settings,
+        setup,
+        eval_every,
+        checkpoint_every,
+        log_every,
+        learners,
+        tuple(evaluators),
+        rank,
+        threads,
+        tuple(notices),
     )
 
 
@@ -164,7 +184,7 @@ def _features(settings: EngineSettings, workers: int, asynchronous: bool) -> set
         "asynchronous": asynchronous,
         "publish_every": settings.publish_every > 1,
         "learners": settings.learners > 1,
-        "compile": settings.compile,
+        "compile": settings.compile is True,
         "precision": settings.precision != "32-true",
         "gpu": {settings.accelerator, *settings.worker_devices} - {"cpu", "auto"},
         "mps": settings.accelerator == "mps",
@@ -185,7 +205,7 @@ def _place(
             raise UsageError(reason)
         learners = (devices.CPU,)
     if settings.cluster is None:
-        acting = tuple(map(devices.find, settings.worker_devices))
+        acting = tuple(devices.find_near(name, learners[rank]) for name in settings.worker_devices)
     else:  # the cluster's GPUs, which this machine cannot see
         acting = tuple(map(devices.elsewhere, settings.worker_devices))
     return learners, acting or (devices.CPU if "workers" in features else learners[rank],)

@@ -18,17 +18,18 @@ from lightrl.distributed.pool import Interrupted
 from lightrl.engine import lightning_trainer, trackers
 from lightrl.engine.checkpointing import Checkpointer
 from lightrl.engine.evaluation import Evaluation
-from lightrl.engine.metrics_log import MetricsLog
+from lightrl.engine.metrics_log import SHARES, MetricsLog
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.resuming import Resumption
 from lightrl.engine.run import Events
 from lightrl.errors import NotFinite, RunError
-from lightrl.fast.compiling import compiled_networks
 from lightrl.fast.networks import sped_up
 from lightrl.networks.modes import FrozenParts
+from lightrl.optim.compiled import CompiledUpdates
 from lightrl.optim.schedulers import Schedulers
 from lightrl.runtime.seeding import global_state, restore_globals
 from lightrl.runtime.signals import Aborted, StopSignals
+from lightrl.runtime.stopwatch import shares
 from lightrl.storage import layout
 from lightrl.storage.checkpoint import Checkpoint
 from lightrl.storage.description import Description
@@ -48,6 +49,7 @@ class Session(lightning.Callback):
         plan.setup.supervision.say = self.run.say
         plan.setup.supervision.stopping = lambda: self.signals.received is not None
         self.metrics = MetricsLog(plan, events, console)
+        self._turn_to = self.metrics.stopwatch.turn_to
         self.checkpoints = Checkpointer(plan, events, console)
         self.evaluation = Evaluation(plan, events, console, self.metrics, self.checkpoints, self._source_closed)
         self.description: Description | None = None
@@ -106,8 +108,12 @@ class Session(lightning.Callback):
         if self.resumed is not None:
             algorithm.updater.schedulers.load_state_dict(self.resumed.checkpoint.run["schedulers"])
         self._stack.enter_context(lightning_trainer.full_precision_outputs(algorithm, settings.precision))
-        if settings.compile:
-            self._stack.enter_context(compiled_networks(algorithm, cuda_graphs=settings.cuda_graphs))
+        if self.plan.setup.compiled and algorithm.updater.through_lightning:
+            self.run.say("The update runs eagerly, because several learners, a precision or a hook have a part in it.")
+        elif self.plan.setup.compiled:
+            is_same = self.resumed is not None and not self.resumed.differences
+            changed = self.resumed.checkpoint.run.get("eager_because") if self.resumed and is_same else None
+            algorithm.updater.graphs = CompiledUpdates(algorithm, self.run.say, changed)
         self._stack.enter_context(sped_up(algorithm))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -131,8 +137,10 @@ class Session(lightning.Callback):
         """None ends the run: a hook asked for that, something failed, or a signal came while the source was stuck."""
         own, events = None, self.events
         if not (events.failure or events.stop_was_asked):
+            self._turn_to("collection")
             with events.holding_back(exit_by=self.plan.setup.env), suppress(Interrupted):
                 own = self.source.fetch()
+            self._turn_to("other")
         news = own and replace(own, batch=None, rollouts=[])
         mine = news, events.failure is not None, events.stop_was_asked, self.plan.setup.supervision.restarts
         everyones, failed, asked, restarts = zip(*collectives.gather(mine), strict=True)
@@ -146,10 +154,12 @@ class Session(lightning.Callback):
             return None
         for rank, delivery in enumerate(everyones):
             self._absorb(own if rank == self.plan.rank else delivery)
+        self._turn_to("updates")
         return own.batch
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
         self.algorithm.updater.check(self.algorithm)
+        self._turn_to("other")
         self._steps.reconcile()
         self.algorithm.updater.schedulers.after_batch()
         if self.evaluation.is_due() or self.checkpoints.is_due():
@@ -190,16 +200,21 @@ class Session(lightning.Callback):
             if self._hurried and not self.clock.spent:
                 evaluation.record.is_owed = True
             else:
+                self._turn_to("evaluation")
                 results, is_best = evaluation.run()
+                self._turn_to("other")
 
         if final or evaluating or metrics.is_due():
             metrics.write_row(self.seconds, results)
 
         if evaluating and evaluation.evaluators:
+            self._turn_to("saving")
             evaluation.hand_over()
         if final and evaluation.evaluators.pending and not self._hurried:  # before a wait that may be long
             self._save(is_best=False)
+        self._turn_to("evaluation" if evaluation.evaluators else "other")
         late_best = evaluation.take_late_results(all_of_them=final, unless=self._cannot_wait)
+        self._turn_to("other")
         if self.plan.eval_every is None and (final or checkpoints.is_due()) and metrics.recent_return is not None:
             is_best = evaluation.note_score(self.clock.frames, metrics.recent_return)
 
@@ -208,8 +223,10 @@ class Session(lightning.Callback):
             self._save(is_best=is_best or (final and evaluation.record.best_score is None))
 
     def _save(self, *, is_best: bool) -> None:
+        self._turn_to("saving")
         self.metrics.sync()
         self.checkpoints.save(is_best=is_best)
+        self._turn_to("other")
 
     def _cannot_wait(self) -> bool:
         return self._hurried or self.signals.received is not None
@@ -234,9 +251,11 @@ class Session(lightning.Callback):
             self.events.announce("on_episode", episode)
 
     def _pause(self) -> None:
+        self._turn_to("collection")
         with self.events.holding_back():
             for delivery in self.source.pause():
                 self._absorb(delivery)
+        self._turn_to("other")
 
     def make_source(self) -> tuple[str, str]:
         """Returns a label and a line that describe it."""
@@ -277,6 +296,7 @@ class Session(lightning.Callback):
                 "log": self.metrics.state_dict(),
                 "checkpoints": self.checkpoints.state_dict(),
                 "schedulers": algorithm.updater.schedulers.state_dict(),
+                "eager_because": algorithm.updater.graphs and algorithm.updater.graphs.changed,
                 "learners": learners,
             },
         ).add_to(checkpoint)
@@ -311,6 +331,7 @@ class Session(lightning.Callback):
             "folder": str(self.run.folder),
             **asdict(self.clock),
             "seconds": round(self.seconds, 3),
+            SHARES: shares(self.metrics.stopwatch.read()),
             "train_return": self.metrics.recent_return,
             "best_return": record.best_score,
             "best_frames": record.best_frames,

@@ -41,12 +41,12 @@ class EngineSettings:
     max_restarts: int
     learners: int
     precision: str
-    compile: bool
+    compile: bool | Literal["auto"]
     cuda_graphs: bool
     fast_paths: bool
     accelerator: str
     worker_devices: tuple[str, ...]
-    threads: int
+    threads: int | Literal["auto"]
     eval_every: Interval
     eval_episodes: int
     eval_max_steps: int

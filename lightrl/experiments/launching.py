@@ -20,7 +20,8 @@ from lightrl.runtime import devices, machine
 def cores_for(recipe: Recipe) -> int:
     engine = recipe.engine
     workers = recipe.algorithm.default_workers if engine.workers is None else engine.workers
-    return engine.learners * max(workers * (engine.backend == "local"), engine.threads)
+    threads = 1 if engine.threads == "auto" else engine.threads  # a sweep's cores go to more runs
+    return engine.learners * max(workers * (engine.backend == "local"), threads)
 
 
 def gpus_for(recipe: Recipe, available: int) -> int:

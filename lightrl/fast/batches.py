@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -10,21 +11,16 @@ from torch import Tensor
 from lightrl.fast import switch
 
 
-def batch_of(leaves: Mapping[tuple[str, ...], Any], shape: tuple[int, ...]) -> TensorDict:
-    """From arrays and tensors that are known to begin with this shape, by their nested keys."""
-    if not switch.is_on():
-        return TensorDict({key: torch.as_tensor(leaf) for key, leaf in leaves.items()}, shape)
-    tree: dict[str, Any] = {}
-    for (*path, name), leaf in leaves.items():
-        branch = tree
-        for step in path:
-            branch = branch.setdefault(step, {})
-        branch[name] = leaf if isinstance(leaf, Tensor) else torch.from_numpy(leaf)
-    return _wrap(tree, torch.Size(shape))
+def batch_of(tree: Mapping[str, Any], shape: tuple[int, ...]) -> TensorDict:
+    """From nested dicts of arrays and tensors that are known to begin with this shape."""
+    return _wrap(tree, torch.Size(shape)) if switch.is_on() else TensorDict(tree, shape)
 
 
-def _wrap(tree: dict[str, Any], shape: torch.Size) -> TensorDict:
-    source = {name: _wrap(each, shape) if type(each) is dict else each for name, each in tree.items()}
+def _wrap(tree: Mapping[str, Any], shape: torch.Size) -> TensorDict:
+    source = {
+        name: torch.from_numpy(each) if type(each) is np.ndarray else _wrap(each, shape) if type(each) is dict else each
+        for name, each in tree.items()
+    }
     return TensorDict._new_unsafe(source, shape)
 
 

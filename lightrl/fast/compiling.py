@@ -1,45 +1,87 @@
-"""`torch.compile` on an algorithm's networks, for the length of a run. Losses stay eager, so any subclass works."""
+"""From the graph of an update to something fast to call: machine code on a CPU, and a CUDA graph on a GPU."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
-from lightning_utilities import apply_to_collection
-from torch import Tensor, nn
+from torch import Tensor, fx
 
-from lightrl.errors import UsageError
-from lightrl.fast import switch
-from lightrl.networks.values import QEnsemble
+from lightrl.fast import kernels
+from lightrl.fast.graphs import Untraceable, describe
 
-_VARIANTS = 128  # networks share their code, and each is compiled for each shape, with and without gradients
+Compiled = Callable[[list[Tensor]], Sequence[Tensor]]
+COMPILER = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+_BUILDER = Path(__file__).with_name("building.py")
 
 
-@contextmanager
-def compiled_networks(algorithm: nn.Module, *, cuda_graphs: bool) -> Iterator[None]:
-    """Copies, such as those that workers get, and checkpoints are unaffected."""
-    if name := switch.missing_name():
-        raise UsageError(f"compile needs torch's {name}, which torch {torch.__version__} lacks. Leave compile out.")
-    networks = list(dict.fromkeys(_networks_in(algorithm)))
+def has_compiler() -> bool:
+    return shutil.which(os.environ.get("CXX", COMPILER)) is not None
+
+
+def compile_graph(
+    graph: fx.GraphModule, inputs: list[Tensor], fresh: Sequence[int], device: torch.device, say: Callable[[str], None]
+) -> Compiled:
+    """It may write to the `inputs`. `fresh` has the places of those that are other tensors at each call."""
+    if device.type == "cpu":
+        return _machine_code(graph, inputs, say)
+    return _cuda_graph(graph, inputs, fresh) if device.type == "cuda" else interpreted(graph)
+
+
+def interpreted(graph: fx.GraphModule) -> Compiled:
+    return torch.no_grad()(lambda tensors: graph(*tensors))
+
+
+def _machine_code(graph: fx.GraphModule, inputs: list[Tensor], say: Callable[[str], None]) -> Compiled:
+    """Another process builds it, so that this one neither imports the compiler nor keeps its memory."""
+    request = json.dumps(
+        {
+            "code": graph.code,
+            "inputs": describe(inputs),
+            "threads": torch.get_num_threads(),
+            "onednn": kernels.MKL_IS_SLOW,
+            "for": [torch.__version__, sys.platform, repr(torch.cpu.get_capabilities()), _BUILDER.read_text("utf-8")],
+        }
+    )
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lightrl", "updates")
+    path = cache / f"{hashlib.sha256(request.encode()).hexdigest()[:32]}.pt2"
+    if not path.is_file():
+        say("Compiling the update. This takes a while, and later runs with the same settings are spared it.")
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            command = [sys.executable, "-P", str(_BUILDER), draft := os.path.join(scratch, "update.pt2")]
+            ended = subprocess.run(command, input=request, capture_output=True, text=True, start_new_session=True)
+            if ended.returncode:
+                errors = [line for line in ended.stderr.splitlines() if "error" in line.lower()]
+                raise Untraceable(f"compiling it failed ({errors[-1][:200] if errors else ended.returncode})")
+            os.replace(draft, path)
     try:
-        with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
-            for network in networks:
-                call = torch.compile(network._call_impl, mode="reduce-overhead" if cuda_graphs else None)
-                network._compiled_call_impl = _with_lasting_outputs(call) if cuda_graphs else call
-            yield
-    finally:
-        for network in networks:
-            network._compiled_call_impl = None
+        return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).run
+    except RuntimeError:
+        path.unlink(missing_ok=True)  # so that the next run builds it again
+        raise
 
 
-def _networks_in(module: nn.Module) -> Iterator[nn.Module]:
-    if not isinstance(module, nn.Sequential | QEnsemble):
-        for child in module.children():
-            yield from _networks_in(child)
-    elif any(True for _ in module.parameters()):
-        yield module
+def _cuda_graph(graph: fx.GraphModule, inputs: list[Tensor], fresh: Sequence[int]) -> Compiled:
+    run, captured = interpreted(graph), torch.cuda.CUDAGraph()
+    with torch.cuda.device(next(each.device for each in inputs if each.is_cuda)):
+        (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):  # libraries choose their kernels and workspaces on a first call
+            run(inputs)
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(captured):
+            outputs = run(inputs)
+    fixed = [inputs[place] for place in fresh]
 
+    def replay(tensors: list[Tensor]) -> list[Tensor]:
+        torch._foreach_copy_(fixed, [tensors[place] for place in fresh])
+        captured.replay()
+        return [each.clone() for each in outputs]
 
-def _with_lasting_outputs(call: Callable[..., Any]) -> Callable[..., Any]:
-    """A graph's next replay overwrites its outputs."""
-    return lambda *args, **kwargs: apply_to_collection(call(*args, **kwargs), Tensor, torch.clone)
+    return replay

@@ -10,7 +10,7 @@ from torch import Tensor
 _HEAVY_PRODUCT = 2**22  # multiplications
 
 # torch sends products to MKL, which uses the widest instructions on Intel's processors alone. oneDNN does on all.
-_MKL_IS_SLOW = (
+MKL_IS_SLOW = (
     torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -85,7 +85,7 @@ def kernels_for(rows: int, weights: Sequence[Tensor]) -> Kernels:
 
 def prefers_onednn(left: Tensor, right: Tensor) -> bool:
     """It would copy a transposed `left`, which only a wide product repays."""
-    if not _MKL_IS_SLOW:
+    if not MKL_IS_SLOW:
         return False
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
     return rows * inner * columns >= _HEAVY_PRODUCT and (left.is_contiguous() or min(rows, columns) >= 128)

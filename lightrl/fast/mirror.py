@@ -21,11 +21,18 @@ from lightrl.networks.layers import Layers
 from lightrl.networks.normalizers import CLIP, EPSILON, ObservationScaler, RunningMoments
 from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.policies.base import LOG_PROB, Policy, State
-from lightrl.policies.heads import StochasticPolicy
+from lightrl.policies.heads import (
+    LOG_STD_LIMITS,
+    DeterministicPolicy,
+    RecordingPolicy,
+    SquashedPolicy,
+    StochasticPolicy,
+)
 from lightrl.policies.q import QPolicy
 from lightrl.runtime import noise
 
 Stage = Callable[[np.ndarray], np.ndarray]
+Choice = Callable[[np.ndarray, PolicyInput, Any], tuple[np.ndarray, dict[str, np.ndarray]]]  # from the head's outputs
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -35,7 +42,11 @@ class _OnlyInTorch(Exception):
 
 def mirror_of(policy: Policy, state: State) -> "Mirror | None":
     """None unless every part is a stock one, on the CPU and unwatched. A mirror is good until the next update."""
-    is_known = type(policy) in (StochasticPolicy, QPolicy) and isinstance(policy.spaces.action, Box | Discrete)
+    is_known = (
+        type(policy) in _CHOICES
+        and not getattr(policy, "recorded", ())
+        and isinstance(policy.spaces.action, Box | Discrete)
+    )
     if not (is_known and switch.may_skip_modules()) or switch.is_watched(policy) or vars(policy).keys() & _METHODS:
         return None
     try:
@@ -56,24 +67,16 @@ class Mirror:
             raise _OnlyInTorch
         self._scale, self._head = _scaling(*scaler.moments), _stack(policy.head)
         self._remember = None if trunk.core is None else _memory(trunk)
-        self._policy, self._state, self.core = policy, state, _view(state["core"])
+        self._state, self.core = state, _view(state["core"])
         self._exploration = ExplorationState.of(state["exploration"]) if type(policy) is QPolicy else None
-        self._progress = 0.0 if self._exploration is None else policy.progress.item()
-        self._log_std = _view(policy.log_std) if policy.spaces.actions.continuous else None
+        self._choose = _CHOICES[type(policy)](policy)
 
     def explore(self, inputs: PolicyInput) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The action and the extras, from [N, ...] arrays."""
         features = self._scale(inputs.observation.reshape(len(self.core), -1))
         if self._remember is not None:
             features, self.core = self._remember(features, inputs, self.core)
-        outputs, mask = self._head(features), inputs.mask
-        if self._exploration is not None:
-            q = outputs if mask is None else np.where(mask, outputs, -np.inf)
-            return self._policy.explore(Turn(q, inputs.is_init, self._progress, self._exploration)), {}
-        action, log_prob = (
-            draw_categorical(outputs, mask) if self._log_std is None else draw_gaussian(outputs, self._log_std)
-        )
-        return action, {LOG_PROB: log_prob}
+        return self._choose(self._head(features), inputs, self._exploration)
 
     def state(self) -> State:
         """The policy's state after these steps."""
@@ -81,7 +84,59 @@ class Mirror:
         return self._state | {"core": torch.from_numpy(self.core)} | explored
 
 
-_METHODS = {"step", "choose", "distribution", "values"}  # which a mirror stands in for
+def _by_values(policy: QPolicy) -> Choice:
+    progress = policy.progress.item()
+
+    def choose(q: np.ndarray, inputs: PolicyInput, exploration: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        q = q if inputs.mask is None else np.where(inputs.mask, q, -np.inf)
+        return policy.explore(Turn(q, inputs.is_init, progress, exploration)), {}
+
+    return choose
+
+
+def _by_distribution(policy: StochasticPolicy) -> Choice:
+    log_std = _view(policy.log_std) if policy.spaces.actions.continuous else None
+
+    def choose(outputs: np.ndarray, inputs: PolicyInput, _: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        drawn = draw_categorical(outputs, inputs.mask) if log_std is None else draw_gaussian(outputs, log_std)
+        return drawn[0], {LOG_PROB: drawn[1]}
+
+    return choose
+
+
+def _within_bounds(policy: Any) -> Choice:
+    is_random, size = policy.warming_up.item(), policy.spaces.actions.size
+    deviation = _view(policy.noise) if type(policy) is DeterministicPolicy else None
+
+    def choose(outputs: np.ndarray, *_: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        if is_random:
+            return 2 * noise.generator().random((len(outputs), size), np.float32) - 1, {}
+        draw = noise.generator().standard_normal((len(outputs), size), np.float32)
+        if deviation is not None:
+            return np.minimum(np.maximum(np.tanh(outputs) + deviation * draw, -1), 1), {}
+        log_std = np.minimum(np.maximum(outputs[:, size:], LOG_STD_LIMITS[0]), LOG_STD_LIMITS[1])
+        return np.tanh(outputs[:, :size] + np.exp(log_std) * draw), {}
+
+    return choose
+
+
+_CHOICES: dict[type, Callable[[Any], Choice]] = {
+    QPolicy: _by_values,
+    StochasticPolicy: _by_distribution,
+    RecordingPolicy: _by_distribution,
+    DeterministicPolicy: _within_bounds,
+    SquashedPolicy: _within_bounds,
+}
+_METHODS = {
+    "step",
+    "choose",
+    "distribution",
+    "values",
+    "best",
+    "explore",
+    "squash",
+    "gaussian",
+}  # which a mirror stands in for
 
 
 def draw_categorical(logits: np.ndarray, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

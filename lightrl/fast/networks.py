@@ -117,7 +117,7 @@ def _convolutions(stack: ConvolutionStack, x: Tensor) -> Tensor | None:
 def _lstm(layer: nn.LSTM, *args: Any, **kwargs: Any) -> tuple[Tensor, tuple[Tensor, ...]] | None:
     """A single step, for which the kernel of whole sequences takes long to start."""
     is_simple = layer.batch_first and layer.num_layers == 1 and not (layer.bidirectional or layer.proj_size or kwargs)
-    if not (is_simple and len(args) == 2 and args[1] and is_cpu_float(args[0]) and args[0].shape[1:-1] == (1,)):
+    if not (is_simple and len(args) == 2 and args[1] and type(args[0]) is Tensor and args[0].shape[1:-1] == (1,)):
         return None
     hidden, cell = torch.lstm_cell(args[0][:, 0], [part[0] for part in args[1]], *layer.all_weights[0])
     return hidden[:, None], (hidden[None], cell[None])

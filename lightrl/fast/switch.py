@@ -60,18 +60,22 @@ def is_on() -> bool:
     return _switch.is_on
 
 
-def is_unobserved() -> bool:
-    """Whether they are on, with no mode at work that must see each of torch's operations, as a FLOP counter does."""
-    return (
-        not torch.compiler.is_compiling()
-        and _switch.is_on
-        and not (torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled())
+def _has_no_mode() -> bool:
+    """A mode, such as a FLOP counter, must see each of torch's operations."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
     )
 
 
-def may_skip_modules() -> bool:
-    """Whether, besides, no hook on all modules, no transform and no change of precision is in force."""
-    return is_unobserved() and not (
+def is_unobserved() -> bool:
+    return _switch.is_on and _has_no_mode()
+
+
+def nothing_watches_all() -> bool:
+    """Whether no mode, no hook on all modules, no transform and no change of precision is in force."""
+    return _has_no_mode() and not (
         _modules._global_forward_hooks
         or _modules._global_forward_pre_hooks
         or _modules._global_backward_hooks
@@ -81,6 +85,10 @@ def may_skip_modules() -> bool:
         or torch.is_autocast_enabled("cpu")
         or torch.jit.is_tracing()
     )
+
+
+def may_skip_modules() -> bool:
+    return _switch.is_on and nothing_watches_all()
 
 
 def is_watched(module: nn.Module) -> bool:

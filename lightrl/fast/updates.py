@@ -12,8 +12,8 @@ from torch.optim import optimizer as _optimizers
 
 from lightrl.fast import switch
 
-SWEEP_EVERY = 128  # updates, in which a decay of 0.9 takes nothing from `_NEGLIGIBLE` to a denormal
-_NEGLIGIBLE = 1e-30
+SWEEP_EVERY = 128  # updates, in which a decay of 0.9 takes nothing from `NEGLIGIBLE` to a denormal
+NEGLIGIBLE = 1e-30
 _ONE = torch.ones(())  # on the CPU, a plain number is converted anew for each parameter
 
 
@@ -33,7 +33,7 @@ def scale_(tensors: list[Tensor], factor: float) -> None:
 
 
 def lerp_(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
-    if tensors and switch.is_on():
+    if tensors and switch.is_unobserved():
         torch._foreach_lerp_(tensors, ends, weight)
         return
     for tensor, end in zip(tensors, ends, strict=True):
@@ -76,7 +76,7 @@ def step_on_host(optimizer: Any) -> None:
 def _adams_work(optimizer: Any) -> list[tuple[dict[str, Any], list[Any], list[dict[str, Tensor]]]] | None:
     """Each group with its parameters that have gradients, and their states. None if torch must take the step."""
     own = vars(optimizer)  # a scheduler puts its own `step` there
-    if type(optimizer) is not torch.optim.Adam or "step" in own or not own.keys() >= _HOOKS:
+    if type(optimizer) is not torch.optim.Adam or "step" in own or not own.keys() >= HOOKS:
         return None
     if _optimizers._global_optimizer_pre_hooks or _optimizers._global_optimizer_post_hooks:
         return None
@@ -91,7 +91,12 @@ def _adams_work(optimizer: Any) -> list[tuple[dict[str, Any], list[Any], list[di
     return work
 
 
-_HOOKS = {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
+HOOKS = {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
+
+
+def is_hooked(optimizer: Any) -> bool:
+    everyones = _optimizers._global_optimizer_pre_hooks or _optimizers._global_optimizer_post_hooks
+    return bool(everyones or any(vars(optimizer)[name] for name in HOOKS))
 
 
 def sweep_moments(optimizers: Iterable[Optimizer]) -> None:
@@ -100,4 +105,4 @@ def sweep_moments(optimizers: Iterable[Optimizer]) -> None:
         for state in optimizer.state.values():
             for name in state.keys() & {"exp_avg", "exp_avg_sq", "square_avg"} if isinstance(state, dict) else ():
                 if (moment := state[name]).is_cpu and moment.dtype is torch.float32:
-                    torch.ops.aten.hardshrink.out(moment, _NEGLIGIBLE, out=moment)
+                    torch.ops.aten.hardshrink.out(moment, NEGLIGIBLE, out=moment)

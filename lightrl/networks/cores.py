@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lightrl import _compat
+from lightrl.runtime import tracing
+from lightrl.runtime.tracing import is_free_to_read
 
 __getattr__ = partial(_compat.old_name_in, __name__)
 Parts = Sequence[Tensor]
@@ -120,7 +122,7 @@ class LSTM(Core):
         _open_forget_gate(bias, sizes)
 
     def cell(self, x: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
-        if torch.compiler.is_exporting():  # ONNX's exporter fails on the whole layer
+        if torch.compiler.is_exporting() or tracing.current.tracer:  # a graph cannot see into the whole layer
             parts = torch.lstm_cell(x, list(parts), *self.rnn.all_weights[0])
         else:
             parts = [part[0] for part in self._run(x[:, None], parts)[1]]
@@ -128,7 +130,7 @@ class LSTM(Core):
 
     def unroll(self, inputs: CoreInput, state: Tensor) -> Tensor:
         """Gives each piece of an episode a row of its own, so that the whole-sequence kernel can run them."""
-        if state.is_meta or type(self).cell is not LSTM.cell:  # no data to cut by, or a subclass's own step
+        if not is_free_to_read(state) or type(self).cell is not LSTM.cell:  # the pieces depend on the data
             return super().unroll(inputs, state)
         x, is_init = inputs.joined(), inputs.is_init
         state = state * ~is_init[:, :1]
@@ -243,7 +245,7 @@ class Episodic(Core):
     def restart(self, parts: Parts, keep: Tensor, inputs: CoreInput, step: int) -> Parts:
         hidden, cell, *memory = parts
         starts = inputs.is_init[:, step, None]
-        if starts.is_meta or torch.compiler.is_exporting() or starts.any():
+        if not is_free_to_read(starts) or starts.any():
             memory = self._store_and_recall(cell, memory, inputs.cue[:, step], starts)
         return [hidden * keep, cell * keep, *memory]
 

@@ -28,9 +28,12 @@ class RunningMoments(nn.Module):
         self.register_buffer("var", torch.ones(shape))
 
     @torch.no_grad()
-    def update(self, samples: Tensor) -> None:
-        """Merges in [N, *shape] samples (Chan et al. 1979), and those of any other learners."""
-        parts = [(torch.tensor(len(samples), device=samples.device), *_moments(samples.float()))]
+    def update(self, samples: Tensor, counted: Tensor | None = None) -> None:
+        """Merges in [N, *shape] samples (Chan et al. 1979), where `counted`, and those of any other learners."""
+        if counted is not None and samples.is_cpu:
+            samples, counted = samples[counted], None
+        found = _moments(samples.float()) if counted is None else _masked_moments(samples.float(), counted)
+        parts = [tuple(each.to(self.mean.device) for each in found)]
         if collectives.world_size > 1:
             parts = list(zip(*map(collectives.gather_tensor, parts[0]), strict=True))
         for part in parts:
@@ -53,14 +56,22 @@ class RewardScaler(RunningMoments):
     """`rescale` divides rewards by the deviation of the running discounted return."""
 
     def track(self, rollout: Any) -> None:
-        self.update(rollout["next", "running_return"][rollout["weight"] > 0].to(self.mean.device))
+        self.update(rollout["next", "running_return"].flatten(), rollout["weight"].flatten() > 0)
 
 
-def _moments(samples: Tensor) -> tuple[Tensor, Tensor]:
+def _moments(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    count = torch.full((), len(samples), device=samples.device)
     if not len(samples):
-        return samples.sum(0), samples.sum(0)
+        return count, samples.sum(0), samples.sum(0)
     mean = samples.mean(0)
-    return mean, (samples - mean).square().mean(0)
+    return count, mean, (samples - mean).square().mean(0)
+
+
+def _masked_moments(samples: Tensor, counted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Selecting the samples would wait for the device."""
+    count, mask = counted.sum(), counted.view(-1, *[1] * (samples.ndim - 1))
+    mean = (samples * mask).sum(0) / count.clamp(min=1)
+    return count, mean, ((samples - mean) * mask).square().sum(0) / count.clamp(min=1)
 
 
 class ObservationScaler(nn.Module):
@@ -92,7 +103,7 @@ class ObservationScaler(nn.Module):
         """Takes raw [B, T, ...] leaves, and [B, T] booleans for the steps to count."""
         leaves = named_leaves(observation)
         for name, moments in self._named_moments():
-            moments.update(leaves[name][counted])
+            moments.update(leaves[name].flatten(0, 1), counted.flatten())
 
     def _named_moments(self) -> list[tuple[str, RunningMoments]]:
         return list(zip(self.tracked, self.moments, strict=True)) if self.tracked else []  # type: ignore[arg-type]

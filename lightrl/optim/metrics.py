@@ -22,6 +22,10 @@ class MetricAccumulator:
         if len(pile) == _PILE:
             self._sum_pile(name)
 
+    def add_total(self, name: str, total: float, count: int) -> None:
+        self._piles.setdefault(name, [])
+        self._totals[name].append((total, count))
+
     def take(self) -> dict[str, tuple[float, int]]:
         """The sum and the count of each name's values since the last call. Steps of weight 0 are left out."""
         for name in self._piles:

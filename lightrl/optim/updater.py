@@ -13,9 +13,10 @@ from lightrl.fast import updates
 from lightrl.optim.loss import Loss
 from lightrl.optim.optimizers import optimizers_in
 from lightrl.optim.schedulers import Schedulers, schedulers_in
+from lightrl.runtime import tracing
 
 
-class _Step(NamedTuple):
+class CheckedStep(NamedTuple):
     """What is needed to name the cause if a step turns out not to have been finite."""
 
     is_finite: Tensor
@@ -29,15 +30,17 @@ class Updater:
 
     Attributes:
         trainer: the Lightning Trainer that has the optimisers, during a run.
+        graphs: the compiled updates, in a run that has any.
         through_lightning: whether a strategy, a precision or a hook has a part in each step.
     """
 
     def __init__(self) -> None:
         self.trainer: Any = None
         self.through_lightning = True
+        self.graphs: Any = None
         self.schedulers = Schedulers()
         self._own_optimizers: list[Optimizer] = []
-        self._unchecked: list[_Step] = []
+        self._unchecked: list[CheckedStep] = []
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Updater, ()  # a worker's copy of an algorithm makes optimisers of its own
@@ -51,16 +54,29 @@ class Updater:
             self._own_optimizers, self.schedulers = optimizers_in(configured), Schedulers(schedulers_in(configured))
         return self._own_optimizers
 
-    def step(self, algorithm: Any, loss: Loss, weight: Tensor | None, index: int, max_grad_norm: float | None) -> None:
-        total, optimizer = loss.total(weight), self.optimizers(algorithm)[index]
+    def set_rates(self, algorithm: Any, optimizer: Optimizer) -> None:
         self.schedulers.before_update(optimizer)
-        parameters = []
         for group in optimizer.param_groups:
-            parameters += [parameter for parameter in group["params"] if parameter.requires_grad]
             if "rate" in group and "initial_lr" not in group:  # which a scheduler leaves
                 group["lr"] = algorithm.now(getattr(algorithm, group["rate"]))
-        for parameter in parameters:
+
+    def step(self, algorithm: Any, loss: Loss, weight: Tensor | None, index: int, max_grad_norm: float | None) -> None:
+        tracer: Any = tracing.current.tracer
+        norm = (tracer.step if tracer else self._step)(algorithm, loss, loss.total(weight), index, max_grad_norm)
+        for name, term in loss.terms.items():
+            algorithm.record(f"loss/{name}", term, weight if term.ndim else None)
+        if max_grad_norm is not None:
+            algorithm.record("grad_norm", norm)
+        algorithm.clock.updates += index == 0
+
+    def _step(self, algorithm: Any, loss: Loss, total: Tensor, index: int, max_grad_norm: float | None) -> Any:
+        """Returns the norm of the gradient before clipping."""
+        optimizer = self.optimizers(algorithm)[index]
+        self.set_rates(algorithm, optimizer)
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        for parameter in parameters:  # also one that has just been frozen, or its last gradient would go on moving it
             parameter.grad = None
+        parameters = [each for each in parameters if each.requires_grad]
 
         stepper = optimizer
         if algorithm._trainer is not None and self.through_lightning:
@@ -70,6 +86,20 @@ class Updater:
         else:
             total.backward(inputs=parameters)
 
+        return self.move(algorithm, loss, total, index, stepper, parameters, max_grad_norm)
+
+    def move(
+        self,
+        algorithm: Any,
+        loss: Loss,
+        total: Tensor,
+        index: int,
+        stepper: Any,
+        parameters: list[Any],
+        max_grad_norm: float | None,
+    ) -> Any:
+        """The part of a step that follows the backward pass."""
+        optimizer = self.optimizers(algorithm)[index]
         parameters = [each for each in parameters if each.grad is not None]
         gradients = [each.grad for each in parameters]
         norm: Any = updates.norm_on_host(gradients)
@@ -86,20 +116,14 @@ class Updater:
             if is_known_to_fail or self.trainer is None:  # outside a run, no batch will end
                 self.check(algorithm)
             _step_if(is_finite, optimizer, stepper, gradients)
-
-        for name, term in loss.terms.items():
-            algorithm.record(f"loss/{name}", term, weight if term.ndim else None)
-        if max_grad_norm is not None:
-            algorithm.record("grad_norm", norm)
-        algorithm.clock.updates += index == 0
+        return norm
 
     def _clip_and_check(self, loss: Loss, total: Tensor, parameters: list[Any], limit: float | None) -> Tensor:
-        """Returns the norm of the gradient before clipping."""
         dense = (each.grad.coalesce().values() if each.grad.is_sparse else each.grad for each in parameters)
         norms = torch.stack([torch.linalg.vector_norm(each).to(total) for each in dense] or [torch.zeros_like(total)])
         norm = torch.linalg.vector_norm(norms)
         terms = {name: term.detach() for name, term in loss.terms.items()}
-        self._unchecked.append(_Step((total + norm).isfinite(), terms, parameters, norms))
+        self._unchecked.append(CheckedStep((total + norm).isfinite(), terms, parameters, norms))
         if limit is not None:
             nn.utils.clip_grads_with_norm_(parameters, limit, norm)
         return norm
@@ -107,6 +131,7 @@ class Updater:
     def check(self, algorithm: Any) -> None:
         """Raises if any step since the last call was not finite. This is one read from the device."""
         steps, self._unchecked = self._unchecked, []
+        steps += [] if self.graphs is None else self.graphs.steps_to_check()
         if steps and not all(flags := torch.stack([step.is_finite for step in steps]).tolist()):
             raise _not_finite(steps[flags.index(False)], algorithm)
 
@@ -126,7 +151,7 @@ def _step_if(is_finite: Tensor, optimizer: Any, stepper: Any, gradients: list[Te
     stepper.step()
 
 
-def _not_finite(step: _Step, algorithm: Any) -> NotFinite:
+def _not_finite(step: CheckedStep, algorithm: Any) -> NotFinite:
     when = f"became NaN or infinite at frame {algorithm.clock.frames:,}"
     names = ", ".join(repr(name) for name, term in step.terms.items() if not term.isfinite().all())
     if names or step.gradient_norms.norm().isfinite():

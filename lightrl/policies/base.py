@@ -57,6 +57,7 @@ class Policy(nn.Module):
         self._action_shape = () if isinstance(spaces.action, Discrete) else (parts,)
         self._state: State | None = None  # of `act`
         self._starting = True
+        self._read: dict[str, Any] | None = None
 
     @property
     def state_size(self) -> int:
@@ -115,8 +116,19 @@ class Policy(nn.Module):
     @contextmanager
     def acting(self) -> Iterator[None]:
         """No dropout and no batch statistics. Gradients stay on, since an environment may take some of its own."""
-        with eval_mode(self):
-            yield
+        before, vars(self)["_read"] = self._read, {}  # past the slow __setattr__ of modules
+        try:
+            with eval_mode(self):
+                yield
+        finally:
+            vars(self)["_read"] = before
+
+    def value_of(self, buffer: str) -> Any:
+        """A buffer of one number, as Python's. It is read from the device once for all the steps of a rollout."""
+        read = {} if self._read is None else self._read
+        if buffer not in read:
+            read[buffer] = getattr(self, buffer).item()
+        return read[buffer]
 
     def require_fit(self, spaces: Spaces, env: str) -> None:
         if differs := self.spaces.difference(spaces):

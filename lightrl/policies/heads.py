@@ -12,6 +12,8 @@ from lightrl.networks.trunk import Trunk
 from lightrl.policies.base import LOG_PROB, Extras, Policy
 from lightrl.runtime import noise
 
+LOG_STD_LIMITS = (-20, 2)
+
 
 class StochasticPolicy(Policy):
     """Its `head` gives the logits of choices, or the mean of a Gaussian whose deviation is the same in every state.
@@ -110,7 +112,7 @@ class BoundedPolicy(Policy):
     def choose(self, features: Tensor, mask: Tensor | None, explore: bool) -> tuple[Tensor, Extras]:
         if not explore:
             return self.best(features), {}
-        if self.warming_up:
+        if self.value_of("warming_up"):
             return 2 * noise.uniform_like(features.new_empty(*features.shape[:2], self.spaces.actions.size)) - 1, {}
         return self.explore(features), {}
 
@@ -150,7 +152,7 @@ class SquashedPolicy(BoundedPolicy):
     def gaussian(self, features: Tensor) -> Gaussian:
         """Its `sample_squashed()` gives actions with gradients, and their log-probabilities."""
         mean, log_std = self.head(features).chunk(2, -1)
-        return Gaussian(mean, log_std.clamp(-20, 2))
+        return Gaussian(mean, log_std.clamp(*LOG_STD_LIMITS))
 
     def best(self, features: Tensor) -> Tensor:
         return self.gaussian(features).mean.tanh()

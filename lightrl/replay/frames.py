@@ -40,7 +40,7 @@ class Frames:
     ) -> None:
         """Takes [B, 1] environments and, for their next [B, T] `times`, both observations and `is_init`."""
         before, after = (each.reshape(*times.shape, self.depth, self.frame_size) for each in (before, after))
-        if (fresh := times[:, 0] == 0).any():  # replay may begin in the middle of an episode
+        if np.count_nonzero(fresh := times[:, 0] == 0):  # replay may begin in the middle of an episode
             self._put(self.ring, self._cells(envs[fresh], np.arange(-self.depth, 0)), before[fresh, 0])
         cells = self._cells(envs, times)
         self._put(self.ring, cells, after[:, :, -1])
@@ -48,9 +48,9 @@ class Frames:
         self._mark_starts(cells, first, before[first, -1])
 
     def _mark_starts(self, cells: np.ndarray, first: np.ndarray, first_frames: np.ndarray) -> None:
-        overwritten = self.start[cells]
-        self._free += (overwritten[overwritten > 0] - 1).tolist()
-        self.start[cells] = 0
+        if np.count_nonzero(overwritten := self.start[cells]):
+            self._free += (overwritten[overwritten > 0] - 1).tolist()
+            self.start[cells] = 0
         if len(first_frames):
             rows = self._claim(len(first_frames))
             self._put(self.pool, rows, first_frames)
@@ -58,26 +58,39 @@ class Frames:
 
     def before(self, envs: np.ndarray, times: np.ndarray) -> Tensor:
         """[*times.shape, ...], the observations that these steps acted on."""
+        if self.depth == 1:
+            return self._stack(
+                self._cells(envs, times - 1)[..., None], self.start.take(self._cells(envs, times))[..., None]
+            )
         cells = self._cells(envs[..., None], times[..., None] + np.arange(-self.depth, 1))
         return self._stack(cells[..., :-1], self.start.take(cells[..., 1:]))
 
     def after(self, envs: np.ndarray, times: np.ndarray) -> Tensor:
         """Those that they led to, before any reset."""
+        if self.depth == 1:
+            return self._stack(self._cells(envs, times)[..., None], None)
         cells = self._cells(envs[..., None], times[..., None] + np.arange(1 - self.depth, 1))
         starts = np.zeros(cells.shape, np.int32)
         starts[..., :-1] = self.start.take(cells[..., 1:])
         return self._stack(cells, starts)
 
-    def _stack(self, cells: np.ndarray, starts: np.ndarray) -> Tensor:
+    def _stack(self, cells: np.ndarray, starts: np.ndarray | None) -> Tensor:
         """`starts` is the start that directly follows each cell. The latest one pads all that comes before it."""
-        frames = self.ring.index_select(0, self._index(cells.ravel()))
-        if starts.any():
+        frames = self._take(self.ring, cells.ravel())
+        if starts is not None and np.count_nonzero(starts):
             for position in reversed(range(self.depth - 1)):
                 later = starts[..., position + 1]
                 starts[..., position] = np.where(later, later, starts[..., position])
             padded = np.flatnonzero(starts)
-            frames.index_copy_(0, self._index(padded), self.pool.index_select(0, self._index(starts.take(padded) - 1)))
-        return frames.view(*cells.shape[:-1], *self.shape)
+            frames[self._place(padded)] = self._take(self.pool, starts.take(padded) - 1)
+        return torch.as_tensor(frames.reshape(*cells.shape[:-1], *self.shape))
+
+    def _take(self, source: Tensor, rows: np.ndarray) -> Any:
+        """An array on the CPU, where NumPy's calls cost a fraction of torch's."""
+        return source.numpy().take(rows, 0) if source.is_cpu else source.index_select(0, self._index(rows))
+
+    def _place(self, rows: np.ndarray) -> Any:
+        return rows if self.ring.is_cpu else self._index(rows)
 
     def _cells(self, envs: np.ndarray, times: np.ndarray) -> np.ndarray:
         return (times + self.depth) % self.rows * self.num_envs + envs
@@ -86,8 +99,11 @@ class Frames:
         return torch.as_tensor(rows, dtype=torch.int64, device=self.allocator.device)
 
     def _put(self, target: Tensor, rows: np.ndarray, frames: np.ndarray) -> None:
-        source = torch.from_numpy(frames).reshape(rows.size, self.frame_size).to(self.allocator.device)
-        target.index_copy_(0, self._index(rows.ravel()), source)
+        frames = frames.reshape(rows.size, self.frame_size)
+        if target.is_cpu:
+            target.numpy()[rows.ravel()] = frames
+        else:
+            target.index_copy_(0, self._index(rows.ravel()), torch.from_numpy(frames).to(target.device))
 
     def _claim(self, count: int) -> np.ndarray:
         if count > len(self._free):

@@ -37,19 +37,15 @@ def gather(storage: Storage, plan: SamplePlan, first_slots: np.ndarray, importan
     """The samples that start at these [B] slots. `ReplayBuffer` lists their keys."""
     read = storage.read_field
     envs, times = (first_slots // storage.length)[:, None], storage.times(first_slots)[:, None]
-    offsets = np.arange(plan.sequence_length + plan.n_step - 1)
-    ahead = storage.slots(envs, times + offsets)
-    ends = read(("is_init",), ahead) | (times + offsets >= storage.written[envs])
-    ends[:, 1:] |= read(("next", "terminated"), ahead[:, :-1])  # a lost life ends a sample within an episode
-    ends[:, 0] = False
-    real = ~np.logical_or.accumulate(ends, axis=1)
-    final = real.sum(1, keepdims=True) - 1
-    spanned = times + np.minimum(offsets, final)  # padding repeats the last real step
-    slots = storage.slots(envs, spanned)
-
+    offsets, real, final = _extent(storage, envs, times, plan.sequence_length + plan.n_step - 1)
     trained = offsets[: plan.sequence_length]
-    reached = np.minimum(trained + plan.n_step - 1, final)
-    own_slots, reached_slots = slots[:, : len(trained)], storage.slots(envs, times + reached)
+    if len(offsets) == 1:
+        spanned, reached = times, final
+        slots = own_slots = reached_slots = first_slots[:, None]
+    else:
+        spanned = times + np.minimum(offsets, final)  # padding repeats the last real step
+        slots, reached = storage.slots(envs, spanned), np.minimum(trained + plan.n_step - 1, final)
+        own_slots, reached_slots = slots[:, : len(trained)], storage.slots(envs, times + reached)
     sample: dict[Key, Any] = {}
     for key, leaf in storage.frames.items():
         sample[key], sample["next", *key] = (
@@ -59,7 +55,7 @@ def gather(storage: Storage, plan: SamplePlan, first_slots: np.ndarray, importan
     summed = [("next", *as_key(key)) for key in plan.summed_keys]
     is_recurrent = ("state",) in storage.fields and ("feedback",) in storage.fields
     for key in storage.fields:
-        if key in summed:
+        if key in summed and len(offsets) > 1:
             sample[key] = _discounted_sums(read(key, slots), real, plan)
         elif not (is_recurrent and key == ("state",)):
             sample[key] = read(key, reached_slots if key[0] == "next" else own_slots)
@@ -71,7 +67,30 @@ def gather(storage: Storage, plan: SamplePlan, first_slots: np.ndarray, importan
     if is_recurrent:
         sample |= {("next", "index"): reached + 1, **_window(storage, envs, spanned)}
         sample |= _burn_in(storage, envs, times, plan.burn_in) if plan.burn_in else {}
-    return batch_of(sample, (len(first_slots),))
+    return batch_of(_nested(sample), (len(first_slots),))
+
+
+def _extent(storage: Storage, envs: np.ndarray, times: np.ndarray, steps: int) -> tuple[np.ndarray, ...]:
+    """The [steps] offsets from a first step, [B, steps] booleans for those within its episode, and the [B, 1] last."""
+    offsets = np.arange(steps)
+    if steps == 1:
+        return offsets, np.ones(times.shape, bool), np.zeros(times.shape, np.int64)
+    ahead = storage.slots(envs, times + offsets)
+    ends = storage.read_field(("is_init",), ahead) | (times + offsets >= storage.written[envs])
+    ends[:, 1:] |= storage.read_field(("next", "terminated"), ahead[:, :-1])  # a lost life, within an episode
+    ends[:, 0] = False
+    real = ~np.logical_or.accumulate(ends, axis=1)
+    return offsets, real, real.sum(1, keepdims=True) - 1
+
+
+def _nested(leaves: dict[Key, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, leaf in leaves.items():
+        branch = tree
+        for name in key[:-1]:
+            branch = branch.setdefault(name, {})
+        branch[key[-1]] = leaf
+    return tree
 
 
 def _discounted_sums(values: Any, real: np.ndarray, plan: SamplePlan) -> np.ndarray:

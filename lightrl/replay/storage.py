@@ -195,7 +195,7 @@ class Storage:
             field = self.fields[key] = allocate((self.num_envs * self.length, *shape), values.dtype)
         if field.shape[1:] != shape:
             raise UsageError(f"Replay holds {'.'.join(key)} as {tuple(field.shape[1:])} a step, and was given {shape}.")
-        if isinstance(field, torch.Tensor):
+        if not isinstance(field, np.ndarray):
             field[torch.as_tensor(slots, device=field.device)] = torch.from_numpy(values).to(field)
         elif values.dtype == field.dtype or np.can_cast(values.dtype, field.dtype, "same_kind"):
             field[slots] = values
@@ -222,7 +222,8 @@ def arrays_of(batch: TensorDict, path: Key = ()) -> dict[Key, np.ndarray]:
     arrays = {}
     for name, leaf in batch.items():
         if isinstance(leaf, torch.Tensor):
-            arrays[*path, name] = (leaf.float() if leaf.dtype is torch.bfloat16 else leaf).numpy(force=True)
+            leaf = leaf.float() if leaf.dtype is torch.bfloat16 else leaf
+            arrays[*path, name] = leaf.numpy(force=leaf.requires_grad or not leaf.is_cpu)
         elif isinstance(leaf, TensorDict):
             arrays |= arrays_of(leaf, (*path, name))
         else:

@@ -28,6 +28,11 @@ def find(name: str) -> torch.device:
     raise UsageError(f"The device {name!r} was asked for, but torch finds {found}. Use 'cpu' or 'auto'.")
 
 
+def find_near(name: str, learner: torch.device) -> torch.device:
+    """A GPU without a number is the learner's own, if it has one."""
+    return learner if name in ("auto", "gpu", "cuda") and learner.type == "cuda" else find(name)
+
+
 def find_several(name: str, count: int) -> tuple[torch.device, ...]:
     """The CPU for each, or consecutive GPUs from the one named."""
     first = find(name)

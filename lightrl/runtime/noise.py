@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightrl.runtime import tracing
+
 
 class _Generators(threading.local):
     def __init__(self) -> None:
@@ -46,6 +48,8 @@ def generator() -> np.random.Generator:
 
 
 def normal_like(like: Tensor) -> Tensor:
+    if tracer := tracing.current.tracer:
+        return tracer.drawn(normal_like, like)
     if _own.host is None:
         return torch.randn_like(like)
     if like.device.type != "cuda":
@@ -55,6 +59,8 @@ def normal_like(like: Tensor) -> Tensor:
 
 def uniform_like(like: Tensor) -> Tensor:
     """From 0 to 1."""
+    if tracer := tracing.current.tracer:
+        return tracer.drawn(uniform_like, like)
     if _own.host is None:
         return torch.rand_like(like)
     if like.device.type != "cuda":
@@ -63,6 +69,8 @@ def uniform_like(like: Tensor) -> Tensor:
 
 
 def gumbel_like(like: Tensor) -> Tensor:
+    if tracer := tracing.current.tracer:
+        return tracer.drawn(gumbel_like, like)
     if _own.host is not None and like.device.type != "cuda":
         return torch.from_numpy(_own.host.gumbel(size=like.shape)).to(like)
     # A uniform draw of 0 would give infinite noise, which could select a forbidden action.

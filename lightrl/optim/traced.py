@@ -1,0 +1,126 @@
+"""What `optimize`, `record`, `now` and noise do while an update is traced: the same, on tensors alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightrl.fast.graphs import Untraceable, unrecorded
+from lightrl.fast.updates import NEGLIGIBLE, is_hooked
+from lightrl.optim.loss import Loss
+
+
+class Tracer:
+    """Attributes:
+    scalars: inputs of the graph, each with the function that gives its value.
+    draws: inputs of the graph, each with the function that draws it.
+    optimizers: the indices of those that were stepped.
+    findings: for each step, the names of its terms, its parameters, and a vector that the graph writes: the loss plus
+        the gradient's norm, each term's sum, and each parameter's norm. It keeps the first that is not finite.
+    names, totals: what was recorded, and the [len(names), 2] sums and counts that the graph adds to.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.scalars: dict[object, tuple[Tensor, Callable[[], float]]] = {}
+        self.draws: list[tuple[Tensor, Callable[[Tensor], Tensor]]] = []
+        self.optimizers: list[int] = []
+        self.findings: list[tuple[list[str], list[Any], Tensor]] = []
+        self.names: list[str] = []
+        self._sums: list[Tensor] = []
+
+    def scalar(self, key: object, value: Callable[[], float]) -> Tensor:
+        return self._scalar(id(key), value).clone()  # which the caller may write to
+
+    def _scalar(self, key: object, value: Callable[[], float]) -> Tensor:
+        if key not in self.scalars:
+            with unrecorded():
+                self.scalars[key] = torch.tensor(float(value()), device=self.device), value
+        return self.scalars[key][0]
+
+    def drawn(self, draw: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+        with unrecorded():
+            self.draws.append((draw(like.detach()).contiguous(), draw))
+        return self.draws[-1][0]
+
+    def add(self, name: str, values: Tensor | float, weight: Tensor | None = None) -> None:
+        """In place of a `MetricAccumulator`'s."""
+        values = values.detach() if isinstance(values, Tensor) else torch.full((), values, device=self.device)
+        values = values.flatten().float()
+        counted = torch.ones_like(values) if weight is None else (weight.flatten() > 0).float()
+        self.names.append(name)
+        self._sums += (values * counted).sum(), counted.sum()
+
+    def finish(self) -> None:
+        with unrecorded():
+            self.totals = torch.zeros(len(self.names), 2, dtype=torch.float64, device=self.device)
+        if self._sums:
+            self.totals.add_(torch.stack(self._sums).view(-1, 2))
+
+    def step(self, algorithm: Any, loss: Loss, total: Tensor, index: int, max_grad_norm: float | None) -> Tensor:
+        optimizer = algorithm.all_optimizers()[index]
+        if index in self.optimizers:
+            raise Untraceable("it steps one optimiser twice")
+        self.optimizers.append(index)
+        members = [(each, group) for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+        found = torch.autograd.grad(total, [each for each, _ in members], allow_unused=True)
+        moved = [(*member, grad) for member, grad in zip(members, found, strict=True) if grad is not None]
+        with torch.no_grad():
+            squares = [grad.square().sum() for *_, grad in moved]
+            norm = sum(squares, torch.zeros_like(total)).sqrt()
+            is_finite = (total + norm).isfinite()
+            self._keep_first_failure(loss, [each for each, *_ in moved], total + norm, squares)
+            scale = 1.0 if max_grad_norm is None else (max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+            for parameter, group, grad in moved:
+                for tensor, value in self._new_values(optimizer, group, parameter, grad * scale):
+                    tensor.copy_(value.where(is_finite, tensor))
+        return norm
+
+    def _keep_first_failure(self, loss: Loss, parameters: list[Any], checked: Tensor, squares: list[Tensor]) -> None:
+        now = torch.stack([checked, *(term.sum() for term in loss.terms.values()), *squares]).float()
+        with unrecorded():
+            kept = torch.zeros_like(now)
+        kept.copy_(now.where(kept[0].isfinite(), kept))
+        self.findings.append((list(loss.terms), parameters, kept))
+
+    def _new_values(
+        self, optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, grad: Tensor
+    ) -> list[tuple[Tensor, Tensor]]:
+        """The parameter and each tensor of its state, with what a step of torch's optimiser makes of it."""
+        kind, state = type(optimizer), optimizer.state[parameter]
+        is_unusual = any(group.get(name) for name in ("amsgrad", "maximize", "centered", "momentum"))
+        if kind not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop) or is_unusual or is_hooked(optimizer):
+            raise Untraceable("only torch's plain Adam, AdamW and RMSprop, without hooks, are compiled")
+        rate, count, weights = self._scalar(("lr", id(group)), lambda: group["lr"]), state["step"], parameter
+        if group["weight_decay"] and group.get("decoupled_weight_decay"):
+            weights = parameter * (1 - rate * group["weight_decay"])
+        elif group["weight_decay"]:
+            grad = grad + group["weight_decay"] * parameter
+        counted = [(count, count + 1)] if count.device == grad.device else []
+        if kind is torch.optim.RMSprop:
+            square = _decayed(state["square_avg"], grad * grad, group["alpha"])
+            weights = weights - rate * grad / (square.sqrt() + group["eps"])
+            return [(parameter, weights), (state["square_avg"], square), *counted]
+        if not counted:
+            raise Untraceable("its Adam counts steps on the host; make it with fused=True")
+        first, second = group["betas"]
+        mean, square = _decayed(state["exp_avg"], grad, first), _decayed(state["exp_avg_sq"], grad * grad, second)
+        spread = (square * self._correction(second, count, id(group))).sqrt() + group["eps"]
+        weights = weights - rate * self._correction(first, count, id(group)) * mean / spread
+        return [(parameter, weights), (state["exp_avg"], mean), (state["exp_avg_sq"], square), *counted]
+
+    def _correction(self, decay: float, count: Tensor, group: int) -> Tensor:
+        """Adam's, for a moment that began at zero. In a CPU's graph its power would be taken anew for each weight."""
+        if not count.is_cpu:
+            return (1 / (1 - decay ** (count.double() + 1))).float()
+        with unrecorded():
+            view = count.numpy()
+        return self._scalar((decay, group, float(view)), lambda: 1 / (1 - decay ** (float(view) + 1)))
+
+
+def _decayed(average: Tensor, value: Tensor, decay: float) -> Tensor:
+    """An idle unit's moments would decay into denormal numbers, which are slow."""
+    average = decay * average + (1 - decay) * value
+    return average.where(average.abs() > NEGLIGIBLE, 0.0)

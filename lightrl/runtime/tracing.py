@@ -1,0 +1,37 @@
+"""Whether an update is being traced into a graph, for code that must then go another way."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Tracer(Protocol):
+    """Turns values that differ from one update to the next into inputs of the graph."""
+
+    def scalar(self, key: object, value: Callable[[], float]) -> Tensor: ...
+    def drawn(self, draw: Callable[[Tensor], Tensor], like: Tensor) -> Tensor: ...
+
+
+class _Current(threading.local):
+    tracer: Tracer | None = None
+
+
+current = _Current()
+
+
+@contextmanager
+def traced_by(tracer: Any) -> Iterator[None]:
+    before, current.tracer = current.tracer, tracer
+    try:
+        yield
+    finally:
+        current.tracer = before
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    """Whether Python may branch on its values: that would stall a device, and be frozen into a graph."""
+    return tensor.is_cpu and current.tracer is None and not torch.compiler.is_exporting()

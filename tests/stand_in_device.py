@@ -1,0 +1,204 @@
+"""A CPU posing as an accelerator, with real numbers. It refuses to mix devices, and counts what the host reads.
+
+Registering a device lasts for the process, so this is a program: `python stand_in_device.py FOLDER CASE...` trains,
+evaluates, saves and resumes each case on the device and on the CPU, and prints what it found as JSON.
+"""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import lightning
+import torch
+from helpers import SMALL, StopAt, checkpoint_of, small, task_for
+from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map
+
+from lightrl import Callback, Data, Engine, Env
+from lightrl.algorithms import CEM, CMAES, DQN, PPO, SAC, VAE, OpenAIES
+from lightrl.collect.actor import Actor
+from lightrl.optim.updater import Updater
+from lightrl.runtime import devices
+
+torch.utils.backend_registration._setup_privateuseone_for_python_backend("remote")
+DEVICE, READS = torch.device("remote", 0), []
+WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2"}
+INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+
+
+class Remote(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, host):
+        layout = {"strides": host.stride(), "storage_offset": host.storage_offset(), "dtype": host.dtype}
+        tensor = torch.Tensor._make_wrapper_subclass(cls, host.shape, device=DEVICE, **layout)
+        tensor.host = host
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return dispatch(func, args, kwargs or {})
+
+    def __tensor_flatten__(self):
+        return ["host"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts, *_):
+        return Remote(parts["host"])
+
+    def numpy(self, *, force=False):
+        if not force:
+            raise TypeError("can't convert a device's tensor to numpy")
+        return self.detach().cpu().numpy()
+
+    def tolist(self):
+        return self.detach().cpu().tolist()
+
+    def __reduce_ex__(self, protocol):  # as loading with map_location="cpu" would give it
+        return self.detach().cpu().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo):
+        copy = self.detach().clone()
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
+
+def dispatch(func, args, kwargs):
+    name, wanted = func.__name__.partition(".")[0], kwargs.get("device")
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    is_there = any(isinstance(each, Remote) for each in tensors)
+    stays = is_there if wanted is None else wanted.type == DEVICE.type
+    stays = isinstance(args[0], Remote) if name == "copy_" else stays
+    if not (is_there or stays):
+        return func(*args, **kwargs)
+    may_mix = name in ("copy_", "_to_copy") or (name in INDEXING and isinstance(args[0], Remote))
+    if is_there and not may_mix and any(each.ndim and not isinstance(each, Remote) for each in tensors):
+        raise RuntimeError(f"{func} was given tensors on two devices")
+    by_mask = name in INDEXING and any(each is not None and each.dtype == torch.bool for each in args[1])
+    if not stays or name in WAITING or by_mask:
+        READS.append(name)
+
+    def on_host(each):
+        return (
+            each.host if isinstance(each, Remote) else torch.device("cpu") if isinstance(each, torch.device) else each
+        )
+
+    plain_args, plain_kwargs = tree_map(on_host, (args, kwargs))
+    result = func(*plain_args, **plain_kwargs)
+    if not stays or result is None:
+        return result
+    result = tree_map(lambda each: Remote(each) if isinstance(each, torch.Tensor) else each, result)
+    return return_and_correct_aliasing(func, args, kwargs, result) if isinstance(args[0], Remote) else result
+
+
+class Creating(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return dispatch(func, args, kwargs or {})
+
+
+def pose_as_the_gpu():
+    find, make_trainer, tensor = devices.find, lightning.Trainer.__init__, torch.tensor
+
+    class Accelerator(CPUAccelerator):
+        def setup_device(self, device):
+            pass
+
+    def on_device(self, **settings):
+        if settings["accelerator"] == DEVICE.type:
+            settings |= {"accelerator": Accelerator(), "devices": 1, "strategy": SingleDeviceStrategy(DEVICE)}
+        make_trainer(self, **settings)
+
+    def from_python(make):  # these go past a dispatch mode
+        return lambda *given, device=None, **more: make(*given, **more).to(device) if device else make(*given, **more)
+
+    devices.find = lambda name: DEVICE if name == "gpu" else find(name)
+    lightning.Trainer.__init__, torch.remote.synchronize = on_device, lambda *_: None
+    torch.tensor, torch.as_tensor = from_python(tensor), from_python(torch.as_tensor)
+    torch.inference_mode, Actor._act = torch.no_grad, torch.no_grad()(Actor._act.__wrapped__)  # subclasses lack it
+    # A real device has fused kernels for these.
+    torch._VF.lstm, torch._VF.gru_cell = decomposition_table[torch.ops.aten.lstm.input], gru_cell
+
+
+def gru_cell(x, hidden, weight_ih, weight_hh, bias_ih, bias_hh):
+    linear = torch.nn.functional.linear
+    ours, theirs = linear(x, weight_ih, bias_ih).chunk(3, -1), linear(hidden, weight_hh, bias_hh).chunk(3, -1)
+    new = (ours[2] + (ours[0] + theirs[0]).sigmoid() * theirs[2]).tanh()
+    return new + (ours[1] + theirs[1]).sigmoid() * (hidden - new)
+
+
+class CountReads(Callback):
+    """Those within `learn`, and those from a batch's arrival to the check that ends it."""
+
+    def __init__(self):
+        self.in_updates, self.in_a_batch = 0, 0
+
+    def on_start(self, run):
+        run_update = run.algorithm.run_update
+
+        def counting(step, batch):
+            before = len(READS)
+            try:
+                return run_update(step, batch)
+            finally:
+                self.in_updates += len(READS) - before
+
+        def check(algorithm):
+            Updater.check(algorithm.updater, algorithm)
+            self.in_a_batch = max(self.in_a_batch, len(READS))
+
+        run.algorithm.run_update, run.algorithm.updater.check = counting, check
+
+    def on_rollout(self, run, batch):
+        READS.clear()
+
+    def on_train_batch_start(self, *_):
+        READS.clear()
+
+
+SHORT, FEW = Env("CartPole-v1", max_episode_steps=9), {"warmup_frames": 32, "updates_per_frame": 0.125}
+CASES = {
+    **{
+        method.__name__: (lambda method=method: small(method, **FEW if "n_step" in method().settings else {}))
+        for method in SMALL
+    },
+    "PPO-lstm": lambda: small(PPO, core="lstm", rollout_steps=8),
+    "DQN-episodic": lambda: small(DQN, core="episodic", prioritized=True, exploration="rnd", rollout_steps=2, **FEW),
+    "SAC-replay": lambda: small(SAC, core="gru", replay_device="gpu", frame_stack=2, normalize_rewards=True, **FEW),
+    **{method.__name__: (lambda method=method: method(population=4)) for method in (CEM, CMAES, OpenAIES)},
+    "VAE": lambda: VAE(hidden=4, latent_size=2, batch_size=16),
+}
+
+
+def try_out(make, folder):
+    method, counter = type(make()), CountReads()
+    env = Data("lightrl/Catch-v0", frames=40) if method is VAE else SHORT
+    env = env if task_for(method) == "CartPole-v1" else Env("Pendulum-v1", max_episode_steps=9)
+    settings = {"frames": 128, "workers": 0, "eval_every": 128, "eval_episodes": 1, "checkpoint_every": None}
+    settings |= {"console": False, "num_envs": 4 if method in SMALL else None}
+    on_cpu = make().replace(**{"replay_device": "cpu"} if "replay_device" in make().settings else {})
+    Engine(out=folder / "cpu", fast_paths=False, **settings).fit(on_cpu, env)
+    with Creating():
+        engine = Engine(out=folder / "device", accelerator="gpu", **settings)
+        engine.replace(callbacks=[StopAt(64)]).fit(make(), env)
+        summary = engine.replace(callbacks=[counter]).fit(make(), env, resume="auto")
+    ours, theirs = (checkpoint_of(folder / name)["state_dict"] for name in ("device", "cpu"))
+    return {
+        "status": summary["status"],
+        "difference": max((ours[key].double() - theirs[key].double()).abs().max().item() for key in theirs),
+        "reads_in_updates": counter.in_updates,
+        "reads_in_a_batch": counter.in_a_batch,
+    }
+
+
+if __name__ == "__main__":
+    pose_as_the_gpu()
+    found = {}
+    for name in sys.argv[2:] or CASES:
+        try:
+            found[name] = try_out(CASES[name], Path(sys.argv[1], name))
+        except Exception:
+            found[name] = {"status": traceback.format_exc()}
+    print(json.dumps(found))

@@ -1,0 +1,317 @@
+"""A compiled update gives what the eager one does, or steps aside and says why.
+
+Machine code takes half a minute to build, so most of these tests run the traced graph in Python.
+"""
+
+import itertools
+import random
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from helpers import SMALL, StopAt, Strict, Witness, blobs, learning_columns, same_weights, small, task_for
+from torch import nn
+from torch.testing import assert_close
+
+from lightrl import Callback, Engine, Env, Linear, RunError, UsageError
+from lightrl.algorithms import A2C, A3C, CEM, DQN, IMPALA, PPO, SAC, TD3, VAE
+from lightrl.engine.plan import make_plan
+from lightrl.fast import compiling, kernels
+from lightrl.runtime import machine
+
+FACTOR, KEPT = 1.0, []
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """One entry for each update that a graph takes."""
+    made = []
+
+    def interpreted(graph, inputs, say):
+        run = compiling.interpreted(graph)
+        return lambda tensors: made.append(None) or run(tensors)
+
+    monkeypatch.setattr(compiling, "_machine_code", interpreted)
+    return made
+
+
+@pytest.fixture
+def compare(engine, capsys):
+    """Trains eagerly and compiled, and returns the second's algorithm and what it said."""
+
+    def run(make, env="CartPole-v1", callbacks=lambda: [], frames=128, **settings):
+        results = []
+        for compiled in (False, True):
+            own = {"workers": 0, "num_envs": 4, "console": True, "compile": compiled, **settings}
+            engine(frames, callbacks=[witness := Witness(), *callbacks()], **own).fit(algorithm := make(), env)
+            row = {name: float(value) for name, value in witness.rows[-1].items() if "second" not in name}
+            results.append((algorithm.state_dict(), row))
+        assert_close(*results, atol=1e-4, rtol=1e-3)
+        return algorithm, capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("method", SMALL)
+def test_every_method_agrees_under_schedules(compare, calls, method):
+    rates = {"entropy_cost": Linear(0.1), "clip": Linear(0.3, 0.01), "tau": Linear(0.9), "target_noise": Linear(0.5)}
+    settings = {name: rate for name, rate in rates.items() if name in method().settings}
+    make = partial(small, method, core=None, lr=Linear(3e-3), max_grad_norm=0.3, normalize_rewards=True, **settings)
+    algorithm, _ = compare(make, task_for(method))
+    assert len(calls) == algorithm.clock.updates > 0
+
+
+class Masked(Strict):
+    def __init__(self):
+        super().__init__(Dict({"x": Box(-1, 1, (2,)), "action_mask": MultiBinary(3)}), Discrete(3))
+
+    def reset(self, **given):
+        return self._allowing(*super().reset(**given))
+
+    def step(self, action):
+        return self._allowing(*super().step(action))
+
+    def _allowing(self, observation, *rest):
+        observation["action_mask"][1] = 1
+        return observation, *rest
+
+
+SHORT = {"sequence_length": 2, "burn_in": 1, "n_step": 1}
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "env"),
+    [
+        (PPO, {"core": "lstm", "sequence_length": 4, "value_clip": Linear(0.1, 0.05), "optimizer": "rmsprop"}, Masked),
+        (A2C, {"core": "episodic", "rollout_steps": 4, "optimizer": "adamw"}, Masked),
+        (IMPALA, {"core": "gru", "rollout_steps": 4, "trust_region": 0.1, "policy_cloning_cost": Linear(1)}, Masked),
+        (DQN, {"core": "stacked", "prioritized": True, "dueling": True, "exploration": "rnd", **SHORT}, Masked),
+        (TD3, {"core": "rgu", "prioritized": True, **SHORT}, "Pendulum-v1"),
+    ],
+)
+def test_cores_masks_and_priorities_agree(compare, calls, method, settings, env):
+    algorithm, _ = compare(partial(small, method, **settings), env)
+    assert len(calls) == algorithm.clock.updates > 0
+
+
+def test_an_autoencoder_agrees(compare, calls):
+    algorithm, _ = compare(partial(VAE, hidden=8, batch_size=8, beta=Linear(0, 1)), blobs(45), num_envs=None, frames=80)
+    assert len(calls) == algorithm.clock.updates > 0
+
+
+def with_term(term, **attributes):
+    class Own(PPO):
+        def build(self, spaces):
+            super().build(spaces)
+            self.extra, self.cost, self.table, self.counter = nn.Linear(4, 1), 0.5, {"cost": 0.5}, itertools.count()
+            self.drop, self.array, self.mean = nn.Dropout(0.5), np.ones(1), torch.zeros(())
+
+        def loss(self, batch):
+            loss = super().loss(batch)
+            loss.terms["own"] = term(self, batch) * loss.outputs["value"].square()
+            return loss
+
+    return lambda: type("Own", (Own,), attributes)(hidden=8, rollout_steps=8, epochs=2, batch_size=16)
+
+
+def running_mean(self, batch):
+    self.mean.lerp_(batch["observation"].mean(), 0.5)
+    return self.mean.clone()
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda self, batch: self.cost * self.extra(batch["observation"]).squeeze(-1).square(),
+        lambda self, batch: self.now(self.lr) * self.table["cost"] * FACTOR,
+        lambda self, batch: self.drop(batch["weight"]) * torch.rand(()),
+        running_mean,
+    ],
+)
+def test_a_subclasss_term_of_tensors_is_compiled(compare, calls, term):
+    algorithm, said = compare(with_term(term))
+    assert len(calls) == algorithm.clock.updates and "eagerly" not in said
+
+
+def counts(self, batch):
+    self.cost += 1
+    return self.cost
+
+
+def appends(self, batch):
+    self.table.setdefault("seen", []).append(1)
+    return len(self.table["seen"])
+
+
+def once(self, batch):
+    if self.table.pop("cost", None):
+        self.mean.add_(3)
+    return self.mean.clone()
+
+
+def logs(self, batch):
+    self.log("own", batch["weight"].mean())
+    return 1.0
+
+
+@pytest.mark.parametrize(
+    ("term", "reason"),
+    [
+        (counts, "it changes cost"),
+        (appends, "it changes table"),
+        (once, "it changes table"),
+        (logs, "calls log of lightning"),
+        (lambda self, batch: self.clock.progress, "reads clock"),
+        (lambda self, batch: self.global_step * 0 + 1, "global_step"),
+        (lambda self, batch: next(self.counter), "counter"),
+        (lambda self, batch: random.random(), "calls random"),
+        (lambda self, batch: np.random.rand(), "rand"),
+        (lambda self, batch: float(self.array[0]), "array"),
+        (lambda self, batch: min(time.time(), 1), "calls time"),
+        (lambda self, batch: 2.0 if batch["observation"].sum() > 0 else 1.0, "Python reads the value"),
+        (lambda self, batch: float(batch["observation"].numpy()[0, 0, 0] > 0), "Python reads the value"),
+        (lambda self, batch: batch["observation"][batch["action"] == 1].abs().sum(), "depends on values"),
+    ],
+)
+def test_python_that_a_graph_would_freeze_runs_eagerly_with_the_reason(compare, calls, term, reason):
+    _, said = compare(with_term(term))
+    assert not calls and "runs eagerly, because" in said and reason in said.partition("runs eagerly")[2]
+
+
+CHANGES = {
+    "cost": lambda algorithm: setattr(algorithm, "cost", 3.0),
+    "table": lambda algorithm: algorithm.table.update(cost=3.0),
+    "FACTOR": lambda algorithm: globals().update(FACTOR=3.0),
+    "shared": lambda algorithm: setattr(type(algorithm), "shared", 3.0),
+    "clip": lambda algorithm: setattr(algorithm, "clip", 1e-4),
+    "p": lambda algorithm: setattr(algorithm.drop, "p", 0.1),
+    "training": lambda algorithm: algorithm.drop.eval(),
+    "mean": lambda algorithm: setattr(algorithm, "mean", torch.ones(())),
+    "which parameters take gradients": lambda algorithm: algorithm.critic[0].requires_grad_(False),
+    "a hook": lambda algorithm: algorithm.critic.register_forward_hook(lambda *given: 2 * given[2]),
+    "a module or a tensor": lambda algorithm: algorithm.critic.__setitem__(1, nn.ReLU()),
+    "betas": lambda algorithm: algorithm.all_optimizers()[0].param_groups[0].update(betas=(0.1, 0.5)),
+    "state": lambda algorithm: algorithm.all_optimizers()[0].state.clear(),
+}
+
+
+def uses_everything(self, batch):
+    return self.cost * self.table["cost"] * FACTOR * self.shared * self.drop(batch["weight"]) + self.mean
+
+
+class Change(Callback):
+    def __init__(self, change):
+        self.change = change
+
+    def on_start(self, run):
+        globals().update(FACTOR=1.0)
+
+    def on_rollout(self, run, batch):
+        if run.clock.frames == 96:
+            self.change(run.algorithm)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_value_that_changes_between_updates_is_noticed(compare, calls, name):
+    _, said = compare(with_term(uses_everything, shared=1.0), callbacks=lambda: [Change(CHANGES[name])])
+    assert len(calls) == 8 and f"because {name} has changed" in said
+
+
+def test_a_rate_or_a_tensor_that_is_changed_in_place_stays_compiled(compare, calls):
+    def change(algorithm):
+        algorithm.lr = 0.05
+        algorithm.mean.fill_(2.0)
+
+    compare(with_term(uses_everything, shared=1.0), callbacks=lambda: [Change(change)])
+    assert len(calls) == 16
+
+
+def test_a_value_that_learn_changes_within_a_batch_is_noticed(compare, calls):
+    class Annealing(DQN):
+        def learn(self, batch):
+            self.reward_scale = 1.0 if self.clock.updates < 3 else 5.0
+            super().learn(batch)
+
+    _, said = compare(partial(Annealing, **SMALL[DQN]))
+    assert len(calls) == 3 and "reward_scale has changed" in said
+
+
+@pytest.mark.parametrize("method", [PPO, TD3])
+def test_a_compiled_run_resumes_exactly(engine, calls, method):
+    whole, stopped = (engine(192, num_envs=4, compile=True, log_every=64) for _ in range(2))
+    whole.fit(one := small(method), task_for(method))
+    stopped.replace(callbacks=[StopAt(128)]).fit(small(method), task_for(method))
+    stopped.fit(other := small(method), task_for(method), resume="auto")
+    assert same_weights(one, other) and learning_columns(whole.out) == learning_columns(stopped.out)
+    assert len(calls) == 2 * one.clock.updates
+
+
+def test_a_term_that_is_not_finite_is_named_and_changes_no_weight(engine, calls):
+    def change(algorithm):
+        algorithm.mean.fill_(torch.nan)
+        KEPT[:] = [each.clone() for each in algorithm.parameters()]
+
+    with pytest.raises(RunError, match="term 'own' became NaN or infinite at frame 96"):
+        engine(128, num_envs=4, compile=True, callbacks=[Change(change)]).fit(
+            algorithm := with_term(lambda self, batch: self.mean)(), "CartPole-v1"
+        )
+    assert len(calls) == 12 and all(map(torch.equal, KEPT, algorithm.parameters()))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_the_real_thing_agrees_and_is_built_once(compare, engine, monkeypatch, tmp_path, capsys, device):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(kernels, "MKL_IS_SLOW", torch.backends.mkldnn.is_available())
+    make = partial(small, SAC, hidden=(128, 128), batch_size=128, lr=Linear(1e-4), updates_per_frame=0.125)
+    _, said = compare(make, "Pendulum-v1", accelerator=device)
+    assert "eagerly" not in said and ("Compiling" in said) == (device == "cpu")
+    engine(256, seed=1, num_envs=4, compile=True, console=True, accelerator=device).fit(make(), "Pendulum-v1")
+    assert "Compiling" not in (said := capsys.readouterr().out) and "eagerly" not in said
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("core", [None, "lstm"])
+@pytest.mark.parametrize("method", SMALL)
+def test_every_method_is_captured_as_a_cuda_graph(compare, method, core):
+    _, said = compare(partial(small, method, core=core), task_for(method), accelerator="gpu")
+    assert "eagerly" not in said
+
+
+def test_a_compiler_that_fails_costs_only_time(compare, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (builder := tmp_path / "builder.py").write_text("raise RuntimeError('no room')")
+    monkeypatch.setattr(compiling, "_BUILDER", builder)
+    assert "compiling it failed (RuntimeError: no room)" in compare(partial(small, PPO))[1]
+
+
+def planned(algorithm, env="CartPole-v1", **settings):
+    return make_plan(Engine(**settings)._freeze(), algorithm, Env(env), None)
+
+
+def test_auto_goes_by_the_settings(monkeypatch):
+    long = {"frames": 5_000_000}
+    assert planned(PPO(), **long).setup.compiled and planned(SAC(), "Pendulum-v1", frames=100_000).setup.compiled
+    assert not planned(PPO()).setup.compiled and not planned(PPO(core="lstm"), **long).setup.compiled
+    assert not any(planned(PPO(), **long, **{off: False}).setup.compiled for off in ("compile", "fast_paths"))
+    assert not planned(A3C(), frames=10**9).setup.compiled
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert not (plan := planned(PPO(), **long)).setup.compiled and "C++ compiler" in plan.notices[0]
+
+
+def test_threads_are_chosen_by_the_network_and_the_free_cores(monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 4)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    assert planned(PPO()).threads == 1 and planned(PPO(), threads=3).threads == 3
+    assert [planned(SAC(), "Pendulum-v1", workers=count).threads for count in (0, 1)] == [4, 3]
+
+
+def test_options_that_could_do_nothing_are_refused(engine):
+    with pytest.raises(UsageError, match="cuda_graphs needs"):
+        engine(64, cuda_graphs=True).fit(PPO(), "CartPole-v1")
+    for algorithm in (A3C(), CEM()):
+        with pytest.raises(UsageError, match="Leave compile"):
+            engine(64, compile=True).fit(algorithm, "CartPole-v1")

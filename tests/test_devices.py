@@ -1,0 +1,20 @@
+"""Every method on a stand-in for an accelerator."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from lightrl.algorithms import METHODS
+
+
+def test_every_method_trains_evaluates_saves_and_resumes_on_a_device_as_on_the_cpu(tmp_path):
+    program = Path(__file__).with_name("stand_in_device.py")
+    done = subprocess.run([sys.executable, program, tmp_path], capture_output=True, text=True, check=True)
+    found = json.loads(done.stdout.splitlines()[-1])
+    assert {name.lower() for name in found} >= METHODS.keys() - {"convvae"}
+    for name, case in found.items():
+        assert case["status"] == "finished", f"{name}: {case['status']}"
+        assert case["difference"] < 1e-4 and case["reads_in_updates"] == 0, name
+        # Novelty is scored on the device, so each key of such a rollout comes back to be stored.
+        assert 1 <= case["reads_in_a_batch"] <= (25 if name in ("LESSON", "DQN-episodic") else 2), name
