@@ -17,7 +17,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightrl import Linear, UsageError, load_policy
-from lightrl.algorithms import A2C, A3C, CEM, DDPG, DQN, IMPALA, METHODS, PPO, SAC, TD3, Algorithm, Supports
+from lightrl.algorithms import A2C, A3C, CEM, DDPG, DQN, IMPALA, METHODS, PPO, SAC, TD3, Algorithm, Capabilities
 from lightrl.cli import main
 from lightrl.experiments import export
 from lightrl.networks import GRU, Core, mlp
@@ -61,10 +61,10 @@ def test_what_a_method_refuses_is_declared_once(engine):
     refuses = {("workers", "precision"): "{name} cannot."}
     with pytest.raises(UsageError, match="OwnPPO cannot"):
         engine(64, workers=1, precision="bf16-mixed").fit(
-            varied(PPO, supports=Supports(refuses=refuses)), "CartPole-v1"
+            varied(PPO, capabilities=Capabilities(refuses=refuses)), "CartPole-v1"
         )
     with pytest.raises(UsageError, match="OwnPPO needs Discrete"):
-        engine(64).fit(varied(PPO, supports=Supports("discrete")), "Pendulum-v1")
+        engine(64).fit(varied(PPO, capabilities=Capabilities("discrete")), "Pendulum-v1")
 
 
 @pytest.mark.parametrize("core", [GRU, nn.RNNCell, nn.LSTMCell, nn.GRU, nn.LSTM, lambda sizes: GRU(sizes)])

@@ -3,6 +3,7 @@
 from lightrl.algorithms.a2c import A2C
 from lightrl.algorithms.a3c import A3C
 from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.capabilities import METHODS, Capabilities
 from lightrl.algorithms.cem import CEM
 from lightrl.algorithms.cmaes import CMAES
 from lightrl.algorithms.ddpg import DDPG
@@ -17,7 +18,6 @@ from lightrl.algorithms.ppo import PPO
 from lightrl.algorithms.q_actor_critic import QActorCritic
 from lightrl.algorithms.q_learning import QLearning
 from lightrl.algorithms.sac import SAC
-from lightrl.algorithms.supports import METHODS, Supports
 from lightrl.algorithms.td3 import TD3
 from lightrl.algorithms.vae import VAE, ConvVAE
 from lightrl.algorithms.vae_encoder import VAEEncoder
@@ -41,6 +41,7 @@ __all__ = [
     "VAE",
     "VPG",
     "Algorithm",
+    "Capabilities",
     "ConvVAE",
     "Evolution",
     "Loss",
@@ -49,7 +50,6 @@ __all__ = [
     "OpenAIES",
     "QActorCritic",
     "QLearning",
-    "Supports",
     "VAEEncoder",
 ]
 

@@ -6,8 +6,8 @@ from typing import Unpack
 from tensordict import TensorDict
 
 from lightrl.algorithms.a2c import A2C
+from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.settings import OnPolicySettings
-from lightrl.algorithms.supports import Supports
 from lightrl.collect.hogwild import Hogwild
 from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
@@ -30,7 +30,7 @@ class A3C(A2C):
 
     default_num_envs = 32
     default_workers = 2
-    supports = Supports(
+    capabilities = Capabilities(
         refuses={
             "publish_every": "A3C's workers share the weights and see every update. Leave publish_every out.",
             (

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightrl._compat import OldNames
+from lightrl.algorithms.capabilities import METHODS, Capabilities
 from lightrl.algorithms.hooks import Hooks
-from lightrl.algorithms.supports import METHODS, Supports
 from lightrl.collect.evaluation import evaluate_policy
 from lightrl.collect.source import Setup, Source
 from lightrl.config import serialization, trust, user_code
@@ -43,7 +43,7 @@ from lightrl.storage.replay_files import SavedInParts
 class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     """A LightningModule fed by a stream of TensorDict batches. One Trainer step is one batch and all its updates."""
 
-    supports: ClassVar[Supports] = Supports()
+    capabilities: ClassVar[Capabilities] = Capabilities()
     # What an Engine uses where it is not told otherwise.
     default_frames: ClassVar[int] = 100_000
     default_num_envs: ClassVar[int] = 8
@@ -150,7 +150,7 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     @classmethod
     def unsupported_reason(cls, spaces: Spaces) -> str | None:
         """Why this method cannot act in these spaces, if it cannot."""
-        return cls.supports.why_not_spaces(spaces)
+        return cls.capabilities.why_not_spaces(spaces)
 
     @property
     def _acts(self) -> bool:
@@ -178,7 +178,7 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
         """Those of these settings whose effect a checkpoint would overwrite, and so cannot change on resuming."""
-        return Optimization.fixed_at_start(settings) if "optimizer_eps" in settings else {}
+        return Optimization.fixed_at_start(settings)
 
     def idle_settings(self) -> dict[str, str]:
         """Those that have no effect, given the others and the spaces. Each reason follows the words "has no effect"."""

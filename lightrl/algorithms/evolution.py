@@ -14,8 +14,8 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.settings import NetworkSettings
-from lightrl.algorithms.supports import Supports
 from lightrl.collect.generations import Generations
 from lightrl.collect.scoring import EpisodeScorer, FunctionScorer, cost_of
 from lightrl.collect.source import Setup, Source
@@ -51,7 +51,7 @@ class Evolution(Algorithm):
         best_cost: its cost.
     """
 
-    supports = Supports(
+    capabilities = Capabilities(
         refuses={
             **dict.fromkeys(("asynchronous", "learners", "compile", "precision"), _NO_GRADIENTS),
             "mps": "{name} searches in float64, which MPS lacks. Set accelerator to 'cpu'.",

@@ -7,9 +7,9 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.off_policy import OffPolicy
 from lightrl.algorithms.settings import OffPolicySettings
-from lightrl.algorithms.supports import Supports
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import Spaces
 from lightrl.functional import td_target
@@ -37,7 +37,7 @@ class QActorCritic(OffPolicy):
         tau: the share by which target networks approach their originals at each move.
     """
 
-    supports = Supports(actions="bounded")
+    capabilities = Capabilities(actions="bounded")
     default_settings = {"hidden": (256, 256)}
     policy: BoundedPolicy
     critic_count: ClassVar[int] = 2

@@ -7,9 +7,9 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.off_policy import OffPolicy
 from lightrl.algorithms.settings import OffPolicySettings
-from lightrl.algorithms.supports import Supports
 from lightrl.config import checks
 from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
@@ -40,7 +40,7 @@ class QLearning(OffPolicy):
         reward_scale: multiplies the rewards that are learned from.
     """
 
-    supports = Supports(actions="discrete")
+    capabilities = Capabilities(actions="discrete")
     default_settings = {
         "lr": Linear(2e-3, 0.0, after=0.3),
         "hidden": (128, 128),

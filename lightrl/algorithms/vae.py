@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.hooks import Run
 from lightrl.algorithms.settings import VAESettings
-from lightrl.algorithms.supports import Supports
 from lightrl.algorithms.vae_encoder import VAEEncoder
 from lightrl.collect.examples import ShuffledExamples
 from lightrl.collect.source import Setup, Source
@@ -52,7 +52,7 @@ class VAE(Algorithm):
         importance_samples: codes drawn for each test example in an evaluation.
     """
 
-    supports = Supports(actions="none", refuses={"workers": _IN_MEMORY, "num_envs": _IN_MEMORY})
+    capabilities = Capabilities(actions="none", refuses={"workers": _IN_MEMORY, "num_envs": _IN_MEMORY})
     default_num_envs = 1
 
     def __init__(

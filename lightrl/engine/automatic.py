@@ -34,7 +34,7 @@ def repays_compiling(algorithm: Algorithm, setup: Setup, features: set[str], dev
         return False
     # A core is unrolled into a very large graph, and convolutions gain nothing.
     if (
-        algorithm.supports.why_not_run("", features | {"compile"})
+        algorithm.capabilities.why_not_run("", features | {"compile"})
         or _has(algorithm, Core)
         or _has(algorithm, nn.Conv2d)
     ):

@@ -64,7 +64,7 @@ def make_plan(
     _refuse_contradictions(settings, workers, asynchronous)
     trackers.require(tensorboard=settings.tensorboard, wandb=settings.wandb)
     features = _features(settings, workers, asynchronous)
-    if refusal := algorithm.supports.why_not_run(type(algorithm).__name__, features):
+    if refusal := algorithm.capabilities.why_not_run(type(algorithm).__name__, features):
         raise UsageError(refusal)
     learners, acting = _place(settings, algorithm, features, rank)
     if settings.cuda_graphs and learners[0].type != "cuda":
@@ -176,7 +176,7 @@ def _refuse_contradictions(settings: EngineSettings, workers: int, asynchronous:
 
 
 def _features(settings: EngineSettings, workers: int, asynchronous: bool) -> set[str]:
-    """What the run asks of a method, by the names that `Supports` knows."""
+    """What the run asks of a method, by the names that `Capabilities` knows."""
     asked = {
         "workers": workers,
         "local workers": workers and settings.backend == "local",
@@ -196,7 +196,7 @@ def _place(
     settings: EngineSettings, algorithm: Algorithm, features: set[str], rank: int
 ) -> tuple[tuple[torch.device, ...], tuple[torch.device, ...]]:
     """The learners' devices, and those that this learner's collectors take in turn."""
-    refusal = partial(algorithm.supports.why_not_run, type(algorithm).__name__)
+    refusal = partial(algorithm.capabilities.why_not_run, type(algorithm).__name__)
     if refusal(features | {"gpu"}):  # "auto" then means the CPU
         return (devices.CPU,) * settings.learners, (devices.CPU,)
     learners = devices.find_several(settings.accelerator, settings.learners)

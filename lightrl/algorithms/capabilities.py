@@ -18,8 +18,8 @@ _FEATURES = (
 
 
 @dataclass(frozen=True)
-class Supports:
-    """A method's `supports`.
+class Capabilities:
+    """A method's `capabilities`.
 
     Args:
         actions: "any"; "discrete" for one `Discrete` choice; "bounded" for a `Box` with finite bounds; or "none".
