@@ -50,8 +50,8 @@ def as_fused(layers: Layers) -> tuple[list[str | None], list[Tensor]] | None:
     """Its activations and parameters, if the layers are stock ones that nothing watches."""
     activations: list[str | None] = []
     parameters: list[Any] = []
-    for layer in layers:
-        if is_watched(layer):
+    for layer in layers._modules.values():
+        if layer is None or is_watched(layer):
             return None
         if type(layer) is nn.Linear and (pair := _weight_and_bias(layer)):
             activations.append(None)
@@ -64,8 +64,8 @@ def as_fused(layers: Layers) -> tuple[list[str | None], list[Tensor]] | None:
 
 
 def _weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor] | None:
-    weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")  # faster than the attributes
-    return None if weight is None or bias is None else (weight, bias)
+    own: Any = layer._parameters  # faster than the attributes
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own and own["bias"] is not None else None
 
 
 def only_flattens(encoder: Any) -> bool:

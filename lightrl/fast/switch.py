@@ -93,7 +93,7 @@ def may_skip_modules() -> bool:
 
 def is_watched(module: nn.Module) -> bool:
     """Whether a hook, or a `forward` put on the instance, must see its calls."""
-    own = vars(module)
+    own = module.__dict__
     return bool(
         own["_forward_hooks"]
         or own["_forward_pre_hooks"]

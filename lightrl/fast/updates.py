@@ -23,8 +23,7 @@ def norm_on_host(gradients: Sequence[Tensor]) -> float | None:
         switch.is_unobserved() and all(g.is_cpu and g.dtype is torch.float32 and not g.is_sparse for g in gradients)
     ):
         return None
-    arrays = [each.numpy() for each in gradients]
-    return math.sqrt(sum(float(np.vdot(array, array)) for array in arrays))
+    return math.sqrt(sum([float(np.vdot(array, array)) for array in map(Tensor.numpy, gradients)]))
 
 
 def scale_(tensors: list[Tensor], factor: float) -> None:
