@@ -47,7 +47,8 @@ class Perception:
             return library_of(new).where(first.is_init.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
         feedback = choose(first.feedback, later.feedback) if self.is_recurrent else None
-        return first._replace(observation=map_leaves(choose, first.observation, later.observation), feedback=feedback)
+        observation = map_leaves(choose, first.observation, later.observation)
+        return PolicyInput(observation, first.is_init, feedback, first.mask)
 
     def encode(self, action: Any) -> Any:
         """[N, size] floats for a core to read: one-hot choices, or the clipped continuous action."""
