@@ -13,6 +13,8 @@ nav:
   - Using it:
       - recipes.md
       - environments.md
+      - curricula.md
+      - simulators.md
       - algorithms.md
       - experiments.md
       - exporting.md

@@ -16,7 +16,6 @@ from lightrl import Callback, Engine
 from lightrl.algorithms import DQN, PPO, SAC
 from lightrl.fast import classic, kernels, networks, updates
 from lightrl.networks.layers import Layers
-from lightrl.networks.trunk import Trunk
 from lightrl.networks.values import QEnsemble
 
 WORK = {
@@ -39,7 +38,6 @@ SHORTCUTS = {
     "Adam's kernel": (lambda: patch.object(updates, "_adams_work", lambda _: None), "dqn"),
     "the norm in NumPy": (lambda: patch.object(updates, "norm_on_host", lambda _: None), "dqn"),
     "unchecked batches": (lambda: patch("lightrl.fast.batches.switch", Off), "dqn"),
-    "the flat encoder": (lambda: without_calls_of(Trunk), "dqn"),
     "single LSTM steps": (lambda: without_calls_of(nn.LSTM), "drqn"),
 }
 

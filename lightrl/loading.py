@@ -49,11 +49,12 @@ class StoredRun:
         self.checkpoint, self.notices = checkpoint.read_newest_whole(self.path)
         self._original = self._run_own_code() if trust else None
 
-    def algorithm(self) -> Any:
+    def algorithm(self, **changes: Any) -> Any:
         with self._guard():
             algorithm = self._rebuild("algorithm", self.checkpoint.algorithm)
             if not isinstance(algorithm, Algorithm):
                 raise UsageError(f"{self.path} names a {type(algorithm).__name__}, which is not an algorithm.")
+            algorithm = algorithm.replace(**changes) if changes else algorithm
             algorithm.restore(self.checkpoint)
         return algorithm
 
@@ -82,6 +83,11 @@ class StoredRun:
                     f"{error} If the run's own code provides it and you trust the run, add --trust."
                 ) from error
             raise
+        for wrapper, arguments in env.wrappers:
+            if isinstance(wrapper, serialization.Missing):
+                wrapper()
+            if arguments and not (inspect.isclass(wrapper) and issubclass(wrapper, gym.Env | gym.vector.VectorEnv)):
+                raise UsageError(f"This run makes its environment by calling {env}. If you trust the run, add --trust.")
         # A stored name with stored arguments could otherwise call any function at all.
         is_env_class = inspect.isclass(target) and issubclass(target, gym.Env | gym.vector.VectorEnv)
         if (

@@ -11,16 +11,21 @@ from pathlib import Path
 
 import lightning
 import torch
-from helpers import SMALL, StopAt, checkpoint_of, small, task_for
+from helpers import SMALL, StopAt, built, checkpoint_of, small, task_for
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from simulators import IsaacLab, NextStep, RslRl, SameStep, TorchRL
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
 from lightrl import Callback, Data, Engine, Env
-from lightrl.algorithms import CEM, CMAES, DQN, PPO, SAC, VAE, OpenAIES
+from lightrl.algorithms import CEM, CMAES, DQN, PPO, SAC, TD3, VAE, OpenAIES
 from lightrl.collect.actor import Actor
+from lightrl.collect.collector import RolloutPlan
+from lightrl.collect.source import Placement
+from lightrl.collect.tensor_collector import open_collector
+from lightrl.envs import simulators
 from lightrl.optim.updater import Updater
 from lightrl.runtime import devices
 
@@ -168,8 +173,41 @@ CASES = {
     "DQN-episodic": lambda: small(DQN, core="episodic", prioritized=True, exploration="rnd", rollout_steps=2, **FEW),
     "SAC-replay": lambda: small(SAC, core="gru", replay_device="gpu", frame_stack=2, normalize_rewards=True, **FEW),
     **{method.__name__: (lambda method=method: method(population=4)) for method in (CEM, CMAES, OpenAIES)},
+    "PPO-simulator": lambda: small(PPO, core="gru", desired_kl=0.01, info_keys="cost", rollout_steps=8),
+    "SAC-simulator": lambda: small(SAC, frame_stack=2, n_step=2, **FEW),
+    "TD3-simulator": lambda: small(TD3, **FEW),
     "VAE": lambda: VAE(hidden=4, latent_size=2, batch_size=16),
 }
+
+
+SIMULATORS = {PPO: RslRl, SAC: IsaacLab, TD3: TorchRL}
+
+
+def reads_in_collection(dialect, steps):
+    with Creating():
+        algorithm, env = small(PPO, core="gru"), Env(dialect, device=DEVICE, limit=3)
+        policy, plan = built(algorithm, env).policy, RolloutPlan(steps, 0.9, info_keys=("cost",))
+        collector = open_collector(policy, plan, Placement(env, 0, 4, 0, 0, DEVICE))
+        READS.clear()
+        assert collector.rollout()["observation"].device == DEVICE
+    simulators.close_all()
+    return len(READS)
+
+
+def try_simulator(make, folder):
+    """A resumed run starts new episodes on a device, so the comparison is of unbroken runs."""
+    counter, dialect = CountReads(), SIMULATORS[type(make())]
+    engine = Engine(frames=128, num_envs=4, eval_every=128, eval_episodes=1, checkpoint_every=None, console=False)
+    engine.replace(out=folder / "cpu", fast_paths=False).fit(make(), Env(dialect, limit=9))
+    with Creating():
+        engine = engine.replace(out=folder / "device", accelerator="gpu")
+        engine.replace(callbacks=[counter]).fit(algorithm := make(), Env(dialect, limit=9))
+        assert not hasattr(algorithm, "replay") or algorithm.replay.storage.allocator.device == DEVICE
+        found = compare(folder, counter)
+        status = engine.replace(frames=160).fit(make(), Env(dialect, limit=9), resume="auto")["status"]
+    others = [SameStep, NextStep] if dialect is RslRl else []
+    extra = [reads_in_collection(each, 8) - reads_in_collection(each, 4) for each in (dialect, *others)]
+    return found | {"status": status, "reads_in_steps": sum(extra)}
 
 
 def try_out(make, folder):
@@ -184,9 +222,12 @@ def try_out(make, folder):
         engine = Engine(out=folder / "device", accelerator="gpu", **settings)
         engine.replace(callbacks=[StopAt(64)]).fit(make(), env)
         summary = engine.replace(callbacks=[counter]).fit(make(), env, resume="auto")
+    return compare(folder, counter) | {"status": summary["status"]}
+
+
+def compare(folder, counter):
     ours, theirs = (checkpoint_of(folder / name)["state_dict"] for name in ("device", "cpu"))
     return {
-        "status": summary["status"],
         "difference": max((ours[key].double() - theirs[key].double()).abs().max().item() for key in theirs),
         "reads_in_updates": counter.in_updates,
         "reads_in_a_batch": counter.in_a_batch,
@@ -198,7 +239,7 @@ if __name__ == "__main__":
     found = {}
     for name in sys.argv[2:] or CASES:
         try:
-            found[name] = try_out(CASES[name], Path(sys.argv[1], name))
+            found[name] = (try_simulator if "simulator" in name else try_out)(CASES[name], Path(sys.argv[1], name))
         except Exception:
             found[name] = {"status": traceback.format_exc()}
     print(json.dumps(found))

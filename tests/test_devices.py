@@ -15,6 +15,11 @@ def test_every_method_trains_evaluates_saves_and_resumes_on_a_device_as_on_the_c
     assert {name.lower() for name in found} >= METHODS.keys() - {"convvae"}
     for name, case in found.items():
         assert case["status"] == "finished", f"{name}: {case['status']}"
-        assert case["difference"] < 1e-4 and case["reads_in_updates"] == 0, name
+        assert case["difference"] < 1e-4 and case["reads_in_updates"] == case.get("reads_in_steps", 0) == 0, name
         # Novelty is scored on the device, so each key of such a rollout comes back to be stored.
-        assert 1 <= case["reads_in_a_batch"] <= (25 if name in ("LESSON", "DQN-episodic") else 2), name
+        # Of a simulator's rollout, replay reads the rewards and the flags.
+        assert (
+            1
+            <= case["reads_in_a_batch"]
+            <= (25 if name in ("LESSON", "DQN-episodic") else 15 if "simulator" in name else 2)
+        ), name

@@ -3,6 +3,7 @@
 import tempfile
 
 from log import Log
+from pendulums import Pendulums
 from work import BUFFER_SIZE, CORE_SIZE, PPO_EPOCHS, Work
 
 from lightrl import Callback, Engine, Env, Linear, Recipe
@@ -23,6 +24,10 @@ def make(work: Work):
     if work.method == "collect":
         return Collecting(**shared)
     shared["batch_size"] = work.batch_size
+    if work.method == "tensors":  # rsl_rl's defaults, but for our own scaling of rewards
+        robotics = {"epochs": 5, "desired_kl": 0.01, "entropy_cost": 0.01, "value_cost": 1.0, "value_clip": 0.2}
+        robotics |= {"normalize_observations": True, "normalize_rewards": True, "max_grad_norm": 1.0}
+        return PPO(activation="elu", initial_std=1.0, **shared | robotics)
     if work.method in ("ppo", "lstm"):
         core = {"core": "lstm", "core_size": CORE_SIZE, "core_inputs": ()} if work.method == "lstm" else {}
         return PPO(epochs=PPO_EPOCHS, entropy_cost=0.01, optimizer_eps=1e-5, **core, **shared)
@@ -50,6 +55,7 @@ def run(work: Work, seed: int, threads: int, log: Log, **settings) -> dict[str, 
         return engine.evaluate(algorithm, env, episodes=work.episodes)["return_mean"]
 
     algorithm, env = make(work), Env(f"atari:{work.env}", backend="ale") if work.method == "ddqn" else work.env
+    env = Pendulums if work.method == "tensors" else env
     with tempfile.TemporaryDirectory() as out:
         settings |= {"frames": work.frames, "num_envs": work.num_envs, "seed": seed, "threads": threads, "out": out}
         settings |= {"compile": True} if work.compiled else {}

@@ -49,6 +49,7 @@ _COMPILED = {
 
 LINES = {
     **{name: replace(work, peers=_WITH_SBX, compiled=True) for name, work in _COMPILED.items()},
+    "ppo-4096": Work("tensors", "Pendulums", 4096, 40 * 4096 * 24, 24, 4096 * 6, peers=("rsl_rl",), episodes=256),
     "ppo-8": _PPO,
     "ppo-64": replace(_PPO, num_envs=64, frames=327_680, batch_size=2048),
     "recurrent-ppo": replace(_PPO, method="lstm", frames=40_960, hidden=(), lr=3e-3, goal=50, target=5, peers=("sb3",)),

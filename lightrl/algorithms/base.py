@@ -4,12 +4,13 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
 from lightning import LightningModule
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightrl._compat import OldNames
@@ -20,13 +21,17 @@ from lightrl.collect.source import Setup, Source
 from lightrl.config import serialization, trust, user_code
 from lightrl.config.configurable import Configurable
 from lightrl.config.schedules import Rate, schedules_in, value_at
+from lightrl.envs import simulators
+from lightrl.envs.actions import walk
 from lightrl.envs.factory import Env
 from lightrl.envs.layers import statistics_notices
-from lightrl.envs.spaces import Spaces
-from lightrl.errors import UsageError
+from lightrl.envs.spaces import MASK_KEY, Spaces, is_under
+from lightrl.errors import UsageError, suggest
 from lightrl.networks.architecture import Architecture
 from lightrl.networks.autoencoders import FrozenCodes
+from lightrl.networks.layers import FirstFeatures
 from lightrl.networks.modes import FrozenParts
+from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.optim.loss import Loss
 from lightrl.optim.metrics import MetricAccumulator
 from lightrl.optim.optimizers import Optimization
@@ -55,6 +60,9 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     # A method that acts has these two.
     architecture: Architecture
     policy: Policy
+    # One with a critic may have these.
+    privileged_keys: tuple[str, ...] = ()
+    privileged_trunk: Trunk
 
     __repr__ = LightningModule.__repr__  # the networks, not the settings
 
@@ -110,10 +118,41 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         return self._optimization.make(groups)
 
     def optimize(
-        self, loss: Loss, batch: TensorDict, optimizer: int = 0, *, max_grad_norm: float | None = None
+        self,
+        loss: Loss,
+        batch: TensorDict,
+        optimizer: int = 0,
+        *,
+        max_grad_norm: float | None = None,
+        lr_scale: Tensor | None = None,
     ) -> None:
-        """One step of the optimiser with this index, on the sum of the terms. Only its own parameters get gradients."""
-        self.updater.step(self, loss, batch.get("weight", None), optimizer, max_grad_norm)
+        """One step of the optimiser with this index, on the sum of the terms. Only its own parameters get gradients.
+
+        `lr_scale` is a tensor of one number, by which this step's rates are multiplied.
+        """
+        self.updater.step(self, loss, batch.get("weight", None), optimizer, max_grad_norm, lr_scale)
+
+    def add_privileged_trunk(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> tuple[nn.Module, int]:
+        """Returns the head for the policy, and the number of features that critics get.
+
+        With `privileged_keys` their features follow the policy's, and the head is made blind to them.
+        """
+        if not spaces.privileged:
+            return head, trunk.size
+        self.privileged_trunk = Trunk(spaces, self.architecture, privileged=True)
+        return FirstFeatures(head, trunk.size), trunk.size + self.privileged_trunk.size
+
+    def with_privileged(self, features: Tensor, steps: Any) -> Tensor:
+        """The policy's [B, T, _] features of a batch or a `PolicyInput`, followed by those of its privileged keys."""
+        if not self.privileged_keys:
+            return features
+        return self.privileged_trunk.join(features, steps if isinstance(steps, PolicyInput) else PolicyInput.of(steps))
+
+    def track_observations(self, rollout: TensorDict) -> None:
+        """Moves the moments of `normalize_observations`."""
+        self.policy.trunk.scaler.track(rollout)
+        if self.privileged_keys:
+            self.privileged_trunk.scaler.track(rollout)
 
     def run_update(self, step: Callable[[TensorDict], Any], batch: TensorDict) -> Any:
         """Returns `step(batch)`, which a run that compiles takes as one graph.
@@ -134,8 +173,8 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
 
     def infer_spaces(self, env: Any) -> tuple[Any, int | None]:
         """What `build` is to be given, and the number of environments if `env` makes that many whatever it is asked."""
-        with borrowed_globals(0), closing(env.make(1, like=self.spaces)) as envs:
-            envs.reset(0)
+        with borrowed_globals(0), closing(env.probe(self.spaces)) as envs:
+            envs.read_like(self._as_read(envs.spaces, whole=True) if self._acts else None).reset(0)
             for notice in statistics_notices(envs.layers()):
                 notes.warn(notice, notice)
             return envs.spaces, envs.num_envs if envs.size_is_fixed else None
@@ -156,10 +195,25 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     def _acts(self) -> bool:
         return isinstance(vars(self).get("architecture"), Architecture)
 
+    def _as_read(self, spaces: Spaces, *, whole: bool = False) -> Spaces:
+        """With the settings that bear on them."""
+        keys, paths = (
+            () if whole else self.privileged_keys,
+            [".".join(map(str, p)) for p, _ in walk(spaces.observation)],
+        )
+        for key in keys:
+            if not any(is_under(path, (key,)) for path in paths):
+                known = suggest(key, paths) if any(paths) else "Make the observation a Dict."
+                raise UsageError(f"privileged_keys names {key!r}, which the observation does not have. {known}")
+        if keys and all(is_under(path, (*keys, MASK_KEY)) for path in paths):
+            raise UsageError("privileged_keys leaves the policy nothing to see. Name fewer.")
+        return replace(spaces, limits=self.architecture.limits, privileged_keys=keys)
+
     def ensure_built(self, spaces: Spaces) -> None:
         """Builds for these spaces, or keeps the weights if it already was."""
         name = type(self).__name__
         if self._acts:
+            spaces = self._as_read(spaces)
             if reason := self.unsupported_reason(spaces):
                 fitting = ", ".join(key for key, method in METHODS.items() if not method.unsupported_reason(spaces))
                 raise UsageError(f"{name} {reason} These fit the environment as it is: {fitting}.")
@@ -173,6 +227,10 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     def begin_run(self, setup: Setup) -> list[str]:
         """Readies whatever lasts for one run, or refuses the setup. Returns anything the user should be told."""
         notices = self.architecture.notices(self.policy.spaces, is_atari=setup.env.is_atari) if self._acts else []
+        if (there := simulators.device_in_use()) is not None and there != setup.learner_device:
+            notices.append(
+                f"The simulator is on {there}, and the learner is not. Set accelerator to keep batches there."
+            )
         return notices + self._optimization.try_out()
 
     @classmethod
@@ -217,7 +275,9 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         return self.to_learner(batch)
 
     def to_learner(self, batch: TensorDict) -> TensorDict:
-        """From the CPU to this module's device. A copy to a GPU is pinned, and overlaps with the work queued there."""
+        """To this module's device. A copy to a GPU is pinned, and overlaps with the work queued there."""
+        if batch.device is not None and batch.device.type != "cpu":  # a simulator's
+            return batch.to(self.device)
         if self.device.type == "cuda":
             return batch.apply(lambda leaf: leaf.contiguous().pin_memory()).to(self.device, non_blocking=True)
         return batch if self.device.type == "cpu" else batch.to(self.device)

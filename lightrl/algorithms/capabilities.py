@@ -45,10 +45,10 @@ class Capabilities:
             return f"needs Discrete actions, and this environment's are {spaces.action}."
         if self.actions == "bounded" and not spaces.actions.continuous:
             return f"needs continuous (Box) actions, and this environment's are {spaces.action}."
-        if self.actions == "bounded" and not spaces.actions.bounded:
+        if self.actions == "bounded" and not (spaces.actions.bounded or spaces.on_device):
             return (
                 f"needs finite action bounds of a real size, and this environment's are {spaces.action}. Give its "
-                "action_space the range that the task can use, such as Box(-1, 1)."
+                "action_space the range that the task can use, such as Box(-1, 1), or set action_bound."
             )
         return None
 

@@ -123,6 +123,7 @@ class Evolution(Algorithm):
     def build(self, spaces: Spaces) -> None:
         if self.start is None:
             trunk = Trunk(spaces, self.architecture, self.hidden, skip_core=False)
+            trunk.scaler.rows, trunk.scaler.row_moments = [], nn.ModuleList()  # scorers do not gather those moments
             self.policy = GreedyPolicy(spaces, trunk, checked(self.make_head, trunk.size, spaces.actions.size))
         mean = self._weights() if self.start is None else torch.tensor(self.start)
         for name, tensor in (("mean", mean), ("best", mean.clone()), ("best_cost", mean.new_tensor(math.inf))):

@@ -1,5 +1,6 @@
 """The events of a run. A `Callback`, an `Engine` subclass and an algorithm can each define any of these methods."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,30 @@ from tensordict import TensorDict
 
 from lightrl.collect.episodes import Episode
 from lightrl.console.plain import Console
+from lightrl.envs.access import EnvRequest
 from lightrl.runtime.clock import Clock
+
+
+class Environments:
+    """A run's `envs`: every environment of training, through its wrappers. Those of evaluation are left alone.
+
+    Results come as a list with one for each environment, or for each simulator that is many environments in one.
+    """
+
+    def __init__(self) -> None:
+        self._ask: Callable[[EnvRequest], list[Any]] = lambda _: []
+
+    def get_attr(self, name: str) -> list[Any]:
+        """The attribute of each."""
+        return self._ask(EnvRequest.of("get", name))
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Gives each a copy of the value. It holds after a worker's restart, and after a resume."""
+        self._ask(EnvRequest.of("set", name, value))
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a method of each. The latest call of one whose name starts with `set_` holds as `set_attr` does."""
+        return self._ask(EnvRequest.of("call", name, *args, **kwargs))
 
 
 class Run:
@@ -16,11 +40,13 @@ class Run:
     Attributes:
         algorithm: what is being trained.
         folder: the run folder.
+        envs: the environments of training.
     """
 
     def __init__(self, algorithm: Any, folder: Path, console: Console, seed: int) -> None:
         self.algorithm, self.folder, self._console, self._seed = algorithm, folder, console, seed
         self._is_stopping = False
+        self.envs = Environments()
 
     @property
     def clock(self) -> Clock:

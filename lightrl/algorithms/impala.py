@@ -83,6 +83,8 @@ class IMPALA(OnPolicy):
         self.feature_size = None if feature_size is None else checks.whole("feature_size", feature_size)
         self.policy_cloning_cost = check_rate("policy_cloning_cost", policy_cloning_cost)
         self.value_cloning_cost = check_rate("value_cloning_cost", value_cloning_cost)
+        if self.value_cloning_cost and self.privileged_keys:
+            raise UsageError("value_cloning_cost needs actors to record values, and they lack the privileged_keys.")
         self.trust_region = None if trust_region is None else checks.positive("trust_region", trust_region)
         self.clip_rewards = None if clip_rewards is None else checks.one_of("clip_rewards", clip_rewards, REWARD_CLIPS)
         self.sum_losses = checks.flag("sum_losses", sum_losses)
@@ -106,7 +108,7 @@ class IMPALA(OnPolicy):
         self.mixture.add(batch, self.present_features)
         for sample in self.mixture.batches(self.present_features):
             self.learn(self.to_learner(sample))
-        self.policy.trunk.scaler.track(batch)
+        self.track_observations(batch)
 
     def learn(self, batch: TensorDict) -> None:
         if self.sum_losses:
@@ -158,7 +160,8 @@ class IMPALA(OnPolicy):
     def present_features(self, trajectories: TensorDict) -> Tensor:
         """What an actor with the present weights would record as `features`, on the CPU."""
         with self.policy.acting(), torch.inference_mode():
-            return self.policy.compared(self.features(self.to_learner(trajectories.exclude("next")))).cpu()
+            features = self.features(self.to_learner(trajectories.exclude("next")))
+            return self.policy.compared(features[..., : self.policy.trunk.size]).cpu()
 
     # What the Engine asks.
 
@@ -180,7 +183,7 @@ class IMPALA(OnPolicy):
         return super().begin_run(setup)
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
-        return batch  # it goes to the queue first
+        return batch if batch.device is None else batch.cpu()  # it goes to the queue first
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
         rates = super().schedules()

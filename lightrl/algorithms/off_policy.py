@@ -20,6 +20,7 @@ from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
 from lightrl.config.schedules import Linear, Rate, check_rate
+from lightrl.envs import simulators
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
 from lightrl.fast.batches import split_batch
@@ -64,8 +65,10 @@ class OffPolicy(Algorithm):
         importance_exponent: how much of the resulting bias to correct; 1 is all of it.
         sequence_length: with a core, the steps that gradients flow through.
         burn_in: with a core, earlier steps replayed first to refresh the stored state (Kapturowski et al. 2019).
-        replay_device: where replay is kept: "cpu", or a GPU such as "cuda:0".
+        replay_device: where replay is kept: "cpu", or a GPU such as "cuda:0". None is the CPU, but for a
+            simulator on the learner's device.
         replay_folder: keep replay in files there instead of in memory. They vanish when the process ends.
+        info_keys: entries of `info` that batches carry, as `batch["next", "info", key]`. They are 0 where missing.
     """
 
     default_frames = 20_000
@@ -93,8 +96,9 @@ class OffPolicy(Algorithm):
         importance_exponent: Rate = Linear(0.4, 1.0),  # noqa: B008 (it is never changed)
         sequence_length: int = 16,
         burn_in: int = 4,
-        replay_device: str = "cpu",
+        replay_device: str | None = None,
         replay_folder: str | os.PathLike[str] | None = None,
+        info_keys: Sequence[str] = (),
         **settings: Unpack[PartSettings],
     ) -> None:
         super().__init__()
@@ -113,9 +117,10 @@ class OffPolicy(Algorithm):
         self.updates_per_frame = (
             None if updates_per_frame is None else checks.positive("updates_per_frame", updates_per_frame)
         )
-        self.replay_device = checks.device("replay_device", replay_device)
+        self.replay_device = None if replay_device is None else checks.device("replay_device", replay_device)
+        self.info_keys = checks.names("info_keys", info_keys)
         self.replay_folder = None if replay_folder is None else Path(str(replay_folder)).expanduser()
-        if self.replay_folder is not None and self.replay_device != "cpu":
+        if self.replay_folder is not None and self.replay_device not in (None, "cpu"):
             raise UsageError("Replay is either on a GPU or on disk. Set one of replay_device and replay_folder.")
         self.prioritized = checks.flag("prioritized", prioritized)
         self.priority_exponent = checks.fraction("priority_exponent", priority_exponent)
@@ -141,7 +146,7 @@ class OffPolicy(Algorithm):
     def update(self, batch: TensorDict) -> None:
         if self.reward_moments is not None:
             self.reward_moments.track(batch)
-        self.policy.trunk.scaler.track(batch)
+        self.track_observations(batch)
         self.replay.add(self.annotate(batch))
         samples = max(self.batch_size // self.replay.plan.sequence_length, 1)
         for updates in self._updates_due():
@@ -199,7 +204,14 @@ class OffPolicy(Algorithm):
             trunk: if not the policy's.
             offset: where its recurrent state begins within the policy's.
         """
-        trunk = trunk or self.policy.trunk
+        now, after = self._own_features(batch, trunk or self.policy.trunk, offset)
+        if not self.privileged_keys:
+            return now, after
+        with torch.no_grad():
+            after = self.with_privileged(after, batch["next"])
+        return self.with_privileged(now, batch), after
+
+    def _own_features(self, batch: TensorDict, trunk: Trunk, offset: int) -> tuple[Tensor, Tensor]:
         if trunk.core is None:
             return trunk.unroll(PolicyInput.of(batch), torch.empty(0)), _memoryless_next(batch, trunk)
         own = slice(offset, offset + trunk.state_size)
@@ -213,7 +225,9 @@ class OffPolicy(Algorithm):
     @torch.no_grad()
     def next_features(self, batch: TensorDict, trunk: Trunk, offset: int = 0) -> Tensor:
         """The second of `features`, which costs less alone."""
-        return _memoryless_next(batch, trunk) if trunk.core is None else self.features(batch, trunk, offset)[1]
+        if trunk.core is None:
+            return self.with_privileged(_memoryless_next(batch, trunk), batch["next"])
+        return self.features(batch, trunk, offset)[1]
 
     def scale_rewards(self, reward: Tensor) -> Tensor:
         """As `normalize_rewards` asks."""
@@ -238,10 +252,12 @@ class OffPolicy(Algorithm):
     # What the Engine asks.
 
     def rollout_plan(self) -> RolloutPlan:
-        return RolloutPlan(self.rollout_steps, None if self.reward_moments is None else self.gamma)
+        return RolloutPlan(
+            self.rollout_steps, None if self.reward_moments is None else self.gamma, info_keys=self.info_keys
+        )
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
-        return self.to_learner(batch) if self._works_on_rollouts else batch
+        return self.to_learner(batch) if self._works_on_rollouts or batch.device is not None else batch
 
     @property
     def _works_on_rollouts(self) -> bool:
@@ -260,7 +276,13 @@ class OffPolicy(Algorithm):
 
     def begin_run(self, setup: Setup) -> list[str]:
         self._refuse_misfit(setup)
-        allocator = Allocator(devices.find_near(self.replay_device, setup.learner_device), self.replay_folder)
+        place = devices.find_near(self.replay_device or "cpu", setup.learner_device)
+        if (
+            not (self.replay_device or self.replay_folder or setup.workers)
+            and simulators.device_in_use() == setup.learner_device
+        ):
+            place = setup.learner_device
+        allocator = Allocator(place, self.replay_folder)
         step_bytes, held = (
             _bytes_per_step(self.policy) + 32 * self.prioritized,
             min(self.buffer_size, self.clock.budget),
@@ -334,7 +356,7 @@ def _memoryless_next(batch: TensorDict, trunk: Trunk) -> Tensor:
 def _bytes_per_step(policy: Policy) -> int:
     """What replay holds of a step, but for the first frame of each episode and any keys of the user's."""
     history, actions = policy.trunk.history, policy.spaces.actions
-    leaves = history.leaves.items()
+    leaves = (history.leaves | policy.perception.privileged.leaves).items()
     frames = sum(np.zeros(s.shape or (), s.dtype).nbytes // history.depths.get(name, 1) + 4 for name, s in leaves)
     action = 4 * actions.size if actions.continuous else 8 + 2 * actions.size * policy.spaces.masked
     recurrent = 4 * (policy.state_size + 2 * policy.trunk.feedback_size)

@@ -47,6 +47,8 @@ class OnPolicy(Algorithm):
         gae_lambda: GAE's trade between bias (0) and variance (1) in the advantages.
         value_lambda: the same for the critic's target: 1 is the discounted return, and None follows `gae_lambda`.
         normalize_advantages: standardise them over each rollout.
+        info_keys: entries of `info` that batches carry, as `batch["next", "info", key]`. They are 0 where missing.
+        privileged_keys: keys of a Dict observation that only critics see.
     """
 
     _parts = (Architecture, Optimization)
@@ -67,6 +69,8 @@ class OnPolicy(Algorithm):
         gae_lambda: float = 0.95,
         value_lambda: float | None = 1.0,
         normalize_advantages: bool = False,
+        info_keys: Sequence[str] = (),
+        privileged_keys: Sequence[str] = (),
         **settings: Unpack[PartSettings],
     ) -> None:
         super().__init__()
@@ -83,13 +87,16 @@ class OnPolicy(Algorithm):
         self.gae_lambda = checks.fraction("gae_lambda", gae_lambda)
         self.value_lambda = self.gae_lambda if value_lambda is None else checks.fraction("value_lambda", value_lambda)
         self.normalize_advantages = checks.flag("normalize_advantages", normalize_advantages)
+        self.info_keys = checks.names("info_keys", info_keys)
+        self.privileged_keys = checks.names("privileged_keys", privileged_keys)
 
     # The networks.
 
     def build(self, spaces: Spaces) -> None:
         trunk, outputs = Trunk(spaces, self.architecture, self.hidden, skip_core=False), spaces.actions.size
-        self.policy = self.make_policy(spaces, trunk, checked(self.make_head, trunk.size, outputs))
-        self.add_critic(checked(self.make_critic, trunk.size))
+        head, features = self.add_privileged_trunk(spaces, trunk, checked(self.make_head, trunk.size, outputs))
+        self.policy = self.make_policy(spaces, trunk, head)
+        self.add_critic(checked(self.make_critic, features))
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         """From [B, T, features] to [B, T, outputs] logits, or means of continuous actions."""
@@ -97,7 +104,9 @@ class OnPolicy(Algorithm):
 
     def make_critic(self, features: int) -> nn.Module:
         """From [B, T, features] to [B, T, 1] values."""
-        return mlp(features, self._head_widths, 1, self.architecture.activation, 1.0)
+        return mlp(
+            features, self.hidden if self.privileged_keys else self._head_widths, 1, self.architecture.activation, 1.0
+        )
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> StochasticPolicy:
         return StochasticPolicy(spaces, trunk, head, self.initial_std)
@@ -122,7 +131,7 @@ class OnPolicy(Algorithm):
         if self.reward_moments is not None:
             self.reward_moments.track(batch)
         self.learn(batch)
-        self.policy.trunk.scaler.track(batch)  # last, so that the loss scales observations as the acting policy did
+        self.track_observations(batch)  # last, so that the loss scales observations as the acting policy did
 
     def learn(self, batch: TensorDict) -> None:
         self.run_update(self._descend, batch)
@@ -166,7 +175,7 @@ class OnPolicy(Algorithm):
 
     def features(self, batch: TensorDict) -> Tensor:
         state = batch["state"][:, 0] if self.core else torch.empty(0)
-        return self.policy.trunk.unroll(PolicyInput.of(batch), state)
+        return self.with_privileged(self.policy.trunk.unroll(PolicyInput.of(batch), state), batch)
 
     def evaluate_actions(self, batch: TensorDict) -> tuple[Distribution, dict[str, Tensor]]:
         """The present policy at each step, and a loss's `features`, `logits`, `log_prob`, `entropy` and `value`."""
@@ -189,14 +198,14 @@ class OnPolicy(Algorithm):
         if not is_free_to_read(value):  # so every step's is computed
             inputs = PolicyInput.of(after).map(lambda tensor: tensor.flatten(0, 1).unsqueeze(1))
             features, _ = self.policy.trunk(inputs, after["state"].flatten(0, 1) if self.core else torch.empty(0))
-            own = self.critic(features).view_as(value)
+            own = self.critic(self.with_privileged(features, inputs)).view_as(value)
             return own.where(after["truncated"], torch.cat([value[:, 1:], own[:, -1:]], 1))
         unknown = after["truncated"].clone()
         unknown[:, -1] = True
         where = unknown.nonzero(as_tuple=True)
         inputs = PolicyInput.of(after).map(lambda tensor: tensor[where].unsqueeze(1))
         features, _ = self.policy.trunk(inputs, after["state"][where] if self.core else torch.empty(0))
-        return value.roll(-1, 1).index_put_(where, self.critic(features).flatten())
+        return value.roll(-1, 1).index_put_(where, self.critic(self.with_privileged(features, inputs)).flatten())
 
     def scale_rewards(self, reward: Tensor) -> Tensor:
         """As `normalize_rewards` asks."""
@@ -205,7 +214,12 @@ class OnPolicy(Algorithm):
     # What the Engine asks.
 
     def rollout_plan(self) -> RolloutPlan:
-        return RolloutPlan(self.rollout_steps, None if self.reward_moments is None else self.gamma, needs_log_prob=True)
+        return RolloutPlan(
+            self.rollout_steps,
+            None if self.reward_moments is None else self.gamma,
+            needs_log_prob=True,
+            info_keys=self.info_keys,
+        )
 
     def make_source(self, setup: Setup) -> Source:
         return rollout_source(self.policy, self.rollout_plan(), setup)
@@ -219,8 +233,11 @@ class OnPolicy(Algorithm):
 
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return super().fixed_at_start(settings) | {"initial_std": settings.get("initial_std")}
+        return super().fixed_at_start(settings) | {
+            "initial_std": settings.get("initial_std"),
+            "privileged_keys": checks.several(settings.get("privileged_keys", ())),
+        }
 
     def idle_settings(self) -> dict[str, str]:
-        idle = {} if self.policy.spaces.actions.continuous else {"initial_std": "on discrete actions"}
+        idle = {} if self.policy.spaces.actions.floats else {"initial_std": "on discrete actions"}
         return super().idle_settings() | idle

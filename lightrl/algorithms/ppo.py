@@ -1,7 +1,7 @@
 """Proximal policy optimisation: Schulman et al. (2017), https://arxiv.org/abs/1707.06347."""
 
 from collections.abc import Iterator
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 from tensordict import TensorDict
@@ -13,10 +13,13 @@ from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.distributed import collectives
+from lightrl.envs.spaces import MASK_KEY
 from lightrl.errors import UsageError
 from lightrl.fast.batches import split_batch
 from lightrl.functional import clipped_policy_loss, value_loss, weighted_mean
 from lightrl.runtime import noise
+
+_UNMOVED = 1e-7  # a KL that is only rounding, as on a rollout's first minibatch
 
 
 class PPO(OnPolicy):
@@ -28,10 +31,13 @@ class PPO(OnPolicy):
         clip: how far from 1 the ratio may move and still gain.
         value_clip: how far the value may move and still gain, or None for no limit.
         target_kl: stop a rollout's updates at the first minibatch whose KL from the acting policy exceeds this.
+        desired_kl: adapt the rate before each minibatch, as rsl_rl does, to keep that KL within a factor of two of
+            this. `lr` is then where it starts, and it stays from 1e-5 to 1e-2.
         sequence_length: with a core, the steps that gradients flow through. It must divide `rollout_steps`;
             None takes the whole rollout.
     """
 
+    lr_scale: Tensor
     default_settings = {
         "lr": 5e-4,
         "rollout_steps": 128,
@@ -51,6 +57,7 @@ class PPO(OnPolicy):
         clip: Rate = 0.2,
         value_clip: Rate | None = None,
         target_kl: float | None = None,
+        desired_kl: float | None = None,
         sequence_length: int | None = None,
         **settings: Unpack[OnPolicySettings],
     ) -> None:
@@ -60,6 +67,11 @@ class PPO(OnPolicy):
         self.clip = check_rate("clip", clip)
         self.value_clip = None if value_clip is None else check_rate("value_clip", value_clip)
         self.target_kl = None if target_kl is None else checks.positive("target_kl", target_kl)
+        self.desired_kl = None if desired_kl is None else checks.positive("desired_kl", desired_kl)
+        if self.desired_kl is not None:
+            if callable(self.lr) or not self.lr:
+                raise UsageError("desired_kl adapts the rate itself. Give lr a number above 0, not a schedule.")
+            self.register_buffer("lr_scale", torch.ones(()))
         length = self.rollout_steps if sequence_length is None else checks.whole("sequence_length", sequence_length)
         self.sequence_length = length if self.core else 1
         if self.rollout_steps % self.sequence_length:
@@ -67,7 +79,9 @@ class PPO(OnPolicy):
 
     def learn(self, batch: TensorDict) -> None:
         with torch.no_grad():
-            self.add_targets(batch, self.critic(self.features(batch)).squeeze(-1))
+            self.add_targets(batch, self.critic(features := self.features(batch)).squeeze(-1))
+            if self.desired_kl is not None:
+                batch["behaviour"] = self.policy.behaviour(self.policy.head(features))
         for minibatch in self.minibatches(batch):
             if self.run_update(self._descend, minibatch):
                 return
@@ -80,8 +94,27 @@ class PPO(OnPolicy):
             collectives.average([mean_kl := weighted_mean(kl, batch["weight"])])
             if mean_kl > self.target_kl:
                 return True
-        self.optimize(loss, batch, max_grad_norm=self.max_grad_norm)
+        if self.desired_kl is None:
+            self.optimize(loss, batch, max_grad_norm=self.max_grad_norm)
+        else:
+            scale = self._adapt_rate(batch, loss.outputs["logits"], self.desired_kl)
+            self.optimize(loss, batch, max_grad_norm=self.max_grad_norm, lr_scale=scale)
         return None
+
+    @torch.no_grad()
+    def _adapt_rate(self, batch: TensorDict, logits: Tensor, desired: float) -> Tensor:
+        mask, scale, lr = batch.get(MASK_KEY, None), self.lr_scale, self.now(self.lr)
+        before = self.policy.recorded_distribution(batch["behaviour"], mask)
+        kl = weighted_mean(before.kl(self.policy.distribution(logits, mask)), batch["weight"])
+        collectives.average([kl])
+        lower, higher = (scale / 1.5).clamp(min=1e-5 / lr), (scale * 1.5).clamp(max=1e-2 / lr)
+        scale.copy_(lower.where(kl > 2 * desired, higher.where((kl > _UNMOVED) & (kl < desired / 2), scale)))
+        self.record("lr", lr * scale)
+        return scale
+
+    @classmethod
+    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return super().fixed_at_start(settings) | {"Whether there is a desired_kl": bool(settings.get("desired_kl"))}
 
     def policy_loss(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
         return clipped_policy_loss(log_prob, batch["action_log_prob"], batch["advantage"], clip=self.now(self.clip))

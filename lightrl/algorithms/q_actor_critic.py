@@ -1,6 +1,8 @@
 """What DDPG, TD3 and SAC share: Q critics with target networks, and an actor that climbs them."""
 
-from typing import ClassVar, Unpack
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Unpack
 
 import torch
 from tensordict import TensorDict
@@ -10,7 +12,10 @@ from torch.optim import Optimizer
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.off_policy import OffPolicy
 from lightrl.algorithms.settings import OffPolicySettings
+from lightrl.collect.source import Setup
+from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
+from lightrl.envs.actions import ActionCodec
 from lightrl.envs.spaces import Spaces
 from lightrl.functional import td_target
 from lightrl.networks.layers import mlp
@@ -35,6 +40,9 @@ class QActorCritic(OffPolicy):
 
     Args:
         tau: the share by which target networks approach their originals at each move.
+        privileged_keys: keys of a Dict observation that only critics see.
+        action_bound: act from minus to plus this where the action space has no bounds. None is 1 for a simulator
+            that gives tensors, and refuses such a space otherwise.
     """
 
     capabilities = Capabilities(actions="bounded")
@@ -44,19 +52,50 @@ class QActorCritic(OffPolicy):
     outputs_per_action: ClassVar[int] = 1  # of the head
     policy_delay = 1
 
-    def __init__(self, *, tau: Rate = 0.005, **settings: Unpack[OffPolicySettings]) -> None:
+    def __init__(
+        self,
+        *,
+        tau: Rate = 0.005,
+        privileged_keys: Sequence[str] = (),
+        action_bound: float | None = None,
+        **settings: Unpack[OffPolicySettings],
+    ) -> None:
         super().__init__(**settings)
         self.tau = check_rate("tau", tau, 1.0)
+        self.privileged_keys = checks.names("privileged_keys", privileged_keys)
+        self.action_bound = None if action_bound is None else checks.positive("action_bound", action_bound)
+
+    def _as_read(self, spaces: Spaces, *, whole: bool = False) -> Spaces:
+        bound = self.action_bound or (1.0 if spaces.on_device else None)
+        return replace(super()._as_read(spaces, whole=whole), action_bound=bound)
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        is_assumed = self.action_bound is None and not ActionCodec(self.policy.spaces.action).bounded
+        notice = "The action space has no bounds, so actions run from -1 to 1. action_bound changes that."
+        return super().begin_run(setup) + [notice] * is_assumed
+
+    def idle_settings(self) -> dict[str, str]:
+        has_bounds = ActionCodec(self.policy.spaces.action).bounded
+        return super().idle_settings() | ({"action_bound": "on actions that have bounds"} if has_bounds else {})
+
+    @classmethod
+    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        keys = checks.several(settings.get("privileged_keys", ()))
+        return super().fixed_at_start(settings) | {
+            "privileged_keys": keys,
+            "action_bound": settings.get("action_bound"),
+        }
 
     def build(self, spaces: Spaces) -> None:
         trunk, actions = Trunk(spaces, self.architecture), spaces.actions.size
         head = checked(self.make_head, trunk.size, self.outputs_per_action * actions)
+        head, features = self.add_privileged_trunk(spaces, trunk, head)
         self.policy = self.make_policy(spaces, trunk, head)
         self.critics: nn.Module
         if type(self).make_critic is QActorCritic.make_critic:  # the same networks, side by side in one product
-            self.critics = QEnsemble(self.critic_count, trunk.size + actions, self.hidden, self.architecture.activation)
+            self.critics = QEnsemble(self.critic_count, features + actions, self.hidden, self.architecture.activation)
         else:
-            self.critics = Critics(checked(self.make_critic, trunk.size + actions) for _ in range(self.critic_count))
+            self.critics = Critics(checked(self.make_critic, features + actions) for _ in range(self.critic_count))
         self.target_critics = target_copy(self.critics)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:

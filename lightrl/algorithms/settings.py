@@ -23,6 +23,8 @@ class NetworkSettings(TypedDict, total=False):
     frame_stack: int
     time_aware: bool
     image_layout: str
+    max_elements: int
+    max_edges: int
 
 
 class PartSettings(NetworkSettings, total=False):
@@ -38,12 +40,14 @@ class LearningSettings(PartSettings, total=False):
     rollout_steps: int
     normalize_rewards: bool
     max_grad_norm: float | None
+    info_keys: Sequence[str]
 
 
 class ActorCriticSettings(LearningSettings, total=False):
     entropy_cost: Rate
     value_cost: Rate
     initial_std: float
+    privileged_keys: Sequence[str]
 
 
 class OnPolicySettings(ActorCriticSettings, total=False):
@@ -63,7 +67,7 @@ class OffPolicySettings(LearningSettings, total=False):
     importance_exponent: Rate
     sequence_length: int
     burn_in: int
-    replay_device: str
+    replay_device: str | None
     replay_folder: str | os.PathLike[str] | None
 
 
@@ -77,6 +81,8 @@ class QLearningSettings(OffPolicySettings, total=False):
 
 
 class QActorCriticSettings(OffPolicySettings, total=False):
+    privileged_keys: Sequence[str]
+    action_bound: float | None
     tau: Rate
 
 

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from lightrl.cli.parsing import parse_assignments
+from lightrl.cli.parsing import add_wrapper_argument, parse_assignments, with_wrappers
 from lightrl.errors import UsageError
 from lightrl.runtime import text
 
@@ -12,6 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--set", action="extend", nargs="+", default=[], metavar="env.NAME=VALUE", help="an argument of its constructor"
     )
+    add_wrapper_argument(parser)
 
 
 def run(arguments: Namespace) -> None:
@@ -21,7 +22,7 @@ def run(arguments: Namespace) -> None:
     env = Env(
         arguments.env, **{key.removeprefix("env."): value for key, value in parse_assignments(arguments.set).items()}
     )
-    report = diagnose(env)
+    report = diagnose(env := with_wrappers(env, arguments.wrapper))
 
     from lightrl.algorithms import METHODS
     from lightrl.console.choosing import make_console
@@ -30,6 +31,8 @@ def run(arguments: Namespace) -> None:
     if report.spaces is not None:
         fitting = [name for name, method in METHODS.items() if not method.unsupported_reason(report.spaces)]
         lines += [("spaces", str(report.spaces)), ("algorithms", ", ".join(fitting))]
+    if report.info_keys:
+        lines.append(("info_keys", ", ".join(report.info_keys)))
     if report.steps:
         lines.append(("speed", f"{text.count(report.steps / report.seconds)} steps/s on one core"))
     if report.lengths:
@@ -47,4 +50,5 @@ def run(arguments: Namespace) -> None:
 
 
 def _sets(arguments: Namespace) -> list[str]:
-    return [word for assignment in arguments.set for word in ("--set", f"env.{assignment.removeprefix('env.')}")]
+    sets = [word for assignment in arguments.set for word in ("--set", f"env.{assignment.removeprefix('env.')}")]
+    return sets + [word for wrapper in arguments.wrapper for word in ("--wrapper", wrapper)]

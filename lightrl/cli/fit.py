@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightrl.cli.parsing import parse_assignments, parse_count
+from lightrl.cli.parsing import add_wrapper_argument, parse_assignments, parse_count, with_wrappers
 from lightrl.config.shipped import find_recipe
 from lightrl.errors import UsageError, suggest
 from lightrl.runtime import fork_server
@@ -24,6 +24,8 @@ def add_recipe_arguments(parser: ArgumentParser) -> None:
     what.add_argument("--recipe", metavar="FILE", help="a recipe file, or a name from `lightrl recipes`")
     what.add_argument("--algo", metavar="NAME", help="ppo, sac, ..., file.py:Class or module:Class; needs --env")
     parser.add_argument("--env", help="a Gymnasium id, module:Class, file.py:Class or envpool:Id; for a VAE, its data")
+    add_wrapper_argument(parser)
+    parser.add_argument("--eval-env", metavar="ENV", help="evaluate on this one; it gets any --wrapper too")
     parser.add_argument("--frames", type=parse_count, metavar="N", help="the budget in all, such as 500k or 2M")
     parser.add_argument("--workers", type=parse_count, metavar="N", help="collecting processes; 0 collects in this one")
     parser.add_argument("--accelerator", metavar="DEVICE", help="the learner's: cpu, gpu, cuda:N, mps or auto")
@@ -68,8 +70,16 @@ def described_recipe(arguments: Namespace) -> "Recipe":
     if file is not None:
         recipe = read_recipe(file)
         recipe.env = recipe.env if arguments.env is None else recipe.algorithm.task(arguments.env)
-        return recipe
-    return Recipe(_named_method(arguments.algo)(), arguments.env)
+    else:
+        recipe = Recipe(_named_method(arguments.algo)(), arguments.env)
+    recipe.env = with_wrappers(recipe.env, arguments.wrapper)
+    return _with_eval_env(recipe, arguments)
+
+
+def _with_eval_env(recipe: "Recipe", arguments: Namespace) -> "Recipe":
+    if source := arguments.eval_env or (arguments.wrapper and recipe.engine.eval_env):
+        recipe.engine = recipe.engine.replace(eval_env=with_wrappers(recipe.algorithm.task(source), arguments.wrapper))
+    return recipe
 
 
 def _seems_to_have_workers(arguments: Namespace, recipe: Path | None) -> bool:
@@ -108,10 +118,10 @@ def run(arguments: Namespace) -> None:
         raise UsageError("One of --recipe, --algo and --resume is required. See `lightrl fit --help`.")
     if arguments.resume == "auto" and not os.path.exists("auto"):
         raise UsageError("--resume auto goes beside the run's own --recipe or --algo, and its --out.")
-    if arguments.env is not None:
-        raise UsageError("--resume continues in the run's own environment. Leave out --env.")
+    if arguments.env is not None or arguments.wrapper:
+        raise UsageError("--resume continues in the run's own environment. Leave out --env and --wrapper.")
     checkpoint = layout.find_checkpoint(arguments.resume)
 
     from lightrl.loading import StoredRun
 
-    StoredRun(checkpoint, trust=True).recipe().override(changes).fit(resume=checkpoint)
+    _with_eval_env(StoredRun(checkpoint, trust=True).recipe(), arguments).override(changes).fit(resume=checkpoint)

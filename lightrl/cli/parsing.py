@@ -99,3 +99,29 @@ def _parse_schedule(text: str) -> Any:
         raise UsageError(
             f"Cannot read {text!r}. Write a schedule as Linear(1e-3, 0) or Linear(1e-3, 0, after=0.5)."
         ) from error
+
+
+def add_wrapper_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--wrapper",
+        action="append",
+        default=[],
+        metavar="CLASS",
+        help="wrap the environment in module:Class or file.py:Class, or in 'module:Class(name=value)'; may be repeated",
+    )
+
+
+def with_wrappers(task: Any, wrappers: Sequence[str]) -> Any:
+    for text in wrappers:
+        if not hasattr(task, "wrap"):
+            raise UsageError(f"--wrapper needs an environment, and {task} is not one.")
+        name, given = match.groups() if (match := re.fullmatch(r"(?s)(.+?:\w+)(\(.*)", text.strip())) else (text, "()")
+        try:
+            call: Any = ast.parse(f"wrapper{given}", mode="eval").body
+            arguments = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+            if call.args:
+                raise ValueError
+        except (ValueError, SyntaxError, AttributeError, RecursionError, MemoryError) as error:
+            raise UsageError(f"Cannot read {text!r}. Give plain values by name, as in '{name}(steps=50)'.") from error
+        task = task.wrap(name, **arguments)
+    return task

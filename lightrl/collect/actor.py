@@ -38,10 +38,11 @@ class Actor:
             self.state["exploration"] |= {"rank": first + torch.arange(num_envs), "total": total or num_envs}
         self._calls_step = not switch.is_on() or getattr(policy.step, "__func__", None) is not Policy.step
         self._mirror: Mirror | None = None
-        self.inputs = perception.begin(obs.observation, obs.mask, np.ones(num_envs, bool))
+        observation = perception.own(obs.observation)
+        self.inputs = perception.begin(observation, obs.mask, np.ones(num_envs, bool))
         no_action = np.zeros((num_envs, policy.spaces.actions.size), np.float32)
         # What `inputs` were made from: the observation, the reward, and the previous view and action.
-        self._sources: tuple[Any, ...] | None = obs.observation, np.zeros(num_envs), self.inputs.observation, no_action
+        self._sources: tuple[Any, ...] | None = observation, np.zeros(num_envs), self.inputs.observation, no_action
 
     @property
     def core_state(self) -> Any:
@@ -91,11 +92,12 @@ class Actor:
         """Takes in a step of the environments. Returns what the action led to, before any reset."""
         perception, final, following = self._perception, step.final_obs, step.next_obs
         view, action = self.inputs.observation, perception.encode(self._action) if perception.is_recurrent else None
-        self._sources = following.observation, step.reward, view, action
+        led_to, first = perception.own(final.observation), perception.own(following.observation)
+        self._sources = first, step.reward, view, action
         nowhere, ended = np.zeros(self.num_envs, bool), step.terminated | step.truncated
-        self.inputs = reached = perception.advance(final.observation, final.mask, nowhere, view, action, step.reward)
+        self.inputs = reached = perception.advance(led_to, final.mask, nowhere, view, action, step.reward)
         if np.count_nonzero(starts := ended if step.idle is None else ended | step.idle):
-            self.inputs = perception.restart(perception.begin(following.observation, following.mask, starts), reached)
+            self.inputs = perception.restart(perception.begin(first, following.mask, starts), reached)
         if following.mask is not None:
             # An environment that resets on its next step still shows the last mask, which may well be empty.
             self._check_mask(following.mask if step.idle is None else following.mask[~ended])

@@ -2,9 +2,9 @@
 
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,11 @@ from tensordict import TensorDict
 
 from lightrl.collect.actor import Actor
 from lightrl.collect.episodes import Episode, EpisodeCounter
+from lightrl.collect.info import InfoColumns
 from lightrl.collect.source import Placement
 from lightrl.config.fingerprint import fingerprint
 from lightrl.envs import snapshots
+from lightrl.envs.access import EnvRequest, with_change
 from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
 from lightrl.errors import RunError, UsageError
 from lightrl.fast.batches import batch_of
@@ -36,6 +38,7 @@ class RolloutPlan:
     stop_at_episode_end: cut the rollout short when any episode ends.
     reward_transform: what the learner does to rewards before it scales them, which that return must see.
     needs_log_prob: whether the policy must give `action_log_prob`, which is otherwise 0 where it gives none.
+    info_keys: the entries of `info` that rollouts carry.
     """
 
     steps: int
@@ -43,12 +46,14 @@ class RolloutPlan:
     stop_at_episode_end: bool = False
     reward_transform: Callable[[torch.Tensor], torch.Tensor] | None = None
     needs_log_prob: bool = False
+    info_keys: tuple[str, ...] = ()
 
 
 class ArrayCollector:
     """Makes [B, T] batches; docs/architecture.md lists their keys."""
 
-    def __init__(self, policy: Policy, plan: RolloutPlan, placement: Placement) -> None:
+    def __init__(self, policy: Policy, plan: RolloutPlan, placement: Placement, made: Any = None) -> None:
+        """`made` is the placement's environments, if they have been made."""
         self.policy, self.plan, self.placement = policy, plan, placement
         self.version = 0  # the learner's count of updates when these weights were made
         self.episodes: list[Episode] = []  # those that ended in the latest rollout
@@ -58,22 +63,35 @@ class ArrayCollector:
             for name, space in policy.trunk.history.leaves.items()
             if isinstance(space, Box) and space != _everything(space)
         }
-        self._open()
+        self._info = InfoColumns(plan.info_keys)
+        self._open(made)
 
-    def _open(self) -> None:
+    def _open(self, made: Any = None) -> None:
         placement = self.placement
-        made = placement.env.make(placement.num_envs, placement.env_seed, like=self.policy.spaces)
-        self.envs = fastest_form(made, placement.env)
-        count, self._is_closed = self.envs.num_envs, False
+        self.envs = fastest_form(made or placement.make(self.policy.spaces), placement.env)
+        count, self._is_closed, self.steps_taken = self.envs.num_envs, False, 0
         try:
-            first = self.envs.reset(placement.env_seed)
-            self.actor = Actor(self.policy, first, count, placement.first_env, placement.all_envs)
+            self.envs.info_keys = self.plan.info_keys
+            for change in placement.changes:
+                self.ask(change)
+            self._begin(placement.env_seed)
         except BaseException:
             self.close()
             raise
         self.counter = EpisodeCounter(count)
         self.running_return = np.zeros(count)
-        self.steps_taken = 0
+
+    def _begin(self, seed: int) -> None:
+        first = self.envs.reset(seed)
+        self.actor = Actor(self.policy, first, self.envs.num_envs, self.placement.first_env, self.placement.all_envs)
+        self._observation: Any = first.observation  # with any privileged keys
+
+    def ask(self, request: EnvRequest) -> list[Any]:
+        self.envs = self.envs.plain()
+        answers = self.envs.ask(request)
+        if request.lasts:
+            self.placement = replace(self.placement, changes=with_change(self.placement.changes, request))
+        return answers
 
     def rollout(self) -> TensorDict:
         if self._unproven:
@@ -119,6 +137,15 @@ class ArrayCollector:
         if self.plan.needs_log_prob and LOG_PROB not in extras[0]:
             raise UsageError(f"An on-policy method needs the extra {LOG_PROB!r}. Have the policy's `choose` return it.")
         after = _stack_inputs(reached)
+        if self.policy.spaces.privileged:
+            *acted_on, self._observation = self._observation, *(step.next_obs.observation for step in steps)
+            for keys, seen in ((now, acted_on), (after, [step.final_obs.observation for step in steps])):
+                keys["observation"] |= map_leaves(_stack, *map(self.policy.perception.for_critics, seen))
+        if self.plan.info_keys:
+            after["info"] = {
+                key: self._info.stack(key, [step.info[key] if step.info else () for step in steps], shape[0])
+                for key in self.plan.info_keys
+            }
         if steps[0].idle is not None:
             # A step spent resetting becomes an episode of its own, which pays nothing and counts for nothing.
             idle = _stack(*(s.idle for s in steps))
@@ -127,6 +154,7 @@ class ArrayCollector:
         self._refuse_non_finite(now["observation"], after["observation"], after["reward"])
         self._warn_outside_bounds(now["observation"], after["observation"])
         self.steps_taken += shape[1]
+        self._info.report_unseen(self.steps_taken, has_had_its_chance=bool(self.episodes))
         if self.plan.return_gamma is not None:
             after["running_return"] = self._running_returns(reward, done, self.plan.return_gamma)
         if self.policy.state_size:
@@ -179,12 +207,22 @@ class ArrayCollector:
         envs = self.envs.snapshot()
         if envs is None:
             return {}
-        mid_episode = (envs, self.actor.save(), vars(self.counter), self.running_return, self.steps_taken)
+        acting, own = self._save_acting(), {"_observation": self._observation, "_info": self._info}
+        mid_episode = (envs, acting, vars(self.counter), self.running_return, self.steps_taken, own)
         return {
             "pickle": torch.frombuffer(bytearray(pickle.dumps(mid_episode)), dtype=torch.uint8),
             "paths": snapshots.paths_in(envs),
-            "recurrent_state": self.actor.core_state.cpu().clone(),
+            "recurrent_state": self._core_state().cpu().clone(),
         }
+
+    def _core_state(self) -> torch.Tensor:
+        return self.actor.core_state
+
+    def _save_acting(self) -> Any:
+        return self.actor.save()
+
+    def _load_acting(self, core: torch.Tensor, acting: Any) -> None:
+        self.actor.load(core, *acting)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """If the saved environments cannot be used, it warns and keeps new ones."""
@@ -193,19 +231,21 @@ class ArrayCollector:
                 notes.NEW_EPISODES, f"The environments start new episodes, because {gone[0]}, which they used, is gone."
             )
             return
-        envs, acting, counter, running_return, steps_taken = pickle.loads(state["pickle"].numpy(force=True))
+        envs, acting, counter, running_return, steps_taken, *own = pickle.loads(state["pickle"].numpy(force=True))
         # Format 1 kept no digest of the code, so the classes in its pickles are compared with today's.
         code = None if "paths" in state else self._code()
         self.close()  # first, for a simulator that allows one instance
         try:
-            self.envs = pickle.loads(envs)
+            self.envs = self.envs.restored(envs)
+            self.envs.info_keys = self.plan.info_keys
         except Exception:  # whatever the environment's own classes raise
             return self._start_afresh("their saved state does not load with the packages installed here")
         self._is_closed = False
         if code is not None and code != self._code():
             return self._start_afresh("their code has changed")
         self.running_return, self.steps_taken, self._unproven = running_return, steps_taken, True
-        self.actor.load(state["recurrent_state"], *acting)
+        self._load_acting(state["recurrent_state"], acting)
+        vars(self).update(*own)
         vars(self.counter).update(counter)
 
     def _code(self) -> str:
@@ -214,6 +254,7 @@ class ArrayCollector:
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
+            self._info.report_unseen(self.steps_taken, has_had_its_chance=True)
             self.envs.close()
 
 
@@ -223,16 +264,20 @@ def _everything(space: Box) -> Box:
 
 
 def count_frames(batch: TensorDict) -> int:
-    return int(np.count_nonzero(batch.get("weight").numpy()))
+    return int(np.count_nonzero(batch.get("weight").numpy(force=True)))
 
 
 def _stack(*steps: np.ndarray) -> np.ndarray:
     return np.array(steps).swapaxes(0, 1).copy()  # several times faster than np.stack
 
 
-def _stack_extras(extras: tuple[dict[str, np.ndarray], ...]) -> dict[str, np.ndarray]:
-    if taken := extras[0].keys() & _OWN_KEYS:
+def refuse_own_keys(extras: Iterable[str]) -> None:
+    if taken := _OWN_KEYS.intersection(extras):
         raise UsageError(f"The policy's extra {min(taken)!r} is already a key of rollouts. Give it another name.")
+
+
+def _stack_extras(extras: tuple[dict[str, np.ndarray], ...]) -> dict[str, np.ndarray]:
+    refuse_own_keys(extras[0])
     if changing := {
         name for each in extras if each.keys() != extras[0].keys() for name in each.keys() ^ extras[0].keys()
     }:

@@ -61,7 +61,13 @@ def evaluate_policy(
     width = min(episodes, options.num_envs or max(8, min(episodes // 16, 64)))
     options.on_step()
     epsilon = EVALUATION_EPSILON * env.is_atari if options.epsilon is None else options.epsilon
-    with borrowed_globals(seed), closing(_open(env, width, seed, policy)) as envs, policy.acting(), sped_up(policy):
+    with (
+        borrowed_globals(seed),
+        closing(_open(env, width, seed, policy)) as envs,
+        envs.as_made(),
+        policy.acting(),
+        sped_up(policy),
+    ):
         count = envs.num_envs
         owed = episodes // count + (np.arange(count) < episodes % count)
         played: list[Episode] = []
@@ -74,9 +80,9 @@ def evaluate_policy(
                 action = actor.act(explore=not greedy)[0]
                 if epsilon and (exploring := noise.generator().random(count) < epsilon).any():
                     action = actor.replace_actions(
-                        exploring, envs.spaces.actions.random(count, actor.inputs.mask, noise.generator())
+                        exploring, policy.spaces.actions.random(count, actor.inputs.mask, noise.generator())
                     )
-                step = envs.step(envs.spaces.actions.to_env(action))
+                step = envs.step(policy.spaces.actions.to_env(action))
                 _refuse_non_finite(step, playing, env)
                 actor.observe(step)
                 for row, episode in counter.count(step).items():
@@ -96,7 +102,7 @@ def evaluate_policy(
 
 def _open(env: Env, width: int, seed: int, policy: Policy) -> BatchedEnv:
     try:
-        return fastest_form(env.make(width, seed, like=policy.spaces, or_fewer=True), env)
+        return fastest_form(env.make(width, seed, like=policy.spaces, or_fewer=True, device=policy.device), env)
     except Exception as error:
         error.add_note(CANNOT_OPEN)
         raise

@@ -11,6 +11,8 @@ from lightrl.collect.scoring import Generation
 from lightrl.collect.source import Delivery, Placement, Setup, Source
 from lightrl.collect.workers import Workers
 from lightrl.distributed.protocol import Job
+from lightrl.envs.access import EnvRequest
+from lightrl.envs.objective import Objective
 from lightrl.errors import RunError
 from lightrl.runtime.seeding import derive_seed
 
@@ -48,6 +50,8 @@ class Generations(Source):
             self._own = self.job(self.shares[0], self.setup.devices[0])(None)
         else:
             self.pool.start_all()
+        for change in self.setup.env_changes:
+            self.ask_envs(change)
 
     def _make_job(self, index: int, placement: Placement, replacing: bool) -> Callable[[Any], Job]:
         return self.job(self.shares[index], placement.device)
@@ -55,13 +59,21 @@ class Generations(Source):
     def fetch(self) -> Delivery:
         candidates, seed = self.ask(), derive_seed(self.setup.seed, "generation", self.setup.clock.updates)
         scaler = {name: tensor.numpy(force=True) for name, tensor in self.scaler.state_dict().items()}
-        requests = [Generation(candidates[share.start : share.stop], seed, scaler) for share in self.shares]
+        requests = [
+            Generation(candidates[share.start : share.stop], seed, scaler, tuple(self.setup.env_changes))
+            for share in self.shares
+        ]
         replies = [self._own.work(requests[0])] if self.pool is None else self.pool.ask_all(requests)
         scores, played = zip(*replies, strict=True)
         batch: Any = torch.cat(scores)
         batch["candidate"] = torch.from_numpy(candidates)
         metrics = self._demote_non_finite(batch["cost"])
         return Delivery(batch, int(batch["frames"].sum()), [each for some in played for each in some], metrics=metrics)
+
+    def ask_envs(self, request: EnvRequest) -> list[Any]:
+        if isinstance(self.setup.env, Objective):
+            return super().ask_envs(request)
+        return self._own.ask(request) if self.pool is None else self.pool.ask_envs(request)
 
     def _demote_non_finite(self, cost: torch.Tensor) -> dict[str, tuple[float, int]]:
         broken = ~cost.isfinite()

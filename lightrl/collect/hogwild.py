@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
+from lightrl.collect.collector import RolloutPlan, count_frames
 from lightrl.collect.source import Delivery, Placement, Setup, Source
-from lightrl.collect.workers import Workers, speed_up_worker
+from lightrl.collect.tensor_collector import open_collector
+from lightrl.collect.workers import Workers, answer, speed_up_worker
 from lightrl.distributed.pool import Interrupted
 from lightrl.distributed.protocol import Reply
 from lightrl.distributed.weights import SharedTensors, tensors_of
+from lightrl.envs.access import EnvRequest
 from lightrl.errors import UsageError
 from lightrl.fast import updates
 from lightrl.runtime import text
@@ -36,6 +38,7 @@ class Hogwild(Source):
         # Tensors stay shared only as arguments of the process; through cloudpickle, workers would train copies.
         self._shared: dict[str, Any] = {}
         self.pool = Workers(setup, self._make_job, self._shared)
+        self._arrived: list[Delivery] = []
 
     def start(self, state: Any = None) -> str | None:
         """Call after restoring: loading an optimiser's state replaces shared tensors with private ones."""
@@ -69,17 +72,23 @@ class Hogwild(Source):
         return partial(_Learning, index, self.agent, self.plan, placement, self._start, *reporting)
 
     def fetch(self) -> Delivery:
+        if self._arrived:
+            return self._arrived.pop(0)
         self.pool.send_to_idle(None)
         index, report = self._next_report()
         self.pool.send(index, None)
         return report
 
     def pause(self) -> list[Delivery]:
-        reports = []
+        reports, self._arrived = self._arrived, []
         with suppress(Interrupted):
             while self.pool.busy:
                 reports.append(self._next_report()[1])
         return reports
+
+    def ask_envs(self, request: EnvRequest) -> list[Any]:
+        self._arrived = self.pause()
+        return self.pool.ask_envs(request)
 
     def _next_report(self) -> tuple[int, Delivery]:
         index, (_, report) = self.pool.next_reply()
@@ -164,12 +173,18 @@ class _Learning:
         counts, *views = shared["tensors"].views()
         _attach(agent, shared, iter(views))
         self._shortcuts = speed_up_worker(placement, agent)
-        self.agent, self.collector = agent, ArrayCollector(agent.policy, plan, placement)
+        self.agent, self.collector = agent, open_collector(agent.policy, plan, placement)
+        if self.collector.policy is not agent.policy:
+            raise UsageError(
+                "A3C's workers share their weights in CPU memory. For a simulator on a GPU use A2C or PPO."
+            )
         self.start, self.report_frames, self.keep_rollouts = (start.frames, start.updates), report_frames, keep_rollouts
         self.counts = counts.numpy()
         self.own_counts = self.counts[index]
 
-    def work(self, request: None) -> Reply:
+    def work(self, request: EnvRequest | None) -> Reply:
+        if request is not None:
+            return answer(self.collector.ask, request)
         report, due = Delivery(), time.monotonic() + REPORT_SECONDS
         while self._learn(report) and report.frames < self.report_frames and time.monotonic() < due:
             pass

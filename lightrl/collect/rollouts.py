@@ -1,6 +1,7 @@
 """Rollouts for one learner, collected in this process or by workers."""
 
 import copy
+from collections import deque
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -9,10 +10,13 @@ import torch
 
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
 from lightrl.collect.source import Delivery, Placement, Setup, Source
-from lightrl.collect.workers import Workers, speed_up_worker
+from lightrl.collect.tensor_collector import on_host, open_collector
+from lightrl.collect.workers import Workers, answer, speed_up_worker
 from lightrl.distributed.pool import Interrupted
 from lightrl.distributed.protocol import Reply
 from lightrl.distributed.weights import CopiedWeights, SharedTensors, SharedWeights, tensors_of
+from lightrl.envs import simulators
+from lightrl.envs.access import EnvRequest
 from lightrl.fast.networks import sped_up
 from lightrl.policies.base import Policy
 from lightrl.runtime.seeding import global_state, restore_globals
@@ -56,7 +60,7 @@ class LocalRollouts(Source):
         shares_device = next(self.policy.parameters()).device == placement.device
         acting = self.policy if shares_device else copy.deepcopy(self.policy).to(placement.device)
         self._shortcuts.enter_context(sped_up(acting))
-        self.collector = ArrayCollector(acting, self.plan, placement)
+        self.collector = open_collector(acting, self.plan, placement)
         lost = None if state is None else _why_not_restored(state, self.setup)
         if state is not None and not lost:
             self.collector.load_state_dict(state["collectors"][0])
@@ -72,6 +76,10 @@ class LocalRollouts(Source):
         batch = self.collector.rollout()
         self._mid_rollout = False
         return Delivery(batch, count_frames(batch), self.collector.episodes, [batch])
+
+    def ask_envs(self, request: EnvRequest) -> list[Any]:
+        assert self.collector is not None
+        return self.collector.ask(request)
 
     def state_dict(self) -> Any:
         return _source_state(
@@ -99,6 +107,7 @@ class WorkerRollouts(Source):
         self._states: list[Any] | None = None
         self._request: Any = None
         self._published = 0
+        self._arrived: deque[Reply] = deque()  # rollouts that were waited for, to leave the workers idle
 
     def start(self, state: Any = None) -> str | None:
         lost = None if state is None else _why_not_restored(state, self.setup)
@@ -114,9 +123,7 @@ class WorkerRollouts(Source):
         self._publish()
         metrics = {}
         if self.setup.asynchronous:
-            self.pool.send_to_idle(self._request)
-            index, (batch, episodes) = self.pool.next_reply()
-            self.pool.send(index, self._request)  # so each worker is at most one rollout ahead of the learner
+            batch, episodes = self._arrived.popleft() if self._arrived else self._next_rollout()
             assert batch is not None
             lag = self.setup.clock.updates - batch["collector", "policy_version"][:, 0]
             metrics["policy_lag"] = float(lag.sum()), len(lag)
@@ -124,6 +131,17 @@ class WorkerRollouts(Source):
             batches, info = zip(*self.pool.ask_all([self._request] * self.setup.workers), strict=True)
             batch, episodes = torch.cat(batches), [episode for some in info for episode in some]
         return Delivery(batch, count_frames(batch), episodes, [batch], metrics=metrics)
+
+    def _next_rollout(self) -> Reply:
+        self.pool.send_to_idle(self._request)
+        index, reply = self.pool.next_reply()
+        self.pool.send(index, self._request)  # so each worker is at most one rollout ahead of the learner
+        return reply
+
+    def ask_envs(self, request: EnvRequest) -> list[Any]:
+        while self.pool.busy:
+            self._arrived.append(self.pool.next_reply()[1])
+        return self.pool.ask_envs(request)
 
     def _publish(self) -> None:
         updates, every = self.setup.clock.updates, self.setup.publish_every
@@ -136,7 +154,7 @@ class WorkerRollouts(Source):
             self._published = updates
 
     def is_ready(self) -> bool:
-        return self.pool.is_ready()
+        return bool(self._arrived) or not self.pool.busy or self.pool.is_ready()
 
     def state_dict(self) -> Any:
         saved: list[Reply] = []
@@ -154,18 +172,21 @@ class _Collecting:
 
     def __init__(self, policy: Policy, plan: RolloutPlan, placement: Placement, state: Any, shared: Any) -> None:
         self._shortcuts = speed_up_worker(placement, policy)
-        self.collector, self.shared = ArrayCollector(policy.to(placement.device), plan, placement), shared
+        self.collector, self.shared = open_collector(policy.to(placement.device), plan, placement), shared
         if state is not None:
             self.collector.load_state_dict(state)
             restore_globals(state["generators"])
 
     def work(self, request: Any) -> Reply:
         collector = self.collector
+        if isinstance(request, EnvRequest):
+            return answer(collector.ask, request)
         if request == _SAVE:
             return None, {**collector.state_dict(), "generators": global_state()}
         collector.version = (request or self.shared).copy_into(collector.policy)
-        return collector.rollout(), collector.episodes
+        return on_host(collector.rollout()), collector.episodes
 
     def close(self) -> None:
         self._shortcuts.close()
         self.collector.close()
+        simulators.close_all()

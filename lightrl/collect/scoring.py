@@ -1,8 +1,8 @@
 """Scoring a share of a population: on environments in one batched rollout, or on a plain function."""
 
-from collections.abc import Callable
-from contextlib import closing
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -10,7 +10,9 @@ from tensordict import TensorDict
 
 from lightrl.collect.actor import Actor
 from lightrl.collect.episodes import Episode, EpisodeCounter
+from lightrl.collect.workers import answer
 from lightrl.distributed.protocol import Reply
+from lightrl.envs.access import EnvRequest, with_change
 from lightrl.envs.batched import BatchedEnv, EnvList, OneEpisodeEach
 from lightrl.envs.factory import Env
 from lightrl.envs.spaces import named_leaves
@@ -29,6 +31,7 @@ class Generation(NamedTuple):
     candidates: np.ndarray  # [share, n]
     seed: int
     scaler: dict[str, np.ndarray]  # the state of the observation scaler
+    changes: tuple[EnvRequest, ...] = ()  # that the run has made to its environments
 
 
 class EpisodeScorer:
@@ -52,9 +55,12 @@ class EpisodeScorer:
         self.share, self.episodes, self.max_steps = share, episodes, max_steps
         self.fast_paths = fast_paths
         self._singles: OneEpisodeEach | None = None
+        self._changes: tuple[EnvRequest, ...] = ()
 
-    def work(self, request: Generation) -> Reply:
-        policy = self.population.policy
+    def work(self, request: Generation | EnvRequest) -> Reply:
+        if isinstance(request, EnvRequest):
+            return answer(self.ask, request)
+        policy, self._changes = self.population.policy, request.changes
         policy.trunk.scaler.load_state_dict({name: torch.tensor(each) for name, each in request.scaler.items()})
         self.population.load(torch.tensor(request.candidates))
         with (
@@ -65,14 +71,28 @@ class EpisodeScorer:
         ):
             # Single environments give every candidate the same starts. Others can only be seeded row by row.
             first_row = request.seed + self.share.start * self.episodes
-            rows = len(self.share) * self.episodes
-            envs = self._singles or fastest_form(self.env.make(rows, first_row, like=policy.spaces), self.env)
-            if isinstance(envs, EnvList):
+            with self._opened(first_row) as envs:
+                return self._play(envs, request.seed if envs is self._singles else first_row)
+
+    @contextmanager
+    def _opened(self, seed: int) -> Iterator[BatchedEnv]:
+        envs: BatchedEnv | None = self._singles
+        if envs is None:
+            envs = self.env.make(len(self.share) * self.episodes, seed, like=self.population.policy.spaces)
+            for change in self._changes:
+                envs.ask(change)
+            if isinstance(envs := envs if self._changes else fastest_form(envs, self.env), EnvList):
                 envs = self._singles = OneEpisodeEach(envs, self.episodes)
-            if envs is self._singles:
-                return self._play(envs, request.seed)
-            with closing(envs):
-                return self._play(envs, first_row)
+        with nullcontext() if envs is self._singles else closing(envs):
+            yield envs
+
+    def ask(self, request: EnvRequest) -> list[Any]:
+        with self._opened(0) as envs:
+            if isinstance(envs, OneEpisodeEach):
+                envs.singles = cast(EnvList, envs.singles.plain())
+            answers = envs.ask(request)
+        self._changes = with_change(self._changes, request) if request.lasts else self._changes
+        return answers
 
     def _play(self, envs: BatchedEnv, seed: int) -> Reply:
         policy, rows = self.population.policy, envs.num_envs

@@ -8,7 +8,11 @@ from tensordict import TensorDict
 
 from lightrl.collect.episodes import Episode
 from lightrl.distributed.pool import Supervision
+from lightrl.envs.access import EnvRequest
+from lightrl.envs.batched import BatchedEnv
 from lightrl.envs.factory import Env
+from lightrl.envs.spaces import Spaces
+from lightrl.errors import UsageError
 from lightrl.runtime.clock import Clock
 from lightrl.runtime.seeding import derive_seed
 
@@ -25,6 +29,10 @@ class Placement:
     device: torch.device
     all_envs: int | None = None  # in the whole run, if there are others
     fast_paths: bool = True
+    changes: tuple[EnvRequest, ...] = ()  # that the run has made to its environments
+
+    def make(self, like: Spaces) -> BatchedEnv:
+        return self.env.make(self.num_envs, self.env_seed, like=like, device=self.device)
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class Setup:
     learner_device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     fast_paths: bool = True
     supervision: Supervision = field(default_factory=Supervision)
+    env_changes: list[EnvRequest] = field(default_factory=list)  # which new environments are given
 
     def describe_workers(self, kind: str = "") -> str:
         noun = "Ray actor" if self.backend == "ray" else "worker"
@@ -68,6 +77,7 @@ class Setup:
                 device=self.devices[index % len(self.devices)],
                 all_envs=self.num_envs,
                 fast_paths=self.fast_paths,
+                changes=tuple(self.env_changes),
             )
             for index in range(count)
         ]
@@ -111,6 +121,10 @@ class Source:
     def pause(self) -> list[Delivery]:
         """Leaves the weights alone until the next `fetch`. Returns any work that was done but not yet delivered."""
         return []
+
+    def ask_envs(self, request: EnvRequest) -> list[Any]:
+        """What its environments answer, in their order."""
+        raise UsageError("This run has no environments.")
 
     def state_dict(self) -> Any:
         """Tensors and plain values."""

@@ -5,11 +5,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import cloudpickle
 import torch
 
 from lightrl.collect.source import Placement, Setup
+from lightrl.distributed import processes
 from lightrl.distributed.pool import WorkerPool
-from lightrl.distributed.protocol import Assignment, Job, Transport
+from lightrl.distributed.protocol import Assignment, Job, Reply, Transport
+from lightrl.envs.access import EnvRequest
 from lightrl.fast import switch
 from lightrl.fast.networks import sped_up
 
@@ -20,6 +23,16 @@ def speed_up_worker(placement: Placement, networks: torch.nn.Module) -> ExitStac
     stack.enter_context(switch.fast_paths(placement.fast_paths))
     stack.enter_context(sped_up(networks))
     return stack
+
+
+def answer(ask: Callable[[EnvRequest], list[Any]], request: EnvRequest) -> Reply:
+    """A worker's reply. An error is the caller's to hear of, and no reason to replace the worker."""
+    try:
+        return None, cloudpickle.dumps(ask(request))
+    except Exception as error:
+        return None, cloudpickle.dumps(
+            processes.fatal(processes.describe_failure(error), f"An environment's {request.name}")
+        )
 
 
 class Workers(WorkerPool):
@@ -47,6 +60,14 @@ class Workers(WorkerPool):
 
     def start_all(self) -> None:
         self.start({index: self._assign(index, 0) for index in range(self.setup.workers)})
+
+    def ask_envs(self, request: EnvRequest) -> list[Any]:
+        """Every worker must be idle."""
+        answers = [cloudpickle.loads(each) for _, each in self.ask_all([request] * self.setup.workers)]
+        for each in answers:
+            if isinstance(each, Exception):
+                raise each
+        return [each for some in answers for each in some]
 
     def _assign(self, index: int, restarts: int) -> Assignment:
         placement = seen = self.setup.placements(attempt=restarts)[index]

@@ -43,6 +43,12 @@ def whole(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
     return int(value)
 
 
+def names(name: str, value: Any) -> tuple[str, ...]:
+    if not all(isinstance(each, str) and each for each in several(value)):
+        raise UsageError(f"{name} must be names, such as ('a', 'b'), got {value!r}.")
+    return tuple(dict.fromkeys(several(value)))
+
+
 def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise UsageError(f"{name} must be True or False, got {value!r}.")

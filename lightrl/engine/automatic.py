@@ -3,6 +3,8 @@
 They follow from the settings, never from the clock or a cache, so that a seed repeats and a resume is exact.
 """
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -10,6 +12,7 @@ from lightrl.algorithms.base import Algorithm
 from lightrl.collect.source import Setup
 from lightrl.fast import switch
 from lightrl.networks.cores import Core
+from lightrl.networks.sets import SetEncoder
 from lightrl.runtime import machine
 
 _LARGE_PRODUCT = 2**23  # multiplications
@@ -25,19 +28,15 @@ def _size(algorithm: Algorithm, setup: Setup) -> str:
     return "large" if is_large else "small"
 
 
-def _has(algorithm: Algorithm, kind: type) -> bool:
+def _has(algorithm: Algorithm, kind: Any) -> bool:
     return any(isinstance(each, kind) for each in algorithm.modules())
 
 
 def repays_compiling(algorithm: Algorithm, setup: Setup, features: set[str], device: torch.device) -> bool:
     if device.type != "cpu" or not setup.fast_paths or switch.missing_name() or features & {"learners", "precision"}:
         return False
-    # A core is unrolled into a very large graph, and convolutions gain nothing.
-    if (
-        algorithm.capabilities.why_not_run("", features | {"compile"})
-        or _has(algorithm, Core)
-        or _has(algorithm, nn.Conv2d)
-    ):
+    # A core is unrolled into a very large graph, convolutions gain nothing, and a graph cannot skip padding.
+    if algorithm.capabilities.why_not_run("", features | {"compile"}) or _has(algorithm, Core | nn.Conv2d | SetEncoder):
         return False
     return algorithm.expected_updates(setup) >= _UPDATES_THAT_REPAY[_size(algorithm, setup)]
 

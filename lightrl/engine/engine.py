@@ -18,6 +18,7 @@ from lightrl.config.configurable import Configurable
 from lightrl.engine import fitting
 from lightrl.engine.lightning_trainer import PRECISIONS
 from lightrl.engine.settings import EngineSettings, Interval
+from lightrl.envs import simulators
 from lightrl.envs.factory import Env
 from lightrl.errors import UsageError
 from lightrl.fast import switch
@@ -59,6 +60,7 @@ class Engine(Configurable, Hooks):
             the CPU, and collection in this process uses the learner's device.
         threads: torch's threads in this process. "auto" is one for small networks, and for large ones up to four of
             the cores that other processes of the run leave free. Each worker has one.
+        eval_env: what to evaluate on, if not the environment of training. It is named as `env` is in `fit`.
         eval_every: frames between evaluations; "auto" is a tenth of the budget, and None turns them off.
         eval_episodes: episodes in each, played greedily.
         eval_max_steps: where an evaluation episode is cut if it has not ended.
@@ -97,6 +99,7 @@ class Engine(Configurable, Hooks):
         accelerator: str = "cpu",
         worker_devices: Sequence[str] = (),
         threads: int | Literal["auto"] = "auto",
+        eval_env: Any = None,
         eval_every: Interval = "auto",
         eval_episodes: int = 20,
         eval_max_steps: int = 30_000,
@@ -131,6 +134,7 @@ class Engine(Configurable, Hooks):
         self.accelerator = checks.device("accelerator", accelerator)
         self.worker_devices = checks.devices("worker_devices", worker_devices)
         self.threads = threads if threads == "auto" else checks.whole("threads", threads, high=_MOST_THREADS)
+        self.eval_env = eval_env
         self.eval_every = _check_interval("eval_every", eval_every)
         self.eval_episodes = checks.whole("eval_episodes", eval_episodes)
         self.eval_max_steps = checks.whole("eval_max_steps", eval_max_steps)
@@ -196,6 +200,7 @@ class Engine(Configurable, Hooks):
         home, device = module.device, devices.find(self.accelerator)
         is_moved = home.type == "cpu" and device.type == "cuda"
         with (
+            simulators.one_of_each(),
             torch_threads(1 if self.threads == "auto" else self.threads),
             options.in_force(),
             switch.fast_paths(self.fast_paths),

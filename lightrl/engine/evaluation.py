@@ -66,7 +66,7 @@ class Evaluation:
         """Evaluates here and now. Returns the results unless it failed, and whether they are the best so far."""
         results, self.record.is_owed = None, True
         if not self._plan.rank:
-            with self._events.holding_back(exit_by=self._plan.setup.env):
+            with self._events.holding_back(exit_by=self._plan.eval_env):
                 results = self._play()
         if (results := collectives.gather(results)[0]) is None:
             return None, False
@@ -74,7 +74,7 @@ class Evaluation:
         return results, self._take(self._clock.frames, results)
 
     def _play(self) -> dict[str, Any]:
-        arguments = self._algorithm, self._plan.setup.env, self._plan.settings
+        arguments = self._algorithm, self._plan.eval_env, self._plan.settings
         if not self._must_be_alone:
             try:
                 return evaluate(*arguments)

@@ -46,9 +46,7 @@ class Evaluators:
     def __init__(self, plan: RunPlan, algorithm: Algorithm, path_of: Callable[[int], Path]) -> None:
         settings = replace(plan.settings, callbacks=(), loggers=())
         self._assignments = {
-            index: Assignment.of(
-                partial(_Scoring, algorithm.replace(), plan.setup.env, settings, device), index, device
-            )
+            index: Assignment.of(partial(_Scoring, algorithm.replace(), plan.eval_env, settings, device), index, device)
             for index, device in enumerate(plan.evaluators)
         }
         self._pool, self._path_of = WorkerPool(PipeTransport(patience=0.5)), path_of

@@ -21,6 +21,7 @@ from lightrl.engine.resuming import Resumption
 from lightrl.engine.run import Events, Run
 from lightrl.engine.session import Session
 from lightrl.engine.settings import EngineSettings
+from lightrl.envs import simulators
 from lightrl.envs.factory import Task
 from lightrl.errors import option
 from lightrl.fast import switch
@@ -39,6 +40,7 @@ def fit(
     with ExitStack() as stack:
         stack.enter_context(borrowed_globals(0))
         stack.enter_context(forgiving_output())
+        stack.enter_context(simulators.one_of_each())
         stack.enter_context(_made_in(os.getcwd(), env))
         path, checkpoint, in_place = _find_run(settings, algorithm, env, resume, origin, stack)
         project = project_for(origin, env, checkpoint and layout.run_folder_of(checkpoint))

@@ -12,6 +12,7 @@ from lightrl.config import checks, serialization
 from lightrl.distributed.pool import Supervision
 from lightrl.engine import automatic, trackers
 from lightrl.engine.settings import EngineSettings
+from lightrl.envs import simulators
 from lightrl.envs.factory import Task
 from lightrl.errors import UsageError
 from lightrl.fast import compiling, switch
@@ -28,6 +29,7 @@ _LEAST_PROCESS_BYTES = 20 * 10**6
 class RunPlan:
     """Attributes:
     setup: what the source of batches needs.
+    eval_env: the task of its evaluations.
     eval_every, checkpoint_every, log_every: in frames; None is never.
     learners, evaluators: the device of each.
     rank: which of the learners this process is.
@@ -37,6 +39,7 @@ class RunPlan:
 
     settings: EngineSettings
     setup: Setup
+    eval_env: Task
     eval_every: int | None
     checkpoint_every: int | None
     log_every: int
@@ -78,11 +81,13 @@ def make_plan(
     if checkpoint is not None:  # first, since its spaces say how to read some environments
         _refuse_changes_without_effect(algorithm, settings.seed, checkpoint)
         algorithm.restore(checkpoint)
-    spaces, fixed_size = algorithm.infer_spaces(env)
+    with simulators.planned(_envs_of_one_collector(settings, algorithm, workers), settings.seed, acting[0]):
+        spaces, fixed_size = algorithm.infer_spaces(env)
     seed_everything(derive_seed(settings.seed, "weights"))
     with devices.torch_threads(1):  # or the first weights would depend on the machine
         algorithm.ensure_built(spaces)
     num_envs = _count_envs(settings, algorithm, env, workers, fixed_size)
+    eval_env = env if settings.eval_env is None else _fitting_task(algorithm, settings.eval_env)
     if settings.learners > 1 and asynchronous and num_envs % workers:
         raise UsageError(f"Several learners need batches of one size. Make num_envs a multiple of {workers} workers.")
     leave_eval_mode(algorithm)
@@ -135,6 +140,7 @@ def make_plan(
     return RunPlan(
         settings,
         setup,
+        eval_env,
         eval_every,
         checkpoint_every,
         log_every,
@@ -146,10 +152,21 @@ def make_plan(
     )
 
 
+def _fitting_task(algorithm: Algorithm, eval_env: Any) -> Task:
+    task = algorithm.task(eval_env)
+    if hasattr(algorithm, "policy"):
+        algorithm.policy.require_fit(algorithm.infer_spaces(task)[0], f"eval_env, {task}")
+    return task
+
+
+def _envs_of_one_collector(settings: EngineSettings, algorithm: Algorithm, workers: int) -> int:
+    return max((settings.num_envs or algorithm.default_num_envs) // max(workers, 1), 1)
+
+
 def _idle_settings(settings: EngineSettings, workers: int) -> dict[str, str]:
     idle: dict[str, str] = {}
     if settings.eval_every is None:
-        used = {"evaluators": settings.evaluators, "eval_epsilon": settings.eval_epsilon}
+        used = {"evaluators": settings.evaluators, "eval_epsilon": settings.eval_epsilon, "eval_env": settings.eval_env}
         idle |= {name: "in training with eval_every=None" for name, value in used.items() if value}
     if len(settings.worker_devices) > max(workers, 1):
         idle["Part of worker_devices"] = "since there are fewer workers than devices"

@@ -16,6 +16,7 @@ class Resumption:
     checkpoint: Checkpoint
     notices: list[str]
     differences: list[Difference] = field(default_factory=list)
+    is_scored_otherwise: bool = False
 
     @classmethod
     def read(cls, path: Path) -> "Resumption":
@@ -27,11 +28,14 @@ class Resumption:
 
     @property
     def scores_compare(self) -> bool:
-        return not any(each.is_task or each.is_code for each in self.differences)
+        return not self.is_scored_otherwise and not any(each.is_task or each.is_code for each in self.differences)
 
     def engine_settings(self) -> dict[str, Any]:
         folder = layout.run_folder_of(self.checkpoint.path)
         settings = {} if folder is None else layout.read_config(folder)["engine"]["settings"]
+        eval_env = settings.pop("eval_env", None)
+        if not serialization.mentions_user_code(eval_env):  # which would be the old code
+            settings["eval_env"] = serialization.decode(eval_env)
         return settings | {"seed": self.checkpoint.run["seed"]}
 
     def keep_settings(self, algorithm: Algorithm) -> None:

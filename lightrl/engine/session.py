@@ -10,13 +10,14 @@ import lightning
 from lightning import LightningModule, Trainer
 from tensordict import TensorDict
 
-from lightrl.collect.source import Delivery
+from lightrl.collect.source import Delivery, Source
 from lightrl.config import serialization
 from lightrl.console.plain import Console
 from lightrl.distributed import collectives
 from lightrl.distributed.pool import Interrupted
 from lightrl.engine import lightning_trainer, trackers
 from lightrl.engine.checkpointing import Checkpointer
+from lightrl.engine.environments import EnvRequests
 from lightrl.engine.evaluation import Evaluation
 from lightrl.engine.metrics_log import SHARES, MetricsLog
 from lightrl.engine.plan import RunPlan
@@ -58,6 +59,7 @@ class Session(lightning.Callback):
         self._first_frames = self.clock.frames
         self._is_open = False  # whether there may be work to save
         self._hurried = False  # by a signal or a failure, so that evaluation waits for the resumed run
+        self.run.envs._ask = self._envs = EnvRequests(plan.setup.env_changes, self._started_source)
         self.notices = [] if resumed is None else self._restore(resumed)
 
     @property
@@ -86,6 +88,7 @@ class Session(lightning.Callback):
         stack.enter_context(lightning_trainer.attached(algorithm, trainer))
         stack.enter_context(self.signals)
         stack.callback(lambda: self.source.close())
+        stack.callback(setattr, self._envs, "stage", "closed")
         stack.enter_context(closing(self.evaluation.evaluators))
         stack.enter_context(closing(self.metrics))
         resume = None if self.resumed is None else self.resumed.checkpoint.path
@@ -121,8 +124,9 @@ class Session(lightning.Callback):
             self.checkpoints.set_best_aside()
         self.checkpoints.start(self.evaluation.evaluators.pending)
         self.evaluation.evaluators.start()
-        lost = self.source.start(self._stored_learner.get("source"))
-        for each in dict.fromkeys(filter(None, collectives.gather(lost))):
+        self._envs.follow_first_learner()
+        self._started_source()
+        for each in dict.fromkeys(filter(None, collectives.gather(self._lost))):
             self.run.say(each)
         self.signals.install()  # Ray puts in its own
         self.metrics.start()
@@ -133,9 +137,16 @@ class Session(lightning.Callback):
         if self.evaluation.record.is_owed or self.clock.spent:
             self._keep_books(trainer, final=self.clock.spent)
 
+    def _started_source(self) -> Source:
+        if self._envs.stage == "early":
+            self._lost = self.source.start(self._stored_learner.get("source"))
+            self._envs.open(is_resumed=self.resumed is not None)
+        return self.source
+
     def next_batch(self) -> TensorDict | None:
         """None ends the run: a hook asked for that, something failed, or a signal came while the source was stuck."""
         own, events = None, self.events
+        self._envs.follow_first_learner()
         if not (events.failure or events.stop_was_asked):
             self._turn_to("collection")
             with events.holding_back(exit_by=self.plan.setup.env), suppress(Interrupted):
@@ -298,8 +309,13 @@ class Session(lightning.Callback):
                 "schedulers": algorithm.updater.schedulers.state_dict(),
                 "eager_because": algorithm.updater.graphs and algorithm.updater.graphs.changed,
                 "learners": learners,
+                "env_changes": self._envs.state_dict(),
+                "eval_env": self._eval_env_as_text(),
             },
         ).add_to(checkpoint)
+
+    def _eval_env_as_text(self) -> str | None:
+        return None if self.plan.settings.eval_env is None else str(self.plan.eval_env)
 
     def _restore(self, resumed: Resumption) -> list[str]:
         """Takes back what `on_save_checkpoint` stored of the run. Returns what the user should be told."""
@@ -309,6 +325,10 @@ class Session(lightning.Callback):
         self.metrics.load_state_dict(stored["log"])
         self.checkpoints.load_state_dict(stored["checkpoints"])
         self._stored_learner = dict(stored["learners"][rank]) if rank < len(stored["learners"]) else {}
+        self._envs.load_state_dict(() if resumed.is_other_task else stored.get("env_changes", ()))
+        if stored.get("eval_env") != self._eval_env_as_text():
+            resumed.is_scored_otherwise = True
+            notices.append("eval_env has changed, so the run's best score starts afresh.")
         if not resumed.scores_compare:
             self.evaluation.start_afresh()
             self.metrics.forget_episodes()

@@ -13,6 +13,7 @@ Interval = int | Literal["auto"] | None
 _KEPT = (
     *("seed", "workers", "num_envs", "asynchronous", "publish_every", "learners", "precision", "threads"),
     *(
+        "eval_env",
         "eval_every",
         "eval_episodes",
         "eval_max_steps",
@@ -47,6 +48,7 @@ class EngineSettings:
     accelerator: str
     worker_devices: tuple[str, ...]
     threads: int | Literal["auto"]
+    eval_env: Any
     eval_every: Interval
     eval_episodes: int
     eval_max_steps: int

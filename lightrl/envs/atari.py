@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightrl.config import checks
+from lightrl.envs.access import EnvRequest
 from lightrl.envs.batched import BatchedEnv, EnvList, EnvPool, Observation, Step
 from lightrl.errors import UsageError, suggest
 from lightrl.runtime import notes
@@ -103,6 +104,7 @@ class Atari(BatchedEnv):
         return self._games.reset(seed)
 
     def step(self, actions: np.ndarray) -> Step:
+        self._games.info_keys = self.info_keys
         step = self._games.step(actions)
         games: Any = self._games
         lives = games.info["lives"] if isinstance(games, EnvPool) else np.array([each.lives for each in games.envs])
@@ -113,6 +115,9 @@ class Atari(BatchedEnv):
         for row, metrics in step.metrics.items():
             metrics["stalled"] = float(step.truncated[row] and not step.terminated[row])
         return step._replace(learner_signal=(reward, step.terminated | lost))
+
+    def ask(self, request: EnvRequest) -> list[Any]:
+        return request.apply([[self]]) if request.name in vars(self) else self._games.ask(request)
 
     def snapshot(self) -> bytes | None:
         return None if isinstance(self._games, EnvPool) else super().snapshot()

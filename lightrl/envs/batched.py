@@ -1,16 +1,19 @@
 """Every kind of environment behind one way of stepping: as arrays, with ended episodes restarted in the same step."""
 
+import pickle
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from numbers import Number
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from lightrl.envs import layers, snapshots
+from lightrl.envs.access import EnvRequest
+from lightrl.envs.info import SUCCESS_KEYS, entries, episode_metrics, info_of
 from lightrl.envs.spaces import MASK_KEY, Spaces, Tree, map_leaves
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
@@ -56,6 +59,7 @@ class Step(NamedTuple):
     learner_signal: tuple[np.ndarray, np.ndarray] | None = (
         None  # the reward and termination to learn from, if not the above
     )
+    info: dict[str, list[Any]] | None = None  # by each of `info_keys`, a value or None for each row
 
 
 class Outcome(NamedTuple):
@@ -72,6 +76,7 @@ class BatchedEnv:
     """`num_envs` environments. Every array it returns is new, so callers may keep them."""
 
     size_is_fixed = False  # whether its source makes this many however many are asked for
+    info_keys: Sequence[str] = ()
 
     def __init__(self, num_envs: int, observation_space: gym.Space, action_space: gym.Space) -> None:
         self.num_envs = num_envs
@@ -92,9 +97,31 @@ class BatchedEnv:
         """The whole state mid-episode, or None if it cannot be captured."""
         return snapshots.dumps(self)
 
+    def restored(self, snapshot: bytes) -> "BatchedEnv":
+        """What takes its place, once it is closed."""
+        return pickle.loads(snapshot)
+
     def layers(self) -> list[Any]:
         """The wrappers and the environment of its first row, as far as they can be seen."""
         return []
+
+    def ask(self, request: EnvRequest) -> list[Any]:
+        """What each environment answers. One that is many environments in one object answers once."""
+        return request.apply([self.layers()])
+
+    def read_like(self, spaces: Spaces | None) -> Self:
+        """From now on sets and graphs are padded as these spaces have them."""
+        if spaces is not None and spaces.limits != self.spaces.limits:
+            self.spaces = replace(self.spaces, limits=spaces.limits)
+        return self
+
+    def as_made(self) -> AbstractContextManager[None]:
+        """Meanwhile, whatever a run has set in it is undone."""
+        return nullcontext()
+
+    def plain(self) -> "BatchedEnv":
+        """The same in a form whose environments may be changed."""
+        return self
 
     def _look_for_masks(self, info: Mapping[str, Any]) -> None:
         if MASK_KEY in info and not self.spaces.masked:
@@ -104,7 +131,7 @@ class BatchedEnv:
         count, mask = len(observations), None
         if self.spaces.masked:
             holders = observations if self.spaces.mask_in_observation else infos
-            anything = np.ones(self.spaces.actions.size, bool)  # a last step often leaves the mask out
+            anything = np.ones(self.spaces.actions.options, bool)  # a last step often leaves the mask out
             mask = self.spaces.actions.mask([each.get(MASK_KEY, anything) for each in holders], count, listed=True)
         return Observation(self.spaces.observations.batch(observations, count, listed=True), mask)
 
@@ -127,17 +154,26 @@ class EnvList(BatchedEnv):
     def layers(self) -> list[Any]:
         return layers.layers_of(self.envs[0])
 
+    def ask(self, request: EnvRequest) -> list[Any]:
+        return request.apply([layers.layers_of(env) for env in self.envs])
+
     def reset(self, seed: int) -> Observation:
         return self.start_rows(range(self.num_envs), range(seed, seed + self.num_envs))
 
     def step(self, actions: np.ndarray) -> Step:
         reached, reward, terminated, truncated, infos = self.step_rows(_ALL_ROWS, actions)
-        ended = (terminated | truncated).nonzero()[0]
+        ended, info = (terminated | truncated).nonzero()[0], entries(infos, self.info_keys) if self.info_keys else None
         if not len(ended):
-            return Step(reached, reached, reward, terminated, truncated, {})
+            return Step(reached, reached, reward, terminated, truncated, {}, None, None, info)
         metrics = {row: episode_metrics(infos[row]) if infos else {} for row in ended.tolist()}
         return Step(
-            reached, reached.merged(ended, self.start_rows(list(metrics))), reward, terminated, truncated, metrics
+            reached,
+            reached.merged(ended, self.start_rows(list(metrics))),
+            reward,
+            terminated,
+            truncated,
+            metrics,
+            info=info,
         )
 
     def start_rows(self, rows: Sequence[int], seeds: Sequence[int] | None = None) -> Observation:
@@ -197,6 +233,9 @@ class OneEpisodeEach(BatchedEnv):
     def close(self) -> None:
         self.singles.close()
 
+    def ask(self, request: EnvRequest) -> list[Any]:
+        return self.singles.ask(request)
+
 
 class GymVector(BatchedEnv):
     """A Gymnasium vector environment in any autoreset mode. `info` is that of its latest step."""
@@ -217,6 +256,17 @@ class GymVector(BatchedEnv):
         singles = getattr(self.env.unwrapped, "envs", ())
         return [*layers.layers_of(self.env), *(layers.layers_of(singles[0]) if singles else ())]
 
+    def ask(self, request: EnvRequest) -> list[Any]:
+        own, base = layers.layers_of(self.env), self.env.unwrapped
+        if isinstance(base, gym.vector.SyncVectorEnv):
+            return request.apply([[*layers.layers_of(single), *own] for single in base.envs])
+        if isinstance(base, gym.vector.AsyncVectorEnv) and all(base.call("has_wrapper_attr", request.name)):
+            args, kwargs = request.arguments
+            if request.kind == "call":
+                return list(base.call(request.name, *args, **kwargs))
+            return list(base.call(f"{request.kind}_wrapper_attr", request.name, *args))
+        return request.apply([layers.all_layers_of(self.env)])
+
     def reset(self, seed: int) -> Observation:
         for row, single in enumerate(getattr(self.env.unwrapped, "envs", None) or [self.env]):
             layers.seed_spaces(single, seed + row)
@@ -227,22 +277,27 @@ class GymVector(BatchedEnv):
         return self._see(observation, info)
 
     def step(self, actions: np.ndarray) -> Step:
-        observation, reward, terminated, truncated, info = self._step_all(actions)
+        observation, reward, terminated, truncated, info = self._step_all(self.spaces.actions.batched(actions))
         reward, terminated, truncated = _signals(reward, terminated, truncated, self.num_envs)
         self.info = info
         obs = reached = self._see(observation, info)
         done = terminated | truncated
-        ended, idle = np.flatnonzero(done), None
-        if self._mode is AutoresetMode.SAME_STEP:
-            if len(ended):
-                finals, info = info["final_obs"], info.get("final_info", {})
-                reached = obs.merged(ended, self._see_final(finals, info, ended))
-        elif not self._resets_on_request:
+        ended, idle, last = np.flatnonzero(done), None, info
+        if self._mode is AutoresetMode.SAME_STEP and len(ended):
+            last = info.get("final_info", {})
+            reached = obs.merged(ended, self._see_final(info["final_obs"], last, ended))
+        metrics = {row: episode_metrics(self._info_of(last, row)) for row in ended.tolist()}
+        infos = [self._info_of(last if done[row] else info, row) for row in range(len(done)) if self.info_keys]
+        asked = entries(infos, self.info_keys)
+        if self._mode is not AutoresetMode.SAME_STEP and not self._resets_on_request:
             idle, self._resetting = self._resetting, done
-        elif len(ended):
+        elif self._mode is not AutoresetMode.SAME_STEP and len(ended):
             obs = reached.merged(ended, self._reset_rows(done))
-        metrics = {row: episode_metrics(_info_of(info, row)) for row in ended.tolist()}
-        return Step(reached, obs, reward, terminated, truncated, metrics, idle)
+        return Step(reached, obs, reward, terminated, truncated, metrics, idle, None, asked)
+
+    def _info_of(self, info: Mapping[str, Any], row: int) -> dict[str, Any]:
+        asked = [name for key in self.info_keys for name in (key, key.partition(".")[0])]
+        return info_of(info, row, ("metrics", *SUCCESS_KEYS, "episode", MASK_KEY, *asked))
 
     def close(self) -> None:
         self.env.close()
@@ -251,7 +306,7 @@ class GymVector(BatchedEnv):
         # Pickling the pipes to an AsyncVectorEnv's processes succeeds, and captures nothing.
         return None if isinstance(self.env.unwrapped, gym.vector.AsyncVectorEnv) else super().snapshot()
 
-    def _step_all(self, actions: np.ndarray) -> tuple[Any, ...]:
+    def _step_all(self, actions: Any) -> tuple[Any, ...]:
         return self.env.step(actions)
 
     def _reset_all(self, seed: int) -> tuple[Any, dict[str, Any]]:
@@ -265,14 +320,14 @@ class GymVector(BatchedEnv):
         if self.spaces.mask_in_observation:
             mask = self.spaces.actions.mask(observation[MASK_KEY], count)
         elif self.spaces.masked:
-            anything = np.ones(self.spaces.actions.size, bool)
-            masks = [_info_of(info, row).get(MASK_KEY, anything) for row in range(count)]
+            anything = np.ones(self.spaces.actions.options, bool)
+            masks = [self._info_of(info, row).get(MASK_KEY, anything) for row in range(count)]
             mask = self.spaces.actions.mask(masks, count, listed=True)
         return Observation(self.spaces.observations.batch(observation, count), mask)
 
     def _see_final(self, finals: Any, info: Mapping[str, Any], ended: np.ndarray) -> Observation:
         if isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object):
-            return self._see_listed([finals[row] for row in ended], [_info_of(info, row) for row in ended])
+            return self._see_listed([finals[row] for row in ended], [self._info_of(info, row) for row in ended])
         return self._see(finals, info).select(ended)
 
 
@@ -330,36 +385,3 @@ def first_observation(env: gym.Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
     if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], Mapping)):
         raise UsageError(OLD_API)
     return start
-
-
-def episode_metrics(info: Mapping[str, Any]) -> dict[str, Any]:
-    """The numbers, or lists of numbers, that an episode's last info reports under `metrics` and `is_success`."""
-    reported = dict(info["metrics"]) if isinstance(info.get("metrics"), Mapping) else {}
-    if "is_success" in info:
-        reported["success"] = info["is_success"]
-    if isinstance(recorded := info.get("episode"), Mapping) and "r" in recorded:  # by RecordEpisodeStatistics
-        reported.setdefault("recorded_return", np.sum(recorded["r"]))
-    metrics: dict[str, Any] = {}
-    for name, value in reported.items():
-        try:
-            if isinstance(value, Number) or np.asarray(value).dtype.kind in "biuf":
-                metrics[str(name)] = np.asarray(value, float).ravel().tolist() if np.ndim(value) else float(value)
-        except (ValueError, RuntimeError):
-            notes.warn(
-                f"metric {name}", f"The metric {name!r} is neither a number nor a list of numbers, and is left out."
-            )
-    return metrics
-
-
-def _info_of(info: Mapping[str, Any], row: int) -> dict[str, Any]:
-    """One row's share of the entries we read in a vector info, where `_key` marks the rows that have `key`."""
-
-    def share(entries: Mapping[str, Any], keys: Any) -> dict[str, Any]:
-        present = (key for key in keys if key in entries and (f"_{key}" not in entries or entries[f"_{key}"][row]))
-        return {
-            key: share(entries[key], entries[key]) if isinstance(entries[key], Mapping) else entries[key][row]
-            for key in present
-            if not key.startswith("_")
-        }
-
-    return share(info, ("metrics", "is_success", "episode", MASK_KEY))

@@ -1,25 +1,31 @@
-"""EpisodeScorer an environment with random actions to find its faults."""
+"""Playing an environment with random actions to find its faults."""
 
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from numbers import Number
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from lightrl.envs import simulators
+from lightrl.envs.actions import walk
 from lightrl.envs.batched import BatchedEnv, EnvList, Step
 from lightrl.envs.factory import Env
 from lightrl.envs.layers import statistics_notices
-from lightrl.envs.spaces import Spaces, follow_path, named_leaves, walk
+from lightrl.envs.padding import Limits
+from lightrl.envs.spaces import Spaces, follow_path, named_leaves
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
 
 SEED_STEPS = 50
+_MOST_ROWS = 16  # of a vector environment, that are held against the space
 ENOUGH_STEPS, ENOUGH_SECONDS = 2000, 1.5
 MOST_STEPS, MOST_SECONDS = 50_000, 4.0  # spent only if no episode has ended
+_ROOMY = Limits(2**12, 2**15)
 
 
 @dataclass
@@ -28,6 +34,8 @@ class Report:
     notices: list[str] = field(default_factory=list)
     spaces: Spaces | None = None
     lengths: list[int] = field(default_factory=list)
+    info_keys: dict[str, None] = field(default_factory=dict)  # those that hold numbers
+    largest: dict[str, int] = field(default_factory=dict)  # by the setting that limits it
     steps: int = 0
     traceback: str = ""
     seconds: float = 0.0  # inside the environment
@@ -39,7 +47,7 @@ def diagnose(env: Env) -> Report:
         env.make(1).close()
     report = Report()
     try:
-        with notes.sent_to(lambda note: report.notices.append(note.message)):
+        with notes.sent_to(lambda note: report.notices.append(note.message)), simulators.one_of_each():
             _inspect_steps(env, report)
             _inspect_seeding(env, report)
     except UsageError as error:
@@ -47,7 +55,15 @@ def diagnose(env: Env) -> Report:
     except Exception as error:
         report.problems["raises"] = f"It raised {traceback.format_exception_only(error)[-1].strip()}"
         report.traceback = "".join(traceback.format_exception(error))
+    for setting, size in report.largest.items():
+        if size > getattr(Limits(), setting):
+            report.notices.append(f"An observation had {size} rows, so set the algorithm's {setting} to that or more.")
     return report
+
+
+def _make(env: Env, seed: int) -> BatchedEnv:
+    made = env.make(1, seed)
+    return made.read_like(replace(made.spaces, limits=_ROOMY))
 
 
 class _WatchObservations(gym.Wrapper):
@@ -68,7 +84,11 @@ class _WatchObservations(gym.Wrapper):
 
     def _watch(self, result: Any, length: int) -> Any:
         if isinstance(result, tuple) and len(result) == length and isinstance(result[-1], dict):
+            numeric = (key for key, each in result[-1].items() if isinstance(each, Number | np.ndarray | np.bool_))
+            self.report.info_keys |= dict.fromkeys(map(str, numeric))
             for path, space in walk(self.observation_space):
+                if isinstance(space, gym.spaces.Sequence | gym.spaces.Graph):
+                    continue  # the boundary checks each row
                 try:
                     value = np.asarray(follow_path(result[0], path))
                 except (KeyError, IndexError, TypeError):
@@ -102,7 +122,7 @@ def _within(value: np.ndarray, space: Any) -> bool:
 
 
 def _inspect_steps(env: Env, report: Report) -> None:
-    with closing(env.make(1)) as envs:
+    with closing(_make(env, 0)) as envs:
         watched = isinstance(envs, EnvList)
         report.notices += statistics_notices(envs.layers())
         if isinstance(envs, EnvList):
@@ -114,8 +134,9 @@ def _inspect_steps(env: Env, report: Report) -> None:
             if not watched:
                 report.seconds += seconds
                 for name, leaf in named_leaves(step.final_obs.observation).items():
-                    for row in leaf:
+                    for row in leaf[:_MOST_ROWS]:
                         _inspect_leaf(name, np.asarray(row), envs.spaces.observations.leaves[name], report)
+            _inspect_sets(envs.spaces, named_leaves(step.final_obs.observation), report)
             if not np.isfinite(step.reward).all():
                 report.problems.setdefault("reward", f"The reward is NaN or infinite at step {report.steps}.")
             length += 1 if step.idle is None else ~step.idle
@@ -131,15 +152,24 @@ def _inspect_steps(env: Env, report: Report) -> None:
         )
 
 
+def _inspect_sets(spaces: Spaces, leaves: dict[str, np.ndarray], report: Report) -> None:
+    for rows in (rows for each in spaces.observations.padded.values() for rows in each.rows):
+        report.largest[rows.setting] = max(report.largest.get(rows.setting, 0), int(leaves[rows.valid].sum(1).max()))
+        if rows.width and not np.isfinite(leaves[rows.name]).all():
+            report.problems.setdefault("NaN", f"The observation {rows.name} is NaN or infinite at step {report.steps}.")
+
+
 def _inspect_seeding(env: Env, report: Report) -> None:
     def trace() -> list[bytes]:
         seen = []
-        with closing(env.make(1, seed=1)) as envs:
+        with closing(_make(env, 1)) as envs:
             for _, (step, _) in zip(range(min(SEED_STEPS, report.steps)), _play(envs, seed=1), strict=False):
                 seen += [leaf.tobytes() for leaf in (*named_leaves(step.next_obs.observation).values(), step.reward)]
         return seen
 
-    if trace() != trace():
+    if report.spaces is not None and report.spaces.on_device and trace() != trace():
+        report.notices.append("The same seed and actions gave different results, so runs will not repeat.")
+    elif trace() != trace():
         report.problems["seed"] = (
             "It ignores its seed: the same seed and actions gave different results. Call super().reset(seed=seed) "
             "in reset, and draw from self.np_random."

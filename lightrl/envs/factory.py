@@ -10,13 +10,14 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from lightrl.config import user_code
 from lightrl.config.configurable import Configurable, SettingError
+from lightrl.envs import simulators, wrapping
 from lightrl.envs.atari import Atari, parse_id
 from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVector
 from lightrl.envs.minigrid import make_minigrid
@@ -67,10 +68,12 @@ class Env(Task):
     Args:
         source: a Gymnasium id, "module:Name", "file.py:Name", "envpool:Id", "atari:Game", or a callable. It gives a
             Gymnasium environment, a Gymnasium vector environment, an envpool pool or a torchrl environment. A callable
-            with a `num_envs` parameter is told how many to make, and also given a `seed` if it has that parameter.
+            with a `num_envs` parameter is told how many to make, and also given a `seed` and a `device` if it has those
+            parameters. It may also give a simulator that works on tensors.
         **arguments: passed to the environment's constructor.
     """
 
+    wrappers: wrapping.Wrappers = ()
     home: str | None = None  # the working directory that a run makes its environments in, since they may leave it
 
     def __init__(self, source: str | Callable[..., Any], **arguments: Any) -> None:
@@ -86,7 +89,18 @@ class Env(Task):
             file, _, name = source.rpartition(":")
             self.file = Path(file).expanduser().resolve()
             source = self._given["source"] = f"{self.file}:{name}"  # a run is reopened from other folders
+        if wrappers := arguments.pop(wrapping.SETTING, ()):
+            self.wrappers = self._given[wrapping.SETTING] = tuple((wrapping.loaded(w), dict(a)) for w, a in wrappers)
         self.source, self.arguments = source, arguments
+
+    def wrap(self, wrapper: str | Callable[..., Any], /, **arguments: Any) -> Self:
+        """The same with one more wrapper around it: `Env("CartPole-v1").wrap(TimeLimit, max_episode_steps=50)`.
+
+        Args:
+            wrapper: a class or a function that takes the environment first, "module:Name" or "file.py:Name".
+            **arguments: the rest of what it is given.
+        """
+        return self.replace(**{wrapping.SETTING: (*self.wrappers, (wrapper, arguments))})
 
     @classmethod
     def of(cls, env: EnvSource) -> "Env":
@@ -95,41 +109,61 @@ class Env(Task):
     def __str__(self) -> str:
         name = self.source if isinstance(self.source, str) else getattr(self.source, "__name__", repr(self.source))
         name = name.removeprefix(str(self.file.parent))[1:] if self.file else name
-        arguments = ", ".join(f"{key}={value!r}" for key, value in self.arguments.items())
-        return f"{name}({arguments})" if arguments else name
+        calls = [(name, self.arguments), *((wrapping.name_of(each), given) for each, given in self.wrappers)]
+        shown = [(name, ", ".join(f"{key}={value!r}" for key, value in given.items())) for name, given in calls]
+        return " in ".join(f"{name}({arguments})" if arguments else name for name, arguments in shown)
 
-    def make(self, num_envs: int, seed: int = 0, *, like: Spaces | None = None, or_fewer: bool = False) -> BatchedEnv:
+    def make(
+        self, num_envs: int, seed: int = 0, *, like: Spaces | None = None, or_fewer: bool = False, device: Any = None
+    ) -> BatchedEnv:
         """`num_envs` environments, unless the source makes a vector environment of a fixed size.
 
         Args:
             like: the spaces of the policy that is to play them, if it exists.
             or_fewer: make do with those that can be made, for a simulator that limits its instances.
+            device: where the policy acts.
         """
+        make = partial(self._make, num_envs, seed, like, or_fewer, device)
+        return simulators.shared((self.source, str(self)), make).read_like(like)
+
+    def probe(self, like: Spaces | None) -> BatchedEnv:
+        """For a look at the spaces. What may be a simulator is made as the run needs it, since it is then kept."""
+        plan, target = simulators.plan(), self.target
+        is_batched = (
+            target.entry_point is None if isinstance(target, EnvSpec) else "num_envs" in _parameter_names(target)
+        )
+        if is_batched and not self.is_made_by_lightrl:
+            return self.make(plan.num_envs, plan.seed, like=like, device=plan.device)
+        return self.make(1, like=like, device=plan.device)
+
+    def _make(self, num_envs: int, seed: int, like: Spaces | None, or_fewer: bool, device: Any) -> BatchedEnv:
         target: Any = self.target
         # Only our own vector forms are known to have exactly the single environment's dynamics.
         is_ours = isinstance(target, EnvSpec) and target.namespace == "lightrl"
-        by_arrays = is_ours and not {"max_episode_steps", "render_mode"} & self.arguments.keys()
+        by_arrays = is_ours and not self.wrappers and not {"max_episode_steps", "render_mode"} & self.arguments.keys()
         if isinstance(target, EnvSpec) and target.vector_entry_point and (by_arrays or target.entry_point is None):
             maker = target.vector_entry_point
             make_vector: Any = load_env_creator(maker) if isinstance(maker, str) else maker
             limit = (
                 {} if is_ours or target.max_episode_steps is None else {"max_episode_steps": target.max_episode_steps}
             )
-            return GymVector(make_vector(num_envs=num_envs, **limit | target.kwargs | self.arguments))
-        first = self.make_one(num_envs, seed)
+            made = make_vector(num_envs=num_envs, **limit | target.kwargs | self.arguments)
+            return GymVector(made) if is_ours else _adapted(wrapping.wrapped(made, self.wrappers), seed)
+        first = self.make_one(num_envs, seed, device)
         if isinstance(first, BatchedEnv):
             return first
         vector: BatchedEnv | None = None
-        if isinstance(first, gym.vector.VectorEnv):
-            vector = EnvPool(first) if hasattr(first, "async_reset") else GymVector(first)
-        elif "torchrl" in sys.modules and isinstance(first, importlib.import_module("torchrl.envs").EnvBase):
-            from lightrl.envs.torchrl_env import TorchRLBatch
+        if "torchrl" in sys.modules and isinstance(first, importlib.import_module("torchrl.envs").EnvBase):
+            from lightrl.envs.torchrl_env import adapted
 
-            vector = TorchRLBatch(first, self.make_one, num_envs, () if like is None else like.observations.leaves)
+            vector = adapted(first, self.make_one, num_envs, seed, () if like is None else like.observations.leaves)
             if not first.batch_size:
                 return vector
+        elif isinstance(first, gym.vector.VectorEnv) or _is_a_simulator(first):
+            vector = _adapted(first, seed)
         if vector is not None:
-            vector.size_is_fixed = "num_envs" in self.arguments or "num_envs" not in _parameter_names(target)
+            is_told = "num_envs" not in self.arguments and "num_envs" in _parameter_names(target)
+            vector.size_is_fixed = not is_told or (vector.spaces.on_device and vector.num_envs != num_envs)
             return vector
         if not isinstance(first, gym.Env):
             hint = OLD_API if type(first).__module__.startswith("gym.") else "Derive it from gymnasium.Env."
@@ -186,17 +220,24 @@ class Env(Task):
         maker = self.target.entry_point if isinstance(self.target, EnvSpec) else None
         return getattr(maker, "__module__", "").partition(".")[0] or None
 
-    def make_one(self, num_envs: int = 1, seed: int = 0) -> Any:
+    def make_one(self, num_envs: int = 1, seed: int = 0, device: Any = None) -> Any:
         """Whatever the source gives, unadapted."""
         target = self.target
         if self.home is not None:
             os.chdir(self.home)
         try:
             if isinstance(target, EnvSpec):
-                return gym.make(target, disable_env_checker=True, **self.arguments)
+                return wrapping.wrapped(gym.make(target, disable_env_checker=True, **self.arguments), self.wrappers)
             takes = _parameter_names(target)
-            batch = {name: value for name, value in (("num_envs", num_envs), ("seed", seed)) if name in takes}
-            return target(**(batch if "num_envs" in batch else {}) | self.arguments)
+            batch: dict[str, Any] = {
+                name: value for name, value in (("num_envs", num_envs), ("seed", seed)) if name in takes
+            }
+            batch = batch if "num_envs" in batch else {}
+            if (parameter := (_parameters(target) or {}).get("device")) is not None:
+                is_needed = parameter.default is parameter.empty
+                is_elsewhere = "num_envs" in takes and str(device or "cpu") != "cpu"
+                batch |= {"device": str(device or "cpu")} if is_needed or is_elsewhere else {}
+            return wrapping.wrapped(target(**batch | self.arguments), self.wrappers)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             raise _not_installed(str(self), error) from error
         except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:  # from gym.make in the user's function
@@ -228,6 +269,31 @@ class Env(Task):
         if not callable(getattr(module, name, None)) and (name in gym.registry or not name.isidentifier()):
             return _registered(name)
         return user_code.code_in(module, name)
+
+
+def _is_a_simulator(made: Any) -> bool:
+    """Isaac Lab's are many environments in one `gymnasium.Env`, and others derive from nothing."""
+    base = getattr(made, "unwrapped", made)
+
+    def has(*names: str) -> bool:
+        return any(hasattr(each, name) for each in (made, base) for name in names)
+
+    return has("step") and has("num_envs") and has("single_action_space", "num_actions", "action_size")
+
+
+def _adapted(env: Any, seed: int) -> BatchedEnv:
+    """Only what a vector environment gives shows whether it works on tensors."""
+    from lightrl.envs.dialects import first_tensor
+    from lightrl.envs.tensor_env import TensorEnv
+
+    if not isinstance(env, gym.vector.VectorEnv):
+        return TensorEnv.of(env, seed)
+    if hasattr(env, "async_reset"):
+        return EnvPool(env)
+    if isinstance(env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+        return GymVector(env)
+    first = env.reset(seed=seed)
+    return GymVector(env) if first_tensor(first[0]) is None else TensorEnv.of(env, seed, first)
 
 
 def _prepared(source: str) -> Callable[..., Any] | None:
@@ -275,10 +341,18 @@ def _not_installed(name: str, error: Exception) -> UsageError:
     return UsageError(f"{name} needs a package that is not installed. {remedy}")
 
 
+def _parameters(maker: Any) -> dict[str, inspect.Parameter] | None:
+    try:
+        found = dict(inspect.signature(maker).parameters)
+    except (TypeError, ValueError):
+        return None
+    if inspect.isclass(maker) and type(maker).__call__ is not type.__call__:  # torchrl's metaclass takes anything
+        found |= list(inspect.signature(maker.__init__).parameters.items())[1:]
+    return found
+
+
 def _parameter_names(maker: Any) -> list[str]:
     """With "**" among them if it takes any keyword."""
-    try:
-        parameters = inspect.signature(maker).parameters.values()
-    except (TypeError, ValueError):
+    if (parameters := _parameters(maker)) is None:
         return ["**"]
-    return ["**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in parameters]
+    return ["**" if each.kind is each.VAR_KEYWORD else name for name, each in parameters.items()]

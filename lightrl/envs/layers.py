@@ -17,6 +17,19 @@ def layers_of(env: Any) -> list[Any]:
     return found
 
 
+def all_layers_of(env: Any) -> list[Any]:
+    """Also through the wrappers of other libraries, which keep what they wrap as `env` or `base_env`."""
+    found = [env]
+    while inner := [each for each in map(_held(found[-1]).get, ("env", "base_env", "_env")) if hasattr(each, "step")]:
+        found.append(inner[0])
+    return found
+
+
+def _held(layer: Any) -> dict[str, Any]:
+    own = getattr(layer, "__dict__", {})
+    return own | own.get("_modules", {})
+
+
 def seed_spaces(env: Any, seed: int) -> None:
     """`space.sample()` draws from the space's own generator, which `reset(seed=...)` leaves alone."""
     for layer in layers_of(env):

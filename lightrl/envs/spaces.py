@@ -1,28 +1,28 @@
 """Gymnasium spaces as lightrl sees them.
 
 An observation is one array, or a flat dict of arrays whose keys are dotted paths ("arm.0.angle") into a Dict or Tuple.
-An action is an index counted from 0, a row of such indices, or a row of floats in which -1 and 1 are the bounds.
 """
 
 import math
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
 from typing import Any, NoReturn, TypeAlias
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Tuple
 
+from lightrl.envs.actions import MASK_KEY as MASK_KEY
+from lightrl.envs.actions import ActionCodec, walk
+from lightrl.envs.padding import Limits, Padded
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
 
 Tree: TypeAlias = Any  # an array or tensor, or a mapping of them
-MASK_KEY = "action_mask"
-MAX_DEPTH = 64
-_HUGE_BOUND = 1e8  # beyond this a bound is a stand-in for infinity: float32 could not act finely inside it
+_USUAL_LIMITS = Limits()
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -36,40 +36,56 @@ def named_leaves(tree: Tree) -> dict[str, Any]:
     return dict(tree.items()) if hasattr(tree, "items") else {"": tree}
 
 
-def walk(space: gym.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each space that is not a Dict or Tuple, with the keys that lead to it."""
-    if len(path) > MAX_DEPTH:
-        raise UsageError(f"The observation space is nested more than {MAX_DEPTH} deep. Flatten it.")
-    if isinstance(space, Dict | Tuple):
-        for key, part in space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces):
-            yield from walk(part, (*path, key))
-    else:
-        yield path, space
+def is_under(name: str, keys: tuple[str, ...]) -> bool:
+    """Whether a leaf is one of these dotted keys, or lies within one."""
+    return any(f"{name}.".startswith(f"{key}.") for key in keys)
 
 
 class ObservationCodec:
-    """Copies observations out of an environment: floats as float32, indices as int64 counted from 0."""
+    """Copies observations out of an environment: floats as float32, indices as int64 counted from 0.
 
-    def __init__(self, space: gym.Space) -> None:
+    Args:
+        reads: given a dotted path, whether it is read at all.
+
+    Attributes:
+        leaves: the space of each array that it gives.
+        padded: the Sequence and Graph spaces, each of which gives several.
+    """
+
+    padded: Mapping[tuple[Any, ...], Padded] = {}
+
+    def __init__(
+        self, space: gym.Space, limits: Limits = _USUAL_LIMITS, reads: Callable[[str], bool] = lambda _: True
+    ) -> None:
         self.leaves: dict[str, gym.Space] = {}
         self._paths: dict[str, tuple[Any, ...]] = {}
         self._starts: dict[str, Any] = {}
         for path, part in walk(space):
-            if path == (MASK_KEY,):
-                continue
             name = ".".join(map(str, path))
-            if name in self._paths or (path and not name):
+            if path[:1] == (MASK_KEY,) or not reads(name):
+                continue
+            if isinstance(part, Sequence | Graph):
+                self.padded = {**self.padded, path: Padded(name, part, limits, _codec_of_elements)}
+            new = self.padded[path].leaves if path in self.padded else {name: self._standard_form(name, part)}
+            if (taken := new.keys() & self._paths.keys()) or (path and not name):
                 clash = (
-                    f"clashes with {self._paths[name]}, since nested keys are joined by dots" if name else "is empty"
+                    f"clashes with {self._paths[min(taken)]}, since nested keys are joined by dots"
+                    if taken
+                    else "is empty"
                 )
                 raise UsageError(f"The observation's key {path} {clash}. Rename it.")
-            self._paths[name] = path
-            self.leaves[name] = self._standard_form(name, part)
+            self._paths |= dict.fromkeys(new, path)
+            self.leaves |= new
             if np.any(getattr(part, "start", 0)):
                 self._starts[name] = part.start
         if not self.leaves:
             raise UsageError(f"The observation space {space} holds nothing to observe.")
         self.nested = "" not in self.leaves
+
+    @property
+    def paths(self) -> dict[str, tuple[Any, ...]]:
+        """The keys that lead to each leaf in the environment's own observation."""
+        return self._paths
 
     @property
     def starts(self) -> dict[str, Any]:
@@ -90,12 +106,17 @@ class ObservationCodec:
             return space if space.dtype == np.uint8 else Box(low, high, space.shape, np.float32)
         raise UsageError(
             f"The observation {name + ' ' if name else ''}is a {type(space).__name__} space, which has no array form. "
-            "Use Box, Discrete, MultiDiscrete or MultiBinary, or drop it with gymnasium.wrappers.FilterObservation."
+            "Use Box, Discrete, MultiDiscrete, MultiBinary, Sequence or Graph, or drop it with "
+            "gymnasium.wrappers.FilterObservation."
         )
 
     @cached_property
     def _fits(self) -> list["_LeafFit"]:
-        return [_LeafFit(name, path, self.leaves[name], self._starts.get(name)) for name, path in self._paths.items()]
+        return [
+            _LeafFit(name, path, self.leaves[name], self._starts.get(name))
+            for name, path in self._paths.items()
+            if path not in self.padded
+        ]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_fits"}
@@ -106,10 +127,19 @@ class ObservationCodec:
         With `strict`, what would be warned of is refused, and so is a NaN.
         """
         leaves = {fit.name: fit(observations, count, listed, strict) for fit in self._fits}
+        for path, padded in self.padded.items():
+            try:
+                values = [follow_path(one, path) for one in observations] if listed else follow_path(observations, path)
+                leaves |= padded.batch(values, strict)
+            except (KeyError, IndexError, TypeError, ValueError) as error:
+                if isinstance(error, UsageError):
+                    raise
+                what = f"The observation {'.'.join(map(str, path))}".strip()
+                raise Misfit(f"{what} does not fit its space ({type(error).__name__}: {error}).") from error
         return leaves if self.nested else leaves[""]
 
     def warn_of_unknown_keys(self, observation: Any, path: tuple[Any, ...] = ()) -> None:
-        for key, part in observation.items() if isinstance(observation, Mapping) else ():
+        for key, part in observation.items() if isinstance(observation, Mapping) and path not in self.padded else ():
             if any(known[: len(path) + 1] == (*path, key) for known in self._paths.values()):
                 self.warn_of_unknown_keys(part, (*path, key))
             elif (*path, key) != (MASK_KEY,):
@@ -118,6 +148,12 @@ class ObservationCodec:
                     f"key {name}",
                     f"The observation has a key {name!r} that its space lacks, so the agent never sees it.",
                 )
+
+
+def _codec_of_elements(space: gym.Space) -> ObservationCodec:
+    if (codec := ObservationCodec(space)).padded:
+        raise UsageError("A Sequence or a Graph cannot hold another. Put them side by side in a Dict.")
+    return codec
 
 
 class _LeafFit:
@@ -220,93 +256,28 @@ def follow_path(value: Any, path: tuple[Any, ...]) -> Any:
     return value
 
 
-class ActionCodec:
-    """Turns the policy's actions into the environment's own.
-
-    Attributes:
-        choices: the number of options in each discrete part; empty for continuous actions.
-        size: the number of floats in a continuous action, or of options in all discrete parts together.
-        bounded: whether every continuous dimension has usable bounds. One that has none is passed on unscaled.
-    """
-
-    def __init__(self, space: gym.Space) -> None:
-        self.space = space
-        self.continuous = isinstance(space, Box)
-        self.choices: tuple[int, ...] = ()
-        if isinstance(space, Box):
-            self._low, self._high = space.low.ravel(), space.high.ravel()
-            usable = (np.abs(self._low.astype(float)) < _HUGE_BOUND) & (np.abs(self._high.astype(float)) < _HUGE_BOUND)
-            low, high = np.where(usable, self._low, -1.0), np.where(usable, self._high, 1.0)
-            self._middle, self._half_range = (high + low) / 2, (high - low) / 2
-            self.bounded = bool(usable.all())
-            self.unit_limit = np.where(usable, 1.0, np.inf).astype(np.float32)
-            self.size = low.size
-            return
-        if isinstance(space, Discrete):
-            self.choices = (int(space.n),)
-        elif isinstance(space, MultiDiscrete):
-            self.choices = tuple(space.nvec.ravel().tolist())
-        elif isinstance(space, MultiBinary):
-            self.choices = (2,) * int(np.prod(space.shape))
-        else:
-            raise UsageError(
-                f"The action space is a {type(space).__name__}. Use Discrete, MultiDiscrete, MultiBinary or Box; "
-                "gymnasium.wrappers.TransformAction can present it as one of those."
-            )
-        self.size = sum(self.choices)
-        self._start = np.ravel(getattr(space, "start", 0))
-
-    @property
-    def scaling(self) -> tuple[np.ndarray, ...]:
-        """Each continuous dimension's middle, half range and two bounds."""
-        return self._middle, self._half_range, self._low, self._high
-
-    def to_env(self, actions: np.ndarray) -> np.ndarray:
-        """[N, ...] actions in the space's own shape, dtype and range."""
-        if self.continuous:
-            actions = self._middle + self._half_range * actions
-            actions = actions if np.issubdtype(self.space.dtype, np.floating) else np.rint(actions)
-            actions = np.minimum(np.maximum(actions, self._low), self._high)
-        else:
-            actions = actions + self._start
-        return actions.astype(self.space.dtype, copy=False).reshape(len(actions), *(self.space.shape or ()))
-
-    def random(self, count: int, mask: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
-        """[count, ...] actions in the policy's form, uniform among those allowed."""
-        scores = rng.uniform(-1, 1, (count, self.size))
-        if self.continuous:
-            return scores
-        scores = scores if mask is None else np.where(mask, scores, -2)
-        chosen = np.stack([part.argmax(1) for part in np.split(scores, np.cumsum(self.choices)[:-1], axis=1)], axis=1)
-        return chosen[:, 0] if isinstance(self.space, Discrete) else chosen
-
-    def mask(self, masks: Any, count: int, *, listed: bool = False) -> np.ndarray:
-        """[count, size] booleans. A mask is flat, or a tuple with an array for each discrete part."""
-        if listed:
-            masks = [np.concatenate([np.ravel(p) for p in one]) if isinstance(one, tuple) else one for one in masks]
-        elif isinstance(masks, tuple):
-            masks = np.concatenate(masks, axis=1)
-        flat = np.array(masks).reshape(count, -1)
-        if flat.dtype != bool:
-            if (odd := (flat != 0) & (flat != 1)).any():
-                raise UsageError(f"{MASK_KEY} must be 1 for an allowed action and 0 for any other, got {flat[odd][0]}.")
-            flat = flat.astype(bool)
-        if flat.shape[1] != self.size:
-            raise UsageError(f"{MASK_KEY} has {flat.shape[1]} entries; {self.space} needs {self.size}, one an option.")
-        return flat
-
-
 @dataclass
 class Spaces:
-    """One environment's spaces, and whether it supplies action masks."""
+    """One environment's spaces, whether it supplies action masks, and how a method reads them.
+
+    Attributes:
+        on_device: whether they are those of a simulator that gives tensors.
+        observations: what a policy sees, which leaves out the `privileged_keys`.
+        privileged: what only critics see, if anything.
+    """
 
     observation: gym.Space
     action: gym.Space
     masked: bool = False
+    on_device: bool = False
+    limits: Limits = _USUAL_LIMITS
+    privileged_keys: tuple[str, ...] = ()
+    action_bound: float | None = None
 
     def __post_init__(self) -> None:
-        self.observations = ObservationCodec(self.observation)
-        self.actions = ActionCodec(self.action)
+        keys = self.privileged_keys
+        self.observations = ObservationCodec(self.observation, self.limits, lambda name: not is_under(name, keys))
+        self.actions = ActionCodec(self.action, self.action_bound)
         self.mask_in_observation = isinstance(self.observation, Dict) and MASK_KEY in self.observation.spaces
         self.masked = self.masked or self.mask_in_observation
         if self.masked and self.actions.continuous:
@@ -316,6 +287,14 @@ class Spaces:
         return (
             f"observations {_brief(self.observation)} and actions {_brief(self.action)}" + " with masks" * self.masked
         )
+
+    @cached_property
+    def privileged(self) -> ObservationCodec | None:
+        keys = self.privileged_keys
+        return ObservationCodec(self.observation, self.limits, lambda name: is_under(name, keys)) if keys else None
+
+    def read_like(self, other: "Spaces") -> "Spaces":
+        return replace(self, limits=other.limits, privileged_keys=other.privileged_keys)
 
     def fits(self, other: "Spaces") -> bool:
         return self.difference(other) is None
@@ -329,18 +308,24 @@ class Spaces:
             if (before := _outline(ours[name])) != (now := _outline(theirs[name])):
                 return f"{f'the observation {name}'.strip()} was {before} and is {now}"
         if self.action != other.action:
-            before, now = (" ".join(f"{each} of {each.dtype}".split()) for each in (self.action, other.action))
+            before, now = (
+                " ".join(f"{each} of {each.dtype}".removesuffix(" of None").split())
+                for each in (self.action, other.action)
+            )
             return f"the actions were {before} and are {now}"
         if self.masked != other.masked:
             return "there were action masks, and now there are none" if self.masked else "the action masks are new"
         return None
 
     def to_plain(self) -> dict[str, Any]:
-        return {"observation": _describe(self.observation), "action": _describe(self.action), "masked": self.masked}
+        plain = {"observation": _describe(self.observation), "action": _describe(self.action), "masked": self.masked}
+        return plain | ({"on_device": True} if self.on_device else {})
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Spaces":
-        return cls(_rebuild(plain["observation"]), _rebuild(plain["action"]), plain["masked"])
+        return cls(
+            _rebuild(plain["observation"]), _rebuild(plain["action"]), plain["masked"], plain.get("on_device", False)
+        )
 
 
 def _keys(leaves: Mapping[str, gym.Space]) -> str:
@@ -358,6 +343,10 @@ def _brief(space: gym.Space) -> str:
         return "{" + ", ".join(f"{key}: {_brief(part)}" for key, part in space.spaces.items()) + "}"
     if isinstance(space, Tuple):
         return "(" + ", ".join(map(_brief, space.spaces)) + ")"
+    if isinstance(space, Sequence):
+        return f"Sequence({_brief(space.feature_space)})"
+    if isinstance(space, Graph):
+        return f"Graph({_brief(space.node_space)}, {space.edge_space and _brief(space.edge_space)})"
     return f"Box({', '.join(map(str, space.shape))})" if isinstance(space, Box) else " ".join(str(space).split())
 
 
@@ -366,6 +355,11 @@ def _describe(space: Any) -> dict[str, Any]:
         return {"kind": "Dict", "parts": [[key, _describe(part)] for key, part in space.spaces.items()]}
     if isinstance(space, Tuple):
         return {"kind": "Tuple", "parts": [_describe(part) for part in space.spaces]}
+    if isinstance(space, Sequence):
+        return {"kind": "Sequence", "element": _describe(space.feature_space), "stack": space.stack}
+    if isinstance(space, Graph):
+        edge = None if space.edge_space is None else _describe(space.edge_space)
+        return {"kind": "Graph", "node": _describe(space.node_space), "edge": edge}
     if isinstance(space, MultiBinary):
         return {"kind": "MultiBinary", "n": np.asarray(space.n).tolist()}
     if isinstance(space, Discrete):
@@ -377,12 +371,16 @@ def _describe(space: Any) -> dict[str, Any]:
     return {"kind": "Box", "low": low, "high": high, "shape": list(space.shape), "dtype": space.dtype.name}
 
 
-def _rebuild(plain: Mapping[str, Any]) -> gym.Space:
+def _rebuild(plain: Mapping[str, Any]) -> Any:
     match plain["kind"]:
         case "Dict":
             return Dict([(key, _rebuild(part)) for key, part in plain["parts"]])
         case "Tuple":
             return Tuple([_rebuild(part) for part in plain["parts"]])
+        case "Sequence":
+            return Sequence(_rebuild(plain["element"]), stack=plain["stack"])
+        case "Graph":
+            return Graph(_rebuild(plain["node"]), plain["edge"] and _rebuild(plain["edge"]))
         case "MultiBinary":
             return MultiBinary(plain["n"])
         case "Discrete":

@@ -7,13 +7,24 @@ import gymnasium as gym
 import numpy as np
 import torch
 from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, Unbounded
-from torchrl.envs import EnvBase, SerialEnv, TransformedEnv, step_mdp
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv, step_mdp
 
-from lightrl.envs.batched import GymVector
+from lightrl.envs.access import EnvRequest
+from lightrl.envs.batched import BatchedEnv, GymVector
+from lightrl.envs.layers import all_layers_of
+from lightrl.envs.tensor_env import TensorEnv, where_rows
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
 
 _BOOKKEEPING = ("step_count", "episode_reward", "is_init", "traj_count")  # from its transforms
+
+
+def adapted(env: EnvBase, make: Callable[[], EnvBase], num_envs: int, seed: int, wanted: Container[str]) -> BatchedEnv:
+    """One that is many in itself stays on tensors. `wanted` is as in `TorchRLBatch`."""
+    is_one_by_one = any(isinstance(each, SerialEnv | ParallelEnv) for each in all_layers_of(env))
+    if not env.batch_size or (is_one_by_one and env.device in (None, torch.device("cpu"))):
+        return TorchRLBatch(env, make, num_envs, wanted)
+    return TensorEnv.of(_OnTensors(env, wanted), seed)
 
 
 class TorchRLBatch(GymVector):
@@ -24,26 +35,30 @@ class TorchRLBatch(GymVector):
         if not env.batch_size:
             spare = [env]
             env = SerialEnv(num_envs, lambda: spare.pop() if spare else make())
-        if len(env.batch_size) != 1 or len(env.action_keys) != 1 or env.reward_key != "reward":
-            raise UsageError("A torchrl environment needs at most one batch dimension, one action and one reward.")
-        super().__init__(_AsGymnasium(env, [key for key in _BOOKKEEPING if key not in wanted]))
+        super().__init__(_AsGymnasium(env, wanted))
 
     def layers(self) -> list[Any]:
         return self._transforms
+
+    def ask(self, request: EnvRequest) -> list[Any]:
+        singles = getattr(all_layers_of(self.env)[-1], "_envs", None)
+        return request.apply([all_layers_of(each) for each in singles or [self.env]])
 
     def snapshot(self) -> None:
         return None  # what it wraps is out of sight, and may lose its state when pickled
 
 
 class _AsGymnasium(gym.vector.VectorEnv):
-    def __init__(self, env: EnvBase, hidden: list[str]) -> None:
+    def __init__(self, env: EnvBase, wanted: Container[str]) -> None:
+        if len(env.batch_size) != 1 or len(env.action_keys) != 1 or env.reward_key != "reward":
+            raise UsageError("A torchrl environment needs at most one batch dimension, one action and one reward.")
         self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.DISABLED}
         self._env = env
         self._now: Any = None
         self.num_envs = env.batch_size[0]
         observation_spec = env.observation_spec[0]
         keys = list(observation_spec.keys())
-        if (hidden := [key for key in keys if key in hidden]) and len(hidden) < len(keys):
+        if (hidden := [key for key in keys if key in _BOOKKEEPING and key not in wanted]) and len(hidden) < len(keys):
             notes.warn(
                 "bookkeeping",
                 f"torchrl's {', '.join(hidden)} are bookkeeping, and are kept from the agent. Rename one to show it.",
@@ -69,28 +84,45 @@ class _AsGymnasium(gym.vector.VectorEnv):
             self._now = self._env.reset()
         return self._observe(), {}
 
-    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         action = torch.as_tensor(actions, device=self._action_spec.device)
         if self._one_hot:
             action = self._action_spec.to_categorical_spec().to_one_hot(action)
         result = self._env.step(self._now.set(self._env.action_key, action.to(self._action_spec.dtype)))
-        self._now = step_mdp(result)
-        reward, done, terminated = (
-            result["next", key].numpy(force=True).reshape(self.num_envs) for key in ("reward", "done", "terminated")
-        )
-        return self._observe(), reward, terminated, done & ~terminated, {}
+        self._now, after = step_mdp(result), result["next"]
+        reward, done, terminated = (self._give(after[key]).reshape(-1) for key in ("reward", "done", "terminated"))
+        info = {key: self._give(each) for key, each in after.items() if isinstance(each, torch.Tensor)}
+        return self._observe(), reward, terminated, done & ~terminated, info
+
+    def _give(self, tensor: torch.Tensor) -> Any:
+        return tensor.numpy(force=True)
 
     def close_extras(self, **kwargs: Any) -> None:
         self._env.close(raise_if_closed=False)
 
     def _observe(self) -> Any:
-        return _arrays(self._now[self._key] if self._key else self._now, self._observation_spec)
+        return self._leaves(self._now[self._key] if self._key else self._now, self._observation_spec)
+
+    def _leaves(self, value: Any, spec: Any) -> Any:
+        if isinstance(spec, Composite):
+            return {key: self._leaves(value[key], part) for key, part in spec.items()}
+        return self._give(value)
 
 
-def _arrays(value: Any, spec: Any) -> Any:
-    if isinstance(spec, Composite):
-        return {key: _arrays(value[key], part) for key, part in spec.items()}
-    return value.numpy(force=True)
+class _OnTensors(_AsGymnasium):
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if not options or (rows := options["reset_mask"]).is_cpu:
+            return super().reset(seed=seed, options=options)
+        # torchrl's own partial reset asks the device, several times, which rows have ended.
+        start = self._env._reset(self._now.copy().set("_reset", rows[:, None])).exclude("_reset")
+        for key, values in start.items(True, True):
+            self._now[key] = where_rows(rows, values, self._now.get(key, values))
+        for key in set(self._env.done_keys) & set(self._now.keys(True, True)):
+            self._now[key] = torch.zeros_like(self._now[key])
+        return self._observe(), {}
+
+    def _give(self, tensor: torch.Tensor) -> Any:
+        return tensor
 
 
 def _space_of(spec: Any) -> gym.Space:

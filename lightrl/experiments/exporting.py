@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete, MultiDiscrete
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
@@ -50,7 +49,7 @@ def export(
     level = logger.level
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
         results = module.eval()(*inputs.values())
-        outputs = dict(zip(("action", "next_state"), results if module.remembers else [results], strict=False))
+        outputs = dict(zip((*module.action_names, "next_state"), _leaves(results), strict=False))
         logger.setLevel(logging.ERROR)
         try:
             program: Any = torch.export.export(module, tuple(inputs.values()))
@@ -85,6 +84,8 @@ class Standalone(nn.Module):
         self.policy, self.recurrent = policy, policy.trunk.core is not None
         self.blank = {key: each for key, each in policy.initial_state(1).items() if key != "exploration"}
         self.widths = [leaf.numel() for leaf in _leaves(self.blank)]
+        self._convert = policy.spaces.actions.on_tensors("cpu")
+        self.action_names = [f"action.{name}" for name in policy.spaces.actions.parts] or ["action"]
         self.remembers = sum(self.widths) > 0
 
     def example_inputs(self) -> dict[str, Tensor]:
@@ -93,12 +94,12 @@ class Standalone(nn.Module):
             first = np.zeros((1, *(leaf.shape or ())), leaf.dtype) + spaces.observations.starts.get(name, 0)
             inputs[f"observation.{name}".rstrip(".")] = torch.from_numpy(first.astype(leaf.dtype))
         if spaces.masked:
-            inputs[MASK_KEY] = torch.ones(1, spaces.actions.size, dtype=torch.bool)
+            inputs[MASK_KEY] = torch.ones(1, spaces.actions.options, dtype=torch.bool)
         if self.remembers:
             inputs |= {"state": torch.zeros(1, sum(self.widths)), "episode_start": torch.ones(1, dtype=torch.bool)}
         return inputs | ({"reward": torch.zeros(1)} if self.recurrent else {})
 
-    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         spaces, given = self.policy.spaces, list(inputs)
         leaves = {name: given.pop(0) for name in spaces.observations.leaves}
         for name, first in spaces.observations.starts.items():
@@ -111,17 +112,8 @@ class Standalone(nn.Module):
         parts = iter(flat.split(self.widths, 1))
         state = apply_to_collection(self.blank, Tensor, lambda leaf: next(parts).reshape(leaf.shape).to(leaf.dtype))
         action, _, state = self.policy.step(StepInput(leaves.get("", leaves), start, reward, mask), state, False)
-        if not self.remembers:
-            return self._to_env(action)
-        kept = _leaves({key: state[key] for key in self.blank})
-        return self._to_env(action), torch.cat([leaf.reshape(1, -1).float() for leaf in kept if leaf.numel()], 1)
-
-    def _to_env(self, action: Tensor) -> Tensor:
-        actions, space = self.policy.spaces.actions, self.policy.spaces.action
-        if actions.continuous:
-            middle, half_range, low, high = (torch.tensor(each.astype(np.float32).tolist()) for each in actions.scaling)
-            action = middle + half_range * action
-            action = (action if np.issubdtype(space.dtype, np.floating) else action.round()).clamp(low, high)
-        elif isinstance(space, Discrete | MultiDiscrete):
-            action = action + torch.tensor(np.ravel(space.start).tolist())
-        return action.reshape(1, *(space.shape or ())).to(torch.from_numpy(np.zeros(0, space.dtype)).dtype)
+        outputs = _leaves(self._convert(action))
+        if self.remembers:
+            kept = _leaves({key: state[key] for key in self.blank})
+            outputs.append(torch.cat([leaf.reshape(1, -1).float() for leaf in kept if leaf.numel()], 1))
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]

@@ -88,12 +88,12 @@ def _difference(recipe: Recipe, folder: Path) -> str | None:
     workers = algorithm.default_workers if engine.workers is None else engine.workers
     usual = {"workers": workers, "num_envs": max(algorithm.default_num_envs, workers)}
     for name in ENGINE_SETTINGS:
-        now = getattr(engine, name)
+        now = serialization.encode(getattr(engine, name))
         before = config["engine"]["settings"].get(name, engine._defaults.get(name, now))
         if now is None and name in usual:  # the config has what the run made of that
             now = before if name in config.get("automatic", usual) else usual[name]
         if name != "frames" and now != before:
-            found.append(Difference(f"engine.{name}", str(before), str(now)))
+            found.append(Difference(f"engine.{name}", *map(serialization.as_text, (before, now))))
     if stored.changed_at and not found:
         return f"it was resumed with changes at frame {stored.changed_at[0]:,}"
     return "; ".join(map(str, found))

@@ -61,12 +61,14 @@ def record_video(
 
 
 def _open(env: Env, seed: int, like: Spaces) -> BatchedEnv:
+    if like.on_device:  # there may be no second one
+        return env.make(1, seed, like=like)
     try:
         single = Env(**env.settings | {"render_mode": "rgb_array"}).make_one()
     except (TypeError, AssertionError):  # it takes no such argument
         return env.make(1, seed, like=like)
     if isinstance(single, gym.Env) and not isinstance(single, gym.vector.VectorEnv):  # an envpool pool is both
-        return EnvList([single])
+        return EnvList([single]).read_like(like)
     single.close()
     return env.make(1, seed, like=like)
 
@@ -79,7 +81,7 @@ def _play(
     actor = Actor(policy, obs, envs.num_envs)
     while episodes:
         yield _observed(env, envs, obs.observation) if single is None else _rendered(single)
-        step = envs.step(envs.spaces.actions.to_env(actor.act(explore=not greedy)[0]))
+        step = envs.step(policy.spaces.actions.to_env(actor.act(explore=not greedy)[0]))
         actor.observe(step)
         obs, episodes = step.next_obs, episodes - (0 in step.metrics)
 

@@ -15,6 +15,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from lightrl.envs.batched import BatchedEnv, EnvList, Observation, Outcome, Rows
 from lightrl.envs.factory import Env
+from lightrl.envs.layers import layers_of
 from lightrl.envs.partial import KeepEntries
 from lightrl.fast import switch
 
@@ -23,7 +24,11 @@ _FEWEST_WORTH_ARRAYS = 3
 
 def fastest_form(made: BatchedEnv, source: Env) -> BatchedEnv:
     """Takes environments that have just been made. Only those of a stock id are known to be held by nobody else."""
-    if not (switch.is_on() and type(made) is EnvList and isinstance(source.target, EnvSpec)) or source.registration:
+    if (
+        not (switch.is_on() and type(made) is EnvList and isinstance(source.target, EnvSpec))
+        or source.registration
+        or source.wrappers
+    ):
         return made
     envs = made.envs
     env: Any = envs[0]
@@ -59,6 +64,16 @@ class _ArrayPhysics(EnvList):
         self.steps[rows] = steps = self.steps[rows] + 1
         observation = np.array(seen, np.float32).T[:, self.entries].copy()
         return Outcome(Observation(observation, None), reward, terminated, steps >= self.limit, None)
+
+    def plain(self) -> BatchedEnv:
+        for row, env in enumerate(self.envs):
+            vars(env.unwrapped)["state"] = self.state[:, row].copy()
+            for layer in layers_of(env):
+                if isinstance(layer, TimeLimit):
+                    vars(layer)["_elapsed_steps"] = int(self.steps[row])
+        singles = EnvList(self.envs)
+        singles.info_keys = self.info_keys
+        return singles
 
     def move(self, state: np.ndarray, actions: np.ndarray) -> tuple[Any, Any, np.ndarray, np.ndarray]:
         """The next [variables, N] state, the [entries, N] observation, the rewards and the terminations."""

@@ -14,9 +14,10 @@ from lightrl.exploration.strategies import Turn
 from lightrl.fast import switch
 from lightrl.fast.fused import outputs_of
 from lightrl.fast.kernels import OnArrays
-from lightrl.fast.networks import as_fused, only_flattens
+from lightrl.fast.networks import as_fused
 from lightrl.networks.cores import LSTM
 from lightrl.networks.distributions import FORBIDDEN
+from lightrl.networks.encoders import SpaceEncoder
 from lightrl.networks.layers import Layers
 from lightrl.networks.normalizers import CLIP, EPSILON, ObservationScaler, RunningMoments
 from lightrl.networks.trunk import PolicyInput, Trunk
@@ -63,7 +64,8 @@ class Mirror:
     def __init__(self, policy: Any, state: State) -> None:
         trunk = _stock(policy.trunk, Trunk)
         scaler = _stock(trunk.scaler, ObservationScaler)
-        if not only_flattens(trunk.encoder) or scaler.bytes:
+        encoder = _stock(trunk.encoder, SpaceEncoder)
+        if not encoder.only_flattens or switch.is_watched(encoder.parts[0]) or scaler.bytes:
             raise _OnlyInTorch
         self._scale, self._head = _scaling(*scaler.moments), _stack(policy.head)
         self._remember = None if trunk.core is None else _memory(trunk)

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from lightrl.fast import allocator, kernels, switch
 from lightrl.fast.fused import fused_stack
 from lightrl.fast.switch import is_cpu_float, is_stock, is_watched, may_skip_modules
-from lightrl.networks.encoders import ConvolutionStack, SpaceEncoder
+from lightrl.networks.encoders import ConvolutionStack
 from lightrl.networks.layers import Layers
-from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.networks.values import EnsembleLayer, QEnsemble
 
 _SLOT = "_compiled_call_impl"  # where torch looks for a module's compiled form, and which it leaves out of copies
@@ -68,12 +67,6 @@ def _weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor] | None:
     return (own["weight"], own["bias"]) if "weight" in own and "bias" in own and own["bias"] is not None else None
 
 
-def only_flattens(encoder: Any) -> bool:
-    if not (is_stock(encoder, SpaceEncoder) and encoder.only_flattens):
-        return False
-    return not is_watched(encoder._modules["parts"]._modules["0"])
-
-
 def _layers(layers: Layers, x: Tensor) -> Tensor | None:
     stack = as_fused(layers) if is_cpu_float(x) else None
     return fused_stack(x, *stack) if stack and stack[0] else None
@@ -90,14 +83,6 @@ def _critics(critics: QEnsemble, features: Tensor, action: Tensor, *, first: int
     if first is not None and first < critics.count:
         parameters = [each[:first] for each in parameters]
     return fused_stack(x, [_SIMPLE[type(activation)]] * (len(layers) - 1) + [None], parameters).squeeze(-1)
-
-
-def _trunk(trunk: Trunk, inputs: PolicyInput, state: Tensor, needs_state: bool = True) -> tuple[Tensor, Tensor] | None:
-    if type(inputs.observation) is not Tensor or not only_flattens(trunk._modules["encoder"]):
-        return None
-    scaler: Any = trunk._modules["scaler"]
-    x = scaler(inputs.observation) if is_watched(scaler) else scaler.forward(inputs.observation)
-    return trunk.remember(x if x.ndim == 3 else x.reshape(*x.shape[:2], -1), inputs, state, needs_state)
 
 
 def _convolutions(stack: ConvolutionStack, x: Tensor) -> Tensor | None:
@@ -126,7 +111,6 @@ def _lstm(layer: nn.LSTM, *args: Any, **kwargs: Any) -> tuple[Tensor, tuple[Tens
 _SHORTCUTS: dict[type, Callable[..., Any]] = {
     Layers: _layers,
     QEnsemble: _critics,
-    Trunk: _trunk,
     ConvolutionStack: _convolutions,
     nn.LSTM: _lstm,
 }

@@ -11,10 +11,13 @@ from torch import nn
 
 from lightrl.config import checks
 from lightrl.envs.history import image_layout
-from lightrl.envs.spaces import Spaces
+from lightrl.envs.padding import Limits
+from lightrl.envs.spaces import Spaces, is_under
 from lightrl.errors import UsageError
 from lightrl.networks.cores import CORES, Core, CoreSizes, TorchCell
 from lightrl.networks.layers import ACTIVATIONS, Activation
+
+_USUALLY_PRIVILEGED = ("critic", "privileged_state")
 
 
 @dataclass(kw_only=True)
@@ -36,6 +39,8 @@ class Architecture:
         time_aware: add the episode's step count to the observation.
         image_layout: "chw" or "hwc" for three-dimensional observations, "auto" to take the shorter end as the
             channels, or "flat" to convolve nothing.
+        max_elements: the most that a Sequence observation may hold, and the most nodes of a Graph.
+        max_edges: the most edges of a Graph.
     """
 
     hidden: Sequence[int] = (64, 64)
@@ -48,6 +53,8 @@ class Architecture:
     frame_stack: int = 1
     time_aware: bool = False
     image_layout: str = "auto"
+    max_elements: int = 64
+    max_edges: int = 256
 
     def __post_init__(self) -> None:
         self.hidden = tuple(checks.whole("Each width in hidden", width) for width in checks.several(self.hidden))
@@ -64,6 +71,7 @@ class Architecture:
         self.frame_stack = checks.whole("frame_stack", self.frame_stack, high=checks.LONGEST_HISTORY)
         self.time_aware = checks.flag("time_aware", self.time_aware)
         checks.one_of("image_layout", self.image_layout, ("auto", "chw", "hwc", "flat"))
+        self.limits = Limits(checks.whole("max_elements", self.max_elements), checks.whole("max_edges", self.max_edges))
 
     def make_core(self, sizes: CoreSizes) -> Core:
         make: Any = CORES[self.core] if isinstance(self.core, str) else self.core
@@ -96,6 +104,11 @@ class Architecture:
         idle = {} if self.core else dict.fromkeys(("core_size", "core_inputs"), "without a core")
         if not _has_three_dimensions(spaces):
             idle["image_layout"] = "without a three-dimensional observation"
+        padded = [each for codec in (spaces.observations, spaces.privileged) if codec for each in codec.padded.values()]
+        if not padded:
+            idle["max_elements"] = "without a Sequence or a Graph in the observation"
+        if not any(each.links for each in padded):
+            idle["max_edges"] = "without a Graph in the observation"
         return idle
 
     def notices(self, spaces: Spaces, *, is_atari: bool) -> list[str]:
@@ -111,6 +124,10 @@ class Architecture:
                     f"{what} {leaf.shape} has more than three dimensions, so it is flattened, not convolved. For "
                     "stacked pictures, use frame_stack in place of a wrapper."
                 )
+        if seen := [key for key in _USUALLY_PRIVILEGED if any(is_under(name, (key,)) for name in leaves)]:
+            notices.append(
+                f"The policy sees the observation's {seen[0]!r}. To keep it for critics, set privileged_keys."
+            )
         if is_atari and self.frame_stack == 1 and not self.core:
             notices.append("One Atari frame shows no motion. The usual setting is frame_stack=4.")
         return notices

@@ -96,3 +96,26 @@ class Gaussian:
         sample = self.sample()
         log_slope = 2 * (math.log(2) - sample - softplus(-2 * sample))
         return sample.tanh(), self.log_prob(sample) - log_slope.sum(-1)
+
+
+class Hybrid:
+    """Independent choices and a Gaussian. An action holds the indices, as floats, and then the continuous part."""
+
+    def __init__(self, choices: MultiCategorical, gaussian: Gaussian) -> None:
+        self.choices, self.gaussian = choices, gaussian
+
+    def sample(self) -> Tensor:
+        return torch.cat([self.choices.sample().to(self.gaussian.mean), self.gaussian.sample()], -1)
+
+    def mode(self) -> Tensor:
+        return torch.cat([self.choices.mode().to(self.gaussian.mean), self.gaussian.mode()], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        count = len(self.choices.parts)
+        return self.choices.log_prob(action[..., :count].long()) + self.gaussian.log_prob(action[..., count:])
+
+    def entropy(self) -> Tensor:
+        return self.choices.entropy() + self.gaussian.entropy()
+
+    def kl(self, other: Self) -> Tensor:
+        return self.choices.kl(other.choices) + self.gaussian.kl(other.gaussian)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,28 +12,43 @@ from torch import Tensor, nn
 
 from lightrl.config import checks
 from lightrl.config.configurable import Configurable
+from lightrl.envs.padding import Padded
 from lightrl.envs.spaces import Tree, named_leaves
 from lightrl.errors import UsageError
+from lightrl.networks.sets import GraphEncoder, SetEncoder
 
 
 class SpaceEncoder(nn.Module):
-    """Convolves images, makes indices one-hot, flattens the rest, and joins them all."""
+    """Convolves images, makes indices one-hot, pools sets and graphs, flattens the rest, and joins them all."""
 
-    def __init__(self, leaves: Mapping[str, Space], images: set[str]) -> None:
+    def __init__(self, leaves: Mapping[str, Space], images: set[str], padded: Sequence[Padded] = ()) -> None:
         super().__init__()
-        self.names = list(leaves)
-        self.parts = nn.ModuleList(_encoder_for(space, name in images) for name, space in leaves.items())
+        self.names = [name for name in leaves if not any(name in each.leaves for each in padded)]
+        self.parts = nn.ModuleList(_encoder_for(leaves[name], name in images) for name in self.names)
         self.only_flattens = self.names == [""] and isinstance(self.parts[0], _Flatten)
+        self.sets: Any = ()
+        if padded:
+            context = self._plain({name: torch.from_numpy(_blank(leaves[name])) for name in leaves}).shape[1]
+            self.sets = nn.ModuleList((GraphEncoder if each.links else SetEncoder)(each, context) for each in padded)
 
     def forward(self, observation: Tree) -> Tensor:
-        leaves = named_leaves(observation)
+        plain = self._plain(leaves := named_leaves(observation))
+        return torch.cat([plain, *(part(leaves, plain) for part in self.sets)], -1) if self.sets else plain
+
+    def _plain(self, leaves: dict[str, Tensor]) -> Tensor:
         features = [part(leaves[name]) for name, part in zip(self.names, self.parts, strict=True)]
+        if not features:
+            return next(iter(leaves.values())).flatten(1)[:, :0]
         return torch.cat(features, -1) if len(features) > 1 else features[0]
+
+
+def _blank(space: Space) -> np.ndarray:
+    return np.zeros((1, *(space.shape or ())), np.int64 if isinstance(space, Discrete | MultiDiscrete) else np.float32)
 
 
 class _Flatten(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return x if x.ndim == 2 else x.reshape(len(x), -1)
+        return x if x.ndim == 2 else x.reshape(x.shape[0], -1)
 
 
 class _OneHot(nn.Module):
@@ -44,8 +60,8 @@ class _OneHot(nn.Module):
         self.register_buffer("offsets", torch.as_tensor(np.cumsum(choices) - choices), persistent=False)
 
     def forward(self, indices: Tensor) -> Tensor:
-        zeros = torch.zeros(len(indices), self.size, device=indices.device)
-        return zeros.scatter(1, indices.reshape(len(indices), -1) + self.offsets, 1.0)
+        zeros = torch.zeros(indices.shape[0], self.size, device=indices.device)
+        return zeros.scatter(1, indices.reshape(indices.shape[0], -1) + self.offsets, 1.0)
 
 
 class ConvolutionStack(nn.Sequential):

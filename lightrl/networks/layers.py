@@ -56,3 +56,14 @@ def mlp(
     """
     layers = hidden_layers(inputs, widths, activation, None if output_gain is None else math.sqrt(2))
     return Layers(*layers, dense((inputs, *widths)[-1], outputs, output_gain))
+
+
+class FirstFeatures(nn.Module):
+    """Gives its `module` only the first so many features. This keeps a head blind to those that are for critics."""
+
+    def __init__(self, module: nn.Module, size: int) -> None:
+        super().__init__()
+        self.module, self.size = module, size
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.module(features[..., : self.size])

@@ -1,6 +1,6 @@
 """Running moments. The learner updates them from every worker's data, and they travel with the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from lightrl.distributed import collectives
+from lightrl.envs.padding import Padded
 from lightrl.envs.spaces import Tree, named_leaves
 
 CLIP = 10.0
@@ -75,11 +76,19 @@ def _masked_moments(samples: Tensor, counted: Tensor) -> tuple[Tensor, Tensor, T
 
 
 class ObservationScaler(nn.Module):
-    """Makes every Box leaf a float: 8-bit images run from 0 to 1, and the rest is standardised if `normalize`."""
+    """Makes every Box leaf a float: 8-bit images run from 0 to 1, and the rest is standardised if `normalize`.
 
-    def __init__(self, leaves: Mapping[str, Space], images: set[str], normalize: bool) -> None:
+    All the rows of a set or a graph share their moments, in which padding has no part.
+    """
+
+    def __init__(
+        self, leaves: Mapping[str, Space], images: set[str], normalize: bool, padded: Sequence[Padded] = ()
+    ) -> None:
         super().__init__()
-        boxes = {name: space for name, space in leaves.items() if isinstance(space, Box)}
+        in_sets = {name for each in padded for name in each.leaves}
+        boxes = {name: space for name, space in leaves.items() if isinstance(space, Box) and name not in in_sets}
+        self.rows = [rows for each in padded for rows in each.rows if rows.width and normalize]
+        self.row_moments: Any = nn.ModuleList(RunningMoments((rows.width,)) for rows in self.rows) if self.rows else ()
         self.pixel_range = {n: float(boxes[n].high.max()) or 1.0 for n in images if boxes[n].dtype == np.uint8}
         self.bytes = {name for name, space in boxes.items() if space.dtype == np.uint8}
         self.tracked = [name for name in boxes if normalize and name not in self.pixel_range]
@@ -93,10 +102,12 @@ class ObservationScaler(nn.Module):
             leaves[name] = leaves[name].to(torch.float32, copy=True).div_(self.pixel_range.get(name, 1.0))
         for name, moments in self._named_moments():
             leaves[name] = moments.standardize(leaves[name])
+        for rows, moments in zip(self.rows, self.row_moments, strict=True):
+            leaves[rows.name] = moments.standardize(leaves[rows.name]) * leaves[rows.valid].unsqueeze(-1)
         return leaves.get("", leaves)
 
     def track(self, rollout: Any) -> None:
-        if self.tracked:
+        if self.tracked or self.rows:
             self.update(rollout["observation"], rollout["weight"] > 0)
 
     def update(self, observation: Tree, counted: Tensor) -> None:
@@ -104,6 +115,9 @@ class ObservationScaler(nn.Module):
         leaves = named_leaves(observation)
         for name, moments in self._named_moments():
             moments.update(leaves[name].flatten(0, 1), counted.flatten())
+        for rows, moments in zip(self.rows, self.row_moments, strict=True):
+            is_real = (leaves[rows.valid].flatten(2) > 0) & counted.unsqueeze(-1)
+            moments.update(leaves[rows.name].flatten(0, -2), is_real.flatten())
 
     def _named_moments(self) -> list[tuple[str, RunningMoments]]:
         return list(zip(self.tracked, self.moments, strict=True)) if self.tracked else []  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """From what the agent perceives to features: scaling, the encoder, and the recurrent core if there is one."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ class Trunk(nn.Module):
         architecture: the method's own.
         before_core: widths of the layers between the encoder and the core. None is one of `core_size`.
         skip_core: whether the encoder's output joins the core's.
+        privileged: read the keys that only critics see, in place of the policy's.
     """
 
     def __init__(
@@ -58,13 +60,19 @@ class Trunk(nn.Module):
         before_core: Sequence[int] | None = None,
         *,
         skip_core: bool = True,
+        privileged: bool = False,
     ) -> None:
         super().__init__()
-        plan = architecture
-        self.history = History(spaces.observations.leaves, plan.frame_stack, plan.time_aware, plan.image_layout)
-        leaves, images = self.history.leaves, self.history.images
-        self.scaler = ObservationScaler(leaves, images, plan.normalize_observations)
-        self.encoder = SpaceEncoder(leaves, images) if plan.encoder is None else _make_encoder(plan.encoder, leaves)
+        plan, codec = architecture, spaces.observations
+        if privileged and spaces.privileged:
+            plan, codec = replace(plan, core=None, encoder=None, frame_stack=1, time_aware=False), spaces.privileged
+        self.history = History(codec.leaves, plan.frame_stack, plan.time_aware, plan.image_layout)
+        leaves, images, padded = self.history.leaves, self.history.images, list(codec.padded.values())
+        self.image_layout, self.selects = plan.image_layout, bool(spaces.privileged)
+        self.scaler = ObservationScaler(leaves, images, plan.normalize_observations, padded)
+        self.encoder = (
+            SpaceEncoder(leaves, images, padded) if plan.encoder is None else _make_encoder(plan.encoder, leaves)
+        )
         self.size = self._measure_encoder()
         self.state_size = self.feedback_size = 0
         self.core_inputs = plan.core_inputs
@@ -82,17 +90,19 @@ class Trunk(nn.Module):
 
     def forward(self, inputs: PolicyInput, state: Tensor, needs_state: bool = True) -> tuple[Tensor, Tensor]:
         """[B, T, size] features, and the [B, state_size] state after the last step."""
-        observation = self.scaler(inputs.observation)
+        given = inputs.observation
+        observation = self.scaler({name: given[name] for name in self.history.leaves} if self.selects else given)
         steps = (observation if isinstance(observation, Tensor) else next(iter(observation.values()))).shape[:2]
         encoded = self.encoder(map_leaves(lambda leaf: leaf.flatten(0, 1), observation))
-        return self.remember(encoded.reshape(*steps, encoded.shape[-1]), inputs, state, needs_state)
+        return self._remember(encoded.reshape(*steps, encoded.shape[-1]), inputs, state, needs_state)
 
     def unroll(self, inputs: PolicyInput, state: Tensor) -> Tensor:
         """The features alone, which is faster on long sequences."""
         return self(inputs, state, False)[0]
 
-    def remember(self, encoded: Tensor, inputs: PolicyInput, state: Tensor, needs_state: bool) -> tuple[Tensor, Tensor]:
-        """The part of `forward` that follows the encoder."""
+    def _remember(
+        self, encoded: Tensor, inputs: PolicyInput, state: Tensor, needs_state: bool
+    ) -> tuple[Tensor, Tensor]:
         if self.core is None:
             return encoded, state
         cue = features = self.body(encoded)
@@ -100,6 +110,10 @@ class Trunk(nn.Module):
             cue = inputs.observation[CUE_KEY].reshape(*features.shape[:2], -1).float()
         outputs, state = self.core(CoreInput(features, inputs.feedback, inputs.is_init, cue, needs_state), state)
         return torch.cat([outputs, encoded], -1) if self.skip_core else outputs, state
+
+    def join(self, features: Tensor, inputs: PolicyInput) -> Tensor:
+        """A policy's [B, T, _] features, followed by its own. For a trunk of privileged keys."""
+        return torch.cat([features, self.unroll(inputs, torch.empty(0))], -1)
 
     @torch.no_grad()
     def _measure_encoder(self) -> int:

@@ -59,7 +59,15 @@ class Tracer:
         if self._sums:
             self.totals.add_(torch.stack(self._sums).view(-1, 2))
 
-    def step(self, algorithm: Any, loss: Loss, total: Tensor, index: int, max_grad_norm: float | None) -> Tensor:
+    def step(
+        self,
+        algorithm: Any,
+        loss: Loss,
+        total: Tensor,
+        index: int,
+        max_grad_norm: float | None,
+        lr_scale: Tensor | None,
+    ) -> Tensor:
         optimizer = algorithm.all_optimizers()[index]
         if index in self.optimizers:
             raise Untraceable("it steps one optimiser twice")
@@ -74,7 +82,7 @@ class Tracer:
             self._keep_first_failure(loss, [each for each, *_ in moved], total + norm, squares)
             scale = 1.0 if max_grad_norm is None else (max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
             for parameter, group, grad in moved:
-                for tensor, value in self._new_values(optimizer, group, parameter, grad * scale):
+                for tensor, value in self._new_values(optimizer, group, parameter, grad * scale, lr_scale):
                     tensor.copy_(value.where(is_finite, tensor))
         return norm
 
@@ -86,7 +94,7 @@ class Tracer:
         self.findings.append((list(loss.terms), parameters, kept))
 
     def _new_values(
-        self, optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, grad: Tensor
+        self, optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, grad: Tensor, lr_scale: Tensor | None
     ) -> list[tuple[Tensor, Tensor]]:
         """The parameter and each tensor of its state, with what a step of torch's optimiser makes of it."""
         kind, state = type(optimizer), optimizer.state[parameter]
@@ -94,6 +102,7 @@ class Tracer:
         if kind not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop) or is_unusual or is_hooked(optimizer):
             raise Untraceable("only torch's plain Adam, AdamW and RMSprop, without hooks, are compiled")
         rate, count, weights = self._scalar(("lr", id(group)), lambda: group["lr"]), state["step"], parameter
+        rate = rate if lr_scale is None else rate * lr_scale
         if group["weight_decay"] and group.get("decoupled_weight_decay"):
             weights = parameter * (1 - rate * group["weight_decay"])
         elif group["weight_decay"]:

@@ -60,16 +60,34 @@ class Updater:
             if "rate" in group and "initial_lr" not in group:  # which a scheduler leaves
                 group["lr"] = algorithm.now(getattr(algorithm, group["rate"]))
 
-    def step(self, algorithm: Any, loss: Loss, weight: Tensor | None, index: int, max_grad_norm: float | None) -> None:
+    def step(
+        self,
+        algorithm: Any,
+        loss: Loss,
+        weight: Tensor | None,
+        index: int,
+        max_grad_norm: float | None,
+        lr_scale: Tensor | None = None,
+    ) -> None:
         tracer: Any = tracing.current.tracer
-        norm = (tracer.step if tracer else self._step)(algorithm, loss, loss.total(weight), index, max_grad_norm)
+        norm = (tracer.step if tracer else self._step)(
+            algorithm, loss, loss.total(weight), index, max_grad_norm, lr_scale
+        )
         for name, term in loss.terms.items():
             algorithm.record(f"loss/{name}", term, weight if term.ndim else None)
         if max_grad_norm is not None:
             algorithm.record("grad_norm", norm)
         algorithm.clock.updates += index == 0
 
-    def _step(self, algorithm: Any, loss: Loss, total: Tensor, index: int, max_grad_norm: float | None) -> Any:
+    def _step(
+        self,
+        algorithm: Any,
+        loss: Loss,
+        total: Tensor,
+        index: int,
+        max_grad_norm: float | None,
+        lr_scale: Tensor | None,
+    ) -> Any:
         """Returns the norm of the gradient before clipping."""
         optimizer = self.optimizers(algorithm)[index]
         self.set_rates(algorithm, optimizer)
@@ -86,7 +104,14 @@ class Updater:
         else:
             total.backward(inputs=parameters)
 
-        return self.move(algorithm, loss, total, index, stepper, parameters, max_grad_norm)
+        rates = [] if lr_scale is None else [(group, group["lr"], lr_scale) for group in optimizer.param_groups]
+        for group, rate, scale in rates:
+            group["lr"] = rate * (scale.item() if scale.is_cpu else scale)
+        try:
+            return self.move(algorithm, loss, total, index, stepper, parameters, max_grad_norm)
+        finally:
+            for group, rate, _ in rates:
+                group["lr"] = rate
 
     def move(
         self,

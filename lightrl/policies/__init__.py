@@ -3,11 +3,13 @@
 from lightrl.policies.base import Policy, StepInput
 from lightrl.policies.heads import BoundedPolicy, DeterministicPolicy, SquashedPolicy, StochasticPolicy
 from lightrl.policies.q import QPolicy
+from lightrl.policies.tensordict_module import PolicyModule
 
 __all__ = [
     "BoundedPolicy",
     "DeterministicPolicy",
     "Policy",
+    "PolicyModule",
     "QPolicy",
     "SquashedPolicy",
     "StepInput",

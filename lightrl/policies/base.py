@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces, Tree, map_leaves
@@ -52,9 +51,8 @@ class Policy(nn.Module):
     def __init__(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> None:
         super().__init__()
         self.spaces, self.trunk, self.head = spaces, trunk, head
-        self.perception = Perception(trunk, spaces.actions)
-        parts = len(spaces.actions.choices) or spaces.actions.size
-        self._action_shape = () if isinstance(spaces.action, Discrete) else (parts,)
+        self.perception = Perception(trunk, spaces)
+        self._action_shape = spaces.actions.shape
         self._state: State | None = None  # of `act`
         self._starting = True
         self._read: dict[str, Any] | None = None
@@ -131,7 +129,7 @@ class Policy(nn.Module):
         return read[buffer]
 
     def require_fit(self, spaces: Spaces, env: str) -> None:
-        if differs := self.spaces.difference(spaces):
+        if differs := self.spaces.difference(spaces.read_like(self.spaces)):
             raise UsageError(f"The policy was made for other spaces than those of {env}: {differs}.")
 
     def reset(self) -> None:

@@ -7,7 +7,8 @@ from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from lightrl.envs.spaces import Spaces
-from lightrl.networks.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from lightrl.networks.distributions import Categorical, Distribution, Gaussian, Hybrid, MultiCategorical
+from lightrl.networks.layers import FirstFeatures
 from lightrl.networks.trunk import Trunk
 from lightrl.policies.base import LOG_PROB, Extras, Policy
 from lightrl.runtime import noise
@@ -24,16 +25,33 @@ class StochasticPolicy(Policy):
 
     def __init__(self, spaces: Spaces, trunk: Trunk, head: nn.Module, initial_std: float = 0.5) -> None:
         super().__init__(spaces, trunk, head)
-        if spaces.actions.continuous:
-            self.log_std = nn.Parameter(torch.full((spaces.actions.size,), math.log(initial_std)))
+        if spaces.actions.floats:
+            self.log_std = nn.Parameter(torch.full((spaces.actions.floats,), math.log(initial_std)))
 
     def distribution(self, logits: Tensor, mask: Tensor | None) -> Distribution:
         """From the head's output, which for continuous actions is the mean."""
-        if self.spaces.actions.continuous:
-            return Gaussian(logits, self.log_std)
-        if isinstance(self.spaces.action, Discrete):
-            return Categorical(logits, mask)
-        return MultiCategorical(logits, self.spaces.actions.choices, mask)
+        return self._distribution(logits, self.log_std if self.spaces.actions.floats else None, mask)
+
+    def behaviour(self, logits: Tensor) -> Tensor:
+        """The head's output with any logarithms of deviations: all that `recorded_distribution` needs."""
+        if not self.spaces.actions.floats:
+            return logits
+        return torch.cat([logits, self.log_std.expand(*logits.shape[:-1], -1)], -1)
+
+    def recorded_distribution(self, behaviour: Tensor, mask: Tensor | None) -> Distribution:
+        if not (actions := self.spaces.actions).floats:
+            return self.distribution(behaviour, mask)
+        return self._distribution(behaviour[..., : -actions.floats], behaviour[..., -actions.floats :], mask)
+
+    def _distribution(self, logits: Tensor, log_std: Tensor | None, mask: Tensor | None) -> Distribution:
+        actions = self.spaces.actions
+        if log_std is None:
+            is_one = isinstance(actions.space, Discrete)
+            return Categorical(logits, mask) if is_one else MultiCategorical(logits, actions.choices, mask)
+        if actions.continuous:
+            return Gaussian(logits, log_std)
+        logits, mean = logits.split_with_sizes([actions.options, actions.floats], -1)
+        return Hybrid(MultiCategorical(logits, actions.choices, mask), Gaussian(mean, log_std))
 
     def choose(self, features: Tensor, mask: Tensor | None, explore: bool) -> tuple[Tensor, Extras]:
         return self._choose(self.head(features), mask, explore)
@@ -51,7 +69,7 @@ class GreedyPolicy(StochasticPolicy):
 
     def __init__(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> None:
         super().__init__(spaces, trunk, head, 1.0)
-        if spaces.actions.continuous:
+        if spaces.actions.floats:
             self.log_std.requires_grad_(False)
 
     def choose(self, features: Tensor, mask: Tensor | None, explore: bool) -> tuple[Tensor, Extras]:
@@ -81,14 +99,10 @@ class RecordingPolicy(StochasticPolicy):
 
     def compared(self, features: Tensor) -> Tensor:
         """From the trunk's features, the input of the head's last layer, or of a head that is not a sequence."""
-        for layer in list(self.head)[:-1] if isinstance(self.head, nn.Sequential) else ():
+        head = self.head.module if isinstance(self.head, FirstFeatures) else self.head
+        for layer in list(head)[:-1] if isinstance(head, nn.Sequential) else ():
             features = layer(features)
         return (features if self.projection is None else features @ self.projection).float()
-
-    def recorded_distribution(self, behaviour: Tensor, mask: Tensor | None) -> Distribution:
-        return (
-            Gaussian(*behaviour.chunk(2, -1)) if self.spaces.actions.continuous else self.distribution(behaviour, mask)
-        )
 
     def choose(self, features: Tensor, mask: Tensor | None, explore: bool) -> tuple[Tensor, Extras]:
         action, extras = self._choose(logits := self.head(features), mask, explore)
@@ -96,7 +110,7 @@ class RecordingPolicy(StochasticPolicy):
 
     def _record(self, name: str, features: Tensor, logits: Tensor) -> Tensor:
         if name == "behaviour":
-            return torch.cat([logits, self.log_std.expand_as(logits)], -1) if self.spaces.actions.continuous else logits
+            return self.behaviour(logits)
         return self.critic(features).squeeze(-1) if name == "state_value" else self.compared(features)
 
 

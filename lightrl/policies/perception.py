@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightrl.envs.history import library_of, zeros_beside
-from lightrl.envs.spaces import ActionCodec, Tree, map_leaves, named_leaves
+from lightrl.envs.history import History, library_of, zeros_beside
+from lightrl.envs.spaces import Spaces, Tree, map_leaves, named_leaves
 from lightrl.networks.trunk import PolicyInput, Trunk
 
 
@@ -17,7 +17,9 @@ class Perception:
         kept: the space of each leaf of the view that the next step builds on.
     """
 
-    def __init__(self, trunk: Trunk, actions: ActionCodec) -> None:
+    def __init__(self, trunk: Trunk, spaces: Spaces) -> None:
+        actions, self._own = spaces.actions, list(spaces.observations.leaves) if spaces.privileged else None
+        self.privileged = History(spaces.privileged.leaves if spaces.privileged else {}, 1, False, trunk.image_layout)
         self.history, self.actions, self.is_recurrent = trunk.history, actions, trunk.core is not None
         self.core_inputs, self.feedback_size = trunk.core_inputs, trunk.feedback_size
         self.kept = {name: leaf for name, leaf in self.history.leaves.items() if self.history.depths.get(name, 2) > 1}
@@ -51,13 +53,24 @@ class Perception:
         return PolicyInput(observation, first.is_init, feedback, first.mask)
 
     def encode(self, action: Any) -> Any:
-        """[N, size] floats for a core to read: one-hot choices, or the clipped continuous action."""
-        if self.actions.continuous:
+        """[N, size] floats for a core to read: one-hot choices, and then the clipped continuous action."""
+        parts = []
+        if self.actions.choices:
+            chosen = action[:, None] if action.ndim == 1 else action[:, _beside(action, self._part)]
+            is_chosen = chosen == _beside(action, self._option)
+            parts.append(is_chosen.astype(np.float32) if isinstance(is_chosen, np.ndarray) else is_chosen.float())
+        if self.actions.floats:
             limit = _beside(action, self.actions.unit_limit)
-            return action.clip(-limit, limit)
-        chosen = action[:, None] if action.ndim == 1 else action[:, _beside(action, self._part)]
-        is_chosen = chosen == _beside(action, self._option)
-        return is_chosen.astype(np.float32) if isinstance(is_chosen, np.ndarray) else is_chosen.float()
+            parts.append(action[:, len(self.actions.choices) :].clip(-limit, limit))
+        return parts[0] if len(parts) == 1 else library_of(action).concatenate(parts, axis=1)
+
+    def own(self, observation: Tree) -> Tree:
+        """The leaves of an environment's observation that the policy may see."""
+        return observation if self._own is None else {name: observation[name] for name in self._own}
+
+    def for_critics(self, observation: Tree) -> dict[str, Any]:
+        """The privileged leaves, as a rollout keeps them. They are never stacked."""
+        return self.privileged.begin({name: observation[name] for name in self.privileged.leaves})
 
     def memory(self, view: Tree, action: Any) -> dict[str, Any]:
         """What the next step needs of this one, by its key in a policy's state. `action` is `encode`d."""

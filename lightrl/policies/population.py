@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightrl.envs.spaces import map_leaves
 from lightrl.errors import UsageError
 from lightrl.networks.cores import LSTM, Core, Parts
+from lightrl.networks.sets import SetEncoder
 from lightrl.policies.base import Policy
 
 
@@ -25,6 +26,9 @@ class Population:
         parameters = list(evolved(self.policy).values())
         self._stacks = {each: each.new_zeros(size, *each.shape) for each in parameters}
         self._unplaced = set(parameters)
+        for each in self.policy.modules():
+            if isinstance(each, SetEncoder):
+                each.trims = False  # vmap allows no look at the data
         if evolved(self.policy.trunk.encoder):
             self.policy.trunk.encoder = _Mapped(self.policy.trunk.encoder, self._take(self.policy.trunk.encoder))
         self._replace_layers(self.policy)

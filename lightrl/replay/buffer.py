@@ -12,7 +12,7 @@ from lightrl import _compat
 from lightrl.errors import UsageError
 from lightrl.fast import switch
 from lightrl.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
-from lightrl.replay.samples import OWN_KEYS, SamplePlan, gather
+from lightrl.replay.samples import LOST, OWN_KEYS, SamplePlan, gather
 from lightrl.replay.storage import Storage, arrays_of
 from lightrl.runtime import machine
 
@@ -74,7 +74,9 @@ class ReplayBuffer(_compat.OldReplayNames):
         return type(self.sampler) is UniformSampler and not self.transforms and switch.is_on()
 
     def add(self, rollout: TensorDict) -> None:
-        steps = arrays_of(rollout)
+        steps = arrays_of(rollout, home=self.storage.allocator.device)
+        if (is_lost := steps.get(LOST)) is not None:
+            steps["weight",] = steps["weight",] * ~is_lost
         if ("feedback",) in steps:  # the next step's own, which would double what a core costs
             steps.pop(("next", "state"), None)
         for key in steps.keys() - self.storage.fields.keys():

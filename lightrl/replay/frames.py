@@ -41,11 +41,11 @@ class Frames:
         """Takes [B, 1] environments and, for their next [B, T] `times`, both observations and `is_init`."""
         before, after = (each.reshape(*times.shape, self.depth, self.frame_size) for each in (before, after))
         if np.count_nonzero(fresh := times[:, 0] == 0):  # replay may begin in the middle of an episode
-            self._put(self.ring, self._cells(envs[fresh], np.arange(-self.depth, 0)), before[fresh, 0])
+            self._put(self.ring, self._cells(envs[fresh], np.arange(-self.depth, 0)), before[fresh.nonzero()[0], 0])
         cells = self._cells(envs, times)
         self._put(self.ring, cells, after[:, :, -1])
         self.cells_used = max(self.cells_used, min(int(times.max()) + self.depth + 1, self.rows) * self.num_envs)
-        self._mark_starts(cells, first, before[first, -1])
+        self._mark_starts(cells, first, before[(*first.nonzero(), -1)])
 
     def _mark_starts(self, cells: np.ndarray, first: np.ndarray, first_frames: np.ndarray) -> None:
         if np.count_nonzero(overwritten := self.start[cells]):
@@ -103,7 +103,7 @@ class Frames:
         if target.is_cpu:
             target.numpy()[rows.ravel()] = frames
         else:
-            target.index_copy_(0, self._index(rows.ravel()), torch.from_numpy(frames).to(target.device))
+            target.index_copy_(0, self._index(rows.ravel()), torch.as_tensor(frames).to(target.device))
 
     def _claim(self, count: int) -> np.ndarray:
         if count > len(self._free):

@@ -12,6 +12,7 @@ from lightrl.fast.batches import batch_of
 from lightrl.replay.storage import Key, Storage, as_key
 
 OWN_KEYS = (("slot",), ("window",), ("burn_in",), ("next", "discount"), ("next", "index"))
+LOST = ("next", "lost")  # true for a step that was cut off, where the simulator did not give what it led to
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ def _extent(storage: Storage, envs: np.ndarray, times: np.ndarray, steps: int) -
     ahead = storage.slots(envs, times + offsets)
     ends = storage.read_field(("is_init",), ahead) | (times + offsets >= storage.written[envs])
     ends[:, 1:] |= storage.read_field(("next", "terminated"), ahead[:, :-1])  # a lost life, within an episode
+    if LOST in storage.fields:
+        ends |= storage.read_field(LOST, ahead)
     ends[:, 0] = False
     real = ~np.logical_or.accumulate(ends, axis=1)
     return offsets, real, real.sum(1, keepdims=True) - 1

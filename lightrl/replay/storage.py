@@ -87,7 +87,7 @@ class Storage:
         slots = self.slots(envs[:, None], times)
         for key, values in steps.items():
             if key[0] == "observation":
-                frames = self._frames(key, values.shape[2:], values.dtype)
+                frames = self._frames(key, tuple(values.shape[2:]), _dtype_of(values))
                 frames.add(envs[:, None], times, values, steps[("next", *key)], steps["is_init",])
             elif key[:2] != ("next", "observation"):
                 self._write(key, slots, values)
@@ -189,18 +189,22 @@ class Storage:
         return self.frames[key]
 
     def _write(self, key: Key, slots: np.ndarray, values: np.ndarray) -> None:
-        shape, field = values.shape[slots.ndim :], self.fields.get(key)
+        shape, field = tuple(values.shape[slots.ndim :]), self.fields.get(key)
         if field is None:
             allocate = self.allocator.tensor if shape and self.allocator.device.type != "cpu" else self.allocator.array
-            field = self.fields[key] = allocate((self.num_envs * self.length, *shape), values.dtype)
+            field = self.fields[key] = allocate((self.num_envs * self.length, *shape), _dtype_of(values))
         if field.shape[1:] != shape:
             raise UsageError(f"Replay holds {'.'.join(key)} as {tuple(field.shape[1:])} a step, and was given {shape}.")
         if not isinstance(field, np.ndarray):
-            field[torch.as_tensor(slots, device=field.device)] = torch.from_numpy(values).to(field)
+            field[torch.as_tensor(slots, device=field.device)] = torch.as_tensor(values).to(field)
         elif values.dtype == field.dtype or np.can_cast(values.dtype, field.dtype, "same_kind"):
             field[slots] = values
         else:
             raise UsageError(f"Replay holds {'.'.join(key)} as {field.dtype}, and was given {values.dtype}.")
+
+
+def _dtype_of(values: Any) -> np.dtype:
+    return values.dtype if isinstance(values, np.ndarray) else torch.empty(0, dtype=values.dtype).numpy().dtype
 
 
 def _steps_between(since: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -217,15 +221,18 @@ def as_key(key: str | Sequence[str]) -> Key:
     return (key,) if isinstance(key, str) else tuple(key)
 
 
-def arrays_of(batch: TensorDict, path: Key = ()) -> dict[Key, np.ndarray]:
-    """From any device. NumPy has no bfloat16, which becomes float32."""
-    arrays = {}
+def arrays_of(batch: TensorDict, path: Key = (), *, home: torch.device | None = None) -> dict[Key, Any]:
+    """From any device, but for what a storage keeps on its device `home`. NumPy's lack of bfloat16 makes it float32."""
+    arrays: dict[Key, Any] = {}
     for name, leaf in batch.items():
         if isinstance(leaf, torch.Tensor):
             leaf = leaf.float() if leaf.dtype is torch.bfloat16 else leaf
-            arrays[*path, name] = leaf.numpy(force=leaf.requires_grad or not leaf.is_cpu)
+            if not leaf.is_cpu and leaf.device == home and (leaf.ndim > 2 or "observation" in (*path, name)[:2]):
+                arrays[*path, name] = leaf.detach()
+            else:
+                arrays[*path, name] = leaf.numpy(force=leaf.requires_grad or not leaf.is_cpu)
         elif isinstance(leaf, TensorDict):
-            arrays |= arrays_of(leaf, (*path, name))
+            arrays |= arrays_of(leaf, (*path, name), home=home)
         else:
             raise UsageError(f"Replay keeps tensors, and {'.'.join((*path, name))} is not one.")
     return arrays

@@ -15,8 +15,9 @@ from lightrl.storage import migrations
 # The Engine's settings that change what is learned or how it is scored. The others say where it runs and how loudly.
 ENGINE_SETTINGS = (
     *("frames", "workers", "num_envs", "asynchronous", "publish_every", "learners", "precision"),
-    *("eval_every", "eval_episodes", "eval_max_steps", "eval_epsilon"),
+    *("eval_every", "eval_episodes", "eval_max_steps", "eval_epsilon", "eval_env"),
 )
+_SHAPES_OF_STEPS = ("algorithm.max_elements", "algorithm.max_edges")
 _DIGEST = " #"
 # A run can change values that its own code holds, such as a counter. In this process, that is no edit.
 _LEFT_BY_RUNS: dict[tuple[str, str], str] = {}
@@ -29,7 +30,7 @@ class Difference(NamedTuple):
 
     @property
     def is_task(self) -> bool:
-        return self.name.partition(".")[0] == "env"
+        return self.name.partition(".")[0] == "env" or self.name in _SHAPES_OF_STEPS
 
     @property
     def is_code(self) -> bool:
