@@ -15,6 +15,7 @@ nav:
       - environments.md
       - curricula.md
       - simulators.md
+      - meta-learning.md
       - algorithms.md
       - experiments.md
       - exporting.md

@@ -45,6 +45,8 @@ CHECKS = {
     **_each("digits_vae digits_conv_vae", Check(-116, 1)),
     "catch_vae_cmaes": Check(0.8, 1, 200),
     "harlow_a3c": Check(99, 3, 1000),
+    "bandit_a3c": Check(None, 1, 4000),
+    "two_step_a3c": Check(None, 3, 500),
     "harlow_rgu": Check(95, 3, 1000),
     **_each("harlow_gru harlow_episodic", Check(95, 1, 1000)),
     "minigrid_lesson": Check(0.9, 1),

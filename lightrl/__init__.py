@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from lightrl.data.data import Data
     from lightrl.engine import Callback, Engine
     from lightrl.envs.factory import Env
+    from lightrl.envs.rl2 import RL2
     from lightrl.errors import RunError, UsageError
     from lightrl.loading import load_policy
     from lightrl.networks.encoders import Convolutions
     from lightrl.recipe import Recipe
 
 __all__ = [
+    "RL2",
     "Callback",
     "Convolutions",
     "Data",
@@ -43,6 +45,7 @@ _HOMES = {
     "Env": "lightrl.envs.factory",
     "Linear": "lightrl.config.schedules",
     "Polynomial": "lightrl.config.schedules",
+    "RL2": "lightrl.envs.rl2",
     "Recipe": "lightrl.recipe",
     "RunError": "lightrl.errors",
     "UsageError": "lightrl.errors",

@@ -21,7 +21,7 @@ from lightrl import Env, Linear, RunError, UsageError, load_policy
 from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, IMPALA, LESSON, METHODS, PPO, SAC, TD3, VPG
 from lightrl.algorithms.base import Loss
 from lightrl.fast.switch import fast_paths
-from lightrl.networks.cores import CORES
+from lightrl.networks.architecture import CORES
 
 
 class Squash(nn.Tanh):

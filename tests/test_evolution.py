@@ -15,7 +15,7 @@ from lightrl.cli import main
 from lightrl.collect.scoring import EpisodeScorer, Generation
 from lightrl.envs.probes import MatchCue, RememberCue
 from lightrl.functional.statistics import centered_ranks
-from lightrl.networks.cores import CORES
+from lightrl.networks.architecture import CORES
 from lightrl.policies.population import evolved
 
 EACH = pytest.mark.parametrize("method", [CMAES, CEM, OpenAIES])

@@ -8,7 +8,8 @@ from torch import distributions as D
 from torch.testing import assert_close
 
 from lightrl.algorithms import A2C
-from lightrl.networks.cores import CORES, RGU, CoreInput, CoreSizes, Episodic
+from lightrl.networks.architecture import CORES
+from lightrl.networks.cores import RGU, CoreInput, CoreSizes, Episodic
 from lightrl.networks.distributions import Categorical, Gaussian, MultiCategorical
 
 SIZES = CoreSizes(features=5, feedback=3, cue=2, units=4)

@@ -63,6 +63,7 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     # One with a critic may have these.
     privileged_keys: tuple[str, ...] = ()
     privileged_trunk: Trunk
+    starts_trained = False  # whether the run took its first weights from another
 
     __repr__ = LightningModule.__repr__  # the networks, not the settings
 
@@ -95,6 +96,10 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     def score(self, results: dict[str, Any]) -> float:
         """The number by which the best evaluation is chosen: the higher, the better."""
         return results["return_mean"]
+
+    def inspect(self, features: Tensor, inputs: PolicyInput, action: Tensor) -> dict[str, Tensor]:
+        """What a recording keeps of these [B, T] steps, such as `value` and `probs`, from the policy's features."""
+        return self.policy.probabilities(features, inputs.mask)
 
     # What a method calls.
 
@@ -325,6 +330,27 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
             self.frozen_as_built.changed(checkpoint.frozen["now"]).apply(self)
         self.clock = Clock(**checkpoint.clock)
         self.on_load_checkpoint(checkpoint.lightning)
+
+    def start_from(self, weights: dict[str, Tensor]) -> tuple[list[str], list[str]]:
+        """Takes each module's stored tensors if all of them fit. Returns the modules that did not, and those left over."""
+
+        def by_module(tensors: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
+            shapes: dict[str, dict[str, Any]] = {}
+            for name, tensor in tensors.items():
+                shapes.setdefault(name.rpartition(".")[0] or name, {})[name] = getattr(tensor, "shape", None)
+            return shapes
+
+        ours, theirs = by_module(self.state_dict()), by_module(weights)
+        fits = [
+            module
+            for module, shapes in ours.items()
+            if all(theirs.get(module, {}).get(n) == s for n, s in shapes.items())
+        ]
+        taken = {name: weights[name] for module in fits for name in ours[module]}
+        if not taken.keys() & dict(self.named_parameters()).keys():
+            raise UsageError("None of the weights in init_from fit. Use that run's method and network settings.")
+        self.load_state_dict(taken, strict=False)
+        return [module for module in ours if module not in fits], [module for module in theirs if module not in ours]
 
     def take_weights(self, spaces: Spaces, state_dict: dict[str, Any]) -> None:
         with borrowed_globals(0):  # loading a policy in the middle of a run must not change the run

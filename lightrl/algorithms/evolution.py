@@ -208,6 +208,13 @@ class Evolution(Algorithm):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint["search"]
 
+    def start_from(self, weights: dict[str, Tensor]) -> tuple[list[str], list[str]]:
+        if self.start is not None:
+            raise UsageError("A search of a function begins at start. Leave init_from out.")
+        unfit, left_over = super().start_from(weights)
+        self.mean.copy_(self._weights())
+        return [name for name in unfit if name not in ("mean", "best", "best_cost")], left_over
+
     def _weights(self) -> Tensor:
         return nn.utils.parameters_to_vector(evolved(self.policy).values()).detach().double()
 

@@ -149,7 +149,12 @@ class IMPALA(OnPolicy):
         """The [B, T] value targets and advantages."""
         after, weight = batch["next"], batch["weight"]
         reward = after["reward"] if self.clip_rewards is None else REWARD_CLIPS[self.clip_rewards](after["reward"])
-        steps = (self.scale_rewards(reward), self.gamma * ~after["terminated"], value, self.next_values(after, value))
+        steps = (
+            self.scale_rewards(reward),
+            self.gamma * ~after["terminated"],
+            value,
+            self.bootstrap_values(batch, value),
+        )
         target, advantage = vtrace(
             log_ratio, *steps, after["done"], trusted=trusted, rho_max=self.rho_max, trace_max=self.trace_max
         )

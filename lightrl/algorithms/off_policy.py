@@ -130,7 +130,10 @@ class OffPolicy(Algorithm):
         length, burn_in = sequences if self.core else (1, 0)
         self._unread_errors: list[tuple[Tensor, Tensor]] = []
         summed = ("reward", "novelty", *self.summed_keys)
-        self.sample_plan = SamplePlan(self.gamma, checks.whole("n_step", n_step, 1, most), length, burn_in, summed)
+        every = max(n for n in range(1, length + 1) if self.rollout_steps % n == 0)
+        self.sample_plan = SamplePlan(
+            self.gamma, checks.whole("n_step", n_step, 1, most), length, burn_in, summed, every
+        )
 
     def configure_optimizers(self) -> Any:
         """One, for every parameter that takes a gradient."""
@@ -193,7 +196,7 @@ class OffPolicy(Algorithm):
     def set_exploration(self) -> None:
         """Writes the present exploration settings into the policy's buffers, which travel with its weights."""
         if (warming_up := getattr(self.policy, "warming_up", None)) is not None:
-            warming_up.fill_(self.clock.frames < self.warmup_frames)
+            warming_up.fill_(self.clock.frames < self.warmup_frames and not self.starts_trained)
         if isinstance(self.policy, QPolicy):
             self.policy.progress.fill_(self.clock.progress)
 
@@ -252,9 +255,8 @@ class OffPolicy(Algorithm):
     # What the Engine asks.
 
     def rollout_plan(self) -> RolloutPlan:
-        return RolloutPlan(
-            self.rollout_steps, None if self.reward_moments is None else self.gamma, info_keys=self.info_keys
-        )
+        gamma, every = None if self.reward_moments is None else self.gamma, self.sample_plan.state_every
+        return RolloutPlan(self.rollout_steps, gamma, info_keys=self.info_keys, sequence_length=every)
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
         return self.to_learner(batch) if self._works_on_rollouts or batch.device is not None else batch
@@ -284,7 +286,7 @@ class OffPolicy(Algorithm):
             place = setup.learner_device
         allocator = Allocator(place, self.replay_folder)
         step_bytes, held = (
-            _bytes_per_step(self.policy) + 32 * self.prioritized,
+            _bytes_per_step(self.policy, self.sample_plan.state_every) + 32 * self.prioritized,
             min(self.buffer_size, self.clock.budget),
         )
         allocator.require(step_bytes * self.buffer_size, step_bytes * held)
@@ -304,7 +306,7 @@ class OffPolicy(Algorithm):
             notices.append(
                 f"Replay will grow to {text.size(step_bytes * held)} {allocator}, and so will its checkpoint."
             )
-        if self._was_trained and self.warmup_frames > self.clock.frames == 0:
+        if self._was_trained and not self.starts_trained and self.warmup_frames > self.clock.frames == 0:
             notices.append(
                 f"These weights are trained, but the first {self.warmup_frames:,} frames are a warm-up with "
                 "random actions. Set warmup_frames to 0 to act with the policy from the start."
@@ -353,11 +355,12 @@ def _memoryless_next(batch: TensorDict, trunk: Trunk) -> Tensor:
     return trunk.unroll(PolicyInput.of(batch["next"]), torch.empty(0))
 
 
-def _bytes_per_step(policy: Policy) -> int:
+def _bytes_per_step(policy: Policy, steps_between_states: int = 1) -> int:
     """What replay holds of a step, but for the first frame of each episode and any keys of the user's."""
     history, actions = policy.trunk.history, policy.spaces.actions
     leaves = (history.leaves | policy.perception.privileged.leaves).items()
     frames = sum(np.zeros(s.shape or (), s.dtype).nbytes // history.depths.get(name, 1) + 4 for name, s in leaves)
     action = 4 * actions.size if actions.continuous else 8 + 2 * actions.size * policy.spaces.masked
-    recurrent = 4 * (policy.state_size + 2 * policy.trunk.feedback_size)
+    state = policy.state_size // (steps_between_states if policy.trunk.has_large_state else 1)
+    recurrent = 4 * (state + 2 * policy.trunk.feedback_size)
     return frames + recurrent + action + 32  # for the reward, the weight, flags and counts

@@ -17,6 +17,7 @@ from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.functional import explained_variance, generalized_advantages, standardize, value_loss
+from lightrl.functional.sequences import STATE_PIECES, first_state
 from lightrl.networks.architecture import Architecture
 from lightrl.networks.distributions import Distribution
 from lightrl.networks.layers import mlp
@@ -165,7 +166,7 @@ class OnPolicy(Algorithm):
         """Adds `state_value`, `advantage` and `value_target` to a whole rollout."""
         after, weight = rollout["next"], rollout["weight"] > 0
         reward, discount = self.scale_rewards(after["reward"]), self.gamma * ~after["terminated"]
-        steps = (reward, discount, value, self.next_values(after, value), after["done"])
+        steps = (reward, discount, value, self.bootstrap_values(rollout, value), after["done"])
         advantage = surplus = generalized_advantages(*steps, gae_lambda=self.gae_lambda)
         if self.value_lambda != self.gae_lambda:
             surplus = generalized_advantages(*steps, gae_lambda=self.value_lambda)
@@ -174,8 +175,16 @@ class OnPolicy(Algorithm):
         self.record("explained_variance", explained_variance(value, rollout["value_target"], weight))
 
     def features(self, batch: TensorDict) -> Tensor:
-        state = batch["state"][:, 0] if self.core else torch.empty(0)
-        return self.with_privileged(self.policy.trunk.unroll(PolicyInput.of(batch), state), batch)
+        return self.with_privileged(self.policy.trunk.unroll(PolicyInput.of(batch), self._first_state(batch)), batch)
+
+    def _first_state(self, batch: TensorDict) -> Tensor:
+        if self.policy.trunk.has_large_state:
+            return first_state(batch[STATE_PIECES], self.policy.state_size)
+        return batch["state"][:, 0] if self.core else torch.empty(0)
+
+    def inspect(self, features: Tensor, inputs: PolicyInput, action: Tensor) -> dict[str, Tensor]:
+        found = self.policy.probabilities(features, inputs.mask)
+        return found | {"value": self.critic(self.with_privileged(features, inputs)).squeeze(-1)}
 
     def evaluate_actions(self, batch: TensorDict) -> tuple[Distribution, dict[str, Tensor]]:
         """The present policy at each step, and a loss's `features`, `logits`, `log_prob`, `entropy` and `value`."""
@@ -191,6 +200,23 @@ class OnPolicy(Algorithm):
             "entropy": entropy,
             "value": value,
         }
+
+    @torch.no_grad()
+    def bootstrap_values(self, batch: TensorDict, value: Tensor) -> Tensor:
+        """[B, T], the value of what each step led to. A state that the batch lacks is found by running the core again."""
+        after, trunk = batch["next"], self.policy.trunk
+        if not trunk.has_large_state:
+            return self.next_values(after, value)
+        unknown = after["truncated"].clone()
+        unknown[:, -1] = True
+        times = unknown.any(0).nonzero()[:, 0].tolist() if is_free_to_read(value) else range(value.shape[1])
+        state, values, start = self._first_state(batch), value.roll(-1, 1), 0
+        for time in times:
+            state = trunk(PolicyInput.of(batch).between(start, start := time + 1), state)[1]
+            reached = PolicyInput.of(after).between(time, time + 1)
+            own = self.critic(self.with_privileged(trunk.unroll(reached, state), reached)).flatten()
+            values[:, time] = own.where(unknown[:, time], values[:, time])
+        return value.where(after["lost"], values) if "lost" in after else values
 
     @torch.no_grad()
     def next_values(self, after: TensorDict, value: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Proximal policy optimisation: Schulman et al. (2017), https://arxiv.org/abs/1707.06347."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Unpack
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from lightrl.algorithms.on_policy import OnPolicy
 from lightrl.algorithms.settings import OnPolicySettings
+from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
@@ -129,6 +131,9 @@ class PPO(OnPolicy):
         for _ in range(self.epochs):
             order = noise.permutation(len(sequences), self.device)
             yield from split_batch(sequences, max(self.batch_size // self.sequence_length, 1), order)
+
+    def rollout_plan(self) -> RolloutPlan:
+        return replace(super().rollout_plan(), sequence_length=self.sequence_length)
 
     def expected_updates(self, setup: Setup) -> float:
         return self.epochs * max(self.clock.budget / self.batch_size, super().expected_updates(setup))

@@ -20,7 +20,7 @@ from lightrl.envs.spaces import Spaces
 from lightrl.functional import td_target
 from lightrl.networks.layers import mlp
 from lightrl.networks.modes import frozen
-from lightrl.networks.trunk import Trunk, checked
+from lightrl.networks.trunk import PolicyInput, Trunk, checked
 from lightrl.networks.values import Critics, QEnsemble
 from lightrl.optim.loss import Loss
 from lightrl.optim.targets import soft_update, target_copy
@@ -143,6 +143,9 @@ class QActorCritic(OffPolicy):
         self.record("q", q.detach()[0], batch["weight"])
         outputs = {"features": features, "q": q, "target": target, "error": error.detach().abs().mean(0)}
         return Loss({"critic": error.square().sum(0)}, outputs)
+
+    def inspect(self, features: Tensor, inputs: PolicyInput, action: Tensor) -> dict[str, Tensor]:
+        return {"value": self.critics(self.with_privileged(features, inputs), action).amin(0)}
 
     def next_value(self, next_features: Tensor) -> Tensor:
         """[B, L], the value that targets bootstrap from."""

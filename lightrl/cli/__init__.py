@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 
 import lightrl
-from lightrl.cli import check, evaluate, export, fit, recipes, report, sweep
+from lightrl.cli import analyze, check, evaluate, export, fit, recipes, record, report, sweep
 from lightrl.cli.parsing import Parser
 from lightrl.errors import RunError, UsageError, on_command_line
 from lightrl.runtime import text
@@ -15,6 +15,8 @@ from lightrl.storage.layout import CHECKPOINTS, CONFIG
 _COMMANDS = {
     "fit": fit,
     "eval": evaluate,
+    "record": record,
+    "analyze": analyze,
     "sweep": sweep,
     "report": report,
     "export": export,
@@ -36,6 +38,9 @@ def make_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 failed while running, 2 a mistake of the user's, 130 after Ctrl-C."""
+    if "torch" not in sys.modules:
+        # OpenMP's idle threads spin for milliseconds, which slows two runs that share cores some twenty times.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     parser, token = make_parser(), on_command_line.set(True)
     try:
         arguments = parser.read(sys.argv[1:] if argv is None else argv)

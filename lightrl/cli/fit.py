@@ -15,7 +15,7 @@ from lightrl.storage import layout
 if TYPE_CHECKING:
     from lightrl.recipe import Recipe
 
-_ENGINE_FLAGS = ("frames", "workers", "accelerator", "tensorboard", "wandb")
+_ENGINE_FLAGS = ("init_from", "frames", "workers", "accelerator", "tensorboard", "wandb")
 
 
 def add_recipe_arguments(parser: ArgumentParser) -> None:
@@ -26,6 +26,7 @@ def add_recipe_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--env", help="a Gymnasium id, module:Class, file.py:Class or envpool:Id; for a VAE, its data")
     add_wrapper_argument(parser)
     parser.add_argument("--eval-env", metavar="ENV", help="evaluate on this one; it gets any --wrapper too")
+    parser.add_argument("--init-from", metavar="RUN", help="start from that run's weights and normalisers")
     parser.add_argument("--frames", type=parse_count, metavar="N", help="the budget in all, such as 500k or 2M")
     parser.add_argument("--workers", type=parse_count, metavar="N", help="collecting processes; 0 collects in this one")
     parser.add_argument("--accelerator", metavar="DEVICE", help="the learner's: cpu, gpu, cuda:N, mps or auto")
@@ -114,6 +115,8 @@ def run(arguments: Namespace) -> None:
             )
         described_recipe(arguments).override(changes).fit(resume=arguments.resume)
         return
+    if arguments.init_from is not None:
+        raise UsageError("--init-from starts a new run, which needs its own --recipe or --algo.")
     if arguments.resume is None:
         raise UsageError("One of --recipe, --algo and --resume is required. See `lightrl fit --help`.")
     if arguments.resume == "auto" and not os.path.exists("auto"):

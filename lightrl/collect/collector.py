@@ -23,11 +23,23 @@ from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
 from lightrl.errors import RunError, UsageError
 from lightrl.fast.batches import batch_of
 from lightrl.fast.classic import fastest_form
+from lightrl.functional.sequences import STATE_PIECES, spread_states
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.base import LOG_PROB, Policy
 from lightrl.runtime import notes
 
-_OWN_KEYS = {"observation", "is_init", "feedback", MASK_KEY, "action", "weight", "state", "next", "collector"}
+_OWN_KEYS = {
+    "observation",
+    "is_init",
+    "feedback",
+    MASK_KEY,
+    "action",
+    "weight",
+    "state",
+    STATE_PIECES,
+    "next",
+    "collector",
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,7 @@ class RolloutPlan:
     stop_at_episode_end: cut the rollout short when any episode ends.
     reward_transform: what the learner does to rewards before it scales them, which that return must see.
     needs_log_prob: whether the policy must give `action_log_prob`, which is otherwise 0 where it gives none.
+    sequence_length: the steps for which a large state is kept once. It divides `steps`, which is the default.
     info_keys: the entries of `info` that rollouts carry.
     """
 
@@ -47,6 +60,7 @@ class RolloutPlan:
     reward_transform: Callable[[torch.Tensor], torch.Tensor] | None = None
     needs_log_prob: bool = False
     info_keys: tuple[str, ...] = ()
+    sequence_length: int | None = None
 
 
 class ArrayCollector:
@@ -110,7 +124,8 @@ class ArrayCollector:
 
     def _rollout(self) -> TensorDict:
         actor, envs, to_env = self.actor, self.envs, self.policy.spaces.actions.to_env
-        rows, self.episodes = [], []
+        rows: list[tuple[Any, ...]] = []
+        self.episodes, every = [], self._steps_between_states
         with actor.exploring():
             states = [actor.core_state]
             for _ in range(self.plan.steps):
@@ -118,11 +133,15 @@ class ArrayCollector:
                 action, extras = actor.act(explore=True)
                 step = envs.step(to_env(action))
                 rows.append((inputs, action, step, actor.observe(step), extras))
-                states.append(actor.core_state)
+                states += [actor.core_state] if len(rows) % every == 0 else []
                 self.episodes.extend(self.counter.count(step).values())
                 if self.episodes and self.plan.stop_at_episode_end:
                     break
         return self._assemble(rows, states)
+
+    @property
+    def _steps_between_states(self) -> int:
+        return (self.plan.sequence_length or self.plan.steps) if self.policy.trunk.has_large_state else 1
 
     def _assemble(self, rows: list[tuple[Any, ...]], states: list[Any]) -> TensorDict:
         inputs_seen, actions, steps, reached, extras = zip(*rows, strict=True)
@@ -160,7 +179,11 @@ class ArrayCollector:
         if self.policy.state_size:
             on_arrays = isinstance(states[0], np.ndarray)
             state = torch.from_numpy(_stack(*states)) if on_arrays else torch.stack(states, 1).cpu()
-            now["state"], after["state"] = state[:, :-1], state[:, 1:]
+            if self.policy.trunk.has_large_state:
+                length = min(self._steps_between_states, shape[1])  # a rollout may end with an episode
+                now[STATE_PIECES] = spread_states(state[:, : shape[1] // length], length)
+            else:
+                now["state"], after["state"] = state[:, :-1], state[:, 1:]
         env_ids = np.arange(shape[0])[:, None].repeat(shape[1], 1) + self.placement.first_env
         origin = {"traj_ids": env_ids, "policy_version": np.full(shape, self.version)}
         return batch_of({**now, "next": after, "collector": origin}, shape)

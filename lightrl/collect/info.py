@@ -17,7 +17,7 @@ class InfoColumns:
 
     def __init__(self, keys: Sequence[str]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.unseen = set(keys)
+        self.keys, self.unseen = keys, set(keys)
 
     def stack(self, key: str, steps: Sequence[Sequence[Any]], rows: int) -> np.ndarray:
         """[rows, len(steps), ...] floats, with 0 for None."""

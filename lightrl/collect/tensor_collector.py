@@ -15,6 +15,7 @@ from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
 from lightrl.envs.tensor_env import TensorEnv, where_rows
 from lightrl.errors import RunError, UsageError
 from lightrl.fast.batches import batch_of
+from lightrl.functional.sequences import STATE_PIECES, spread_states
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.base import LOG_PROB, Policy
 from lightrl.runtime.seeding import derive_seed
@@ -74,10 +75,11 @@ class TensorCollector(ArrayCollector):
             self._begin(derive_seed(self._seed, "again", self.envs.resets))
             self.counter, self.running_return = EpisodeCounter(self.envs.num_envs), np.zeros(self.envs.num_envs)
         self._stepping.reports = []
+        self._acting.begin_rollout(self._steps_between_states)
         with self.policy.acting():
             now = self._torchrl.rollout().to_dict()
         after, shape = now.pop("next"), tuple(now["is_init"].shape)
-        refuse_own_keys(now.keys() - {*_INPUT_KEYS, "action", "state"})
+        refuse_own_keys(now.keys() - {*_INPUT_KEYS, "action"})
         if self.plan.needs_log_prob and LOG_PROB not in now:
             raise UsageError(f"An on-policy method needs the extra {LOG_PROB!r}. Have the policy's `choose` return it.")
         now.setdefault(LOG_PROB, torch.zeros_like(after["reward"]))
@@ -158,7 +160,10 @@ class TensorCollector(ArrayCollector):
             if self.policy.spaces.privileged:
                 hidden = perception.for_critics(map_leaves(lambda leaf: leaf.flatten(0, 1), raw.observation))
                 keys["observation"] |= map_leaves(lambda leaf: leaf.unflatten(0, shape), hidden)
-        if self.policy.state_size:
+        if self.policy.trunk.has_large_state:
+            now[STATE_PIECES] = spread_states(torch.stack(self._acting.states, 1), self._steps_between_states)
+        elif self.policy.state_size:
+            now["state"] = torch.stack(self._acting.states, 1)
             later = torch.cat([now["state"][:, 1:], self._core_state()[:, None]], 1)
             after["state"] = where_rows(lost, now["state"], later)
 

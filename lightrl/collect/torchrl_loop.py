@@ -1,5 +1,6 @@
 """A simulator and a policy in the forms that torchrl's collector steps. No step reads from the device."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -16,12 +17,16 @@ from lightrl.policies.tensordict_module import PolicyModule
 
 
 class Acting(PolicyModule):
-    """Leaves the action in the policy's form, and writes the core's `state` before the step."""
+    """Leaves the action in the policy's form, and keeps the core's state from before `every` so many steps."""
+
+    def begin_rollout(self, every: int) -> None:
+        self.states: list[torch.Tensor] = []
+        self._due = itertools.cycle([True] + [False] * (every - 1))
 
     def forward(self, tensordict: Any) -> Any:
         policy, observation = self.module, tensordict.get("observation")
-        if policy.state_size and self.state is not None:
-            tensordict.set("state", self.state["core"])
+        if policy.state_size and self.state is not None and next(self._due):
+            self.states.append(self.state["core"])
         observation = policy.perception.own(observation if torch.is_tensor(observation) else dict(observation.items()))
         return tensordict.set("action", self.step(tensordict, observation))
 

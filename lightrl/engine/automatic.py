@@ -43,6 +43,7 @@ def repays_compiling(algorithm: Algorithm, setup: Setup, features: set[str], dev
 
 def count_threads(algorithm: Algorithm, setup: Setup, device: torch.device, others: int, allowed: int) -> int:
     """`others` counts each learner's other processes on this machine, and `allowed` is torch's own number."""
-    if device.type != "cpu" or _size(algorithm, setup) == "small":
+    is_stepwise = _has(algorithm, Core) and not _has(algorithm, nn.Conv2d)  # its products are a step's, and so small
+    if device.type != "cpu" or is_stepwise or _size(algorithm, setup) == "small":
         return 1
     return max(min(machine.cores() // setup.learners - others, allowed, _MOST_THREADS), 1)

@@ -39,6 +39,7 @@ class Engine(Configurable, Hooks):
             algorithm's default, as it does for `workers` and `num_envs`.
         seed: of everything random.
         out: the run folder, which must be new or empty. None makes one under `runs/`.
+        init_from: a run folder or a checkpoint, whose weights and normalisers a new run starts from where they fit.
         workers: processes that collect; 0 collects in this one.
         num_envs: environments in all, shared among the workers.
         asynchronous: workers collect while the learner learns, so batches come from slightly older weights.
@@ -83,6 +84,7 @@ class Engine(Configurable, Hooks):
         frames: int | None = None,
         seed: int = 0,
         out: str | os.PathLike[str] | None = None,
+        init_from: str | os.PathLike[str] | None = None,
         workers: int | None = None,
         num_envs: int | None = None,
         asynchronous: bool | None = None,
@@ -118,6 +120,7 @@ class Engine(Configurable, Hooks):
         self.frames = None if frames is None else checks.whole("frames", frames)
         self.seed = checks.whole("seed", seed, 0)
         self.out = None if out is None else Path(str(out)).expanduser()
+        self.init_from = None if init_from is None else Path(str(init_from)).expanduser()
         self.workers = None if workers is None else checks.whole("workers", workers, 0)
         self.num_envs = None if num_envs is None else checks.whole("num_envs", num_envs)
         self.asynchronous = None if asynchronous is None else checks.flag("asynchronous", asynchronous)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from lightrl.networks.modes import leave_eval_mode
 from lightrl.runtime import devices
 from lightrl.runtime.clock import Clock
 from lightrl.runtime.seeding import derive_seed, seed_everything
-from lightrl.storage.checkpoint import Checkpoint
+from lightrl.storage import layout
+from lightrl.storage.checkpoint import Checkpoint, read_newest_whole
 
 _LEAST_PROCESS_BYTES = 20 * 10**6
 
@@ -97,7 +99,9 @@ def make_plan(
     budget, notices = algorithm.choose_budget(settings.frames, resuming=checkpoint is not None), []
     if checkpoint is not None and budget != algorithm.clock.budget and algorithm.clock.frames < budget:
         notices.append(_budget_notice(algorithm, budget))
-    algorithm.clock.budget = budget
+    algorithm.clock.budget, algorithm.starts_trained = budget, settings.init_from is not None
+    if settings.init_from is not None and checkpoint is None:
+        notices += _start_from(settings.init_from, algorithm)
 
     def resolve(interval: Any, parts: int) -> Any:
         return -(-budget // parts) if interval == "auto" else interval
@@ -150,6 +154,15 @@ def make_plan(
         threads,
         tuple(notices),
     )
+
+
+def _start_from(run: Path, algorithm: Algorithm) -> list[str]:
+    stored, notices = read_newest_whole(layout.find_checkpoint(run))
+    unfit, left_over = algorithm.start_from(stored.weights)
+    notices.append(f"Starting from the weights that {run} had after {stored.clock['frames']:,} frames.")
+    if unfit:
+        notices.append(f"These did not fit, and start afresh: {', '.join(unfit)}.")
+    return notices + [f"These have no place here, and are left out: {', '.join(left_over)}."] * bool(left_over)
 
 
 def _fitting_task(algorithm: Algorithm, eval_env: Any) -> Task:

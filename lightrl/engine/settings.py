@@ -13,6 +13,7 @@ Interval = int | Literal["auto"] | None
 _KEPT = (
     *("seed", "workers", "num_envs", "asynchronous", "publish_every", "learners", "precision", "threads"),
     *(
+        "init_from",
         "eval_env",
         "eval_every",
         "eval_episodes",
@@ -32,6 +33,7 @@ class EngineSettings:
     frames: int | None
     seed: int
     out: Path | None
+    init_from: Path | None
     workers: int | None
     num_envs: int | None
     asynchronous: bool | None

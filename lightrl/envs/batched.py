@@ -288,7 +288,7 @@ class GymVector(BatchedEnv):
             reached = obs.merged(ended, self._see_final(info["final_obs"], last, ended))
         metrics = {row: episode_metrics(self._info_of(last, row)) for row in ended.tolist()}
         infos = [self._info_of(last if done[row] else info, row) for row in range(len(done)) if self.info_keys]
-        asked = entries(infos, self.info_keys)
+        asked = entries(infos, self.info_keys) if self.info_keys else None
         if self._mode is not AutoresetMode.SAME_STEP and not self._resets_on_request:
             idle, self._resetting = self._resetting, done
         elif self._mode is not AutoresetMode.SAME_STEP and len(ended):

@@ -1,6 +1,6 @@
 """The Harlow task (Wang et al. 2018) in the one-dimensional form of BKHMSI/Meta-RL-Harlow.
 
-An episode is six trials with two objects, one of which pays. On each trial the agent walks to a fixation mark, sees
+An episode is some trials with two objects, one of which pays. On each trial the agent walks to a fixation mark, sees
 the objects three cells to either side, and walks to one. It can only guess on the first trial.
 """
 
@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.utils import seeding
 from gymnasium.vector.utils import batch_space
 
+from lightrl.config import checks
 from lightrl.envs.harlow_picture import harlow_picture
 
 RING, CENTRE, SIGHT = 17, 8, 4
@@ -22,11 +23,29 @@ START_OFFSETS = (-3, -2, -1, 1, 1, 2)  # the original draws from -3..2 and turns
 POOL, RENEWAL = 4, 0.25  # recurring variant: the pairs in circulation, and the chance that a drawn one is replaced
 
 
+class _Rules(NamedTuple):
+    trials: int = TRIALS
+    max_steps: int = MAX_STEPS
+    objects: int = IDS
+    reversal: int | None = None
+
+    @classmethod
+    def of(cls, trials: int, max_steps: int | None, objects: int, reversal: int | None) -> "_Rules":
+        trials = checks.whole("trials", trials)
+        limit = MAX_STEPS * trials // TRIALS if max_steps is None else checks.whole("max_steps", max_steps)
+        reversal = None if reversal is None else checks.whole("reversal", reversal, 2, trials)
+        return cls(trials, limit, checks.whole("objects", objects, 2, 10**6), reversal)
+
+    def is_reversed(self, trial: Any) -> Any:
+        """`trial` counts from 0."""
+        return trial + 1 >= (self.reversal or np.inf)
+
+
 class _Deal(NamedTuple):
     offset: int
     paying: float
     other: float
-    pays_left: np.ndarray  # [TRIALS]
+    pays_left: np.ndarray  # [trials], before any reversal
 
     @property
     def cue(self) -> np.ndarray:
@@ -41,12 +60,12 @@ class _Dealer:
         self.recurring = recurring
         self.pool: dict[int, tuple[float, float]] = {}
 
-    def deal(self, rng: np.random.Generator) -> _Deal:
-        draws = rng.random(5 + TRIALS)
+    def deal(self, rng: np.random.Generator, rules: _Rules) -> _Deal:
+        draws, ids = rng.random(5 + rules.trials), rules.objects
         start, first, gap, slot, renewal = draws[:5].tolist()
-        paying = int(first * IDS)
-        other = (paying + 1 + int(gap * (IDS - 1))) % IDS
-        pair = (paying + 1) / 1000, (other + 1) / 1000
+        paying = int(first * ids)
+        other = (paying + 1 + int(gap * (ids - 1))) % ids
+        pair = (paying + 1) / (ids + 1), (other + 1) / (ids + 1)
         if self.recurring:
             # Pairs keep being replaced, so weights cannot learn them: only a memory of earlier episodes helps.
             if renewal < RENEWAL or int(slot * POOL) not in self.pool:
@@ -64,17 +83,34 @@ class Harlow(gym.Env):
     """`lightrl/Harlow1D-v0`. Action 0 moves left and 1 right; the agent sees the nine cells around it.
 
     An episode's last step reports `info["metrics"]["trial_accuracy"]`: 1 for each trial won, 0 for each lost or never
-    finished.
+    finished. Each step's info describes what was acted on: the `trial` from 1 to `trials`, whether the `objects_shown`,
+    and whether `left_pays` and `larger_pays` in that trial.
 
     Args:
         recurring: pairs come back in later episodes, and the observation is a Dict of the `view` and a `cue` that
             identifies the pair. This is `lightrl/Harlow1DRecurring-v0`.
         render_mode: "rgb_array" draws the nine cells, the agent under them, and a lamp for each trial.
+        trials: in an episode.
+        max_steps: where an episode is cut. None is 250 for every six trials.
+        objects: how many there are to draw from. They show as evenly spaced values between 0 and 1.
+        reversal: the trial from which the other object pays, if any.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
 
-    def __init__(self, recurring: bool = False, render_mode: str | None = None) -> None:
+    rules = _Rules()
+
+    def __init__(
+        self,
+        recurring: bool = False,
+        render_mode: str | None = None,
+        *,
+        trials: int = TRIALS,
+        max_steps: int | None = None,
+        objects: int = IDS,
+        reversal: int | None = None,
+    ) -> None:
+        self.rules = _Rules.of(trials, max_steps, objects, reversal)
         self.recurring, self.render_mode = recurring, render_mode
         self.observation_space = _observation_space(recurring)
         self.action_space = gym.spaces.Discrete(2)
@@ -84,16 +120,22 @@ class Harlow(gym.Env):
         super().reset(seed=seed)
         if seed is not None:
             self._dealer = _Dealer(self.recurring)
-        self._deal = self._dealer.deal(self.np_random)
+        self._deal = self._dealer.deal(self.np_random, self.rules)
         self._ring = np.zeros(RING, np.float32)
         self._ring[CENTRE + self._deal.offset] = MARK
-        self._won = np.zeros(TRIALS)
+        self._won = np.zeros(self.rules.trials)
         self._trial = self._steps = 0
         return self._observe(), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if action not in (0, 1):
             raise ValueError(f"Harlow's actions are 0 (left) and 1 (right), got {action!r}.")
+        rules, is_reversed = self.rules, bool(self.rules.is_reversed(self._trial))
+        info: dict[str, Any] = {
+            **{"trial": self._trial + 1, "trials": rules.trials, "objects_shown": np.count_nonzero(self._ring) == 2},
+            "left_pays": self._deal.pays_left[self._trial] != is_reversed,
+            "larger_pays": (self._deal.paying > self._deal.other) != is_reversed,
+        }
         self._ring = np.roll(self._ring, 1 if action == 0 else -1)
         self._steps += 1
         deal, reached, reward = self._deal, self._ring[CENTRE], 0.0
@@ -103,20 +145,22 @@ class Harlow(gym.Env):
             self._ring[:] = 0
             self._ring[[CENTRE - REACH, CENTRE + REACH]] = sides
         elif reached:
-            self._won[self._trial] = won = reached == np.float32(deal.paying)
+            self._won[self._trial] = won = (reached == np.float32(deal.paying)) != is_reversed
             reward = 1.0 if won else -1.0
             self._trial += 1
             self._ring[:] = 0
             self._ring[CENTRE + (REACH if action == 0 else -REACH)] = MARK
-        terminated = self._trial == TRIALS
-        truncated = not terminated and self._steps >= MAX_STEPS
-        info = {"metrics": {"trial_accuracy": self._won.copy()}} if terminated or truncated else {}
+        terminated = self._trial == rules.trials
+        truncated = not terminated and self._steps >= rules.max_steps
+        info |= {"metrics": {"trial_accuracy": self._won.copy()}} if terminated or truncated else {}
         return self._observe(), reward, terminated, truncated, info
 
     def render(self) -> Any:
         if self.render_mode != "rgb_array":
             return None
-        return harlow_picture(self._ring[CENTRE - SIGHT : CENTRE + SIGHT + 1], self._won[: self._trial], TRIALS)
+        return harlow_picture(
+            self._ring[CENTRE - SIGHT : CENTRE + SIGHT + 1], self._won[: self._trial], self.rules.trials
+        )
 
     def _observe(self) -> Any:
         view = self._ring[CENTRE - SIGHT : CENTRE + SIGHT + 1].copy()
@@ -129,7 +173,19 @@ class BatchedHarlow(gym.vector.VectorEnv):
     Each ring stands still here, with the mark at cell 0, and the agent's position on it moves.
     """
 
-    def __init__(self, num_envs: int = 1, recurring: bool = False) -> None:
+    rules = _Rules()
+
+    def __init__(
+        self,
+        num_envs: int = 1,
+        recurring: bool = False,
+        *,
+        trials: int = TRIALS,
+        max_steps: int | None = None,
+        objects: int = IDS,
+        reversal: int | None = None,
+    ) -> None:
+        self.rules = _Rules.of(trials, max_steps, objects, reversal)
         self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
         self.num_envs, self.recurring = num_envs, recurring
         self.single_observation_space = _observation_space(recurring)
@@ -138,12 +194,14 @@ class BatchedHarlow(gym.vector.VectorEnv):
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._rows = np.arange(num_envs)
         self._cells_seen = (np.arange(RING)[:, None] + np.arange(-SIGHT, SIGHT + 1)) % RING
-        self._rings = np.zeros((num_envs, 2 * TRIALS + 1, RING), np.float32)  # for each stage: mark, objects, mark...
+        self._rings = np.zeros(
+            (num_envs, 2 * self.rules.trials + 1, RING), np.float32
+        )  # for each stage: mark, objects, mark...
         self._rings[:, ::2, 0] = MARK
         self._rewards = np.zeros(self._rings.shape)
         self._rewards[:, ::2, 0] = MARK_REWARD
         self._cues = np.zeros((num_envs, 2), np.float32)
-        self._won = np.zeros((num_envs, TRIALS))
+        self._won = np.zeros((num_envs, self.rules.trials))
         self._position, self._stage, self._steps = np.zeros((3, num_envs), np.int64)
         self._rngs: list[np.random.Generator] = []
 
@@ -156,28 +214,41 @@ class BatchedHarlow(gym.vector.VectorEnv):
         return self._observe(), {}
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        info = self._describe()
         self._position = (self._position + 2 * np.asarray(actions) - 1) % RING
         self._steps = self._steps + 1
         reward = self._rewards[self._rows, self._stage, self._position]
         winners = np.flatnonzero(reward == 1.0)
         self._won[winners, self._stage[winners] // 2] = 1.0
         self._stage = self._stage + (reward != 0)
-        terminated = self._stage == 2 * TRIALS
-        truncated = (self._steps >= MAX_STEPS) & ~terminated
+        terminated = self._stage == 2 * self.rules.trials
+        truncated = (self._steps >= self.rules.max_steps) & ~terminated
         done = terminated | truncated
-        info: dict[str, Any] = {}
         if done.any():
-            final_info = {"metrics": {"trial_accuracy": self._won.copy()}}
-            info = {"final_obs": self._observe(), "_final_obs": done, "final_info": final_info, "_final_info": done}
+            final_info = info | {"metrics": {"trial_accuracy": self._won.copy()}}
+            info |= {"final_obs": self._observe(), "_final_obs": done, "final_info": final_info, "_final_info": done}
             for row in np.flatnonzero(done).tolist():
                 self._begin(row)
         return self._observe(), reward, terminated, truncated, info
 
+    def _describe(self) -> dict[str, Any]:
+        objects, trial = (self._rows, self._stage | 1), self._stage // 2 + 1
+        left_pays = self._rewards[*objects, -REACH] > 0
+        left_is_larger = self._rings[*objects, -REACH] > self._rings[*objects, REACH]
+        pays = {"left_pays": left_pays, "larger_pays": left_pays == left_is_larger}
+        return {
+            "trial": trial,
+            "trials": np.full(self.num_envs, self.rules.trials),
+            "objects_shown": self._stage % 2 == 1,
+            **pays,
+        }
+
     def _begin(self, row: int) -> None:
-        deal = self._dealers[row].deal(self._rngs[row])
+        deal = self._dealers[row].deal(self._rngs[row], self.rules)
+        is_reversed = self.rules.is_reversed(np.arange(self.rules.trials))
         for cell, pays in ((-REACH, deal.pays_left), (REACH, ~deal.pays_left)):
             self._rings[row, 1::2, cell] = np.where(pays, deal.paying, deal.other)
-            self._rewards[row, 1::2, cell] = 2.0 * pays - 1.0
+            self._rewards[row, 1::2, cell] = 2.0 * (pays != is_reversed) - 1.0
         if self.recurring:
             self._cues[row] = deal.cue
         self._position[row] = -deal.offset % RING

@@ -35,7 +35,7 @@ def library_of(values: Any) -> Any:
 def zeros_beside(rows: Any, width: int) -> Any:
     """[len(rows), width] floats, of the same library and device."""
     library = library_of(rows)
-    return library.zeros((len(rows), width), dtype=library.float32, device=rows.device)
+    return library.zeros((rows.shape[0], width), dtype=library.float32, device=rows.device)
 
 
 class History:

@@ -11,6 +11,9 @@ def register_environments() -> None:
             vector_entry_point="lightrl.envs.harlow:BatchedHarlow",
             kwargs={"recurring": recurring},
         )
+    for name in ("Bandit", "TwoStep"):
+        module = "lightrl.envs.bandits"
+        gym.register(f"lightrl/{name}-v0", f"{module}:{name}", vector_entry_point=f"{module}:Batched{name}")
     gym.register("lightrl/Catch-v0", entry_point="lightrl.envs.catch:Catch")
     gym.register("lightrl/CartPoleNoVelocity-v0", entry_point="lightrl.envs.partial:cartpole_without_velocity")
     gym.register("lightrl/PendulumNoVelocity-v0", entry_point="lightrl.envs.partial:pendulum_without_velocity")

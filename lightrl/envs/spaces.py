@@ -138,6 +138,13 @@ class ObservationCodec:
                 raise Misfit(f"{what} does not fit its space ({type(error).__name__}: {error}).") from error
         return leaves if self.nested else leaves[""]
 
+    def count(self, observations: Any) -> int:
+        """Of those in a vector environment's batch."""
+        try:
+            return len(follow_path(observations, next(iter(self._paths.values()))))
+        except (KeyError, IndexError, TypeError) as error:
+            raise Misfit(f"The observations are not a batch ({type(error).__name__}: {error}).") from error
+
     def warn_of_unknown_keys(self, observation: Any, path: tuple[Any, ...] = ()) -> None:
         for key, part in observation.items() if isinstance(observation, Mapping) and path not in self.padded else ():
             if any(known[: len(path) + 1] == (*path, key) for known in self._paths.values()):

@@ -27,7 +27,7 @@ Signature = dict[str, tuple[tuple[int, ...], str]]
 def export(
     policy: Policy | str | os.PathLike[str], out: str | os.PathLike[str], *, trust: bool = False
 ) -> dict[str, Signature]:
-    """Writes the greedy policy for one environment at a time, with all its scaling and memory inside.
+    """Writes the greedy policy for any number of environments, with all its scaling and memory inside.
 
     Args:
         policy: a run folder, a checkpoint, or an algorithm's `policy`.
@@ -35,7 +35,7 @@ def export(
         trust: as in `load_policy`.
 
     Returns:
-        The shape and dtype of each of the `inputs` and `outputs`, by name and in their order.
+        The shape and dtype of each of the `inputs` and `outputs`, by name and in their order, for one environment.
     """
     path = Path(out).expanduser()
     if path.suffix.lower() not in (".onnx", ".pt2"):
@@ -52,7 +52,7 @@ def export(
         outputs = dict(zip((*module.action_names, "next_state"), _leaves(results), strict=False))
         logger.setLevel(logging.ERROR)
         try:
-            program: Any = torch.export.export(module, tuple(inputs.values()))
+            program, takes_any = _traced(module, tuple(inputs.values()))
             if onnx:
                 program = torch.onnx.export(
                     program, input_names=list(inputs), output_names=list(outputs), verbose=False
@@ -63,7 +63,20 @@ def export(
             logger.setLevel(level)
         with replacing(path) as draft, draft.open("wb") as file:
             file.write(program.model_proto.SerializeToString()) if onnx else torch.export.save(program, file)
+    if not takes_any:
+        warnings.warn(
+            "The policy's own code fixes the size of a batch, so the file takes one row at a time.", stacklevel=2
+        )
     return {"inputs": _signature(inputs), "outputs": _signature(outputs)}
+
+
+def _traced(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Any, bool]:
+    """The program, and whether it takes any number of rows. torch takes a size of 1 to be fixed."""
+    rows, several = torch.export.Dim("batch"), tuple(torch.cat([each] * 3) for each in inputs)
+    try:
+        return torch.export.export(module, several, dynamic_shapes=(({0: rows},) * len(inputs),)), True
+    except Exception:  # such as a user's `len(x)`; any other fault comes again
+        return torch.export.export(module, inputs), False
 
 
 def _leaves(tree: Any) -> list[Tensor]:
@@ -105,15 +118,20 @@ class Standalone(nn.Module):
         for name, first in spaces.observations.starts.items():
             leaves[name] = leaves[name] - torch.tensor(np.asarray(first).tolist())
         mask = given.pop(0) if spaces.masked else None
-        flat, start, reward = (
-            *given,
-            *(torch.empty(1, 0), torch.ones(1, dtype=torch.bool), torch.zeros(1))[len(given) :],
-        )
+        rows = inputs[0].shape[0]
+        absent = torch.empty(rows, 0), torch.ones(rows, dtype=torch.bool), torch.zeros(rows)
+        flat, start, reward = *given, *absent[len(given) :]
         parts = iter(flat.split(self.widths, 1))
-        state = apply_to_collection(self.blank, Tensor, lambda leaf: next(parts).reshape(leaf.shape).to(leaf.dtype))
+        state = apply_to_collection(
+            self.blank, Tensor, lambda leaf: next(parts).reshape(rows, *leaf.shape[1:]).to(leaf.dtype)
+        )
         action, _, state = self.policy.step(StepInput(leaves.get("", leaves), start, reward, mask), state, False)
         outputs = _leaves(self._convert(action))
         if self.remembers:
             kept = _leaves({key: state[key] for key in self.blank})
-            outputs.append(torch.cat([leaf.reshape(1, -1).float() for leaf in kept if leaf.numel()], 1))
+            outputs.append(
+                torch.cat(
+                    [leaf.reshape(rows, -1).float() for leaf, width in zip(kept, self.widths, strict=True) if width], 1
+                )
+            )
         return tuple(outputs) if len(outputs) > 1 else outputs[0]

@@ -4,6 +4,8 @@ from lightrl.networks.architecture import Architecture
 from lightrl.networks.cores import GRU, LSTM, Core, CoreInput, CoreSizes
 from lightrl.networks.distributions import Categorical, Gaussian
 from lightrl.networks.layers import mlp
+from lightrl.networks.mingru import MinGRU
+from lightrl.networks.transformer import Transformer
 from lightrl.networks.trunk import PolicyInput, Trunk
 
 __all__ = [
@@ -15,7 +17,9 @@ __all__ = [
     "CoreInput",
     "CoreSizes",
     "Gaussian",
+    "MinGRU",
     "PolicyInput",
+    "Transformer",
     "Trunk",
     "mlp",
 ]

@@ -14,9 +14,15 @@ from lightrl.envs.history import image_layout
 from lightrl.envs.padding import Limits
 from lightrl.envs.spaces import Spaces, is_under
 from lightrl.errors import UsageError
-from lightrl.networks.cores import CORES, Core, CoreSizes, TorchCell
+from lightrl.networks.cores import GRU, LSTM, RGU, Core, CoreSizes, Episodic, Stacked, TorchCell
 from lightrl.networks.layers import ACTIVATIONS, Activation
+from lightrl.networks.mingru import MinGRU
+from lightrl.networks.transformer import Transformer
 
+CORES: dict[str, Any] = {
+    **{"lstm": LSTM, "gru": GRU, "rgu": RGU, "stacked": Stacked, "episodic": Episodic},
+    **{"transformer": Transformer, "mingru": MinGRU},
+}
 _USUALLY_PRIVILEGED = ("critic", "privileged_state")
 
 
@@ -27,8 +33,8 @@ class Architecture:
     Args:
         hidden: widths of the hidden layers.
         activation: "relu", "tanh", "elu", "silu", or a module's class.
-        core: None for a feed-forward policy; "lstm", "gru", "rgu", "stacked" or "episodic"; a `Core`'s class or a
-            function that makes one from a `CoreSizes`; or a class of torch's such as `nn.RNNCell`.
+        core: None for a feed-forward policy; "lstm", "gru", "rgu", "stacked", "episodic", "transformer" or "mingru"; a
+            `Core`'s class or a function that makes one from a `CoreSizes`; or a class of torch's such as `nn.RNNCell`.
         core_size: the core's units.
         core_inputs: what a core reads of the previous step: "action", "reward", both or neither.
         encoder: called with the observation space to make a module from [N, ...] observations to [N, features].

@@ -54,13 +54,16 @@ class CoreSizes(NamedTuple):
 
 
 class Core(nn.Module):
-    """A recurrent core. A subclass is made from a `CoreSizes`, sets `widths` and defines `cell`.
+    """A recurrent core. A subclass is made from a `CoreSizes`, sets `widths` and defines `cell` or `scan`.
 
     Attributes:
         widths: those of the parts of its state, which are [B, width] tensors and zero when an episode starts.
+        has_large_state: if true, batches hold its state once a sequence, not once a step. It must then forget all at
+            the start of an episode.
     """
 
     widths: list[int]
+    has_large_state = False
 
     def forward(self, inputs: CoreInput, state: Tensor) -> tuple[Tensor, Tensor]:
         """[B, T, _] outputs, and the [B, sum(widths)] state after the last step, which is empty unless needed."""
@@ -256,7 +259,8 @@ class Episodic(Core):
         cells = torch.cat([cell, cells[:, : -cell.shape[1]]], -1)
         stored = keys.unflatten(1, (self.SLOTS, -1))
         distance = (stored[..., :-1] - cue[:, None]).square().sum(-1).masked_fill(stored[..., -1] == 0, torch.inf)
-        recalled = cells.unflatten(1, (self.SLOTS, -1)).take_along_dim(distance.argmin(1)[:, None, None], 1)[:, 0]
+        nearest = distance.argmin(1)[:, None, None].expand(-1, 1, cell.shape[1])
+        recalled = cells.unflatten(1, (self.SLOTS, -1)).gather(1, nearest)[:, 0]
         renewed = [recalled, torch.cat([cue, torch.ones_like(key[:, :1])], -1), keys, cells]
         return [new.where(starts, old) for new, old in zip(renewed, memory, strict=True)]
 
@@ -267,9 +271,6 @@ class Episodic(Core):
         cell = (keep * cell).addcmul(admit, candidate.tanh()).addcmul(reinstate, recalled.tanh())
         hidden = emit * cell.tanh()
         return hidden, [hidden, cell, recalled, *memory]
-
-
-CORES: dict[str, Any] = {"lstm": LSTM, "gru": GRU, "rgu": RGU, "stacked": Stacked, "episodic": Episodic}
 
 
 @torch.no_grad()

@@ -41,6 +41,9 @@ class PolicyInput(NamedTuple):
         fields = zip(self, *others, strict=True)
         return PolicyInput(*(None if field[0] is None else map_leaves(function, *field) for field in fields))
 
+    def between(self, start: int, end: int) -> "PolicyInput":
+        return self.map(lambda leaf: leaf[:, start:end])
+
 
 class Trunk(nn.Module):
     """From a policy's inputs to `size` features: scaling, the encoder, and the core if there is one.
@@ -110,6 +113,10 @@ class Trunk(nn.Module):
             cue = inputs.observation[CUE_KEY].reshape(*features.shape[:2], -1).float()
         outputs, state = self.core(CoreInput(features, inputs.feedback, inputs.is_init, cue, needs_state), state)
         return torch.cat([outputs, encoded], -1) if self.skip_core else outputs, state
+
+    @property
+    def has_large_state(self) -> bool:
+        return self.core is not None and self.core.has_large_state
 
     def join(self, features: Tensor, inputs: PolicyInput) -> Tensor:
         """A policy's [B, T, _] features, followed by its own. For a trunk of privileged keys."""

@@ -88,7 +88,7 @@ class Policy(nn.Module):
             later = perception.advance(observation, mask, is_init, state.get("frames"), state.get("action"), reward)
             seen = perception.restart(seen, later)
         action, extras, state = self(seen.map(lambda leaf: leaf[:, None]), state, explore)
-        action, extras = self.without_time(action, extras, len(is_init))
+        action, extras = self.without_time(action, extras, is_init.shape[0])
         memory = perception.memory(seen.observation, perception.encode(action) if perception.is_recurrent else None)
         return action, extras, state | memory
 
@@ -136,6 +136,20 @@ class Policy(nn.Module):
         """Call at the start of each episode. An episodic core keeps its memory of earlier episodes."""
         self._starting = True
 
+    @property
+    def state(self) -> np.ndarray:
+        """A copy of the core's [N, state_size] state after the last `act` or `act_batch`. The next goes on from one that is set."""
+        return (self._state or self.initial_state(1))["core"].numpy(force=True).copy()
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        core = torch.atleast_2d(torch.as_tensor(state)).to(self.device, torch.float32, copy=True)
+        if core.shape[1:] != (self.state_size,):
+            raise UsageError(f"This policy's state is [N, {self.state_size}], got {tuple(core.shape)}.")
+        fits = self._state is not None and len(self._state["core"]) == len(core)
+        self._state = (self._state if fits and self._state else self.initial_state(len(core))) | {"core": core}
+        self._starting = False
+
     def act(self, observation: Any, reward: float = 0.0, *, action_mask: Any = None, greedy: bool = True) -> Any:
         """The action for one observation, both in the environment's own spaces.
 
@@ -145,25 +159,71 @@ class Policy(nn.Module):
             action_mask: `info["action_mask"]`, for an environment that gives its masks there.
             greedy: take the likeliest action; otherwise sample as in training.
         """
-        if action_mask is None and self.spaces.mask_in_observation:
-            action_mask = observation[MASK_KEY]
-        if action_mask is None and self.spaces.masked:
-            raise UsageError('This policy was trained with action masks. Pass action_mask=info["action_mask"].')
-        mask = None if action_mask is None else self.spaces.actions.mask([action_mask], 1, listed=True)
         try:
-            seen = self.spaces.observations.batch([observation], 1, listed=True, strict=True)
+            return self._act([observation], [reward], None, None if action_mask is None else [action_mask], greedy)[0]
         except Misfit as error:
             raise UsageError(
                 f"{error.finding} act takes one observation, not a batch, of the environment as it was trained on."
             ) from None
-        device = self.device
-        if self._state is None or self._state["core"].device != device:
-            self._state, self._starting = self.initial_state(1), True
-        inputs = step_input(seen, np.array([self._starting]), np.array([reward], float), mask, device)
+
+    def act_batch(
+        self,
+        observations: Any,
+        reward: Any = None,
+        episode_start: Any = None,
+        action_mask: Any = None,
+        greedy: bool = True,
+    ) -> Any:
+        """The actions for N observations, each with a state of its own, as a vector environment takes them.
+
+        Args:
+            observations: as a vector environment gives them, or a list of single ones.
+            reward: the [N] that came with them.
+            episode_start: [N], true where an episode starts. All do at first, and after `reset`.
+            action_mask: [N, options], for an environment that gives its masks in `info`.
+            greedy: as in `act`.
+        """
+        try:
+            actions = self._act(observations, reward, episode_start, action_mask, greedy)
+        except Misfit as error:
+            raise UsageError(f"{error.finding} act_batch takes [N, ...] observations, or a list.") from None
+        return self.spaces.actions.batched(actions)
+
+    def _act(self, observations: Any, reward: Any, starts: Any, masks: Any, greedy: bool) -> np.ndarray:
+        spaces, listed, device = self.spaces, isinstance(observations, list), self.device
+        count = len(observations) if listed else spaces.observations.count(observations)
+        seen = spaces.observations.batch(observations, count, listed=listed, strict=True)
+        if masks is None and spaces.mask_in_observation:
+            masks = [each[MASK_KEY] for each in observations] if listed else observations[MASK_KEY]
+        if masks is None and spaces.masked:
+            raise UsageError('This policy was trained with action masks. Pass action_mask=info["action_mask"].')
+        mask = None if masks is None else spaces.actions.mask(masks, count, listed=isinstance(masks, list))
+        starts, reward = _one_each("episode_start", starts, count) != 0, _one_each("reward", reward, count)
+        if self._state is None or self._state["core"].device != device or len(self._state["core"]) != count:
+            if (
+                self._state is not None
+                and (self.state_size or self.perception.kept)
+                and not (self._starting or starts.all())
+            ):
+                held = len(self._state["core"])
+                raise UsageError(f"The policy has the states of {held} episodes, not of {count}. Call reset() first.")
+            self._state, self._starting = self.initial_state(count), True
+        inputs = step_input(seen, starts | self._starting, reward, mask, device)
         with self.acting(), torch.inference_mode():
             action, _, self._state = self.step(inputs, self._state, not greedy)
         self._starting = False
-        return self.spaces.actions.to_env(action.numpy(force=True))[0]
+        return spaces.actions.to_env(action.numpy(force=True))
+
+    def probabilities(self, features: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
+        """For a recording: `probs`, the [B, T, options] chances of discrete actions, if it has such."""
+        return {}
+
+
+def _one_each(name: str, values: Any, count: int) -> np.ndarray:
+    array = np.zeros(count) if values is None else np.asarray(values, float).ravel()
+    if len(array) not in (1, count):
+        raise UsageError(f"{name} must have one value for each of the {count} observations, and has {len(array)}.")
+    return np.broadcast_to(array, count)
 
 
 def step_input(

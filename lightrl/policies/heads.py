@@ -32,6 +32,13 @@ class StochasticPolicy(Policy):
         """From the head's output, which for continuous actions is the mean."""
         return self._distribution(logits, self.log_std if self.spaces.actions.floats else None, mask)
 
+    def probabilities(self, features: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
+        if not self.spaces.actions.choices:
+            return {}
+        choices: Any = self.distribution(self.head(features), mask)
+        choices = getattr(choices, "choices", choices)
+        return {"probs": torch.cat([part.log_probs.exp() for part in getattr(choices, "parts", [choices])], -1)}
+
     def behaviour(self, logits: Tensor) -> Tensor:
         """The head's output with any logarithms of deviations: all that `recorded_distribution` needs."""
         if not self.spaces.actions.floats:

@@ -4,12 +4,14 @@ import copy
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
-from lightrl.envs.spaces import map_leaves
 from lightrl.errors import UsageError
 from lightrl.networks.cores import LSTM, Core, Parts
+from lightrl.networks.mingru import MinGRU
 from lightrl.networks.sets import SetEncoder
+from lightrl.networks.transformer import Transformer
 from lightrl.policies.base import Policy
 
 
@@ -31,6 +33,8 @@ class Population:
                 each.trims = False  # vmap allows no look at the data
         if evolved(self.policy.trunk.encoder):
             self.policy.trunk.encoder = _Mapped(self.policy.trunk.encoder, self._take(self.policy.trunk.encoder))
+        if isinstance(core := self.policy.trunk.core, Transformer | MinGRU):
+            self.policy.trunk.core = _Mapped(core, self._take(core))  # type: ignore[assignment]
         self._replace_layers(self.policy)
         if unplaced := [name for name, each in self.policy.named_parameters() if each in self._unplaced]:
             raise UsageError(f"{unplaced[0]} cannot be evolved. Keep your own weights in the encoder or in nn.Linear.")
@@ -105,10 +109,16 @@ class _Mapped(nn.Module):
         super().__init__()
         self.module, self.stacks, self.size = module, stacks, len(next(iter(stacks.values())))
 
-    def forward(self, x: Any) -> Tensor:
-        groups = map_leaves(lambda leaf: leaf.unflatten(0, (self.size, -1)), x)
-        one = lambda weights, rows: torch.func.functional_call(self.module, weights, (rows,))  # noqa: E731
-        return torch.vmap(one)(self.stacks, groups).flatten(0, 1)
+    def forward(self, *inputs: Any) -> Any:
+        def one(weights: dict[str, Tensor], own: list[Tensor]) -> Any:
+            rows = iter(own)
+            return torch.func.functional_call(
+                self.module, weights, apply_to_collection(inputs, Tensor, lambda _: next(rows))
+            )
+
+        groups: list[Tensor] = []
+        apply_to_collection(inputs, Tensor, lambda leaf: groups.append(leaf.unflatten(0, (self.size, -1))))
+        return apply_to_collection(torch.vmap(one)(self.stacks, groups), Tensor, lambda each: each.flatten(0, 1))
 
 
 def _sigmoid(x: Tensor) -> Tensor:

@@ -46,6 +46,11 @@ class QPolicy(Policy):
         q, extras = self.values(features)
         return allowed(q, mask).argmax(-1), extras
 
+    def probabilities(self, features: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
+        """Those of the greedy choice, with the `q` that it follows from and the highest of those as `value`."""
+        value, best = allowed(q := self.values(features)[0], mask).max(-1)
+        return {"probs": nn.functional.one_hot(best, q.shape[-1]).float(), "q": q, "value": value}
+
     def values(self, features: Tensor) -> tuple[Tensor, Extras]:
         """The [N, 1, actions] values to act on, and any extras."""
         return self.head(features), {}

@@ -9,9 +9,11 @@ import torch
 from tensordict import TensorDict
 
 from lightrl.fast.batches import batch_of
+from lightrl.functional.sequences import STATE_PIECES
 from lightrl.replay.storage import Key, Storage, as_key
 
 OWN_KEYS = (("slot",), ("window",), ("burn_in",), ("next", "discount"), ("next", "index"))
+_PIECES = (STATE_PIECES,)
 LOST = ("next", "lost")  # true for a step that was cut off, where the simulator did not give what it led to
 
 
@@ -25,6 +27,8 @@ class SamplePlan:
         sequence_length: the steps in a sample.
         burn_in: the earlier steps that come with a sample for a core.
         summed_keys: those under `next` that are discounted and summed over the `n_step` steps.
+        state_every: the steps for which a large state is kept once. A sample then starts at the last of those, or
+            of its episode's start, and `burn_in` is rounded up to a multiple.
     """
 
     gamma: float
@@ -32,11 +36,14 @@ class SamplePlan:
     sequence_length: int = 1
     burn_in: int = 0
     summed_keys: Sequence[str | Key] = ("reward", "novelty")
+    state_every: int = 1
 
 
 def gather(storage: Storage, plan: SamplePlan, first_slots: np.ndarray, importance: np.ndarray | None) -> TensorDict:
     """The samples that start at these [B] slots. `ReplayBuffer` lists their keys."""
-    read = storage.read_field
+    read, drawn, is_spread = storage.read_field, first_slots, _PIECES in storage.fields
+    if is_spread:
+        first_slots, importance = _back_to_a_known_state(storage, plan.state_every, first_slots, importance)
     envs, times = (first_slots // storage.length)[:, None], storage.times(first_slots)[:, None]
     offsets, real, final = _extent(storage, envs, times, plan.sequence_length + plan.n_step - 1)
     trained = offsets[: plan.sequence_length]
@@ -54,21 +61,44 @@ def gather(storage: Storage, plan: SamplePlan, first_slots: np.ndarray, importan
             leaf.after(envs, times + reached),
         )
     summed = [("next", *as_key(key)) for key in plan.summed_keys]
-    is_recurrent = ("state",) in storage.fields and ("feedback",) in storage.fields
+    is_recurrent = (is_spread or ("state",) in storage.fields) and ("feedback",) in storage.fields
     for key in storage.fields:
         if key in summed and len(offsets) > 1:
             sample[key] = _discounted_sums(read(key, slots), real, plan)
-        elif not (is_recurrent and key == ("state",)):
+        elif not (is_recurrent and key in (("state",), _PIECES)):
             sample[key] = read(key, reached_slots if key[0] == "next" else own_slots)
 
     weight, goes_on = sample["weight",] * real[:, : len(trained)], ~sample["next", "terminated"]
     sample["weight",] = weight if importance is None else weight * importance[:, None]
     sample["next", "discount"] = (plan.gamma ** np.maximum(reached - trained + 1, 1) * goes_on).astype(np.float32)
-    sample["slot",] = first_slots
+    sample["slot",] = drawn
     if is_recurrent:
         sample |= {("next", "index"): reached + 1, **_window(storage, envs, spanned)}
-        sample |= _burn_in(storage, envs, times, plan.burn_in) if plan.burn_in else {}
+        every = plan.state_every if is_spread else 1
+        sample["state",] = _state_at(storage, envs, times, every)
+        sample |= _burn_in(storage, envs, times, -(-plan.burn_in // every) * every, every) if plan.burn_in else {}
     return batch_of(_nested(sample), (len(first_slots),))
+
+
+def _back_to_a_known_state(
+    storage: Storage, every: int, slots: np.ndarray, importance: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The slots at which to start. A sample has no weight if its state has been overwritten."""
+    envs, times, back = slots[:, None] // storage.length, storage.times(slots)[:, None], np.arange(every)
+    is_known = storage.read_field(("is_init",), storage.slots(envs, times - back)) | ((times - back) % every == 0)
+    starts = times - is_known.argmax(1)[:, None]
+    is_held = (starts >= (storage.written - storage.sizes)[envs])[:, 0]
+    weights = is_held.astype(np.float32) * (1 if importance is None else importance)
+    return np.where(is_held, storage.slots(envs, starts)[:, 0], slots), weights
+
+
+def _state_at(storage: Storage, envs: np.ndarray, times: np.ndarray, every: int) -> Any:
+    """A spread state may end in padding. At the start of an episode it is of no account."""
+    if _PIECES not in storage.fields:
+        return storage.read_field(("state",), storage.slots(envs, times)[:, 0])
+    return storage.read_field(_PIECES, storage.slots(envs, times - times % every + np.arange(every))).reshape(
+        len(envs), -1
+    )
 
 
 def _extent(storage: Storage, envs: np.ndarray, times: np.ndarray, steps: int) -> tuple[np.ndarray, ...]:
@@ -115,16 +145,15 @@ def _window(storage: Storage, envs: np.ndarray, times: np.ndarray) -> dict[Key, 
         **observations,
         ("window", "feedback"): torch.cat([torch.as_tensor(each) for each in feedback], 1),
         ("window", "is_init"): np.concatenate([read(("is_init",), first), np.zeros(slots.shape, bool)], 1),
-        ("state",): read(("state",), first[:, 0]),
     }
 
 
-def _burn_in(storage: Storage, envs: np.ndarray, times: np.ndarray, steps: int) -> dict[Key, Any]:
+def _burn_in(storage: Storage, envs: np.ndarray, times: np.ndarray, steps: int, every: int) -> dict[Key, Any]:
     earlier = times + np.arange(-steps, 0)
     slots = storage.slots(envs, earlier)
     return {
         **{("burn_in", *key): leaf.before(envs, earlier) for key, leaf in storage.frames.items()},
         **{("burn_in", name): storage.read_field((name,), slots) for name in ("feedback", "is_init")},
-        ("burn_in", "state"): storage.read_field(("state",), slots[:, 0]),
+        ("burn_in", "state"): _state_at(storage, envs, times - steps, every),
         ("burn_in", "held"): times - steps >= (storage.written - storage.sizes)[envs],
     }

@@ -10,6 +10,7 @@ from tensordict import TensorDict
 
 from lightrl import _compat
 from lightrl.errors import UsageError
+from lightrl.functional.sequences import STATE_PIECES
 from lightrl.replay.allocator import Allocator
 from lightrl.replay.frames import Frames
 
@@ -141,6 +142,9 @@ class Storage:
         length, written = parts[-1]["length"], np.array(parts[-1]["written"], np.int64)
         kept = np.minimum(written, min(length, self.length)) * (np.arange(len(written)) < self.num_envs)
         oldest = written - kept
+        is_spread = any(key == [STATE_PIECES] for key, _ in parts[-1]["fields"])
+        if is_spread and not self.has_layout_of(parts[-1]):
+            raise UsageError("With this core the stored replay does not fit: resume with the run's own num_envs.")
         shift = np.zeros_like(written) if self.has_layout_of(parts[-1]) else oldest
         self.written[: len(written)] = (written - shift)[: self.num_envs]
 

@@ -15,7 +15,7 @@ from lightrl.storage import migrations
 # The Engine's settings that change what is learned or how it is scored. The others say where it runs and how loudly.
 ENGINE_SETTINGS = (
     *("frames", "workers", "num_envs", "asynchronous", "publish_every", "learners", "precision"),
-    *("eval_every", "eval_episodes", "eval_max_steps", "eval_epsilon", "eval_env"),
+    *("eval_every", "eval_episodes", "eval_max_steps", "eval_epsilon", "eval_env", "init_from"),
 )
 _SHAPES_OF_STEPS = ("algorithm.max_elements", "algorithm.max_edges")
 _DIGEST = " #"
