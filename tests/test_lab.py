@@ -72,7 +72,7 @@ def test_a_recording_has_whole_episodes_with_their_info_and_nested_actions():
     assert record_episodes(built(A2C(), Counting), Counting, 70, max_steps=3)["truncated"].tolist() == [[0, 0, 1]] * 70
     arrays = record_episodes(built(A2C(), Mixed), Mixed, 20, greedy=False)
     assert set(arrays["action/tool"].flat) == {1, 2} and not arrays["probs"][~arrays["action_mask"]].any()
-    with pytest.raises(UsageError, match="no layer 'haed'. Did you mean 'head'"):
+    with pytest.raises(UsageError, match=r"no layer 'haed'. Did you mean 'head'"):
         record_episodes(built(A2C(), Counting), Counting, layers="haed")
 
 

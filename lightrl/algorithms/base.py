@@ -332,7 +332,7 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         self.on_load_checkpoint(checkpoint.lightning)
 
     def start_from(self, weights: dict[str, Tensor]) -> tuple[list[str], list[str]]:
-        """Takes each module's stored tensors if all of them fit. Returns the modules that did not, and those left over."""
+        """Takes a module's stored tensors if all fit. Returns the modules that did not, and those left over."""
 
         def by_module(tensors: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
             shapes: dict[str, dict[str, Any]] = {}

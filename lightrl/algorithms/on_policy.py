@@ -203,7 +203,7 @@ class OnPolicy(Algorithm):
 
     @torch.no_grad()
     def bootstrap_values(self, batch: TensorDict, value: Tensor) -> Tensor:
-        """[B, T], the value of what each step led to. A state that the batch lacks is found by running the core again."""
+        """[B, T], the value of what each step led to. The core is run again for states that the batch lacks."""
         after, trunk = batch["next"], self.policy.trunk
         if not trunk.has_large_state:
             return self.next_values(after, value)

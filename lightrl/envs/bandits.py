@@ -59,7 +59,7 @@ class _Episodes:
 
 
 class Bandit(_Trials):
-    """`lightrl/Bandit-v0`. Each arm pays 1 or 0, and the observation is the number of trials so far over 100.
+    """`lightrl/Bandit-v0`. Each arm pays 1 or 0, and the observation is the count of trials over 100.
 
     `info` has the arms' `chances`, and the `regret`: the best chance less that of the arm that was pulled.
 

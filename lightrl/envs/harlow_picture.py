@@ -24,7 +24,7 @@ def harlow_picture(view: np.ndarray, won: np.ndarray, trials: int) -> np.ndarray
             draw.ellipse((left + 5, top + 5, left + 34, top + 34), tuple(map(round, colour)))
     draw.polygon([(middle, 2 * _CELL + 6), (middle - 12, 2 * _CELL + 28), (middle + 12, 2 * _CELL + 28)], "white")
     for trial in range(trials):
-        left = middle + (pitch := min(24, (2 * middle - 16) / trials)) * (trial - trials / 2) + 5
+        left = round(middle + (pitch := min(24, (2 * middle - 16) / trials)) * (trial - trials / 2) + 5)
         draw.ellipse(
             (left, 13, left + min(13, pitch), 26),
             "#3a434f" if trial >= len(won) else "#3ecf6e" if won[trial] else "#e5484d",

@@ -1,4 +1,4 @@
-"""RL-squared (Duan et al. 2016; Wang et al. 2016): several episodes of one task as one episode, so that memory spans them."""
+"""RL-squared (Duan et al. 2016; Wang et al. 2016): several episodes of one task as one, which memory spans."""
 
 from collections.abc import Callable
 from typing import Any

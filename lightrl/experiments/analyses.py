@@ -35,8 +35,8 @@ def analyze(
 
     Returns:
         For a bandit, the cumulative `regret`, `thompson_regret` and `ucb_regret` by trial. For the two-step task, the
-        four chances of staying, such as `rewarded_common`, and their `interaction`. For Harlow, by trial, `accuracy` and
-        how often the state tells `rewarded_object` and `rewarded_side`; and each state's first two `components`.
+        four chances of staying, such as `rewarded_common`, and their `interaction`. For Harlow, by trial, `accuracy`
+        and how often the state tells `rewarded_object` and `rewarded_side`; and the states' first two `components`.
     """
     from matplotlib.figure import Figure
 
@@ -148,7 +148,7 @@ def decoding_accuracy(states: np.ndarray, labels: np.ndarray, folds: int = 5) ->
     if len(labels) < 2 * folds:
         return float("nan")
     x = np.pad((states - states.mean(0)) / (states.std(0) + 1e-6), ((0, 0), (0, 1)), constant_values=1)
-    x = x if x.shape[1] <= len(x) else np.linalg.qr(x.T, "r").T  # the same products, with fewer columns
+    x = x if x.shape[1] <= len(x) else np.linalg.qr(x.T)[1].T  # the same products, with fewer columns
     right = []
     for fold in range(folds):
         held = np.arange(len(x)) % folds == fold

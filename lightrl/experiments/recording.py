@@ -42,10 +42,10 @@ def record_episodes(
     max_steps: int = 30_000,
     trust: bool = False,
 ) -> Arrays:
-    """Plays episodes with frozen weights, and returns [episodes, steps, ...] arrays, which are 0 where `valid` is false.
+    """Plays with frozen weights, and returns [episodes, steps, ...] arrays, which are 0 where `valid` is false.
 
-    They are `observation`, `action`, `reward`, `terminated`, `truncated`, `next_observation` and `valid`; `state` with a
-    core, once it has read the step's observation; `value` with a critic; `probs` for discrete actions; any
+    They are `observation`, `action`, `reward`, `terminated`, `truncated`, `next_observation` and `valid`; `state` with
+    a core, once it has read the step's observation; `value` with a critic; `probs` for discrete actions; any
     `action_mask`; `info/KEY` and `layer/NAME`. A Dict's parts are named as in `observation/KEY`.
 
     Args:

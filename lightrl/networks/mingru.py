@@ -1,4 +1,4 @@
-"""minGRU (Feng et al. 2024), https://arxiv.org/abs/2410.01201: gates that ignore the state, so time runs in parallel."""
+"""minGRU (Feng et al. 2024), https://arxiv.org/abs/2410.01201: gates that ignore the state, and so run in parallel."""
 
 import torch
 from torch import Tensor, nn

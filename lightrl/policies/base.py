@@ -138,7 +138,7 @@ class Policy(nn.Module):
 
     @property
     def state(self) -> np.ndarray:
-        """A copy of the core's [N, state_size] state after the last `act` or `act_batch`. The next goes on from one that is set."""
+        """A copy of the core's [N, state_size] state after the last `act` or `act_batch`. It can also be set."""
         return (self._state or self.initial_state(1))["core"].numpy(force=True).copy()
 
     @state.setter

@@ -1,6 +1,7 @@
 """Kinds of policy: a distribution for policy gradients, a deterministic action, and a squashed Gaussian."""
 
 import math
+from typing import Any
 
 import torch
 from gymnasium.spaces import Discrete
