@@ -13,6 +13,7 @@ from lightrl.runtime.version import __version__ as __version__
 if TYPE_CHECKING:
     from lightrl.config.schedules import Linear, Polynomial
     from lightrl.data.data import Data
+    from lightrl.data.dataset import Dataset
     from lightrl.engine import Callback, Engine
     from lightrl.envs.factory import Env
     from lightrl.envs.rl2 import RL2
@@ -26,6 +27,7 @@ __all__ = [
     "Callback",
     "Convolutions",
     "Data",
+    "Dataset",
     "Engine",
     "Env",
     "Linear",
@@ -41,6 +43,7 @@ _HOMES = {
     "Callback": "lightrl.engine",
     "Convolutions": "lightrl.networks.encoders",
     "Data": "lightrl.data.data",
+    "Dataset": "lightrl.data.dataset",
     "Engine": "lightrl.engine",
     "Env": "lightrl.envs.factory",
     "Linear": "lightrl.config.schedules",

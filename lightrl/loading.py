@@ -14,9 +14,10 @@ import gymnasium as gym
 
 from lightrl.algorithms.base import Algorithm
 from lightrl.config import serialization, trust
+from lightrl.data.dataset import Dataset
 from lightrl.envs.factory import Env, Task
 from lightrl.envs.objective import Objective
-from lightrl.errors import UsageError
+from lightrl.errors import UsageError, option
 from lightrl.policies.base import Policy
 from lightrl.recipe import PARTS, Recipe, read_recipe
 from lightrl.runtime import text
@@ -42,6 +43,15 @@ def load_policy(run: str | os.PathLike[str], *, trust: bool = False) -> Policy:
     return algorithm.policy.eval()
 
 
+def to_play(task: Any) -> Env:
+    """The environment that a task is, or that a data set came from."""
+    if not isinstance(task, Dataset):
+        return Env.of(task)
+    if isinstance(task.playable, str):
+        raise UsageError(f"{task} cannot be played, since {task.playable}. Name an environment with {option('env')}.")
+    return task.playable
+
+
 class StoredRun:
     def __init__(self, run: str | os.PathLike[str], *, trust: bool) -> None:
         self.path = layout.find_checkpoint(run)
@@ -58,16 +68,34 @@ class StoredRun:
             algorithm.restore(self.checkpoint)
         return algorithm
 
-    def env(self) -> Task:
+    def env(self, encoded: dict[str, Any] | None = None) -> Task:
         with self._guard():
-            task = self._rebuild("env", self.checkpoint.env)
+            task = self._rebuild("env", self.checkpoint.env) if encoded is None else serialization.decode(encoded)
             if not isinstance(task, Task):
                 raise UsageError(f"{self.path} names a {type(task).__name__}, which is not an environment.")
+            if isinstance(task, Dataset) and task.trust and not self.trust:
+                task = task.replace(trust=False)
             if isinstance(source := (task.environment or task).source, serialization.Missing):
                 source()
             if task.environment is not None and not self.trust:
                 self._refuse_unless_harmless(task.environment)
         return task
+
+    def env_to_score(self) -> Task:
+        """Its own task; but a run on a data set is scored where it was in training, in any `eval_env`."""
+        is_offline = self.folder is not None and self.checkpoint.env["$class"].endswith(":Dataset")
+        stored = (
+            layout.read_config(self.folder)["engine"]["settings"].get("eval_env")
+            if is_offline and self.folder
+            else None
+        )
+        if stored is None or (isinstance(stored, str) and Dataset.is_named_by(stored)):
+            return self.env() if stored is None else Dataset(stored)
+        return self.env(
+            stored
+            if isinstance(stored, dict) and "$class" in stored
+            else {"$class": "lightrl:Env", "settings": {"source": stored}}
+        )
 
     def _guard(self) -> AbstractContextManager[None]:
         return trust.distrusting(None if self.trust else self.folder or self.path)

@@ -12,7 +12,27 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from lightrl import Callback, Env
-from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, IMPALA, LESSON, PPO, SAC, TD3, VPG, OffPolicy
+from lightrl.algorithms import (
+    A2C,
+    A3C,
+    C51,
+    DDPG,
+    DDQN,
+    DQN,
+    DRQN,
+    IMPALA,
+    LESSON,
+    PPO,
+    PQN,
+    QRDQN,
+    SAC,
+    TD3,
+    TQC,
+    VPG,
+    CrossQ,
+    OffPolicy,
+    Rainbow,
+)
 from lightrl.collect.collector import ArrayCollector, RolloutPlan
 from lightrl.collect.source import Placement
 from lightrl.replay.buffer import Replay
@@ -33,10 +53,16 @@ SMALL = {
     DQN: _VALUES,
     DDQN: _VALUES,
     DRQN: _VALUES,
+    C51: {**_VALUES, "atoms": 21, "v_min": -2.5, "v_max": 2.5},
+    QRDQN: {**_VALUES, "quantiles": 8},
+    Rainbow: {**_VALUES, "atoms": 21, "v_min": -2.5, "v_max": 2.5},
+    PQN: {"rollout_steps": 8, "sequence_length": 8, "epochs": 2, "batch_size": 64},
     LESSON: _VALUES,
     DDPG: _REPLAY,
     TD3: _REPLAY,
     SAC: _REPLAY,
+    TQC: {**_REPLAY, "quantiles": 8},
+    CrossQ: _REPLAY,
 }
 
 
@@ -73,7 +99,7 @@ def replayed(algorithm, env, count):
     """A sample of its own exploring play. Its weights are then shaken, so that no two networks are equal."""
     torch.manual_seed(0)
     np.random.seed(0)
-    rollout = collector_for(algorithm, env, 4, 40).rollout()
+    rollout = collector_for(algorithm, env, 4, 40, sequence_length=algorithm.sample_plan.state_every).rollout()
     replay = Replay(160, 4, algorithm.sample_plan, None, 0)
     replay.add(algorithm.annotate(rollout))
     for parameter in algorithm.parameters():

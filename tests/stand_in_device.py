@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 import lightning
+import numpy as np
 import torch
 from helpers import SMALL, StopAt, built, checkpoint_of, small, task_for
 from lightning.pytorch.accelerators import CPUAccelerator
@@ -20,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 from torch.utils._pytree import tree_leaves, tree_map
 
 from lightrl import Callback, Data, Engine, Env
-from lightrl.algorithms import CEM, CMAES, DQN, PPO, SAC, TD3, VAE, OpenAIES
+from lightrl.algorithms import BC, CEM, CMAES, DQN, IQL, PPO, SAC, TD3, TD3BC, VAE, OpenAIES
 from lightrl.collect.actor import Actor
 from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.source import Placement
@@ -176,6 +177,7 @@ CASES = {
     "PPO-simulator": lambda: small(PPO, core="gru", desired_kl=0.01, info_keys="cost", rollout_steps=8),
     "SAC-simulator": lambda: small(SAC, frame_stack=2, n_step=2, **FEW),
     "TD3-simulator": lambda: small(TD3, **FEW),
+    **{method.__name__: (lambda method=method: method(hidden=8, batch_size=16)) for method in (BC, IQL, TD3BC)},
     "VAE": lambda: VAE(hidden=4, latent_size=2, batch_size=16),
 }
 
@@ -214,6 +216,10 @@ def try_out(make, folder):
     method, counter = type(make()), CountReads()
     env = Data("lightrl/Catch-v0", frames=40) if method is VAE else SHORT
     env = env if task_for(method) == "CartPole-v1" else Env("Pendulum-v1", max_episode_steps=9)
+    if method.capabilities.is_offline:
+        folder.mkdir()
+        steps, env = np.random.default_rng(0).uniform(-1, 1, (40, 3)), str(folder / "log.npz")
+        np.savez(env, observations=steps, actions=steps[:, :1], rewards=steps[:, 0], terminals=np.arange(40) % 5 == 4)
     settings = {"frames": 128, "workers": 0, "eval_every": 128, "eval_episodes": 1, "checkpoint_every": None}
     settings |= {"console": False, "num_envs": 4 if method in SMALL else None}
     on_cpu = make().replace(**{"replay_device": "cpu"} if "replay_device" in make().settings else {})

@@ -18,7 +18,26 @@ from helpers import (
 from torch import nn
 
 from lightrl import Env, Linear, RunError, UsageError, load_policy
-from lightrl.algorithms import A2C, A3C, DDPG, DDQN, DQN, DRQN, IMPALA, LESSON, METHODS, PPO, SAC, TD3, VPG
+from lightrl.algorithms import (
+    A2C,
+    A3C,
+    DDPG,
+    DDQN,
+    DQN,
+    DRQN,
+    IMPALA,
+    LESSON,
+    METHODS,
+    PPO,
+    PQN,
+    QRDQN,
+    SAC,
+    TD3,
+    TQC,
+    VPG,
+    CrossQ,
+    Rainbow,
+)
 from lightrl.algorithms.base import Loss
 from lightrl.fast.switch import fast_paths
 from lightrl.networks.architecture import CORES
@@ -39,12 +58,16 @@ CHANGES = {
     "updates_per_frame": 0.4, "n_step": 3, "priority_exponent": 0.1, "importance_exponent": 0.0, "burn_in": 6,
     "tau": 0.3, "exploration_noise": 0.5, "policy_delay": 3, "target_noise": 0.05, "target_noise_clip": 0.01,
     "temperature": 0.1, "target_entropy": 5.0, "optimizer_eps": 0.1, "huber": 0.1, "target_every": 3,
-    "reward_scale": 0.1, "exploration": "epsilon_z", "options": ("greedy", "random"), "rnd_scale": 5.0,
+    "reward_scale": 0.1, "exploration": "rnd", "options": ("greedy", "random"), "rnd_scale": 5.0,
     "novelty_scale": 0.01, "novelty_lr": 0.1, "inverse_temperature": 0.0, "rho_max": 0.5, "trace_max": 0.5,
     "replay": "attentive", "feature_size": 1, "policy_cloning_cost": 5.0, "value_cloning_cost": 5.0,
-    "trust_region": 1e-6, "clip_rewards": "sign",
+    "trust_region": 1e-6, "clip_rewards": "sign", "desired_kl": 1e-3, "atoms": 5, "v_min": -1.0, "v_max": 1.0,
+    "weight_noise": 0.1, "quantiles": 5, "dropped_quantiles": 0, "q_lambda": 0.1,
 }  # fmt: skip
-TESTED_ELSEWHERE = {"image_layout", "replay_device", "replay_folder", "compress"}
+TESTED_ELSEWHERE = {
+    *("image_layout", "replay_device", "replay_folder", "compress", "info_keys", "privileged_keys", "action_bound"),
+    *("max_elements", "max_edges", "hindsight", "demonstrations", "demonstration_share"),
+}
 NEEDS = {
     "exploration": {"warmup_frames": 0},
     "sum_losses": {"max_grad_norm": None, "optimizer_eps": 0.1},  # clipping and Adam both undo a loss's scale
@@ -53,15 +76,21 @@ NEEDS = {
 }
 
 
-@pytest.mark.parametrize("method", [A3C, PPO, IMPALA, TD3, SAC, DQN, LESSON])  # between them they have every setting
+@pytest.mark.parametrize("method", [A3C, PPO, IMPALA, TD3, SAC, DQN, LESSON, PQN, Rainbow, QRDQN, TQC, CrossQ])
 def test_every_setting_changes_what_is_learned(engine, method):
     def weights(**settings):
-        algorithm, task = small(method, **settings), task_for(method) if uses_replay(method) else "Pendulum-v1"
+        algorithm, task = (
+            small(method, **settings),
+            task_for(method) if uses_replay(method) or method is PQN else "Pendulum-v1",
+        )
         engine(256 if method is IMPALA else 96, workers=0, num_envs=2).fit(algorithm, Env(task, max_episode_steps=11))
         return algorithm.state_dict()
 
     baselines, defaults = {}, small(method).settings
-    for name in set(inspect.signature(method).parameters) - TESTED_ELSEWHERE:
+    names = set(inspect.signature(method).parameters) - TESTED_ELSEWHERE
+    if base := {Rainbow: DQN, QRDQN: DQN, TQC: SAC, CrossQ: SAC}.get(method):
+        names -= set(inspect.signature(base).parameters) - {"double", "dueling", "huber", "n_step", "prioritized"}
+    for name in names:
         needs = NEEDS.get(name, {})
         if str(needs) not in baselines:
             baselines[str(needs)] = weights(**needs)
@@ -72,7 +101,7 @@ def test_every_setting_changes_what_is_learned(engine, method):
 
 
 @pytest.mark.parametrize("core", CORES)
-@pytest.mark.parametrize("method", [VPG, PPO, IMPALA, DDPG, TD3, SAC, DRQN, LESSON])
+@pytest.mark.parametrize("method", [VPG, PPO, IMPALA, DDPG, TD3, SAC, DRQN, LESSON, Rainbow, QRDQN, PQN, TQC, CrossQ])
 def test_every_core_is_trained_by_every_method(engine, method, core):
     algorithm = built(small(method, core=core), task_for(method))
     before = [parameter.clone() for parameter in algorithm.policy.parameters()]

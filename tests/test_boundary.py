@@ -180,8 +180,8 @@ def test_unbounded_actions_are_refused_before_any_step(engine, method, bound):
 def test_spaces_with_no_array_form_are_refused():
     with pytest.raises(UsageError, match=r"mission is a Text space.*FilterObservation"):
         Spaces(Dict(mission=Text(5)), Discrete(2))
-    with pytest.raises(UsageError, match="action space is a Tuple"):
-        Spaces(Discrete(2), PAIR)
+    with pytest.raises(UsageError, match="action space is or holds a Text"):
+        Spaces(Discrete(2), Text(5))
 
 
 class BrightSide(gym.Env):

@@ -108,7 +108,7 @@ import numpy as np, onnxruntime
 onnxruntime.disable_telemetry_events()
 for path in pathlib.Path().glob("*.onnx"):
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    state = {each.name: np.zeros(each.shape, np.float32) for each in session.get_inputs() if each.name == "state"}
+    state = {each.name: np.zeros((1, each.shape[1]), "f") for each in session.get_inputs() if each.name == "state"}
     for inputs, action in pickle.loads(path.with_suffix(".steps").read_bytes()):
         chosen, *next_state = session.run(None, inputs | state)
         state = dict(zip(["state"], next_state))

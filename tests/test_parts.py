@@ -32,12 +32,14 @@ def varied(method, **members):
 @pytest.mark.parametrize("method", METHODS.values())
 def test_a_method_is_shallow_and_explains_and_types_every_setting(method):
     bases = [each for each in method.__mro__[1:] if issubclass(each, Algorithm) and each not in METHODS.values()]
-    assert len(bases) <= 3 and all(each.__name__ in __import__("lightrl").algorithms.__all__ for each in bases)
+    assert len(bases) <= 3 + method.capabilities.is_offline and all(
+        each.__name__ in __import__("lightrl").algorithms.__all__ for each in bases
+    )
     shown, settings = pydoc.render_doc(method).partition("Method resolution order")[0], inspect.signature(method)
     assert [name for name in settings.parameters if f"    {name}: " not in shown] == []
     hints = typing.get_type_hints(inspect.unwrap(method.__init__))
     passed_on = typing.get_args(hints.pop("settings"))[0].__annotations__ if "settings" in hints else {}
-    assert {*hints, *passed_on} - {"return"} == settings.parameters.keys()
+    assert {*hints, *passed_on} - {"return", *method._without} <= settings.parameters.keys() <= {*hints, *passed_on}
 
 
 def test_default_settings_change_defaults_and_fix_nothing():

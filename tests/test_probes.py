@@ -5,7 +5,7 @@ import torch
 from helpers import SMALL, is_continuous, small, uses_replay
 
 from lightrl import Env, Linear
-from lightrl.algorithms import DDPG, LESSON, SAC
+from lightrl.algorithms import C51, DDPG, LESSON, PQN, SAC, CrossQ
 from lightrl.collect.actor import Actor
 from lightrl.envs import probes
 
@@ -21,8 +21,12 @@ def train(engine, method, probe, effort=1.0, **settings):
         settings |= {"exploration_noise": 1.0, "lr": Linear(3e-3, after=0.5), "critic_lr": settings["lr"]}
     if method is LESSON:  # its updates cost the most
         settings |= {"updates_per_frame": 0.15, "target_every": 2}
-    if method is SAC:  # its values would otherwise include the entropy bonus
+    if issubclass(method, SAC):  # its values would otherwise include the entropy bonus
         settings |= {"temperature": 1e-3, "learn_temperature": False}
+    if issubclass(method, C51):
+        settings |= {"v_min": -2.0, "v_max": 12.0, "atoms": 15}
+    if method is CrossQ:
+        del settings["tau"]
     algorithm, env = small(method, **settings), Env(probe, continuous=is_continuous(method))
     trainer = engine(int(frames * effort), workers=0, num_envs=8)
     trainer.fit(algorithm, env)
@@ -31,13 +35,13 @@ def train(engine, method, probe, effort=1.0, **settings):
 
 @torch.no_grad()
 def first_value(algorithm, env):
-    actor = Actor(algorithm.policy, env.make(1).reset(0), 1)
+    actor = Actor(algorithm.eval().policy, env.make(1).reset(0), 1)
     features = algorithm.policy.trunk.unroll(
         actor.inputs.map(lambda leaf: torch.from_numpy(leaf)[None]), actor.core_state
     )
     if is_continuous(type(algorithm)):
         return algorithm.critics(features, algorithm.policy.best(features)).mean().item()
-    if uses_replay(type(algorithm)):
+    if uses_replay(type(algorithm)) or type(algorithm) is PQN:
         return algorithm.policy.head(features).max().item()
     return algorithm.critic(features).item()
 

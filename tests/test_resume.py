@@ -9,7 +9,7 @@ import pytest
 from helpers import StopAt, blobs, checkpoint_of, learning_columns, noisy, same_weights, small, task_for
 
 from lightrl import Env, Linear
-from lightrl.algorithms import IMPALA, METHODS, PPO, VAE, Evolution
+from lightrl.algorithms import IMPALA, METHODS, PPO, VAE, Evolution, MultiAgent, Offline
 from lightrl.envs.spaces import named_leaves
 from lightrl.replay import AttentiveReplay, EliteReplay
 
@@ -32,7 +32,7 @@ def case(method, elaborate):
 
 
 @pytest.mark.parametrize("elaborate", [False, True], ids=["plain-on-workers", "elaborate-in-process"])
-@pytest.mark.parametrize("method", METHODS.values())
+@pytest.mark.parametrize("method", [each for each in METHODS.values() if not issubclass(each, MultiAgent | Offline)])
 def test_a_stopped_and_resumed_run_equals_an_unbroken_one(engine, method, elaborate):
     def fit(**settings):
         algorithm, env, needs = case(method, elaborate)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightrl._compat import OldNames
-from lightrl.algorithms.capabilities import METHODS, Capabilities
+from lightrl.algorithms.capabilities import Capabilities, methods_that_fit
 from lightrl.algorithms.hooks import Hooks
 from lightrl.collect.evaluation import evaluate_policy
 from lightrl.collect.source import Setup, Source
@@ -27,6 +27,7 @@ from lightrl.envs.factory import Env
 from lightrl.envs.layers import statistics_notices
 from lightrl.envs.spaces import MASK_KEY, Spaces, is_under
 from lightrl.errors import UsageError, suggest
+from lightrl.exploration.additions import Additions
 from lightrl.networks.architecture import Architecture
 from lightrl.networks.autoencoders import FrozenCodes
 from lightrl.networks.layers import FirstFeatures
@@ -63,6 +64,7 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     # One with a critic may have these.
     privileged_keys: tuple[str, ...] = ()
     privileged_trunk: Trunk
+    _has_bonus = False
     starts_trained = False  # whether the run took its first weights from another
 
     __repr__ = LightningModule.__repr__  # the networks, not the settings
@@ -119,7 +121,13 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     def make_optimizer(self, actor: Iterable[Tensor] = (), critic: Iterable[Tensor] = ()) -> Optimizer:
         """The kind that the settings name, which follows `lr` for the `actor`'s parameters and any `critic_lr`."""
         rates = (list(actor), "lr"), (list(critic), "lr" if getattr(self, "critic_lr", None) is None else "critic_lr")
-        groups = [{"params": some, "rate": name, "lr": self.now(getattr(self, name))} for some, name in rates if some]
+        predictors = (each.novelty.predictor for each in self.modules() if isinstance(each, Additions) and each.rnd)
+        own: dict[Tensor, str] = {each: "_novelty_lr" for predictor in predictors for each in predictor.parameters()}
+        groups = []
+        for parameters, usual in rates:
+            for name in dict.fromkeys(own.get(each, usual) for each in parameters):
+                some = [each for each in parameters if own.get(each, usual) == name]
+                groups.append({"params": some, "rate": name, "lr": self.now(getattr(self, name))})
         return self._optimization.make(groups)
 
     def optimize(
@@ -135,6 +143,8 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
 
         `lr_scale` is a tensor of one number, by which this step's rates are multiplied.
         """
+        if self._has_bonus and optimizer == 0:
+            loss = Loss(loss.terms | {"rnd": self._additions.loss(batch)}, loss.outputs)
         self.updater.step(self, loss, batch.get("weight", None), optimizer, max_grad_norm, lr_scale)
 
     def add_privileged_trunk(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> tuple[nn.Module, int]:
@@ -166,6 +176,20 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         """
         return step(batch) if self.updater.graphs is None else self.updater.graphs.run(step, batch)
 
+    def _explore_by(self, exploration: Any) -> None:
+        if exploration is not None:
+            self._additions = Additions(exploration, type(self).__name__)
+            if self._additions.rnd is not None:
+                self._has_bonus, self._novelty_lr = True, self._additions.rnd.lr
+
+    def _with_novelty(self, rollout: TensorDict) -> TensorDict:
+        return self._additions.with_novelty(rollout) if self._has_bonus else rollout
+
+    def _with_bonus(self, batch: TensorDict) -> TensorDict:
+        if not self._has_bonus:
+            return batch
+        return self._additions.with_bonus(batch, self.now(self._additions.rnd.scale), self.reward_moments)
+
     # What the Engine asks.
 
     def expected_updates(self, setup: Setup) -> float:
@@ -184,9 +208,16 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
                 notes.warn(notice, notice)
             return envs.spaces, envs.num_envs if envs.size_is_fixed else None
 
+    def will_evaluate_on(self, env: Any) -> None:
+        """Before `infer_spaces`, it is told the run's `eval_env` as a task, or None."""
+
     def choose_budget(self, frames: int | None, *, resuming: bool) -> int:
         """From the Engine's `frames`."""
         return frames or (self.clock.budget if resuming else self.default_frames)
+
+    def spaces_from_plain(self, plain: dict[str, Any]) -> Any:
+        """The inverse of their `to_plain`."""
+        return Spaces.from_plain(plain)
 
     def describe_spaces(self) -> str:
         return str(self.spaces)
@@ -220,14 +251,19 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         if self._acts:
             spaces = self._as_read(spaces)
             if reason := self.unsupported_reason(spaces):
-                fitting = ", ".join(key for key, method in METHODS.items() if not method.unsupported_reason(spaces))
+                fitting = ", ".join(methods_that_fit(spaces))
                 raise UsageError(f"{name} {reason} These fit the environment as it is: {fitting}.")
             self.architecture.require_memory(spaces)
         if self.spaces is None:
             self.build(spaces)
+            self._build_additions()
             self.spaces, self.frozen_as_built = spaces, FrozenParts.of(self)
         elif difference := self.spaces.difference(spaces):
             raise UsageError(f"This {name} was built for other spaces: {difference}. Make a new {name}.")
+
+    def _build_additions(self) -> None:
+        if "_additions" in self._modules:
+            self._additions.build(self.policy, self.architecture)
 
     def begin_run(self, setup: Setup) -> list[str]:
         """Readies whatever lasts for one run, or refuses the setup. Returns anything the user should be told."""
@@ -249,7 +285,10 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
         """The settings that are annotated as a `Rate` and that are schedules."""
-        return schedules_in(self, self.settings)
+        rates = self._additions.rnd.schedules() if self._has_bonus else {}
+        return schedules_in(self, self.settings) | {
+            name: each for name, each in rates.items() if name.startswith("rnd_")
+        }
 
     def saved_replay(self) -> SavedInParts | None:
         """State too large for a checkpoint. It is saved beside it, and read only to resume."""
@@ -325,7 +364,7 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     def restore(self, checkpoint: stored.Checkpoint) -> None:
         """Takes the stored weights and clock. If need be it builds first, and freezes what was frozen."""
         is_new = self.spaces is None
-        self.take_weights(Spaces.from_plain(checkpoint.spaces), checkpoint.weights)
+        self.take_weights(self.spaces_from_plain(checkpoint.spaces), checkpoint.weights)
         if is_new and checkpoint.frozen:
             self.frozen_as_built.changed(checkpoint.frozen["now"]).apply(self)
         self.clock = Clock(**checkpoint.clock)

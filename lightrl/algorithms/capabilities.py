@@ -10,11 +10,17 @@ from lightrl.config import checks
 from lightrl.envs.spaces import Spaces
 
 METHODS: dict[str, Any] = {}  # those that ship, by their names on the command line; the package fills it in
-_ACTIONS = ("any", "discrete", "bounded", "none")
+_ACTIONS = ("any", "discrete", "bounded", "discrete or bounded", "none")
 _FEATURES = (
     *("workers", "local workers", "num_envs", "asynchronous", "publish_every"),
     *("learners", "compile", "precision", "gpu", "mps"),
 )
+
+
+def methods_that_fit(spaces: Any) -> list[str]:
+    """The names of those that can learn by playing an environment of these spaces."""
+    online = {name: method for name, method in METHODS.items() if not method.capabilities.is_offline}
+    return [name for name, method in online.items() if not method.unsupported_reason(spaces)]
 
 
 @dataclass(frozen=True)
@@ -22,14 +28,17 @@ class Capabilities:
     """A method's `capabilities`.
 
     Args:
-        actions: "any"; "discrete" for one `Discrete` choice; "bounded" for a `Box` with finite bounds; or "none".
+        actions: "any"; "discrete" for one `Discrete` choice; "bounded" for a `Box` with finite bounds;
+            "discrete or bounded"; or "none".
         refuses: by a feature of a run, or a tuple of features that cannot go together, the reason and the remedy.
             The features are "workers", "local workers", "num_envs" above 1, "asynchronous", "publish_every",
             "learners", "compile", "precision", "gpu" and "mps". `{name}` in a reason is the method's.
+        is_offline: whether it learns from a data set, and not by playing.
     """
 
     actions: str = "any"
     refuses: Mapping[Any, str] = field(default_factory=dict)
+    is_offline: bool = False
 
     def __post_init__(self) -> None:
         checks.one_of("actions", self.actions, _ACTIONS)
@@ -41,11 +50,16 @@ class Capabilities:
         """The reason follows the method's name."""
         if self.actions == "none":
             return "does not act."
+        if not isinstance(spaces, Spaces):
+            return "is for a single agent."
         if self.actions == "discrete" and not isinstance(spaces.action, Discrete):
             return f"needs Discrete actions, and this environment's are {spaces.action}."
-        if self.actions == "bounded" and not spaces.actions.continuous:
-            return f"needs continuous (Box) actions, and this environment's are {spaces.action}."
-        if self.actions == "bounded" and not (spaces.actions.bounded or spaces.on_device):
+        if self.actions == "discrete or bounded" and isinstance(spaces.action, Discrete):
+            return None
+        if self.actions.endswith("bounded") and not spaces.actions.continuous:
+            kinds = "Discrete or " * (self.actions != "bounded")
+            return f"needs {kinds}continuous (Box) actions, and this environment's are {spaces.action}."
+        if self.actions.endswith("bounded") and not (spaces.actions.bounded or spaces.on_device):
             return (
                 f"needs finite action bounds of a real size, and this environment's are {spaces.action}. Give its "
                 "action_space the range that the task can use, such as Box(-1, 1), or set action_bound."

@@ -10,7 +10,7 @@ from lightrl.algorithms.q_learning import QLearning
 from lightrl.algorithms.settings import QLearningSettings
 from lightrl.config.serialization import Missing
 from lightrl.envs.spaces import Spaces
-from lightrl.exploration.strategies import RND, EpsilonGreedy, Exploration, as_strategy
+from lightrl.exploration.strategies import RND, EpsilonGreedy, Exploration, over_values
 from lightrl.networks.trunk import Trunk
 from lightrl.policies.q import QPolicy
 
@@ -25,13 +25,11 @@ class DQN(QLearning):
             "rnd" for one with its defaults.
     """
 
-    _instance_settings = ("exploration",)
-
     def __init__(
         self, *, exploration: Exploration | str = _EPSILON_GREEDY, **settings: Unpack[QLearningSettings]
     ) -> None:
-        super().__init__(**settings)
-        self.exploration = as_strategy("exploration", exploration)
+        super().__init__(**settings, exploration=None)
+        self.exploration = over_values(exploration)
         self.novelty_lr = self.exploration.lr if isinstance(self.exploration, RND) else None
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> QPolicy:

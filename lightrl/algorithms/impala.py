@@ -105,9 +105,9 @@ class IMPALA(OnPolicy):
     def update(self, batch: TensorDict) -> None:
         if self.reward_moments is not None:
             self.reward_moments.track(batch)
-        self.mixture.add(batch, self.present_features)
+        self.mixture.add(self._with_novelty(batch), self.present_features)
         for sample in self.mixture.batches(self.present_features):
-            self.learn(self.to_learner(sample))
+            self.learn(self._with_bonus(self.to_learner(sample)))
         self.track_observations(batch)
 
     def learn(self, batch: TensorDict) -> None:

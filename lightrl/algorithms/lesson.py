@@ -39,6 +39,7 @@ class LESSON(QLearning):
     """
 
     policy: OptionPolicy
+    _without = ("exploration",)
 
     def __init__(
         self,

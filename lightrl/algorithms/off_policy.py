@@ -20,9 +20,11 @@ from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
 from lightrl.config.schedules import Linear, Rate, check_rate
+from lightrl.data.dataset import Dataset
 from lightrl.envs import simulators
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
+from lightrl.exploration import Exploration
 from lightrl.fast.batches import split_batch
 from lightrl.networks.architecture import Architecture
 from lightrl.networks.normalizers import RewardScaler
@@ -33,6 +35,9 @@ from lightrl.policies.base import Policy
 from lightrl.policies.q import QPolicy
 from lightrl.replay.allocator import Allocator
 from lightrl.replay.buffer import ReplayBuffer
+from lightrl.replay.demonstrations import mixed_sample
+from lightrl.replay.hindsight import Hindsight
+from lightrl.replay.logged import LoggedReplay
 from lightrl.replay.samplers import PrioritizedSampler, UniformSampler
 from lightrl.replay.samples import SamplePlan
 from lightrl.replay.storage import Key, Storage
@@ -69,12 +74,19 @@ class OffPolicy(Algorithm):
             simulator on the learner's device.
         replay_folder: keep replay in files there instead of in memory. They vanish when the process ends.
         info_keys: entries of `info` that batches carry, as `batch["next", "info", key]`. They are 0 where missing.
+        hindsight: give four samples in five a goal that their episode went on to achieve (Andrychowicz et al. 2017).
+            The environment needs Gymnasium's three goal keys, and `compute_reward`.
+        demonstrations: a data set, as "minari:ID" or the path of an .npz file, which is kept apart from replay.
+        demonstration_share: of each batch that is drawn from it (Ball et al. 2023).
+        exploration: `RND()` adds a bonus for novel observations, and `CorrelatedNoise()` makes the noise of continuous
+            actions drift. Both are in `lightrl.exploration`, and "rnd" and "correlated_noise" name their defaults.
     """
 
     default_frames = 20_000
     default_num_envs = 1
     summed_keys: ClassVar[Sequence[str | Key]] = ()  # under `next`, those that are summed over `n_step` as rewards are
     _parts = (Architecture, Optimization)
+    _instance_settings = ("exploration",)
     _was_trained = _is_asynchronous = False
 
     def __init__(
@@ -99,11 +111,26 @@ class OffPolicy(Algorithm):
         replay_device: str | None = None,
         replay_folder: str | os.PathLike[str] | None = None,
         info_keys: Sequence[str] = (),
+        hindsight: bool = False,
+        demonstrations: str | os.PathLike[str] | Dataset | None = None,
+        demonstration_share: Rate = 0.5,
+        exploration: Exploration | str | None = None,
         **settings: Unpack[PartSettings],
     ) -> None:
         super().__init__()
+        self._explore_by(exploration)
+        self._dataset = demonstrations if isinstance(demonstrations, Dataset | None) else Dataset(demonstrations)
+        if self._dataset is not None and not isinstance(demonstrations, Dataset) and "demonstrations" in self._given:
+            self._given["demonstrations"] = self._dataset.source
+        self.demonstration_share = check_rate("demonstration_share", demonstration_share, 1.0)
+        self._hindsight = Hindsight() if checks.flag("hindsight", hindsight) else None
         self.architecture, self._optimization = self._make_parts(settings)
         self.hidden, self.core = self.architecture.hidden, self.architecture.core
+        if hindsight and self.core:
+            raise UsageError(
+                "hindsight cannot go with a core, whose stored states and rewards belong to the real goal. For a "
+                "short memory, use frame_stack."
+            )
         self.lr = check_rate("lr", lr)
         self.critic_lr = None if critic_lr is None else check_rate("critic_lr", critic_lr)
         self.gamma, self.rollout_steps = checks.fraction("gamma", gamma), checks.whole("rollout_steps", rollout_steps)
@@ -150,7 +177,10 @@ class OffPolicy(Algorithm):
         if self.reward_moments is not None:
             self.reward_moments.track(batch)
         self.track_observations(batch)
-        self.replay.add(self.annotate(batch))
+        if self._hindsight is not None:
+            self._hindsight.study(batch)
+            self.track_observations(self._hindsight.with_goals_swapped(batch))  # so that both are scaled alike
+        self.replay.add(self.annotate(self._with_novelty(batch)))
         samples = max(self.batch_size // self.replay.plan.sequence_length, 1)
         for updates in self._updates_due():
             for sample in self._draw(samples, updates):
@@ -248,8 +278,15 @@ class OffPolicy(Algorithm):
                 yield 1
 
     def _draw(self, samples: int, updates: int) -> Sequence[TensorDict]:
-        drawn = self.replay.sample(samples * updates, self.now(self.importance_exponent))
+        exponent = self.now(self.importance_exponent)
+        if self._dataset is None:
+            drawn = self.replay.sample(samples * updates, exponent)
+        else:
+            drawn = mixed_sample(
+                self.replay, self._logged, self.now(self.demonstration_share), samples, updates, exponent
+            )
         drawn = self.to_learner(drawn) if self.replay.storage.allocator.device.type == "cpu" else drawn.to(self.device)
+        drawn = self._with_bonus(drawn)
         return split_batch(drawn, samples) if updates > 1 else [drawn]
 
     # What the Engine asks.
@@ -296,12 +333,23 @@ class OffPolicy(Algorithm):
         if not isinstance(self.replay, ReplayBuffer):
             raise UsageError(f"make_replay must return a lightrl.replay.ReplayBuffer, got {self.replay!r}.")
         self.replay.seed(derive_seed(setup.seed, "replay", self.clock.frames))
+        if self._hindsight is not None:
+            self._hindsight.connect(setup.env, self.policy, self.info_keys)
+            self.replay.transforms.insert(
+                0, partial(self._hindsight.relabel, plan=self.replay.plan, rng=self.replay.rng)
+            )
+        if self._dataset is not None:
+            self._logged = LoggedReplay(self._dataset, self.policy, self.replay.plan)
+            if not self.clock.frames:
+                self._logged.track_observations(self, np.arange(len(self._logged)))
         sample_bytes = self.batch_size * self.architecture.observation_size(self.policy.spaces)
         self._updates_at_once = max(_DRAWN_BYTES // sample_bytes, 1)
         self._frames_learned, self._is_asynchronous = self.clock.frames, setup.asynchronous
         self.set_exploration()
 
         notices = super().begin_run(setup)
+        if self._dataset is not None:
+            notices.append(f"Each batch also draws from the {len(self._logged):,} steps of {self._dataset}.")
         if step_bytes * held >= _SIZE_WORTH_SAYING:
             notices.append(
                 f"Replay will grow to {text.size(step_bytes * held)} {allocator}, and so will its checkpoint."
@@ -340,7 +388,13 @@ class OffPolicy(Algorithm):
             idle |= dict.fromkeys(("prioritized", "priority_exponent"), reason)
         if not sampler.uses_importance:
             idle["importance_exponent"] = reason
+        if self._dataset is None:
+            idle["demonstration_share"] = "without demonstrations"
         return idle | ({} if self.core else dict.fromkeys(("sequence_length", "burn_in"), "without a core"))
+
+    @classmethod
+    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return super().fixed_at_start(settings) | {"hindsight": settings.get("hindsight", False)}
 
     def saved_replay(self) -> ReplayBuffer:
         return self.replay

@@ -1,6 +1,6 @@
 """The on-policy loop: estimate advantages for a fresh rollout, learn from it, and throw it away."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
 import torch
@@ -16,6 +16,8 @@ from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
+from lightrl.exploration import Exploration
+from lightrl.fast.batches import split_batch
 from lightrl.functional import explained_variance, generalized_advantages, standardize, value_loss
 from lightrl.functional.sequences import STATE_PIECES, first_state
 from lightrl.networks.architecture import Architecture
@@ -26,6 +28,7 @@ from lightrl.networks.trunk import PolicyInput, Trunk, checked
 from lightrl.optim.loss import Loss
 from lightrl.optim.optimizers import Optimization
 from lightrl.policies.heads import StochasticPolicy
+from lightrl.runtime import noise
 from lightrl.runtime.tracing import is_free_to_read
 
 
@@ -45,14 +48,18 @@ class OnPolicy(Algorithm):
         entropy_cost: the weight of the entropy bonus.
         value_cost: the weight of the critic's squared error.
         initial_std: the first deviation of continuous actions, where 1 is half their range.
+        squash_mean: the mean of continuous actions is the tanh of the head's output, as that of BC and IQL is.
         gae_lambda: GAE's trade between bias (0) and variance (1) in the advantages.
         value_lambda: the same for the critic's target: 1 is the discounted return, and None follows `gae_lambda`.
         normalize_advantages: standardise them over each rollout.
         info_keys: entries of `info` that batches carry, as `batch["next", "info", key]`. They are 0 where missing.
         privileged_keys: keys of a Dict observation that only critics see.
+        exploration: `RND()` adds a bonus for novel observations, and `CorrelatedNoise()` makes the noise of continuous
+            actions drift. Both are in `lightrl.exploration`, and "rnd" and "correlated_noise" name their defaults.
     """
 
     _parts = (Architecture, Optimization)
+    _instance_settings = ("exploration",)
     policy: StochasticPolicy
 
     def __init__(
@@ -67,14 +74,17 @@ class OnPolicy(Algorithm):
         entropy_cost: Rate = 0.01,
         value_cost: Rate = 0.5,
         initial_std: float = 0.5,
+        squash_mean: bool = False,
         gae_lambda: float = 0.95,
         value_lambda: float | None = 1.0,
         normalize_advantages: bool = False,
         info_keys: Sequence[str] = (),
         privileged_keys: Sequence[str] = (),
+        exploration: Exploration | str | None = None,
         **settings: Unpack[PartSettings],
     ) -> None:
         super().__init__()
+        self._explore_by(exploration)
         self.architecture, self._optimization = self._make_parts(settings)
         self.hidden, self.core = self.architecture.hidden, self.architecture.core
         self.lr = check_rate("lr", lr)
@@ -85,6 +95,7 @@ class OnPolicy(Algorithm):
         self.entropy_cost = check_rate("entropy_cost", entropy_cost)
         self.value_cost = check_rate("value_cost", value_cost)
         self.initial_std = checks.positive("initial_std", initial_std)
+        self.squash_mean = checks.flag("squash_mean", squash_mean)
         self.gae_lambda = checks.fraction("gae_lambda", gae_lambda)
         self.value_lambda = self.gae_lambda if value_lambda is None else checks.fraction("value_lambda", value_lambda)
         self.normalize_advantages = checks.flag("normalize_advantages", normalize_advantages)
@@ -97,6 +108,7 @@ class OnPolicy(Algorithm):
         trunk, outputs = Trunk(spaces, self.architecture, self.hidden, skip_core=False), spaces.actions.size
         head, features = self.add_privileged_trunk(spaces, trunk, checked(self.make_head, trunk.size, outputs))
         self.policy = self.make_policy(spaces, trunk, head)
+        self.policy.squash_mean = self.squash_mean or getattr(self.policy, "squash_mean", False)
         self.add_critic(checked(self.make_critic, features))
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
@@ -131,7 +143,7 @@ class OnPolicy(Algorithm):
     def update(self, batch: TensorDict) -> None:
         if self.reward_moments is not None:
             self.reward_moments.track(batch)
-        self.learn(batch)
+        self.learn(self._with_bonus(self._with_novelty(batch)))
         self.track_observations(batch)  # last, so that the loss scales observations as the acting policy did
 
     def learn(self, batch: TensorDict) -> None:
@@ -184,7 +196,18 @@ class OnPolicy(Algorithm):
 
     def inspect(self, features: Tensor, inputs: PolicyInput, action: Tensor) -> dict[str, Tensor]:
         found = self.policy.probabilities(features, inputs.mask)
-        return found | {"value": self.critic(self.with_privileged(features, inputs)).squeeze(-1)}
+        return found | {"value": self.state_value(features, inputs)}
+
+    def state_value(self, features: Tensor, inputs: PolicyInput) -> Tensor:
+        """[B, T], from the policy's own features of these inputs."""
+        return self.critic(self.with_privileged(features, inputs)).squeeze(-1)
+
+    def shuffled(self, rollout: TensorDict, batch_size: int, sequence_length: int, epochs: int) -> Iterator[TensorDict]:
+        """Minibatches of sequences, each of which starts from the recurrent state that the actor had there."""
+        sequences = rollout.exclude("collector").reshape(-1, sequence_length)
+        for _ in range(epochs):
+            order = noise.permutation(len(sequences), self.device)
+            yield from split_batch(sequences, max(batch_size // sequence_length, 1), order)
 
     def evaluate_actions(self, batch: TensorDict) -> tuple[Distribution, dict[str, Tensor]]:
         """The present policy at each step, and a loss's `features`, `logits`, `log_prob`, `entropy` and `value`."""
@@ -214,7 +237,7 @@ class OnPolicy(Algorithm):
         for time in times:
             state = trunk(PolicyInput.of(batch).between(start, start := time + 1), state)[1]
             reached = PolicyInput.of(after).between(time, time + 1)
-            own = self.critic(self.with_privileged(trunk.unroll(reached, state), reached)).flatten()
+            own = self.state_value(trunk.unroll(reached, state), reached).flatten()
             values[:, time] = own.where(unknown[:, time], values[:, time])
         return value.where(after["lost"], values) if "lost" in after else values
 
@@ -224,14 +247,14 @@ class OnPolicy(Algorithm):
         if not is_free_to_read(value):  # so every step's is computed
             inputs = PolicyInput.of(after).map(lambda tensor: tensor.flatten(0, 1).unsqueeze(1))
             features, _ = self.policy.trunk(inputs, after["state"].flatten(0, 1) if self.core else torch.empty(0))
-            own = self.critic(self.with_privileged(features, inputs)).view_as(value)
+            own = self.state_value(features, inputs).view_as(value)
             return own.where(after["truncated"], torch.cat([value[:, 1:], own[:, -1:]], 1))
         unknown = after["truncated"].clone()
         unknown[:, -1] = True
         where = unknown.nonzero(as_tuple=True)
         inputs = PolicyInput.of(after).map(lambda tensor: tensor[where].unsqueeze(1))
         features, _ = self.policy.trunk(inputs, after["state"][where] if self.core else torch.empty(0))
-        return value.roll(-1, 1).index_put_(where, self.critic(self.with_privileged(features, inputs)).flatten())
+        return value.roll(-1, 1).index_put_(where, self.state_value(features, inputs).flatten())
 
     def scale_rewards(self, reward: Tensor) -> Tensor:
         """As `normalize_rewards` asks."""
@@ -261,9 +284,14 @@ class OnPolicy(Algorithm):
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
         return super().fixed_at_start(settings) | {
             "initial_std": settings.get("initial_std"),
+            "squash_mean": settings.get("squash_mean", False),
             "privileged_keys": checks.several(settings.get("privileged_keys", ())),
         }
 
     def idle_settings(self) -> dict[str, str]:
-        idle = {} if self.policy.spaces.actions.floats else {"initial_std": "on discrete actions"}
+        idle = (
+            {}
+            if self.policy.spaces.actions.floats
+            else dict.fromkeys(("initial_std", "squash_mean"), "on discrete actions")
+        )
         return super().idle_settings() | idle

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightrl.algorithms.on_policy import OnPolicy
 from lightrl.algorithms.settings import OnPolicySettings
@@ -17,10 +17,9 @@ from lightrl.config.schedules import Rate, check_rate
 from lightrl.distributed import collectives
 from lightrl.envs.spaces import MASK_KEY
 from lightrl.errors import UsageError
-from lightrl.fast.batches import split_batch
-from lightrl.functional import clipped_policy_loss, value_loss, weighted_mean
-from lightrl.runtime import noise
+from lightrl.functional import clipped_policy_loss, td_target, value_loss, weighted_mean
 
+_LEAST_DECAY = 0.01  # with gamma near 1 the exact shift would be mostly noise
 _UNMOVED = 1e-7  # a KL that is only rounding, as on a rollout's first minibatch
 
 
@@ -37,6 +36,8 @@ class PPO(OnPolicy):
             this. `lr` is then where it starts, and it stays from 1e-5 to 1e-2.
         sequence_length: with a core, the steps that gradients flow through. It must divide `rollout_steps`;
             None takes the whole rollout.
+        center_values: before each rollout's advantages, move the critic's last bias until its mean one-step error is
+            0. Gradient steps alone take long to reach values far from 0, and meanwhile bias the advantages.
     """
 
     lr_scale: Tensor
@@ -61,9 +62,11 @@ class PPO(OnPolicy):
         target_kl: float | None = None,
         desired_kl: float | None = None,
         sequence_length: int | None = None,
+        center_values: bool = True,
         **settings: Unpack[OnPolicySettings],
     ) -> None:
         super().__init__(**settings)
+        self.center_values = checks.flag("center_values", center_values)
         self.epochs = checks.whole("epochs", epochs)
         self.batch_size = checks.whole("batch_size", batch_size)
         self.clip = check_rate("clip", clip)
@@ -81,12 +84,33 @@ class PPO(OnPolicy):
 
     def learn(self, batch: TensorDict) -> None:
         with torch.no_grad():
-            self.add_targets(batch, self.critic(features := self.features(batch)).squeeze(-1))
+            value = self.critic(features := self.features(batch)).squeeze(-1)
+            self.add_targets(batch, value + self._center(batch, value) if self.center_values else value)
             if self.desired_kl is not None:
                 batch["behaviour"] = self.policy.behaviour(self.policy.head(features))
         for minibatch in self.minibatches(batch):
             if self.run_update(self._descend, minibatch):
                 return
+
+    def _center(self, batch: TensorDict, value: Tensor) -> Tensor | float:
+        """Adding c to all values lowers a step's error by c (1 - discount). Returns the c that it has added."""
+        bias, after, weight = self._critic_bias(), batch["next"], batch["weight"]
+        if (
+            bias is None
+            or not bias.requires_grad
+            or not self.now(self.lr if self.critic_lr is None else self.critic_lr)
+        ):
+            return 0.0
+        discount = self.gamma * ~after["terminated"]
+        error = td_target(self.scale_rewards(after["reward"]), discount, self.bootstrap_values(batch, value)) - value
+        collectives.average(means := [weighted_mean(error, weight), weighted_mean(1 - discount, weight)])
+        shift = (means[0] / means[1].clamp(min=_LEAST_DECAY)).nan_to_num(0, 0, 0)  # the loss will name a NaN
+        bias.add_(shift)
+        return shift
+
+    def _critic_bias(self) -> Tensor | None:
+        last = self.critic[-1] if isinstance(self.critic, nn.Sequential) else self.critic
+        return last.bias if isinstance(last, nn.Linear) else None
 
     def _descend(self, batch: TensorDict) -> bool | None:
         """Returns True, and takes no step, if the policy has moved too far."""
@@ -127,10 +151,7 @@ class PPO(OnPolicy):
 
     def minibatches(self, rollout: TensorDict) -> Iterator[TensorDict]:
         """Shuffled sequences, each of which starts from the recurrent state that the actor had there."""
-        sequences = rollout.exclude("collector").reshape(-1, self.sequence_length)
-        for _ in range(self.epochs):
-            order = noise.permutation(len(sequences), self.device)
-            yield from split_batch(sequences, max(self.batch_size // self.sequence_length, 1), order)
+        return self.shuffled(rollout, self.batch_size, self.sequence_length, self.epochs)
 
     def rollout_plan(self) -> RolloutPlan:
         return replace(super().rollout_plan(), sequence_length=self.sequence_length)
@@ -139,7 +160,8 @@ class PPO(OnPolicy):
         return self.epochs * max(self.clock.budget / self.batch_size, super().expected_updates(setup))
 
     def idle_settings(self) -> dict[str, str]:
-        return super().idle_settings() | ({} if self.core else {"sequence_length": "without a core"})
+        idle = {"center_values": "unless the critic ends in a Linear layer"} if self._critic_bias() is None else {}
+        return super().idle_settings() | idle | ({} if self.core else {"sequence_length": "without a core"})
 
     def _record_drift(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
         log_ratio, weight = log_prob - batch["action_log_prob"], batch["weight"]

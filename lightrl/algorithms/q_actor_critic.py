@@ -21,10 +21,10 @@ from lightrl.functional import td_target
 from lightrl.networks.layers import mlp
 from lightrl.networks.modes import frozen
 from lightrl.networks.trunk import PolicyInput, Trunk, checked
-from lightrl.networks.values import Critics, QEnsemble
+from lightrl.networks.values import Critics, DiscreteCritics, QEnsemble
 from lightrl.optim.loss import Loss
 from lightrl.optim.targets import soft_update, target_copy
-from lightrl.policies.heads import BoundedPolicy
+from lightrl.policies.base import Policy
 
 CRITIC, ACTOR = 0, 1  # the optimisers
 
@@ -47,9 +47,10 @@ class QActorCritic(OffPolicy):
 
     capabilities = Capabilities(actions="bounded")
     default_settings = {"hidden": (256, 256)}
-    policy: BoundedPolicy
+    policy: Any
     critic_count: ClassVar[int] = 2
     outputs_per_action: ClassVar[int] = 1  # of the head
+    outputs_per_critic = 1
     policy_delay = 1
 
     def __init__(
@@ -88,14 +89,18 @@ class QActorCritic(OffPolicy):
 
     def build(self, spaces: Spaces) -> None:
         trunk, actions = Trunk(spaces, self.architecture), spaces.actions.size
-        head = checked(self.make_head, trunk.size, self.outputs_per_action * actions)
+        is_discrete = not spaces.actions.continuous  # the critics then take no action, and give the values of all
+        head = checked(self.make_head, trunk.size, actions if is_discrete else self.outputs_per_action * actions)
         head, features = self.add_privileged_trunk(spaces, trunk, head)
         self.policy = self.make_policy(spaces, trunk, head)
+        inputs, outputs = (features, actions) if is_discrete else (features + actions, self.outputs_per_critic)
+        self.outputs_per_critic, count = outputs, self.critic_count
         self.critics: nn.Module
         if type(self).make_critic is QActorCritic.make_critic:  # the same networks, side by side in one product
-            self.critics = QEnsemble(self.critic_count, features + actions, self.hidden, self.architecture.activation)
+            self.critics = QEnsemble(count, inputs, self.hidden, self.architecture.activation, outputs)
         else:
-            self.critics = Critics(checked(self.make_critic, features + actions) for _ in range(self.critic_count))
+            self.critics = Critics(checked(self.make_critic, inputs, width=outputs) for _ in range(count))
+        self.critics = DiscreteCritics(self.critics) if is_discrete else self.critics
         self.target_critics = target_copy(self.critics)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
@@ -103,10 +108,10 @@ class QActorCritic(OffPolicy):
         return mlp(features, self.hidden, outputs, self.architecture.activation)
 
     def make_critic(self, features: int) -> nn.Module:
-        """One of the critics, from [B, T, features], which end with the action, to [B, T, 1]."""
-        return mlp(features, self.hidden, 1, self.architecture.activation)
+        """One of the critics, from [B, T, features], which end with any continuous action, to `outputs_per_critic`."""
+        return mlp(features, self.hidden, self.outputs_per_critic, self.architecture.activation)
 
-    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> BoundedPolicy:
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> Policy:
         raise NotImplementedError
 
     def actor_parameters(self) -> list[Tensor]:
@@ -137,7 +142,7 @@ class QActorCritic(OffPolicy):
         features, next_features = self.features(batch)
         with torch.no_grad():
             reward = self.scale_rewards(batch["next", "reward"])
-            target = td_target(reward, batch["next", "discount"], self.next_value(next_features))
+            target = td_target(reward, batch["next", "discount"], self.bootstrap(batch, next_features))
         q = self.critics(features, batch["action"])
         error = q - target
         self.record("q", q.detach()[0], batch["weight"])
@@ -146,6 +151,10 @@ class QActorCritic(OffPolicy):
 
     def inspect(self, features: Tensor, inputs: PolicyInput, action: Tensor) -> dict[str, Tensor]:
         return {"value": self.critics(self.with_privileged(features, inputs), action).amin(0)}
+
+    def bootstrap(self, batch: TensorDict, next_features: Tensor) -> Tensor:
+        """`next_value`, for a subclass that needs the batch too."""
+        return self.next_value(next_features)
 
     def next_value(self, next_features: Tensor) -> Tensor:
         """[B, L], the value that targets bootstrap from."""

@@ -52,6 +52,7 @@ class QLearning(OffPolicy):
     default_frames = 60_000
     default_num_envs = 8
     policy: QPolicy
+    outputs_per_action = 1  # of the head
     novelty_lr: Rate | None = None  # a subclass that sets it gets `next.novelty` in its samples
 
     def __init__(
@@ -83,11 +84,13 @@ class QLearning(OffPolicy):
 
     def make_q_network(self, spaces: Spaces) -> QNetwork:
         trunk = Trunk(spaces, self.architecture)
-        return QNetwork(trunk, checked(self.make_head, trunk.size, spaces.actions.size))
+        return QNetwork(trunk, checked(self.make_head, trunk.size, self.outputs_per_action * spaces.actions.size))
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         """From [B, T, features] to the [B, T, outputs] values of the actions."""
-        return (Dueling if self.dueling else mlp)(features, self.hidden, outputs, self.architecture.activation)
+        if self.dueling:
+            return Dueling(features, self.hidden, outputs, self.architecture.activation, self.outputs_per_action)
+        return mlp(features, self.hidden, outputs, self.architecture.activation)
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> QPolicy:
         raise NotImplementedError
@@ -105,11 +108,7 @@ class QLearning(OffPolicy):
         """Novelty is scored once, on arrival, and never refreshed."""
         if self.novelty_lr is None:
             return rollout
-        with torch.no_grad():
-            errors = self.novelty.error(PolicyInput.of(rollout["next"])).cpu().T  # in the order that they happened
-        counted, bonus = rollout["weight"].cpu().T > 0, torch.zeros_like(errors)
-        bonus[counted] = torch.from_numpy(self.novelty.standardize(errors[counted].numpy())).float()
-        return rollout.copy().set(("next", "novelty"), bonus.T)
+        return rollout.copy().set(("next", "novelty"), self.novelty.score(rollout))
 
     def learn(self, batch: TensorDict) -> None:
         super().learn(batch)
@@ -139,10 +138,7 @@ class QLearning(OffPolicy):
         self, batch: TensorDict, reward: Tensor, online: QPolicy | QNetwork, target_network: QNetwork, offset: int = 0
     ) -> dict[str, Tensor]:
         """The outputs of `loss` for any pair of networks, whose recurrent state starts at `offset` in the policy's."""
-        if self.double_q or self.core:
-            features, next_features = self.features(batch, online.trunk, offset)
-        else:
-            features = online.trunk.unroll(PolicyInput.of(batch), torch.empty(0))
+        features, next_features = self.online_features(batch, online.trunk, offset)
         with torch.no_grad():
             next_values = target_network.head(self.next_features(batch, target_network.trunk, offset))
             chooser = online.head(next_features) if self.double_q else next_values
@@ -151,6 +147,12 @@ class QLearning(OffPolicy):
         values = online.head(features)
         q = value_of(values, batch["action"])
         return {"features": features, "values": values, "q": q, "target": target, "error": (q.detach() - target).abs()}
+
+    def online_features(self, batch: TensorDict, trunk: Trunk, offset: int = 0) -> tuple[Tensor, Tensor | None]:
+        """`features`, but without those of the next observations where only `double` would need them."""
+        if self.double_q or self.core:
+            return self.features(batch, trunk, offset)
+        return trunk.unroll(PolicyInput.of(batch), torch.empty(0)), None
 
     def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         return [(self.target_network.trunk, self.policy.trunk), (self.target_network.head, self.policy.head)]

@@ -1,4 +1,7 @@
-"""Soft actor-critic with a learned temperature: Haarnoja et al. (2018), https://arxiv.org/abs/1812.05905."""
+"""Soft actor-critic with a learned temperature: Haarnoja et al. (2018), https://arxiv.org/abs/1812.05905.
+
+On discrete actions, expectations are exact sums: Christodoulou (2019), https://arxiv.org/abs/1910.07207.
+"""
 
 import math
 from typing import Any, Unpack
@@ -7,13 +10,15 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.q_actor_critic import QActorCritic
 from lightrl.algorithms.settings import QActorCriticSettings
 from lightrl.config import checks
-from lightrl.envs.spaces import Spaces
+from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.networks.trunk import Trunk
 from lightrl.optim.loss import Loss
-from lightrl.policies.heads import SquashedPolicy
+from lightrl.policies.base import Policy
+from lightrl.policies.heads import SquashedPolicy, StochasticPolicy
 
 
 class SAC(QActorCritic):
@@ -22,10 +27,11 @@ class SAC(QActorCritic):
     Args:
         temperature: its first value.
         learn_temperature: move it so that the entropy meets `target_entropy`.
-        target_entropy: of actions scaled to -1..1. None is minus the number of action dimensions.
+        target_entropy: of actions scaled to -1..1. None is minus the number of action dimensions, or for
+            discrete actions 0.3 of the highest that the allowed ones could have.
     """
 
-    policy: SquashedPolicy
+    capabilities = Capabilities(actions="discrete or bounded")
     outputs_per_action = 2
 
     def __init__(
@@ -43,27 +49,61 @@ class SAC(QActorCritic):
             None if target_entropy is None else checks.number("target_entropy", target_entropy, -math.inf)
         )
 
-    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> SquashedPolicy:
-        return SquashedPolicy(spaces, trunk, head)
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> Policy:
+        return (SquashedPolicy if spaces.actions.continuous else StochasticPolicy)(spaces, trunk, head)
 
     def actor_parameters(self) -> list[Tensor]:
         return [*super().actor_parameters(), self.log_temperature]
+
+    def bootstrap(self, batch: TensorDict, next_features: Tensor) -> Tensor:
+        if self.policy.spaces.actions.continuous:
+            return self.next_value(next_features)
+        return self._soft_value(self.target_critics, next_features, batch.get(("next", MASK_KEY), None))[0]
 
     def next_value(self, next_features: Tensor) -> Tensor:
         action, log_prob = self.policy.gaussian(next_features).sample_squashed()
         return self.target_critics(next_features, action).amin(0) - self.log_temperature.exp() * log_prob
 
     def actor_loss(self, batch: TensorDict, features: Tensor) -> Loss:
-        """Terms `actor` and `temperature`. Outputs `action` and `log_prob`."""
-        action, log_prob = self.policy.gaussian(features).sample_squashed()
-        temperature, entropy = self.log_temperature.detach().exp(), -log_prob.detach()
-        terms = {"actor": temperature * log_prob - self.critics(features, action).amin(0)}
+        """Terms `actor` and `temperature`. For continuous actions, outputs `action` and `log_prob`."""
+        temperature, actions = self.log_temperature.detach().exp(), self.policy.spaces.actions
+        if actions.continuous:
+            action, log_prob = self.policy.gaussian(features).sample_squashed()
+            value, entropy = self.action_value(features, action) - temperature * log_prob, -log_prob
+            outputs, usual = {"action": action, "log_prob": log_prob}, -actions.size
+        else:
+            value, entropy = self._soft_value(self.critics, features, mask := batch.get(MASK_KEY, None))
+            outputs, usual = {}, 0.3 * (math.log(actions.size) if mask is None else mask.sum(-1).clamp(min=1).log())
+        terms = {"actor": -value}
         if self.log_temperature.requires_grad:
-            target = -action.shape[-1] if self.target_entropy is None else self.target_entropy
-            terms["temperature"] = self.log_temperature * (entropy - target)
-        self.record("entropy", entropy, batch["weight"])
+            target = usual if self.target_entropy is None else self.target_entropy
+            terms["temperature"] = self.log_temperature * (entropy.detach() - target)
+        self.record("entropy", entropy.detach(), batch["weight"])
         self.record("temperature", temperature)
-        return Loss(terms, {"action": action, "log_prob": log_prob})
+        return Loss(terms, outputs)
+
+    def action_value(self, features: Tensor, action: Tensor) -> Tensor:
+        """[B, L], the value of continuous actions that the actor climbs."""
+        return self.critics(features, action).amin(0)
+
+    def _soft_value(self, critics: nn.Module, features: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Over discrete actions, the expected value with the entropy's bonus, and that entropy."""
+        choice = self.policy.distribution(self.policy.head(features), mask)
+        entropy, expected = choice.entropy(), (choice.log_probs.exp() * critics(features).amin(0)).sum(-1)
+        return expected + self.log_temperature.detach().exp() * entropy, entropy
+
+    def start_from(self, weights: dict[str, Tensor]) -> tuple[list[str], list[str]]:
+        """A cloned policy's deviation, which is the same in every state, becomes outputs of the head."""
+        weights, names = dict(weights), [f"policy.head.{name}" for name, _ in self.policy.head.named_parameters()][-2:]
+        if (log_std := weights.get("policy.log_std")) is not None and all(
+            len(weights.get(n, ())) == len(log_std) for n in names
+        ):
+            matrix, bias = (weights[name] for name in names)
+            weights[names[0]], weights[names[1]] = (
+                torch.cat([matrix, 0 * matrix]),
+                torch.cat([bias, weights.pop("policy.log_std")]),
+            )
+        return super().start_from(weights)
 
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:

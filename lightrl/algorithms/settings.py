@@ -9,6 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightrl.config.schedules import Rate
+from lightrl.data.dataset import Dataset
+from lightrl.exploration import Exploration
 from lightrl.networks.layers import Activation
 
 
@@ -47,7 +49,9 @@ class ActorCriticSettings(LearningSettings, total=False):
     entropy_cost: Rate
     value_cost: Rate
     initial_std: float
+    squash_mean: bool
     privileged_keys: Sequence[str]
+    exploration: Exploration | str | None
 
 
 class OnPolicySettings(ActorCriticSettings, total=False):
@@ -56,7 +60,21 @@ class OnPolicySettings(ActorCriticSettings, total=False):
     normalize_advantages: bool
 
 
-class OffPolicySettings(LearningSettings, total=False):
+class PPOSettings(OnPolicySettings, total=False):
+    epochs: int
+    batch_size: int
+    clip: Rate
+    value_clip: Rate | None
+    target_kl: float | None
+    desired_kl: float | None
+    sequence_length: int | None
+    center_values: bool
+
+
+class ReplaySettings(LearningSettings, total=False):
+    hindsight: bool
+    demonstrations: str | os.PathLike[str] | Dataset | None
+    demonstration_share: Rate
     buffer_size: int
     batch_size: int
     warmup_frames: int
@@ -71,7 +89,11 @@ class OffPolicySettings(LearningSettings, total=False):
     replay_folder: str | os.PathLike[str] | None
 
 
-class QLearningSettings(OffPolicySettings, total=False):
+class OffPolicySettings(ReplaySettings, total=False):
+    exploration: Exploration | str | None
+
+
+class QLearningSettings(ReplaySettings, total=False):
     double: bool
     dueling: bool
     huber: float | None
@@ -80,14 +102,56 @@ class QLearningSettings(OffPolicySettings, total=False):
     reward_scale: float
 
 
+class DQNSettings(QLearningSettings, total=False):
+    exploration: Exploration | str
+
+
+class C51Settings(DQNSettings, total=False):
+    atoms: int
+    v_min: float
+    v_max: float
+
+
 class QActorCriticSettings(OffPolicySettings, total=False):
     privileged_keys: Sequence[str]
     action_bound: float | None
     tau: Rate
 
 
+class SACSettings(QActorCriticSettings, total=False):
+    temperature: float
+    learn_temperature: bool
+    target_entropy: float | None
+
+
 class DDPGSettings(QActorCriticSettings, total=False):
     exploration_noise: Rate
+
+
+class OfflineSettings(PartSettings, total=False):
+    lr: Rate
+    critic_lr: Rate | None
+    gamma: float
+    max_grad_norm: float | None
+    batch_size: int
+    n_step: int
+    sequence_length: int
+    burn_in: int
+
+
+class TD3BCSettings(OfflineSettings, total=False):
+    tau: Rate
+    privileged_keys: Sequence[str]
+    action_bound: float | None
+    policy_delay: int
+    target_noise: Rate
+    target_noise_clip: float
+
+
+class IQLSettings(OfflineSettings, total=False):
+    tau: Rate
+    privileged_keys: Sequence[str]
+    action_bound: float | None
 
 
 class SearchSettings(NetworkSettings, total=False):

@@ -24,12 +24,12 @@ def run(arguments: Namespace) -> None:
     )
     report = diagnose(env := with_wrappers(env, arguments.wrapper))
 
-    from lightrl.algorithms import METHODS
+    from lightrl.algorithms.capabilities import methods_that_fit
     from lightrl.console.choosing import make_console
 
     lines, fitting = [], []
     if report.spaces is not None:
-        fitting = [name for name, method in METHODS.items() if not method.unsupported_reason(report.spaces)]
+        fitting = methods_that_fit(report.spaces)
         lines += [("spaces", str(report.spaces)), ("algorithms", ", ".join(fitting))]
     if report.info_keys:
         lines.append(("info_keys", ", ".join(report.info_keys)))
@@ -46,7 +46,8 @@ def run(arguments: Namespace) -> None:
         console.write(line)
     if report.problems:
         raise UsageError(f"{env} has {text.plural(len(report.problems), 'problem')}, listed above.")
-    console.command(f"lightrl fit --algo ppo --env {' '.join(map(text.quoted, [arguments.env, *_sets(arguments)]))}")
+    words = " ".join(map(text.quoted, [arguments.env, *_sets(arguments)]))
+    console.command(f"lightrl fit --algo {'ppo' if 'ppo' in fitting else 'mappo'} --env {words}")
 
 
 def _sets(arguments: Namespace) -> list[str]:

@@ -56,7 +56,7 @@ def open_run(arguments: Namespace) -> tuple[Any, Any, Any]:
     for notice in stored.notices:
         print(text.printable(notice))
     algorithm = stored.algorithm(**changes["algorithm"])
-    env = stored.env() if arguments.env is None else algorithm.task(arguments.env)
+    env = stored.env_to_score() if arguments.env is None else algorithm.task(arguments.env)
     return stored, algorithm, with_wrappers(env.replace(**changes["env"]) if changes["env"] else env, arguments.wrapper)
 
 

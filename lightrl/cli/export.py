@@ -19,10 +19,11 @@ def run(arguments: Namespace) -> None:
     from lightrl.console.choosing import make_console
     from lightrl.experiments import export
 
-    signature = export(checkpoint, arguments.out, trust=arguments.trust)
-    lines = [
-        (side.removesuffix("s"), f"{name}: {dtype} {list(shape)}")
-        for side, tensors in signature.items()
-        for name, (shape, dtype) in tensors.items()
-    ]
-    make_console(True).block(f"Wrote {arguments.out}", lines)
+    written = export(checkpoint, arguments.out, trust=arguments.trust)
+    for path, signature in ({arguments.out: written} if "inputs" in written else written).items():
+        lines = [
+            (side.removesuffix("s"), f"{name}: {dtype} {list(shape)}")
+            for side, tensors in signature.items()
+            for name, (shape, dtype) in tensors.items()
+        ]
+        make_console(True).block(f"Wrote {path}", lines)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightrl.cli.parsing import add_wrapper_argument, parse_assignments, parse_count, with_wrappers
-from lightrl.config.shipped import find_recipe
+from lightrl.config.shipped import find_recipe, recipes_for
 from lightrl.errors import UsageError, suggest
 from lightrl.runtime import fork_server
 from lightrl.storage import layout
@@ -23,10 +23,14 @@ def add_recipe_arguments(parser: ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--recipe", metavar="FILE", help="a recipe file, or a name from `lightrl recipes`")
     what.add_argument("--algo", metavar="NAME", help="ppo, sac, ..., file.py:Class or module:Class; needs --env")
-    parser.add_argument("--env", help="a Gymnasium id, module:Class, file.py:Class or envpool:Id; for a VAE, its data")
+    parser.add_argument(
+        "--env",
+        help="a Gymnasium id, module:Class, file.py:Class or envpool:Id; or data, such as minari:ID or an .npz file",
+    )
     add_wrapper_argument(parser)
     parser.add_argument("--eval-env", metavar="ENV", help="evaluate on this one; it gets any --wrapper too")
     parser.add_argument("--init-from", metavar="RUN", help="start from that run's weights and normalisers")
+    parser.add_argument("--trust", action="store_true", help="let a data set import the environment that it names")
     parser.add_argument("--frames", type=parse_count, metavar="N", help="the budget in all, such as 500k or 2M")
     parser.add_argument("--workers", type=parse_count, metavar="N", help="collecting processes; 0 collects in this one")
     parser.add_argument("--accelerator", metavar="DEVICE", help="the learner's: cpu, gpu, cuda:N, mps or auto")
@@ -66,13 +70,21 @@ def described_recipe(arguments: Namespace) -> "Recipe":
     if _seems_to_have_workers(arguments, file):
         fork_server.start_early()
 
+    from lightrl.data.dataset import Dataset
     from lightrl.recipe import Recipe, read_recipe
+    from lightrl.storage.description import Origin
 
     if file is not None:
         recipe = read_recipe(file)
         recipe.env = recipe.env if arguments.env is None else recipe.algorithm.task(arguments.env)
     else:
         recipe = Recipe(_named_method(arguments.algo)(), arguments.env)
+        if tuned := recipes_for(arguments.env, type(recipe.algorithm).__name__):
+            recipe._origin = Origin(
+                notices=(f"There are tuned settings for this task: lightrl fit --recipe {tuned[0]}",)
+            )
+    if arguments.trust and isinstance(recipe.env, Dataset):
+        recipe.env = recipe.env.replace(trust=True)
     recipe.env = with_wrappers(recipe.env, arguments.wrapper)
     return _with_eval_env(recipe, arguments)
 

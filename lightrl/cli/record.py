@@ -1,16 +1,15 @@
-"""Record episodes, with the agent's states, values and layers, as an .npz file."""
+"""Record episodes, as an .npz file with the agent's states, values and layers, or as a Minari data set."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from lightrl.cli import evaluate
 from lightrl.errors import UsageError
-from lightrl.storage import files
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     evaluate.add_play_arguments(parser, episodes=10)
-    parser.add_argument("--out", required=True, metavar="FILE", help="ends in .npz")
+    parser.add_argument("--out", required=True, metavar="FILE", help="ends in .npz, or is minari:ID")
     for flag, name, what in (
         ("--layers", "NAME", "modules, such as trunk.encoder"),
         ("--info-keys", "KEY", "entries of info"),
@@ -19,19 +18,30 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    if (path := Path(arguments.out).expanduser()).suffix != ".npz" or not path.parent.is_dir():
-        raise UsageError(f"Cannot write {path}. Name an .npz file in a folder that exists.")
-    _, algorithm, env = evaluate.open_run(arguments)
-
-    import numpy as np
+    is_minari, path = arguments.out.startswith("minari:"), Path(arguments.out).expanduser()
+    if not is_minari and (path.suffix != ".npz" or not path.parent.is_dir()):
+        raise UsageError(f"Cannot write {path}. Name minari:ID, or an .npz file in a folder that exists.")
+    if is_minari and arguments.layers:
+        raise UsageError("A Minari data set has no place for --layers. Record those to an .npz file.")
 
     from lightrl.console.choosing import make_console
+    from lightrl.data import minari_log, npz
     from lightrl.experiments import record_episodes
+    from lightrl.loading import to_play
 
-    wanted = arguments.episodes, arguments.layers, arguments.info_keys
+    if is_minari:
+        minari_log.require_unused(name := arguments.out.removeprefix(minari_log.PREFIX))
+    _, algorithm, task = evaluate.open_run(arguments)
+    env, wanted = to_play(task), (arguments.episodes, arguments.layers, arguments.info_keys)
     arrays = record_episodes(algorithm, env, *wanted, greedy=not arguments.sample, seed=arguments.seed)
-    with files.replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, allow_pickle=False, **arrays)
-    make_console(True).block(
-        f"Wrote {path}", [(name, f"{each.dtype} {list(each.shape)}") for name, each in arrays.items()]
-    )
+    spaces, spec = algorithm.infer_spaces(env)[0], env.plain_spec()
+    returns = arrays["reward"].sum(1)
+    lines = [
+        ("episodes", f"{len(returns):,}, of {arrays['valid'].sum():,} steps and a mean return of {returns.mean():.4g}")
+    ]
+    if is_minari:
+        lines.append(("folder", str(minari_log.write_minari(name, arrays, spaces, spec, type(algorithm).__name__))))
+    else:
+        npz.write_npz(path, arrays, spaces, None if spec is None else {"id": spec.id, "arguments": env.arguments})
+        lines += [(key, f"{each.dtype} {list(each.shape)}") for key, each in arrays.items()]
+    make_console(True).block(f"Wrote {arguments.out}", lines)

@@ -49,6 +49,10 @@ class EvaluationOptions:
 _in_force: ContextVar[EvaluationOptions | None] = ContextVar("evaluation_options", default=None)
 
 
+def options_in_force() -> EvaluationOptions:
+    return _in_force.get() or EvaluationOptions()
+
+
 def evaluate_policy(
     policy: Policy, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int
 ) -> dict[str, Any]:
@@ -57,7 +61,7 @@ def evaluate_policy(
     Each environment plays a fixed share, since taking the first episodes to finish would favour short ones. An episode
     that reaches `max_steps` counts as it stands, and in `cut_episodes`.
     """
-    options = _in_force.get() or EvaluationOptions()
+    options = options_in_force()
     width = min(episodes, options.num_envs or max(8, min(episodes // 16, 64)))
     options.on_step()
     epsilon = EVALUATION_EPSILON * env.is_atari if options.epsilon is None else options.epsilon

@@ -1,5 +1,6 @@
-"""Shuffled examples, as a source of batches. A frame is one example."""
+"""Sources of batches that have no environment: shuffled examples, and draws from a data set."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,37 @@ class ShuffledExamples(Source):
         own = step[collectives.rank :: collectives.world_size]
         rows = own if len(own) else step  # every learner must take the step
         return Delivery(TensorDict({"example": self.examples[rows]}, [len(rows)]), len(own))
+
+    def close(self) -> None:
+        pass
+
+
+class Draws(Source):
+    """Samples for up to `at_once` updates of so many `frames`. They follow from the clock, so nothing need be saved."""
+
+    def __init__(
+        self,
+        draw: Callable[[list[np.random.Generator]], TensorDict],
+        frames: int,
+        at_once: int,
+        description: str,
+        setup: Setup,
+    ) -> None:
+        self.draw, self.frames, self.at_once, self.description, self.setup = draw, frames, at_once, description, setup
+
+    def describe(self, setup: Setup) -> tuple[str, str]:
+        return "data", self.description
+
+    def start(self, state: Any = None) -> None:
+        pass
+
+    def fetch(self) -> Delivery:
+        clock, each = self.setup.clock, self.frames * self.setup.learners
+        first = clock.frames // each
+        updates = min(self.at_once - first % self.at_once, -(-(clock.budget - clock.frames) // each))
+        # A generator for each update, so that its sample is the same wherever a budget cuts the group.
+        rngs = [np.random.default_rng([self.setup.seed, first + n]) for n in range(max(updates, 1))]
+        return Delivery(self.draw(rngs), len(rngs) * self.frames)
 
     def close(self) -> None:
         pass

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, refuse_own_keys
 from lightrl.collect.episodes import EpisodeCounter
 from lightrl.collect.source import Placement
+from lightrl.collect.team_collector import TeamCollector
 from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
 from lightrl.envs.tensor_env import TensorEnv, where_rows
 from lightrl.errors import RunError, UsageError
@@ -18,13 +19,16 @@ from lightrl.fast.batches import batch_of
 from lightrl.functional.sequences import STATE_PIECES, spread_states
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.base import LOG_PROB, Policy
+from lightrl.policies.team import TeamPolicy
 from lightrl.runtime.seeding import derive_seed
 
 _INPUT_KEYS = ("observation", "is_init", "feedback", MASK_KEY)
 
 
-def open_collector(policy: Policy, plan: RolloutPlan, placement: Placement) -> ArrayCollector:
+def open_collector(policy: Policy | TeamPolicy, plan: RolloutPlan, placement: Placement) -> Any:
     """For a simulator on another device than the policy, the collector's `policy` is a copy."""
+    if isinstance(policy, TeamPolicy):
+        return TeamCollector(policy, plan, placement)
     made = placement.make(policy.spaces)
     if not isinstance(made, TensorEnv):
         return ArrayCollector(policy, plan, placement, made)

@@ -17,6 +17,16 @@ def headline(path: Path) -> str:
     return (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]
 
 
+def recipes_for(env: str, method: str) -> list[str]:
+    """The shipped recipes whose `env` is this id, with those for this method first."""
+    found = []
+    for name, path in shipped_recipes().items():
+        source = path.read_text(encoding="utf-8")
+        if f'env="{env}"' in source or f'env=Env("{env}")' in source:
+            found.append((f"algorithm={method}(" not in source, len(name), name))
+    return [name for *_, name in sorted(found)]
+
+
 def find_recipe(recipe: str | os.PathLike[str]) -> Path:
     path, shipped = Path(recipe).expanduser(), shipped_recipes()
     if path.is_file():

@@ -83,7 +83,9 @@ class Console:
     def evaluation(self, frames: int, results: Mapping[str, Any], *, is_best: bool) -> None:
         cut = f", {results['cut_episodes']} cut at eval_max_steps" if "cut_episodes" in results else ""
         cut += f", {results['stalled_games']} stalled" if results.get("stalled_games") else ""
-        if "return_mean" in results:
+        if "wins" in results and "losses" in results:
+            score = ", ".join(f"{name} {results[name]:.1%}" for name in ("wins", "draws", "losses") if name in results)
+        elif "return_mean" in results:
             score = f"return {text.figure(results['return_mean'])} (sd {text.figure(results['return_std'])})"
         else:
             score = "  ".join(map(" ".join, text.describe_results(results)))
@@ -144,8 +146,20 @@ class Silent(Console):
 
 
 def is_shown(column: str) -> bool:
-    shown = ("train/return_mean", "train/length_mean", "train/success", "eval/return_mean", "eval/elbo", "eval/cost")
-    return column in shown or ("/" in column and not column.startswith(("train/", "eval/", "share_of_seconds/")))
+    shown = (
+        "train/return_mean",
+        "train/length_mean",
+        "train/success",
+        "eval/return_mean",
+        "eval/elbo",
+        "eval/cost",
+        "eval/loss",
+    )
+    return (
+        column in shown
+        or column.startswith("train/return/")
+        or ("/" in column and not column.startswith(("train/", "eval/", "share_of_seconds/")))
+    )
 
 
 def label(column: str) -> str:

@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import Logger
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.hooks import Hooks
 from lightrl.collect.evaluation import EvaluationOptions, evaluate_policy
+from lightrl.collect.matches import evaluate_team
 from lightrl.config import checks, serialization, user_code
 from lightrl.config.configurable import Configurable
 from lightrl.engine import fitting
@@ -23,6 +24,7 @@ from lightrl.envs.factory import Env
 from lightrl.errors import UsageError
 from lightrl.fast import switch
 from lightrl.policies.base import Policy
+from lightrl.policies.team import TeamPolicy
 from lightrl.runtime import devices
 from lightrl.runtime.devices import torch_threads
 from lightrl.runtime.seeding import borrowed_globals, derive_seed
@@ -169,7 +171,7 @@ class Engine(Configurable, Hooks):
 
     def evaluate(
         self,
-        algorithm: Algorithm | Policy,
+        algorithm: Algorithm | Policy | TeamPolicy,
         env: Any,
         *,
         episodes: int | None = None,
@@ -184,11 +186,10 @@ class Engine(Configurable, Hooks):
         episodes = self.eval_episodes if episodes is None else checks.whole("episodes", episodes)
         seed = derive_seed(self.seed if seed is None else checks.whole("seed", seed, 0), "evaluate")
         options = EvaluationOptions(self.eval_epsilon, self.eval_num_envs)
-        if isinstance(algorithm, Policy):
+        if isinstance(algorithm, Policy | TeamPolicy):
+            play: Any = evaluate_policy if isinstance(algorithm, Policy) else evaluate_team
             with self._evaluating(algorithm, options):
-                return evaluate_policy(
-                    algorithm, Env.of(env), episodes, seed, greedy=greedy, max_steps=self.eval_max_steps
-                )
+                return play(algorithm, Env.of(env), episodes, seed, greedy=greedy, max_steps=self.eval_max_steps)
         _check_algorithm(algorithm)
         env = algorithm.task(env)
         if algorithm.spaces is None:  # an untrained baseline, with the weights that `fit` would start from
@@ -198,7 +199,7 @@ class Engine(Configurable, Hooks):
             return algorithm.evaluate(env, episodes, seed, greedy=greedy, max_steps=self.eval_max_steps)
 
     @contextmanager
-    def _evaluating(self, module: Algorithm | Policy, options: EvaluationOptions) -> Iterator[None]:
+    def _evaluating(self, module: Algorithm | Policy | TeamPolicy, options: EvaluationOptions) -> Iterator[None]:
         """A module on the CPU goes to the accelerator for a while."""
         home, device = module.device, devices.find(self.accelerator)
         is_moved = home.type == "cpu" and device.type == "cuda"

@@ -21,6 +21,7 @@ from lightrl.engine.resuming import Resumption
 from lightrl.engine.run import Events, Run
 from lightrl.engine.session import Session
 from lightrl.engine.settings import EngineSettings
+from lightrl.engine.starting import adopt_networks
 from lightrl.envs import simulators
 from lightrl.envs.factory import Task
 from lightrl.errors import option
@@ -48,6 +49,7 @@ def fit(
         if resumed is not None:
             resumed.keep_settings(algorithm)
             settings = replace(settings, **(kept := settings.to_keep(resumed.engine_settings())))
+        adopted = adopt_networks(settings.init_from if resumed is None else None, algorithm)
         as_given = experiment = Experiment.of(algorithm, env, project)
         if resumed is not None:
             experiment = resumed.compare(as_given)
@@ -75,7 +77,7 @@ def fit(
         if checkpoint is not None:
             folder.take_metrics(path, checkpoint)
 
-        session.notices[:0] = origin.notices
+        session.notices[:0] = [*origin.notices, *adopted]
         stack.callback(lambda: as_given.was_left_as(Experiment.of(algorithm, env, project)))
         with other_learners(others, run.folder, session.plan.learners):
             _train(session, path)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from lightrl.config import checks, serialization
 from lightrl.distributed.pool import Supervision
 from lightrl.engine import automatic, trackers
 from lightrl.engine.settings import EngineSettings
+from lightrl.engine.starting import start_from
 from lightrl.envs import simulators
 from lightrl.envs.factory import Task
 from lightrl.errors import UsageError
@@ -21,8 +21,7 @@ from lightrl.networks.modes import leave_eval_mode
 from lightrl.runtime import devices
 from lightrl.runtime.clock import Clock
 from lightrl.runtime.seeding import derive_seed, seed_everything
-from lightrl.storage import layout
-from lightrl.storage.checkpoint import Checkpoint, read_newest_whole
+from lightrl.storage.checkpoint import Checkpoint
 
 _LEAST_PROCESS_BYTES = 20 * 10**6
 
@@ -83,6 +82,7 @@ def make_plan(
     if checkpoint is not None:  # first, since its spaces say how to read some environments
         _refuse_changes_without_effect(algorithm, settings.seed, checkpoint)
         algorithm.restore(checkpoint)
+    algorithm.will_evaluate_on(None if settings.eval_env is None else algorithm.task(settings.eval_env))
     with simulators.planned(_envs_of_one_collector(settings, algorithm, workers), settings.seed, acting[0]):
         spaces, fixed_size = algorithm.infer_spaces(env)
     seed_everything(derive_seed(settings.seed, "weights"))
@@ -101,7 +101,7 @@ def make_plan(
         notices.append(_budget_notice(algorithm, budget))
     algorithm.clock.budget, algorithm.starts_trained = budget, settings.init_from is not None
     if settings.init_from is not None and checkpoint is None:
-        notices += _start_from(settings.init_from, algorithm)
+        notices += start_from(settings.init_from, algorithm)
 
     def resolve(interval: Any, parts: int) -> Any:
         return -(-budget // parts) if interval == "auto" else interval
@@ -154,15 +154,6 @@ def make_plan(
         threads,
         tuple(notices),
     )
-
-
-def _start_from(run: Path, algorithm: Algorithm) -> list[str]:
-    stored, notices = read_newest_whole(layout.find_checkpoint(run))
-    unfit, left_over = algorithm.start_from(stored.weights)
-    notices.append(f"Starting from the weights that {run} had after {stored.clock['frames']:,} frames.")
-    if unfit:
-        notices.append(f"These did not fit, and start afresh: {', '.join(unfit)}.")
-    return notices + [f"These have no place here, and are left out: {', '.join(left_over)}."] * bool(left_over)
 
 
 def _fitting_task(algorithm: Algorithm, eval_env: Any) -> Task:

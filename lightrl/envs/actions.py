@@ -115,6 +115,18 @@ class ActionCodec:
             actions = actions + self._start
         return actions.astype(self.space.dtype, copy=False).reshape(len(actions), *(self.space.shape or ()))
 
+    def from_env(self, leaves: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The inverse of `to_env`, from the [N, ...] values of each part by its path. A lone one is named ""."""
+        if self.parts:
+            parts = sorted(self.parts.items(), key=lambda each: each[1].continuous)
+            columns = [part.from_env({"": leaves[path]}).reshape(len(leaves[path]), -1) for path, part in parts]
+            return np.concatenate(columns, 1, dtype=np.float32 if self.floats else np.int64)
+        actions = leaves[""].reshape(len(leaves[""]), -1)
+        if not self.continuous:
+            return (actions - self._start).astype(np.int64).reshape(-1, *self.shape)
+        scaled = (actions - self._middle) / np.where(self._half_range > 0, self._half_range, 1)
+        return scaled.clip(-self.unit_limit, self.unit_limit).astype(np.float32)
+
     def batched(self, actions: Any) -> Any:
         """What `to_env` gave, as a vector environment takes it."""
         if not self.parts:

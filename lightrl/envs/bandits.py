@@ -96,7 +96,7 @@ class Bandit(_Trials):
 
 
 class TwoStep(_Trials):
-    """`lightrl/TwoStep-v0`. Each of two actions mostly leads to a second state of its own, and one of those mostly pays.
+    """`lightrl/TwoStep-v0`. Each of two actions mostly leads to its own second state, and one of those mostly pays.
 
     The observation is the second state that the last trial reached, one-hot. `info` has whether that transition was the
     `common` one, the `good_state`, and the `regret`.

@@ -14,10 +14,12 @@ import numpy as np
 from lightrl.envs import simulators
 from lightrl.envs.actions import walk
 from lightrl.envs.batched import BatchedEnv, EnvList, Step
-from lightrl.envs.factory import Env
+from lightrl.envs.factory import Env, SeveralAgents
+from lightrl.envs.games import Sighting, mask_in
 from lightrl.envs.layers import statistics_notices
 from lightrl.envs.padding import Limits
 from lightrl.envs.spaces import Spaces, follow_path, named_leaves
+from lightrl.envs.teams import open_game, play_at_random, survey
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
 
@@ -25,6 +27,7 @@ SEED_STEPS = 50
 _MOST_ROWS = 16  # of a vector environment, that are held against the space
 ENOUGH_STEPS, ENOUGH_SECONDS = 2000, 1.5
 MOST_STEPS, MOST_SECONDS = 50_000, 4.0  # spent only if no episode has ended
+_ENDLESS = "No episode ended in {:,} steps, so no return would be reported. If they can last for ever, truncate them"
 _ROOMY = Limits(2**12, 2**15)
 
 
@@ -32,7 +35,7 @@ _ROOMY = Limits(2**12, 2**15)
 class Report:
     problems: dict[str, str] = field(default_factory=dict)  # the first of each kind
     notices: list[str] = field(default_factory=list)
-    spaces: Spaces | None = None
+    spaces: Any = None
     lengths: list[int] = field(default_factory=list)
     info_keys: dict[str, None] = field(default_factory=dict)  # those that hold numbers
     largest: dict[str, int] = field(default_factory=dict)  # by the setting that limits it
@@ -48,8 +51,11 @@ def diagnose(env: Env) -> Report:
     report = Report()
     try:
         with notes.sent_to(lambda note: report.notices.append(note.message)), simulators.one_of_each():
-            _inspect_steps(env, report)
-            _inspect_seeding(env, report)
+            try:
+                _inspect_steps(env, report)
+                _inspect_seeding(env, report)
+            except SeveralAgents:
+                _inspect_game(env, report)
     except UsageError as error:
         report.problems.setdefault("observation" if "does not fit" in str(error) else "boundary", str(error))
     except Exception as error:
@@ -146,10 +152,45 @@ def _inspect_steps(env: Env, report: Report) -> None:
             if report.steps >= steps * envs.num_envs or time.perf_counter() - started > patience:
                 break
     if not report.lengths:
-        report.problems["endless"] = (
-            f"No episode ended in {length.max():,} steps, so no return would be reported. If they can last for ever, "
-            "truncate them, for example with gymnasium.wrappers.TimeLimit."
-        )
+        report.problems["endless"] = _ENDLESS.format(length.max()) + ", for example with gymnasium.wrappers.TimeLimit."
+
+
+def _inspect_game(env: Env, report: Report) -> None:
+    report.spaces, traces = survey(env), list[list[bytes]]()
+    for is_repeat in (False, True):
+        game, started = open_game(env), time.perf_counter()
+        traces.append([])
+        with closing(game.env):
+            for step, told in zip(
+                range(SEED_STEPS if is_repeat else MOST_STEPS), play_at_random(game, report.spaces, 1), strict=False
+            ):
+                traces[-1] += [repr([seen[::2] for seen in told.values()]).encode()] if step < SEED_STEPS else []
+                if is_repeat:
+                    continue
+                report.steps, report.seconds = step + 1, time.perf_counter() - started
+                report.lengths += [game.steps] * game.is_over
+                for agent, seen in told.items():
+                    _inspect_sighting(agent, seen, report)
+                steps, patience = (ENOUGH_STEPS, ENOUGH_SECONDS) if report.lengths else (MOST_STEPS, MOST_SECONDS)
+                if step >= steps or report.seconds > patience:
+                    break
+    if not report.lengths:
+        report.problems["endless"] = _ENDLESS.format(report.steps) + "."
+    if traces[0] != traces[1][: len(traces[0])]:
+        report.problems["seed"] = "It ignores its seed: the same seed and actions gave different results."
+
+
+def _inspect_sighting(agent: Any, seen: Sighting, report: Report) -> None:
+    spaces, mask = report.spaces.agents[agent], mask_in(seen)
+    spaces.observations.batch([seen.observation], 1, listed=True)
+    for path, space in walk(spaces.observation):
+        if not isinstance(space, gym.spaces.Sequence | gym.spaces.Graph):
+            name = f"{'.'.join(map(str, path))} of {agent}".strip()
+            _inspect_leaf(name, np.asarray(follow_path(seen.observation, path)), space, report)
+    if not np.isfinite(seen.reward):
+        report.problems.setdefault("reward", f"The reward of {agent} is NaN or infinite at step {report.steps}.")
+    if not (mask is None or seen.terminated or seen.truncated or spaces.actions.mask([mask], 1, listed=True).any()):
+        report.problems.setdefault("mask", f"The action_mask of {agent} forbids every action at step {report.steps}.")
 
 
 def _inspect_sets(spaces: Spaces, leaves: dict[str, np.ndarray], report: Report) -> None:

@@ -20,11 +20,16 @@ from lightrl.config.configurable import Configurable, SettingError
 from lightrl.envs import simulators, wrapping
 from lightrl.envs.atari import Atari, parse_id
 from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVector
+from lightrl.envs.games import is_game
 from lightrl.envs.minigrid import make_minigrid
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError, suggest
 
 EnvSource: TypeAlias = "str | Callable[..., Any] | Env"
+
+
+class SeveralAgents(UsageError):
+    """A PettingZoo environment, where one for a single agent is needed."""
 
 
 class Task(Configurable):
@@ -152,6 +157,9 @@ class Env(Task):
         first = self.make_one(num_envs, seed, device)
         if isinstance(first, BatchedEnv):
             return first
+        if is_game(first):
+            first.close()
+            raise SeveralAgents(f"{self} has several agents. Use IPPO or MAPPO (--algo ippo or --algo mappo).")
         vector: BatchedEnv | None = None
         if "torchrl" in sys.modules and isinstance(first, importlib.import_module("torchrl.envs").EnvBase):
             from lightrl.envs.torchrl_env import adapted
@@ -220,6 +228,19 @@ class Env(Task):
         maker = self.target.entry_point if isinstance(self.target, EnvSpec) else None
         return getattr(maker, "__module__", "").partition(".")[0] or None
 
+    def plain_spec(self) -> EnvSpec | None:
+        """Gymnasium's description of it, if it is a registered id with arguments that JSON can hold."""
+        if not isinstance(self.target, EnvSpec) or self.wrappers or self.target.entry_point is None:
+            return None
+        spec, arguments = copy.deepcopy(gym.registry.get(self.target.id, self.target)), dict(self.arguments)
+        spec.max_episode_steps = arguments.pop("max_episode_steps", spec.max_episode_steps)
+        spec.kwargs |= arguments
+        try:
+            spec.to_json()
+        except (TypeError, ValueError):
+            return None
+        return spec
+
     def make_one(self, num_envs: int = 1, seed: int = 0, device: Any = None) -> Any:
         """Whatever the source gives, unadapted."""
         target = self.target
@@ -260,9 +281,13 @@ class Env(Task):
             return maker
         where, _, name = source.rpartition(":")
         if not where:
+            if source.endswith(".npz"):
+                raise UsageError(f"{source} is a data set. Use BC, IQL or TD3BC, or a replay method's demonstrations.")
             if source.endswith(".py"):
                 raise UsageError(f"Name the class in that file too, as in {source}:MyEnv.")
             return _registered(source)
+        if where == "minari":
+            raise UsageError(f"{source} is a data set. Use BC, IQL or TD3BC, or a replay method's demonstrations.")
         if where == "envpool":
             return _envpool_maker(name)
         module = user_code.load_module(where)
@@ -306,6 +331,11 @@ def _prepared(source: str) -> Callable[..., Any] | None:
 
 
 def _registered(name: str) -> EnvSpec:
+    if name.startswith("MinAtar/") and not any(known.startswith("MinAtar/") for known in gym.registry):
+        try:
+            importlib.import_module("minatar.gym").register_envs()  # importing it registers nothing
+        except ImportError as error:
+            raise UsageError(f"{name} needs MinAtar. Install it with: pip install minatar") from error
     if name not in gym.registry:
         is_near_one = get_close_matches(name, [each.rpartition("/")[2] for each in gym.registry], cutoff=0.8)
         if re.fullmatch(r"[A-Z]\w+-v[04]", name) and not is_near_one:

@@ -20,7 +20,9 @@ def layers_of(env: Any) -> list[Any]:
 def all_layers_of(env: Any) -> list[Any]:
     """Also through the wrappers of other libraries, which keep what they wrap as `env` or `base_env`."""
     found = [env]
-    while inner := [each for each in map(_held(found[-1]).get, ("env", "base_env", "_env")) if hasattr(each, "step")]:
+    while inner := [
+        each for each in map(_held(found[-1]).get, ("env", "base_env", "_env", "aec_env")) if hasattr(each, "step")
+    ]:
         found.append(inner[0])
     return found
 

@@ -16,6 +16,7 @@ import numpy as np
 from lightrl.config import origins
 
 _LARGE = 2**18  # bytes
+_FOREIGN = ("Box2D", "multi_agent_ale_py", "pymunk")
 
 
 def dumps(envs: Any) -> bytes | None:
@@ -57,6 +58,12 @@ class _Pickler(cloudpickle.Pickler):
         if _is(part, "ale_py.env", "AtariEnv"):
             state["ale"] = state["ale"].cloneState(include_rng=True)
             return _construct, made, state, None, None, _restore_ale
+        if _is(part, "pettingzoo", "AECEnv") or _is(part, "pettingzoo", "ParallelEnv"):
+            if any(type(each).__module__.startswith(_FOREIGN) for each in state.values()):
+                raise pickle.PicklingError(f"{type(part).__name__} keeps its state in another library")
+            # What it draws on is made anew.
+            kept = {name: each for name, each in state.items() if not type(each).__module__.startswith("pygame")}
+            return _construct, made, kept, None, None, _restore_attributes
         raise pickle.PicklingError(f"{type(part).__name__} would lose its state")
 
 
@@ -72,6 +79,10 @@ def _restore_mujoco(env: Any, state: dict[str, Any]) -> None:
     """All of `data`, since positions and velocities alone leave out the solver's warm start."""
     vars(env).update(state)
     env.mujoco_renderer.model, env.mujoco_renderer.data = env.model, env.data
+
+
+def _restore_attributes(env: Any, state: dict[str, Any]) -> None:
+    vars(env).update(state)
 
 
 def _restore_ale(env: Any, state: dict[str, Any]) -> None:

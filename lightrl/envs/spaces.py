@@ -46,6 +46,7 @@ class ObservationCodec:
 
     Args:
         reads: given a dotted path, whether it is read at all.
+        exact: keep float64 as it is.
 
     Attributes:
         leaves: the space of each array that it gives.
@@ -55,7 +56,11 @@ class ObservationCodec:
     padded: Mapping[tuple[Any, ...], Padded] = {}
 
     def __init__(
-        self, space: gym.Space, limits: Limits = _USUAL_LIMITS, reads: Callable[[str], bool] = lambda _: True
+        self,
+        space: gym.Space,
+        limits: Limits = _USUAL_LIMITS,
+        reads: Callable[[str], bool] = lambda _: True,
+        exact: bool = False,
     ) -> None:
         self.leaves: dict[str, gym.Space] = {}
         self._paths: dict[str, tuple[Any, ...]] = {}
@@ -67,6 +72,7 @@ class ObservationCodec:
             if isinstance(part, Sequence | Graph):
                 self.padded = {**self.padded, path: Padded(name, part, limits, _codec_of_elements)}
             new = self.padded[path].leaves if path in self.padded else {name: self._standard_form(name, part)}
+            new = {name: part} if exact and isinstance(part, Box) and part.dtype == np.float64 else new
             if (taken := new.keys() & self._paths.keys()) or (path and not name):
                 clash = (
                     f"clashes with {self._paths[min(taken)]}, since nested keys are joined by dots"
@@ -280,10 +286,13 @@ class Spaces:
     limits: Limits = _USUAL_LIMITS
     privileged_keys: tuple[str, ...] = ()
     action_bound: float | None = None
+    exact: bool = False  # for a recording, whose float64 observations stay so
 
     def __post_init__(self) -> None:
         keys = self.privileged_keys
-        self.observations = ObservationCodec(self.observation, self.limits, lambda name: not is_under(name, keys))
+        self.observations = ObservationCodec(
+            self.observation, self.limits, lambda name: not is_under(name, keys), self.exact
+        )
         self.actions = ActionCodec(self.action, self.action_bound)
         self.mask_in_observation = isinstance(self.observation, Dict) and MASK_KEY in self.observation.spaces
         self.masked = self.masked or self.mask_in_observation
@@ -301,7 +310,7 @@ class Spaces:
         return ObservationCodec(self.observation, self.limits, lambda name: is_under(name, keys)) if keys else None
 
     def read_like(self, other: "Spaces") -> "Spaces":
-        return replace(self, limits=other.limits, privileged_keys=other.privileged_keys)
+        return replace(self, limits=other.limits, privileged_keys=other.privileged_keys, exact=False)
 
     def fits(self, other: "Spaces") -> bool:
         return self.difference(other) is None

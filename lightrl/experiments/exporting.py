@@ -9,6 +9,7 @@ from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import torch
@@ -19,14 +20,15 @@ from lightrl.envs.spaces import MASK_KEY
 from lightrl.errors import RunError, UsageError
 from lightrl.loading import load_policy
 from lightrl.policies.base import Policy, StepInput
+from lightrl.policies.team import TeamPolicy
 from lightrl.storage.files import replacing
 
 Signature = dict[str, tuple[tuple[int, ...], str]]
 
 
 def export(
-    policy: Policy | str | os.PathLike[str], out: str | os.PathLike[str], *, trust: bool = False
-) -> dict[str, Signature]:
+    policy: Policy | TeamPolicy | str | os.PathLike[str], out: str | os.PathLike[str], *, trust: bool = False
+) -> dict[str, Any]:
     """Writes the greedy policy for any number of environments, with all its scaling and memory inside.
 
     Args:
@@ -36,6 +38,7 @@ def export(
 
     Returns:
         The shape and dtype of each of the `inputs` and `outputs`, by name and in their order, for one environment.
+        Several agents with several policies get a file for each, such as team-red.onnx, and this by each file's path.
     """
     path = Path(out).expanduser()
     if path.suffix.lower() not in (".onnx", ".pt2"):
@@ -44,7 +47,15 @@ def export(
         raise UsageError("ONNX needs lightrl's export extra. Install it with: pip install onnx onnxscript")
     if not path.parent.is_dir():
         raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
-    module = Standalone(copy.deepcopy(policy).cpu() if isinstance(policy, Policy) else load_policy(policy, trust=trust))
+    loaded: Any = copy.deepcopy(policy).cpu() if isinstance(policy, nn.Module) else load_policy(policy, trust=trust)
+    groups = loaded.groups if isinstance(loaded, TeamPolicy) else {"": loaded}
+    if len(groups) == 1:
+        return _write(Standalone(*groups.values()), path, onnx)
+    paths = {name: path.with_stem(f"{path.stem}-{quote(name, safe='')}") for name in groups}
+    return {str(paths[name]): _write(Standalone(each), paths[name], onnx) for name, each in groups.items()}
+
+
+def _write(module: "Standalone", path: Path, onnx: bool) -> dict[str, Signature]:
     inputs, logger = module.example_inputs(), logging.getLogger("torch.onnx")
     level = logger.level
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
@@ -65,7 +76,7 @@ def export(
             file.write(program.model_proto.SerializeToString()) if onnx else torch.export.save(program, file)
     if not takes_any:
         warnings.warn(
-            "The policy's own code fixes the size of a batch, so the file takes one row at a time.", stacklevel=2
+            "The policy's own code fixes the size of a batch, so the file takes one row at a time.", stacklevel=3
         )
     return {"inputs": _signature(inputs), "outputs": _signature(outputs)}
 

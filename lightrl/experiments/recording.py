@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,11 @@ from lightrl.envs import simulators
 from lightrl.envs.batched import BatchedEnv, Observation, Step
 from lightrl.envs.dialects import first_tensor
 from lightrl.envs.factory import Env
-from lightrl.envs.spaces import MASK_KEY, named_leaves
+from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
 from lightrl.errors import UsageError, suggest
-from lightrl.loading import StoredRun
+from lightrl.loading import StoredRun, to_play
 from lightrl.networks.modes import eval_mode
-from lightrl.policies.base import on_device
+from lightrl.policies.base import Policy, on_device
 from lightrl.runtime.devices import torch_threads
 from lightrl.runtime.seeding import borrowed_globals, derive_seed
 
@@ -46,7 +47,7 @@ def record_episodes(
 
     They are `observation`, `action`, `reward`, `terminated`, `truncated`, `next_observation` and `valid`; `state` with
     a core, once it has read the step's observation; `value` with a critic; `probs` for discrete actions; any
-    `action_mask`; `info/KEY` and `layer/NAME`. A Dict's parts are named as in `observation/KEY`.
+    `action_mask` and `next_action_mask`; `info/KEY` and `layer/NAME`. A Dict's parts are named as in `observation/KEY`.
 
     Args:
         run: a run folder, a checkpoint, or a trained algorithm.
@@ -67,7 +68,7 @@ def record_episodes(
         made = env.make(min(episodes, _MOST_ENVS), seed, like=policy.spaces, or_fewer=True, device=policy.device)
         envs, columns = stack.enter_context(closing(made)), InfoColumns(keys)
         stack.enter_context(envs.as_made())
-        envs.info_keys = keys
+        envs.info_keys, envs.spaces = keys, replace(envs.spaces, exact=not envs.spaces.on_device)
         while len(played) < episodes:
             steps = _steps(algorithm, envs, str(env), derive_seed(seed, "recording", len(played)), greedy, watcher)
             played += _cut_into_episodes(steps, envs.num_envs, episodes - len(played), max_steps, columns)
@@ -85,11 +86,11 @@ def opened(run: Any, env: Any, trust: bool) -> tuple[Any, Env]:
     algorithm = run if stored is None else stored.algorithm()
     if not hasattr(algorithm, "policy"):
         raise UsageError(f"This {type(algorithm).__name__} has no trained policy to record.")
-    if env is not None:
-        return algorithm, Env.of(env)
-    if stored is None:
+    if not isinstance(algorithm.policy, Policy):
+        raise UsageError("A recording is of a single agent. For several, step the environment with policy.act.")
+    if env is None and stored is None:
         raise UsageError("An algorithm does not know its environment. Pass env, or a run folder.")
-    return algorithm, Env.of(stored.env())  # type: ignore[arg-type]
+    return algorithm, to_play(stored.env_to_score() if env is None and stored else env)
 
 
 class _Watcher:
@@ -125,12 +126,14 @@ def _steps(
 ) -> Iterator[tuple[Arrays, Step]]:
     policy, obs = algorithm.policy, envs.reset(seed)
     policy.require_fit(envs.spaces, name)
-    actor, actions = Actor(policy, obs, envs.num_envs), policy.spaces.actions
+    actor, actions = Actor(policy, _as_read(obs), envs.num_envs), policy.spaces.actions
     has_all = set(policy.perception.privileged.leaves) <= set(envs.spaces.observations.leaves)
     while True:
         inputs, action = actor.inputs, actor.act(explore=not greedy)[0]
         if has_all and policy.spaces.privileged:
-            inputs = inputs._replace(observation=inputs.observation | policy.perception.for_critics(obs.observation))
+            inputs = inputs._replace(
+                observation=inputs.observation | policy.perception.for_critics(_as_read(obs).observation)
+            )
         with torch.inference_mode():
             given = inputs.map(lambda leaf: on_device(leaf[:, None], policy.device))
             features, chosen = watcher.outputs["trunk"], on_device(action[:, None], policy.device)
@@ -144,10 +147,15 @@ def _steps(
         row = {f"action/{key}": part.to_env(own) for key, (part, own) in parts} or {"action": actions.to_env(action)}
         row |= _as_given("observation", obs, envs) | _as_given("next_observation", step.final_obs, envs)
         row |= {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
-        row |= {} if obs.mask is None else {MASK_KEY: obs.mask}
+        row |= {} if obs.mask is None else {MASK_KEY: obs.mask, f"next_{MASK_KEY}": step.final_obs.mask}
         yield row | {key: each.numpy(force=True).copy() for key, each in inside.items()}, step
-        actor.observe(step)
+        actor.observe(step._replace(final_obs=_as_read(step.final_obs), next_obs=_as_read(step.next_obs)))
         obs = step.next_obs
+
+
+def _as_read(obs: Observation) -> Observation:
+    rounded = map_leaves(lambda leaf: leaf.astype(np.float32) if leaf.dtype == np.float64 else leaf, obs.observation)
+    return obs._replace(observation=rounded)
 
 
 def _as_given(prefix: str, obs: Observation, envs: BatchedEnv) -> Arrays:

@@ -15,12 +15,19 @@ from lightrl.storage.experiment import ENGINE_SETTINGS, Experiment
 from lightrl.storage.metrics_file import read_metrics
 
 Curve = list[tuple[float, float]]  # frames and values
-_SCORES = {"eval/return_mean": ("return", 1), "eval/elbo": ("ELBO", 1), "eval/cost": ("negative cost", -1)}
+_SCORES = {  # a run is scored by the first that it has
+    "eval/wins_less_losses": ("wins less losses", 1),
+    "eval/return_mean": ("return", 1),
+    "eval/elbo": ("ELBO", 1),
+    "eval/cost": ("negative cost", -1),
+    "eval/action_error": ("negative action error", -1),
+}
 
 
 def evaluations(rows: Sequence[dict[str, float]]) -> Curve:
     """Scores, for which higher is better."""
-    found = ((row["frames"], sign * row[key]) for row in rows for key, (_, sign) in _SCORES.items() if key in row)
+    scored = [key for key in _SCORES if any(key in row for row in rows)][:1]
+    found = ((row["frames"], _SCORES[key][1] * row[key]) for row in rows for key in scored if key in row)
     return [point for point in found if math.isfinite(point[1])]
 
 
@@ -110,7 +117,7 @@ def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
         except (ValueError, KeyError, TypeError, OSError) as error:
             cause = str(error).rstrip(".") if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
             notes.append(f"{folder} cannot be read, and is left out ({cause}).")
-    notes += _place_runs_of_format_1(runs)
+    notes += _place_older_runs(runs)
     for run in runs:
         seeds = by_settings[tuple(sorted(run.settings.items()))]
         if twin := seeds.get(run.seed):  # counting both would narrow the interval for nothing
@@ -126,11 +133,12 @@ def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
     return groups, notes
 
 
-def _place_runs_of_format_1(runs: list[Result]) -> list[str]:
-    """They have no digests of their code. Returns what the user should be told."""
+def _place_older_runs(runs: list[Result]) -> list[str]:
+    """They lack later settings, and in format 1 the digests of their code. Returns what the user should be told."""
     notes = []
     for run in runs:
         if run.experiment.knows_code:
+            run.settings = next((each.settings for each in runs if _has_later_settings(each, run)), run.settings)
             continue
         if run.has_nameless_code:
             run.settings["stored in"] = str(run.folder.parent)
@@ -144,8 +152,16 @@ def _place_runs_of_format_1(runs: list[Result]) -> list[str]:
     return notes
 
 
+def _has_later_settings(newer: Result, older: Result) -> bool:
+    return older.settings.items() < newer.settings.items() and (
+        newer.settings.keys() - older.settings.keys() <= newer.experiment.defaults
+    )
+
+
 def _adds_only_defaults(newer: Result, older: Result) -> bool:
     added = newer.without_code.keys() - older.without_code.keys()
+    if "algorithm.center_values" in added and newer.without_code["algorithm.center_values"] == "True":
+        return False  # this default is not what runs did before there was such a setting
     return older.without_code.items() <= newer.without_code.items() and added <= newer.experiment.defaults
 
 

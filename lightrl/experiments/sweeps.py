@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lightrl.config import checks, serialization
+from lightrl.engine.starting import adopt_networks
 from lightrl.errors import UsageError, option
 from lightrl.experiments.board import Board, Entry
 from lightrl.experiments.results import finished_summary
@@ -84,6 +85,7 @@ def make_entry(base: Recipe, out: Path, name: str, changes: dict[str, Any], seed
 def _difference(recipe: Recipe, folder: Path) -> str | None:
     config, algorithm, engine = layout.read_config(folder), recipe.algorithm, recipe.engine
     stored = Experiment.in_config(config)
+    adopt_networks(engine.init_from, algorithm)
     found = Experiment.of(algorithm, recipe.env, project_for(recipe._origin, recipe.env, folder)).differences(stored)
     workers = algorithm.default_workers if engine.workers is None else engine.workers
     usual = {"workers": workers, "num_envs": max(algorithm.default_num_envs, workers)}

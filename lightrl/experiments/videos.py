@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,16 @@ import numpy as np
 from PIL import Image
 
 from lightrl.collect.actor import Actor
+from lightrl.collect.matches import play
 from lightrl.envs.batched import BatchedEnv, EnvList
 from lightrl.envs.factory import Env
 from lightrl.envs.history import image_layout
 from lightrl.envs.spaces import Spaces, named_leaves
+from lightrl.envs.teams import open_game, survey
 from lightrl.errors import RunError, UsageError
+from lightrl.loading import to_play
 from lightrl.policies.base import Policy
+from lightrl.policies.team import TeamPolicy
 from lightrl.runtime.seeding import borrowed_globals
 from lightrl.storage.files import replacing
 
@@ -27,7 +31,7 @@ _SMALLEST_SIDE = 160
 
 
 def record_video(
-    policy: Policy,
+    policy: Policy | TeamPolicy,
     env: Any,
     out: str | os.PathLike[str],
     *,
@@ -42,22 +46,45 @@ def record_video(
         out: a .gif file, or an .mp4 file, which needs the program ffmpeg.
         max_frames: where the video is cut.
     """
-    path, env = Path(out).expanduser(), Env.of(env)
+    path, env = Path(out).expanduser(), to_play(env)
     if path.suffix.lower() not in (".gif", ".mp4"):
         raise UsageError(f"Cannot tell the format of {path}. End it with .gif or .mp4.")
     if path.suffix.lower() == ".mp4" and not shutil.which("ffmpeg"):
         raise UsageError("An MP4 needs the program ffmpeg. Install it, or ask for a .gif.")
     if not path.parent.is_dir():
         raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
-    with borrowed_globals(seed), closing(envs := _open(env, seed, policy.spaces)), policy.acting():
-        single = envs.envs[0] if isinstance(envs, EnvList) and envs.envs[0].render_mode == "rgb_array" else None
-        pictures = map(_enlarged, islice(_play(policy, env, envs, single, episodes, seed, greedy), max_frames))
-        first, rate = next(pictures), 15 if single is None else single.metadata.get("render_fps") or 30
+    film = _film_of_team if isinstance(policy, TeamPolicy) else _film
+    with borrowed_globals(seed), film(policy, env, episodes, seed, greedy) as (arrays, rate):
+        pictures = map(_enlarged, islice(arrays, max_frames))
+        first = next(pictures)
         with replacing(path) as draft:
             if path.suffix.lower() == ".gif":
                 first.save(draft, "GIF", save_all=True, append_images=pictures, duration=max(1000 / rate, 20), loop=0)
             else:
                 _encode(chain([first], pictures), first.size, rate, draft)
+
+
+@contextmanager
+def _film(policy: Any, env: Env, episodes: int, seed: int, greedy: bool) -> Iterator[tuple[Iterator[Any], float]]:
+    """The pictures, and how many make a second."""
+    with closing(envs := _open(env, seed, policy.spaces)), policy.acting():
+        single = envs.envs[0] if isinstance(envs, EnvList) and envs.envs[0].render_mode == "rgb_array" else None
+        rate = 15 if single is None else single.metadata.get("render_fps") or 30
+        yield _play(policy, env, envs, single, episodes, seed, greedy), rate
+
+
+@contextmanager
+def _film_of_team(
+    policy: Any, env: Env, episodes: int, seed: int, greedy: bool
+) -> Iterator[tuple[Iterator[Any], float]]:
+    policy.require_fit(survey(env, plays=False), str(env))
+    try:
+        game = open_game(Env(**env.settings | {"render_mode": "rgb_array"}))
+    except TypeError as error:
+        raise UsageError(f"{env} has no pictures for a video. Give it render_mode='rgb_array'.") from error
+    steps: Any = play(policy, [game], episodes, seed, greedy=greedy, max_steps=2**62, opponent=None)
+    with closing(steps):
+        yield (_rendered(game.env) for _ in steps), game.env.metadata.get("render_fps") or 10
 
 
 def _open(env: Env, seed: int, like: Spaces) -> BatchedEnv:

@@ -1,5 +1,13 @@
-"""How DQN, DDQN and DRQN depart from the greedy action: `DQN(exploration=EpsilonZ())`."""
+"""Strategies for a method's `exploration`, as in `DQN(exploration=EpsilonZ())` or `SAC(exploration=RND())`."""
 
-from lightrl.exploration.strategies import RND, EpsilonGreedy, EpsilonZ, Exploration, Turn, VectorEpsilon
+from lightrl.exploration.strategies import (
+    RND,
+    CorrelatedNoise,
+    EpsilonGreedy,
+    EpsilonZ,
+    Exploration,
+    Turn,
+    VectorEpsilon,
+)
 
-__all__ = ["RND", "EpsilonGreedy", "EpsilonZ", "Exploration", "Turn", "VectorEpsilon"]
+__all__ = ["RND", "CorrelatedNoise", "EpsilonGreedy", "EpsilonZ", "Exploration", "Turn", "VectorEpsilon"]

@@ -1,6 +1,7 @@
 """How new an observation is: the error of a trained network in predicting a frozen random one."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,6 +34,14 @@ class Novelty(nn.Module):
         self.trunk.eval()
         encoded = self.body(self.trunk.unroll(inputs, torch.empty(0)))
         return (self.predictor(encoded) - self.target(encoded)).square().mean(-1)
+
+    @torch.no_grad()
+    def score(self, rollout: Any) -> Tensor:
+        """[B, T] on the CPU, the standardised errors of what a rollout's steps led to."""
+        errors = self.error(PolicyInput.of(rollout["next"])).cpu().T  # in the order that they happened
+        counted, bonus = rollout["weight"].cpu().T > 0, torch.zeros_like(errors)
+        bonus[counted] = torch.from_numpy(self.standardize(errors[counted].numpy())).float()
+        return bonus.T
 
     def standardize(self, errors: np.ndarray) -> np.ndarray:
         """Each of [N] errors in turn joins the whole run's mean and sample deviation, and is then scaled by them."""

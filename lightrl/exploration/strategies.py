@@ -119,13 +119,26 @@ class EpsilonZ(Exploration):
         return np.where(left > 0, habits.action, turn.greedy())
 
 
+class CorrelatedNoise(Exploration):
+    """For continuous actions: the policy's own Gaussian noise drifts, as an Ornstein-Uhlenbeck process does.
+
+    Each step's noise keeps its unit variance, so no loss changes (as in Eberhard et al. 2023). The warm-up drifts too.
+
+    Args:
+        correlation: between the noise of one step and of the next. It lasts about 1 / (1 - correlation) steps.
+    """
+
+    def __init__(self, correlation: float = 0.95) -> None:
+        self.correlation = checks.number("correlation", correlation, 0, 0.9999)
+
+
 class RND(Exploration):
     """Random network distillation (Burda et al. 2019): the learner adds a bonus for novel observations to the reward.
 
     Args:
         scale: of the bonus, which is standardised over the run.
         lr: of the network that learns to predict a frozen one.
-        acting: the strategy that picks the actions.
+        acting: the strategy that picks the actions. With the default, a policy that samples its own goes on doing so.
     """
 
     @classmethod
@@ -145,7 +158,10 @@ class RND(Exploration):
         return self.acting.schedules() | {f"rnd_{name}": rate for name, rate in super().schedules().items()}
 
 
-_BY_NAME = {"epsilon_greedy": EpsilonGreedy, "vector_epsilon": VectorEpsilon, "epsilon_z": EpsilonZ, "rnd": RND}
+_BY_NAME = {
+    **{"epsilon_greedy": EpsilonGreedy, "vector_epsilon": VectorEpsilon, "epsilon_z": EpsilonZ},
+    **{"rnd": RND, "correlated_noise": CorrelatedNoise},
+}
 
 
 def as_strategy(setting: str, value: Any) -> Any:
@@ -155,3 +171,11 @@ def as_strategy(setting: str, value: Any) -> Any:
     if not isinstance(value, str):
         raise UsageError(f"{setting} must be a strategy such as EpsilonZ(), or one of {', '.join(_BY_NAME)}.")
     return _BY_NAME[checks.one_of(setting, value, _BY_NAME)]()
+
+
+def over_values(value: Any) -> Any:
+    """`as_strategy` for a method that acts on the values of discrete actions."""
+    strategy = as_strategy("exploration", value)
+    if isinstance(getattr(strategy, "acting", strategy), CorrelatedNoise):
+        raise UsageError("CorrelatedNoise is for continuous actions. For discrete ones, EpsilonZ repeats an action.")
+    return strategy

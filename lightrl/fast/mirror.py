@@ -45,7 +45,7 @@ def mirror_of(policy: Policy, state: State) -> "Mirror | None":
     """None unless every part is a stock one, on the CPU and unwatched. A mirror is good until the next update."""
     is_known = (
         type(policy) in _CHOICES
-        and not getattr(policy, "recorded", ())
+        and not (getattr(policy, "recorded", ()) or policy.noise_correlation)
         and isinstance(policy.spaces.action, Box | Discrete)
     )
     if not (is_known and switch.may_skip_modules()) or switch.is_watched(policy) or vars(policy).keys() & _METHODS:
@@ -100,6 +100,7 @@ def _by_distribution(policy: StochasticPolicy) -> Choice:
     log_std = _view(policy.log_std) if policy.spaces.actions.continuous else None
 
     def choose(outputs: np.ndarray, inputs: PolicyInput, _: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        outputs = np.tanh(outputs) if policy.squash_mean and log_std is not None else outputs
         drawn = draw_categorical(outputs, inputs.mask) if log_std is None else draw_gaussian(outputs, log_std)
         return drawn[0], {LOG_PROB: drawn[1]}
 

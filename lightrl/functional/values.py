@@ -22,6 +22,9 @@ def greedy_value(q: Tensor, chooser: Tensor, mask: Tensor | None = None) -> Tens
     same_shape(q=q, chooser=chooser)
     if mask is None and chooser is q:
         return q.detach().amax(-1)
-    if mask is not None:
-        chooser = chooser.where(mask | ~mask.any(-1, keepdim=True), -torch.inf)
-    return value_of(q, chooser.argmax(-1)).detach()
+    return value_of(q, greedy_action(chooser, mask)).detach()
+
+
+def greedy_action(q: Tensor, mask: Tensor | None = None) -> Tensor:
+    """[B, T], the allowed action of the highest value. A mask that allows nothing counts as none."""
+    return (q if mask is None else q.where(mask | ~mask.any(-1, keepdim=True), -torch.inf)).argmax(-1)

@@ -5,6 +5,7 @@ from lightrl.networks.cores import GRU, LSTM, Core, CoreInput, CoreSizes
 from lightrl.networks.distributions import Categorical, Gaussian
 from lightrl.networks.layers import mlp
 from lightrl.networks.mingru import MinGRU
+from lightrl.networks.simba import SimBa
 from lightrl.networks.transformer import Transformer
 from lightrl.networks.trunk import PolicyInput, Trunk
 
@@ -19,6 +20,7 @@ __all__ = [
     "Gaussian",
     "MinGRU",
     "PolicyInput",
+    "SimBa",
     "Transformer",
     "Trunk",
     "mlp",

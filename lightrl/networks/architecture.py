@@ -17,12 +17,14 @@ from lightrl.errors import UsageError
 from lightrl.networks.cores import GRU, LSTM, RGU, Core, CoreSizes, Episodic, Stacked, TorchCell
 from lightrl.networks.layers import ACTIVATIONS, Activation
 from lightrl.networks.mingru import MinGRU
+from lightrl.networks.simba import SimBa
 from lightrl.networks.transformer import Transformer
 
 CORES: dict[str, Any] = {
     **{"lstm": LSTM, "gru": GRU, "rgu": RGU, "stacked": Stacked, "episodic": Episodic},
     **{"transformer": Transformer, "mingru": MinGRU},
 }
+ENCODERS = {"simba": SimBa()}
 _USUALLY_PRIVILEGED = ("critic", "privileged_state")
 
 
@@ -38,7 +40,8 @@ class Architecture:
         core_size: the core's units.
         core_inputs: what a core reads of the previous step: "action", "reward", both or neither.
         encoder: called with the observation space to make a module from [N, ...] observations to [N, features].
-            The default convolves images, makes indices one-hot and flattens the rest.
+            The default convolves images, makes indices one-hot and flattens the rest. "simba" or a `SimBa` adds a
+            residual network to that.
         normalize_observations: standardise by running moments, which are saved with the policy. 8-bit images are
             only scaled to 0..1.
         frame_stack: how many of the latest observations the policy sees.
@@ -54,7 +57,7 @@ class Architecture:
     core: str | Callable[..., nn.Module] | None = None
     core_size: int = 64
     core_inputs: Sequence[str] = ("action", "reward")
-    encoder: Callable[[Any], nn.Module] | None = None
+    encoder: str | Callable[[Any], nn.Module] | None = None
     normalize_observations: bool = False
     frame_stack: int = 1
     time_aware: bool = False
@@ -68,11 +71,12 @@ class Architecture:
         if self.core is not None:
             checks.maker("core", self.core, "a CoreSizes", CORES)
         if self.encoder is not None:
-            checks.maker("encoder", self.encoder, "the observation space")
+            checks.maker("encoder", self.encoder, "the observation space", ENCODERS)
         self.core_size = checks.whole("core_size", self.core_size)
         inputs = checks.several(self.core_inputs)
         self.core_inputs = tuple(checks.one_of("core_inputs", each, ("action", "reward")) for each in inputs)
         self.normalize_observations = checks.flag("normalize_observations", self.normalize_observations)
+        self.normalize_observations |= self.encoder == "simba" or isinstance(self.encoder, SimBa)
         self.normalize_observations &= not getattr(self.encoder, "takes_raw_observations", False)
         self.frame_stack = checks.whole("frame_stack", self.frame_stack, high=checks.LONGEST_HISTORY)
         self.time_aware = checks.flag("time_aware", self.time_aware)

@@ -28,12 +28,16 @@ class SpaceEncoder(nn.Module):
         self.only_flattens = self.names == [""] and isinstance(self.parts[0], _Flatten)
         self.sets: Any = ()
         if padded:
-            context = self._plain({name: torch.from_numpy(_blank(leaves[name])) for name in leaves}).shape[1]
+            context = self.count_features(leaves)
             self.sets = nn.ModuleList((GraphEncoder if each.links else SetEncoder)(each, context) for each in padded)
 
     def forward(self, observation: Tree) -> Tensor:
         plain = self._plain(leaves := named_leaves(observation))
         return torch.cat([plain, *(part(leaves, plain) for part in self.sets)], -1) if self.sets else plain
+
+    def count_features(self, leaves: Mapping[str, Space]) -> int:
+        """But for those of sets and graphs."""
+        return self._plain({name: torch.from_numpy(_blank(leaves[name])) for name in leaves}).shape[1]
 
     def _plain(self, leaves: dict[str, Tensor]) -> Tensor:
         features = [part(leaves[name]) for name, part in zip(self.names, self.parts, strict=True)]

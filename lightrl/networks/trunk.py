@@ -14,7 +14,7 @@ from lightrl import _compat
 from lightrl.envs.history import History
 from lightrl.envs.spaces import MASK_KEY, Spaces, Tree, map_leaves
 from lightrl.errors import UsageError
-from lightrl.networks.architecture import Architecture
+from lightrl.networks.architecture import ENCODERS, Architecture
 from lightrl.networks.cores import Core, CoreInput, CoreSizes
 from lightrl.networks.encoders import SpaceEncoder
 from lightrl.networks.layers import hidden_layers
@@ -149,16 +149,17 @@ def _measure_core(core: Core, sizes: CoreSizes) -> int:
     return outputs.shape[2]
 
 
-def _make_encoder(make: Callable[[Any], nn.Module], leaves: dict[str, gym.Space]) -> nn.Module:
+def _make_encoder(make: Any, leaves: dict[str, gym.Space]) -> nn.Module:
+    make = ENCODERS[make] if isinstance(make, str) else make
     encoder = make(leaves[""] if "" in leaves else gym.spaces.Dict(leaves))
     if not isinstance(encoder, nn.Module):
         raise UsageError(f"encoder(observation_space) must return a torch module, got a {type(encoder).__name__}.")
     return encoder
 
 
-def checked(make: Callable[..., nn.Module], inputs: int, *outputs: int) -> nn.Module:
+def checked(make: Callable[..., nn.Module], inputs: int, *outputs: int, width: int = 1) -> nn.Module:
     """The head or the critic that a method's `make_...` gives, once it has been seen to have the right shape."""
-    name, wanted = make.__name__, (2, 3, *(outputs or (1,)))
+    name, wanted = make.__name__, (2, 3, *(outputs or (width,)))
     if not isinstance(module := make(inputs, *outputs), nn.Module):
         raise UsageError(f"{name} must return a torch module, got a {type(module).__name__}.")
     with torch.no_grad(), eval_mode(module):

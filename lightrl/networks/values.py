@@ -17,19 +17,25 @@ class QNetwork(nn.Module):
 
 
 class Dueling(nn.Module):
-    """A state's value plus centred advantages (Wang et al. 2016). Each has its own copy of the last hidden layer."""
+    """A state's value plus centred advantages (Wang et al. 2016). Each has its own copy of the last hidden layer.
 
-    def __init__(self, inputs: int, widths: Sequence[int], actions: int, activation: Activation) -> None:
+    Args:
+        atoms: the outputs that each action has, side by side. They are joined atom by atom.
+    """
+
+    def __init__(
+        self, inputs: int, widths: Sequence[int], outputs: int, activation: Activation, atoms: int = 1
+    ) -> None:
         super().__init__()
-        self.shared = hidden_layers(inputs, widths[:-1], activation, None)
+        self.shared, self.atoms = hidden_layers(inputs, widths[:-1], activation, None), atoms
         size = (inputs, *widths[:-1])[-1]
-        self.value = mlp(size, widths[-1:], 1, activation)
-        self.advantage = mlp(size, widths[-1:], actions, activation)
+        self.value = mlp(size, widths[-1:], atoms, activation)
+        self.advantage = mlp(size, widths[-1:], outputs, activation)
 
     def forward(self, features: Tensor) -> Tensor:
         shared = self.shared(features)
-        advantage = self.advantage(shared)
-        return self.value(shared) + advantage - advantage.mean(-1, keepdim=True)
+        advantage = self.advantage(shared).unflatten(-1, (-1, self.atoms))
+        return (self.value(shared).unsqueeze(-2) + advantage - advantage.mean(-2, keepdim=True)).flatten(-2)
 
 
 def allowed(q: Tensor, mask: Tensor | None) -> Tensor:
@@ -60,14 +66,30 @@ class EnsembleLayer(nn.Module):
 class QEnsemble(nn.Module):
     """`Critics` that are multilayer perceptrons, evaluated in one batched product a layer."""
 
-    def __init__(self, count: int, inputs: int, widths: Sequence[int], activation: Activation) -> None:
+    def __init__(
+        self, count: int, inputs: int, widths: Sequence[int], activation: Activation, outputs: int = 1
+    ) -> None:
         super().__init__()
         self.count = count
-        self.layers = nn.ModuleList(EnsembleLayer(count, *sizes) for sizes in pairwise((inputs, *widths, 1)))
+        self.layers = nn.ModuleList(EnsembleLayer(count, *sizes) for sizes in pairwise((inputs, *widths, outputs)))
         self.activation = make_activation(activation)
 
     def forward(self, features: Tensor, action: Tensor, *, first: int | None = None) -> Tensor:
         x = torch.cat([features, action], -1).flatten(0, -2).expand(first or self.count, -1, -1)
         for depth, layer in enumerate(self.layers):
             x = layer(self.activation(x) if depth else x)
-        return x.view(len(x), *action.shape[:-1])
+        return x.view(len(x), *action.shape[:-1], x.shape[-1]).squeeze(-1)
+
+
+class DiscreteCritics(nn.Module):
+    """`Critics` of discrete actions. Each gives the values of all actions from the features alone."""
+
+    def __init__(self, critics: nn.Module) -> None:
+        super().__init__()
+        self.critics = critics
+
+    def forward(self, features: Tensor, action: Tensor | None = None) -> Tensor:
+        """[count, B, T] values of these [B, T] actions, or without any the [count, B, T, actions] values of all."""
+        values = self.critics(features, features[..., :0])
+        values = values.reshape(len(values), *features.shape[:-1], -1)
+        return values if action is None else values.take_along_dim(action[None, ..., None], -1).squeeze(-1)

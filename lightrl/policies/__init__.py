@@ -3,6 +3,7 @@
 from lightrl.policies.base import Policy, StepInput
 from lightrl.policies.heads import BoundedPolicy, DeterministicPolicy, SquashedPolicy, StochasticPolicy
 from lightrl.policies.q import QPolicy
+from lightrl.policies.team import TeamPolicy
 from lightrl.policies.tensordict_module import PolicyModule
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "SquashedPolicy",
     "StepInput",
     "StochasticPolicy",
+    "TeamPolicy",
 ]

@@ -13,6 +13,7 @@ from lightrl.errors import UsageError
 from lightrl.networks.modes import eval_mode
 from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.policies.perception import Perception
+from lightrl.runtime import noise
 
 State: TypeAlias = dict[str, Any]
 Extras: TypeAlias = dict[str, Tensor]
@@ -48,6 +49,8 @@ class Policy(nn.Module):
         head: from features to whatever `choose` needs.
     """
 
+    noise_correlation = 0.0  # as `CorrelatedNoise` sets it
+
     def __init__(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> None:
         super().__init__()
         self.spaces, self.trunk, self.head = spaces, trunk, head
@@ -75,7 +78,10 @@ class Policy(nn.Module):
         core, action = (
             torch.zeros(rows, size, device=self.device) for size in (self.state_size, self.spaces.actions.size)
         )
-        return {"core": core, **self.perception.memory(frames, action)}
+        state: State = {"core": core, **self.perception.memory(frames, action)}
+        if self.noise_correlation:
+            state["exploration"] = {"noise": torch.zeros(rows, 1, self.spaces.actions.floats, device=self.device)}
+        return state
 
     def step(self, inputs: StepInput, state: State, explore: bool = False) -> tuple[Tensor, Extras, State]:
         """One step of N environments: [N, ...] actions, extras that become keys of a rollout, and the next state.
@@ -95,7 +101,13 @@ class Policy(nn.Module):
     def forward(self, inputs: PolicyInput, state: State, explore: bool = False) -> tuple[Tensor, Extras, State]:
         """The networks' part of `step`. Inputs, actions and extras are [N, 1, ...], as in a batch of one step."""
         features, core = self.trunk(inputs, state["core"])
-        return *self.choose(features, inputs.mask, explore), state | {"core": core}
+        if not (explore and self.noise_correlation):
+            return *self.choose(features, inputs.mask, explore), state | {"core": core}
+        last, kept = state["exploration"]["noise"].to(features.device), self.noise_correlation
+        fresh = noise.normal_like(last)
+        draw = fresh.where(inputs.is_init.unsqueeze(-1), kept * last + (1 - kept**2) ** 0.5 * fresh)
+        with noise.normals_given(draw):
+            return *self.choose(features, inputs.mask, explore), state | {"core": core, "exploration": {"noise": draw}}
 
     def choose(self, features: Tensor, mask: Tensor | None, explore: bool) -> tuple[Tensor, Extras]:
         """[N, 1, ...] actions and extras, from the trunk's [N, 1, size] features. `explore` is false in evaluation."""

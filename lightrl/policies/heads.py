@@ -22,10 +22,16 @@ class StochasticPolicy(Policy):
 
     Args:
         initial_std: the first value of that deviation, which is learned.
+        squash_mean: the mean is the tanh of the head's output.
     """
 
-    def __init__(self, spaces: Spaces, trunk: Trunk, head: nn.Module, initial_std: float = 0.5) -> None:
+    squash_mean = False
+
+    def __init__(
+        self, spaces: Spaces, trunk: Trunk, head: nn.Module, initial_std: float = 0.5, *, squash_mean: bool = False
+    ) -> None:
         super().__init__(spaces, trunk, head)
+        self.squash_mean = squash_mean
         if spaces.actions.floats:
             self.log_std = nn.Parameter(torch.full((spaces.actions.floats,), math.log(initial_std)))
 
@@ -57,9 +63,12 @@ class StochasticPolicy(Policy):
             is_one = isinstance(actions.space, Discrete)
             return Categorical(logits, mask) if is_one else MultiCategorical(logits, actions.choices, mask)
         if actions.continuous:
-            return Gaussian(logits, log_std)
+            return Gaussian(logits.tanh() if self.squash_mean else logits, log_std)
         logits, mean = logits.split_with_sizes([actions.options, actions.floats], -1)
-        return Hybrid(MultiCategorical(logits, actions.choices, mask), Gaussian(mean, log_std))
+        return Hybrid(
+            MultiCategorical(logits, actions.choices, mask),
+            Gaussian(mean.tanh() if self.squash_mean else mean, log_std),
+        )
 
     def choose(self, features: Tensor, mask: Tensor | None, explore: bool) -> tuple[Tensor, Extras]:
         return self._choose(self.head(features), mask, explore)

@@ -109,9 +109,9 @@ class ReplayBuffer(_compat.OldReplayNames):
 
     def prioritize(self, slots: torch.Tensor, errors: torch.Tensor) -> None:
         """Takes the [B] slots of a sample and their [B] absolute errors."""
-        found = errors.numpy(force=True).astype(float)
+        found, places = errors.numpy(force=True).astype(float), slots.numpy(force=True)
         if np.isfinite(found).all():  # otherwise the run is about to end, and will say why
-            self.sampler.on_errors(slots.numpy(force=True), found)
+            self.sampler.on_errors(places[places >= 0], found[places >= 0])  # the others are demonstrations
 
     def take_part(self, number: int, *, whole: bool) -> tuple[dict[str, Any], list[int]]:
         """What is new since the last part, and the numbers of the earlier parts that hold the rest."""

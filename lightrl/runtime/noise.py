@@ -5,6 +5,8 @@ noise with and without the fast paths. Outside a run the draws come from the glo
 """
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from lightrl.runtime import tracing
 
 class _Generators(threading.local):
     def __init__(self) -> None:
+        self.given: Tensor | None = None
         self.host: np.random.Generator | None = None
         self.by_device: dict[torch.device, torch.Generator] = {}
 
@@ -47,7 +50,19 @@ def generator() -> np.random.Generator:
     return _own.host or np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
 
+@contextmanager
+def normals_given(draw: Tensor) -> Iterator[None]:
+    """Meanwhile a normal draw of this shape is this one, and a uniform draw is its quantile."""
+    _own.given = draw
+    try:
+        yield
+    finally:
+        _own.given = None
+
+
 def normal_like(like: Tensor) -> Tensor:
+    if _own.given is not None and _own.given.shape == like.shape:
+        return _own.given.to(like)
     if tracer := tracing.current.tracer:
         return tracer.drawn(normal_like, like)
     if _own.host is None:
@@ -59,6 +74,8 @@ def normal_like(like: Tensor) -> Tensor:
 
 def uniform_like(like: Tensor) -> Tensor:
     """From 0 to 1."""
+    if _own.given is not None and _own.given.shape == like.shape:
+        return torch.special.ndtr(_own.given).to(like)
     if tracer := tracing.current.tracer:
         return tracer.drawn(uniform_like, like)
     if _own.host is None:

@@ -57,11 +57,14 @@ def describe_results(results: Mapping[str, Any]) -> list[tuple[str, str]]:
         lines.append(("return", f"{figure(results['return_mean'])} (sd {figure(results['return_std'])}) {episodes}"))
     for name, value in results.items():
         if name not in ("episodes", "return_mean", "return_std", "length_mean"):
-            show = "{:.1%}".format if name.endswith(("accuracy", "success")) else figure
+            is_share = name.endswith(("accuracy", "success")) or (
+                "draws" in results and name.partition("/")[0] in ("wins", "draws", "losses")
+            )
+            show = "{:.1%}".format if is_share else figure
             shown = (
                 "  ".join(f"{n}: {show(v)}" for n, v in enumerate(value, 1)) if isinstance(value, list) else show(value)
             )
-            lines.append((name.replace("_", " "), shown))
+            lines.append((name.replace("/", " of ") if "/" in name else name.replace("_", " "), shown))
     return lines
 
 

@@ -31,7 +31,11 @@ def upgrade_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
         "schedulers": None,
         "learners": [{"source": run["source"], "generators": run["generators"]}, *run.get("other_learners", [])],
     }
+    algorithm = stored["algorithm"]
+    if "value_clip" in algorithm["settings"]:  # a PPO, from before it could centre its values
+        algorithm = algorithm | {"settings": {"center_values": False} | algorithm["settings"]}
     return stored | {
+        "algorithm": algorithm,
         "env": upgrade_env(stored["env"], stored["env_package"]),
         "run": upgraded,
         "frozen": {},

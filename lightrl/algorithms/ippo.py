@@ -1,0 +1,62 @@
+"""PPO for several agents.
+
+IPPO: de Witt et al. (2020), https://arxiv.org/abs/2011.09533.
+MAPPO: Yu et al. (2022), https://arxiv.org/abs/2103.01955.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, flatdim
+from torch import Tensor, nn
+
+from lightrl.algorithms.multi_agent import MultiAgent
+from lightrl.algorithms.ppo import PPO
+from lightrl.config.schedules import Linear
+from lightrl.envs.spaces import Spaces
+from lightrl.envs.teams import TeamSpaces
+from lightrl.policies.team import GLOBAL_STATE, OWN
+
+
+class IPPO(MultiAgent, PPO):
+    """Independent PPO. Each agent learns from its own observations and rewards, and takes the others as given."""
+
+    default_frames, default_num_envs = 500_000, 32
+    default_settings = {
+        "lr": Linear(2e-3, 0.0, after=0.3),
+        "gamma": 0.95,
+        "gae_lambda": 0.9,
+        "rollout_steps": 32,
+        "epochs": 4,
+        "batch_size": 512,
+        "entropy_cost": 0.01,
+        "initial_std": 0.5,
+    }
+
+
+class MAPPO(IPPO):
+    """IPPO whose critics also see the environment's `state()`, or without one the observations of all agents."""
+
+    def member_spaces(self, member: Any, own: Spaces, team: TeamSpaces) -> Spaces:
+        size = team.state_size or sum(flatdim(each.observation) for each in team.agents.values())
+        member.privileged_keys += (GLOBAL_STATE,)
+        parts = own.observation.spaces if isinstance(own.observation, Dict) else {OWN: own.observation}
+        if callable(make := member.architecture.encoder) and not (
+            own.observations.nested or self.architecture.time_aware
+        ):
+            member.architecture.encoder = partial(_OwnObservation, make)
+        return replace(own, observation=Dict([*parts.items(), (GLOBAL_STATE, Box(-np.inf, np.inf, (size,)))]))
+
+
+class _OwnObservation(nn.Module):
+    """Gives a user's encoder the agent's observation, and not the Dict that holds it beside the state."""
+
+    def __init__(self, make: Callable[[Any], nn.Module], space: Dict) -> None:
+        super().__init__()
+        self.encoder = make(space[OWN])
+
+    def forward(self, observation: dict[str, Tensor]) -> Tensor:
+        return self.encoder(observation[OWN])

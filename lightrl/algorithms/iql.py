@@ -1,0 +1,109 @@
+"""Implicit Q-learning: Kostrikov et al. (2022), https://arxiv.org/abs/2110.06169."""
+
+import math
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightrl.algorithms.bc import cloning_policy, keep_some_spread, log_likelihood
+from lightrl.algorithms.capabilities import Capabilities
+from lightrl.algorithms.offline import NOTHING_TO_COLLECT, Offline
+from lightrl.algorithms.q_actor_critic import QActorCritic
+from lightrl.algorithms.settings import IQLSettings
+from lightrl.collect.source import Setup
+from lightrl.config import checks
+from lightrl.config.schedules import Linear
+from lightrl.envs.spaces import Spaces
+from lightrl.functional import td_target
+from lightrl.networks import Trunk, mlp
+from lightrl.optim.loss import Loss
+from lightrl.policies import StochasticPolicy
+
+_MOST_WEIGHT = 100.0
+
+
+class IQL(Offline, QActorCritic):
+    """Values only the logged actions, and clones those that did better than an optimistic value of their state.
+
+    Args:
+        expectile: of the logged actions' values that a state's value learns. 0.5 is their mean, and 1 the best.
+        inverse_temperature: of the weights on the logged actions; 0 is behaviour cloning.
+        reward_scale: multiplies the rewards. None is the paper's 1000 over the range of the episodes' returns.
+    """
+
+    capabilities = Capabilities("discrete or bounded", NOTHING_TO_COLLECT, is_offline=True)
+    default_settings = {"lr": Linear(1e-3, 0.0, after=0.3)}
+    scale: Tensor
+
+    def __init__(
+        self,
+        *,
+        expectile: float = 0.7,
+        inverse_temperature: float = 3.0,
+        reward_scale: float | None = None,
+        **settings: Unpack[IQLSettings],
+    ) -> None:
+        super().__init__(**settings)
+        self.expectile = checks.fraction("expectile", expectile)
+        self.inverse_temperature = checks.number("inverse_temperature", inverse_temperature)
+        self.reward_scale = None if reward_scale is None else checks.positive("reward_scale", reward_scale)
+        self.register_buffer("scale", torch.tensor(self.reward_scale or 1.0))
+
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> StochasticPolicy:
+        return cloning_policy(spaces, trunk, head)
+
+    def build(self, spaces: Spaces) -> None:
+        super().build(spaces)
+        features = self.policy.trunk.size + (self.privileged_trunk.size if spaces.privileged else 0)
+        self.value = mlp(features, self.hidden, 1, self.architecture.activation)
+
+    def configure_optimizers(self) -> Optimizer:  # type: ignore[override]
+        """One. The three losses share only the encoder and the core."""
+        actor = {*self.policy.head.parameters(), *self.policy.parameters(recurse=False)}
+        trained = [each for each in self.parameters() if each.requires_grad]
+        return self.make_optimizer((p for p in trained if p in actor), (p for p in trained if p not in actor))
+
+    def loss(self, batch: TensorDict) -> Loss:
+        """Terms `value`, `critic` and `actor`. Outputs `features`, `value`, `advantage`, `q` and `target`."""
+        features, next_features = self.features(batch)
+        value = self.value(features).squeeze(-1)
+        with torch.no_grad():
+            logged = self.target_critics(features, batch["action"]).amin(0)
+            next_value = self.value(next_features).squeeze(-1)
+            target = td_target(self.scale * batch["next", "reward"], batch["next", "discount"], next_value)
+        advantage, q = logged - value, self.critics(features, batch["action"])
+        weight = (self.inverse_temperature * advantage.detach()).clamp(max=math.log(_MOST_WEIGHT)).exp()
+        terms = {
+            "value": torch.where(advantage < 0, 1 - self.expectile, self.expectile) * advantage.square(),
+            "critic": (q - target).square().sum(0),
+            "actor": -weight * log_likelihood(self.policy, features, batch),
+        }
+        self.record("q", logged, batch["weight"])
+        return Loss(terms, {"features": features, "value": value, "advantage": advantage, "q": q, "target": target})
+
+    def learn(self, batch: TensorDict) -> None:
+        self.run_update(self._descend_and_follow, batch)
+        keep_some_spread(self.policy)
+
+    def _descend_and_follow(self, batch: TensorDict) -> None:
+        self._descend(batch)
+        self.update_targets(self.now(self.tau))
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        notices = super().begin_run(setup)
+        if self.reward_scale is None and not self.clock.frames:
+            returns = self.episode_returns()
+            # An expert's returns hardly differ, and would give a scale without bound.
+            self.scale.fill_(1000 / (max(np.ptp(returns), np.abs(returns).max()) or 1000))
+            notices.append(f"Rewards are scaled by {self.scale:.3g}. reward_scale changes that.")
+        elif self.reward_scale is not None:
+            self.scale.fill_(self.reward_scale)
+        return notices
+
+    @classmethod
+    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return super().fixed_at_start(settings) | {"reward_scale": settings.get("reward_scale")}

@@ -1,0 +1,171 @@
+"""Turns a replay method into one that learns from a data set alone. A frame is one transition drawn from it."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.capabilities import Capabilities
+from lightrl.algorithms.off_policy import OffPolicy
+from lightrl.collect.examples import Draws
+from lightrl.collect.source import Setup, Source
+from lightrl.data.dataset import Dataset
+from lightrl.envs.factory import Env
+from lightrl.envs.spaces import MASK_KEY, Spaces
+from lightrl.errors import UsageError
+from lightrl.fast.batches import split_batch
+from lightrl.functional import weighted_mean
+from lightrl.networks.modes import eval_mode
+from lightrl.optim.metrics import MetricAccumulator
+from lightrl.replay.logged import LoggedReplay
+from lightrl.runtime.seeding import borrowed_globals
+
+NOTHING_TO_COLLECT = dict.fromkeys(
+    ("workers", "num_envs"), "{name} learns from a data set, and collects nothing. Leave out workers and num_envs."
+)
+_MOST_UPDATES_AT_ONCE, _DRAWN_BYTES, _MOST_SCORED = 16, 2**20, 2**14
+
+
+class Offline(OffPolicy):
+    """Learns from a data set. It is evaluated in an environment if there is one, and otherwise on held-out episodes."""
+
+    capabilities = Capabilities("any", NOTHING_TO_COLLECT, is_offline=True)
+    default_frames = 256 * 20_000
+    default_settings = {"lr": 1e-3, "hidden": (256, 256), "normalize_observations": True, "burn_in": 16}
+    _without: ClassVar[tuple[str, ...]] = (
+        *("rollout_steps", "normalize_rewards", "buffer_size", "warmup_frames", "updates_per_frame", "info_keys"),
+        *("prioritized", "priority_exponent", "importance_exponent", "replay_device", "replay_folder", "hindsight"),
+        *("demonstrations", "demonstration_share", "exploration", "exploration_noise"),
+    )
+    _eval_env: Env | None = None
+    _source_name: str | None = None
+
+    def update(self, batch: TensorDict) -> None:
+        """Takes the samples of several updates."""
+        for sample in split_batch(batch, self._samples):
+            self.learn(sample)
+
+    def episode_returns(self) -> np.ndarray:
+        """Those of the data set's episodes."""
+        return np.add.reduceat(self._logged.storage.fields["next", "reward"].astype(float), self._logged.starts)
+
+    def action_error(self, batch: TensorDict) -> Tensor:
+        """[B, L]. Whether the greedy action differs from the logged one, or if continuous their squared error."""
+        chosen, logged = (
+            self.policy.choose(self.features(batch)[0], batch.get(MASK_KEY, None), False)[0],
+            batch["action"],
+        )
+        error = (chosen - logged).square() if self.policy.spaces.actions.floats else (chosen != logged).float()
+        return error.reshape(*batch["weight"].shape, -1).mean(-1)
+
+    def evaluate(self, env: Any, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
+        played = env.playable if isinstance(env, Dataset) else env
+        if isinstance(played, Env):
+            return super().evaluate(played, episodes, seed, greedy=greedy, max_steps=max_steps)
+        logged = self._logged if self._source_name == env.source else LoggedReplay(env, self.policy, self.sample_plan)
+        slots = _split(logged, env.held_out)[1]
+        records, self._records = self._records, MetricAccumulator()
+        try:
+            with borrowed_globals(seed), eval_mode(self), torch.no_grad():
+                sums = torch.stack(
+                    list(
+                        self._held_out_sums(
+                            logged, slots[:: len(slots) * self.sample_plan.sequence_length // _MOST_SCORED + 1]
+                        )
+                    )
+                )
+        finally:
+            self._records = records
+        count, loss, error = sums.sum(0).tolist()
+        return {"held_out_steps": len(slots), "loss": loss / count, "action_error": error / count}
+
+    def _held_out_sums(self, logged: LoggedReplay, slots: np.ndarray) -> Iterator[Tensor]:
+        for start in range(0, len(slots), self._samples):
+            batch = self.to_learner(logged.gather(slots[start : start + self._samples]))
+            weight = batch["weight"]
+            means = self.loss(batch).total(weight), weighted_mean(self.action_error(batch), weight)
+            yield weight.sum() * torch.stack([torch.ones_like(means[0]), *means])
+
+    def score(self, results: dict[str, Any]) -> float:
+        return results["return_mean"] if "return_mean" in results else -results["action_error"]
+
+    @property
+    def _samples(self) -> int:
+        return max(self.batch_size // self.sample_plan.sequence_length, 1)
+
+    # What the Engine asks.
+
+    def task(self, env: Any) -> Dataset | Env:
+        return env if isinstance(env, Dataset) else Dataset(env) if Dataset.is_named_by(env) else Env.of(env)
+
+    def will_evaluate_on(self, env: Any) -> None:
+        self._eval_env = env if isinstance(env, Env) else None
+
+    def infer_spaces(self, env: Any) -> tuple[Spaces, int | None]:
+        if not isinstance(env, Dataset):
+            return super().infer_spaces(env)
+        if env.log.are_spaces_guessed and (self.spaces is not None or self._eval_env is not None):
+            return self.spaces or super().infer_spaces(self._eval_env)[0], None
+        return env.spaces, None
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        if not isinstance(data := setup.env, Dataset):
+            raise UsageError(
+                f"{type(self).__name__} learns from a data set, and {data} is an environment. Give minari:ID or an "
+                ".npz file, such as `lightrl record` writes."
+            )
+        notices = [*data.log.notices, *self.architecture.notices(self.policy.spaces, is_atari=False)]
+        self._logged, self._source_name = LoggedReplay(data, self.policy, self.sample_plan), data.source
+        self._slots = np.arange(len(self._logged), dtype=np.int32)
+        if self._eval_env is None and isinstance(reason := data.playable, str):
+            self._slots, held_out = _split(self._logged, data.held_out)
+            notices.append(
+                f"Evaluation is on {len(held_out):,} held-out steps, since {reason}. eval_env gives one to play."
+            )
+            if data.log.are_spaces_guessed:
+                notices.append(f"The actions are taken to be {self.policy.spaces.action}, from their values.")
+        if not self.clock.frames:
+            self._logged.track_observations(self, self._slots)
+        return notices + self._optimization.try_out()
+
+    def make_source(self, setup: Setup) -> Source:
+        logged, slots, returns = self._logged, self._slots, self.episode_returns()
+        size = self.batch_size * self.architecture.observation_size(self.policy.spaces)
+        at_once = min(max(_DRAWN_BYTES // size, 1), _MOST_UPDATES_AT_ONCE)
+        about = f"{len(logged):,} steps in {len(returns):,} episodes of mean return {returns.mean():.4g}"
+
+        def draw(rngs: list[np.random.Generator]) -> TensorDict:
+            places = np.concatenate([rng.integers(len(slots), size=self._samples) for rng in rngs])
+            return logged.gather(slots[places].astype(np.int64))
+
+        frames = self._samples * self.sample_plan.sequence_length
+        return Draws(draw, frames, at_once, f"{about}; a frame is one step drawn from them", setup)
+
+    def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
+        return self.to_learner(batch)
+
+    def expected_updates(self, setup: Setup) -> float:
+        return self.clock.budget / self.batch_size
+
+    def idle_settings(self) -> dict[str, str]:
+        idle = {} if self.core else dict.fromkeys(("sequence_length", "burn_in"), "without a core")
+        return Algorithm.idle_settings(self) | idle
+
+    def saved_replay(self) -> Any:
+        return None
+
+
+def _split(logged: LoggedReplay, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """The slots to train on and those held out: evenly spaced whole episodes, or the end of a lone one."""
+    count, episodes = len(logged), len(logged.starts)
+    if episodes == 1:
+        is_held = np.arange(count) >= min(count * (1 - share), count - 1)
+    else:
+        held = min(max(round(share * episodes), 1), episodes - 1)
+        chosen = np.isin(np.arange(episodes), ((np.arange(held) + 0.5) * episodes / held).astype(int))
+        is_held = chosen.repeat(np.diff(logged.starts, append=count))
+    return np.flatnonzero(~is_held if count > 1 else is_held), np.flatnonzero(is_held)

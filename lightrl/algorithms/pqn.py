@@ -1,0 +1,125 @@
+"""The parallelised Q-network: Gallici et al. (2024), https://arxiv.org/abs/2407.04811."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, Unpack
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightrl.algorithms.capabilities import Capabilities
+from lightrl.algorithms.on_policy import OnPolicy
+from lightrl.algorithms.settings import LearningSettings
+from lightrl.collect.collector import RolloutPlan
+from lightrl.collect.source import Setup
+from lightrl.config import checks
+from lightrl.config.schedules import Linear
+from lightrl.envs.spaces import Spaces
+from lightrl.errors import UsageError
+from lightrl.exploration.strategies import RND, EpsilonGreedy, Exploration, over_values
+from lightrl.functional import greedy_value, value_loss, value_of
+from lightrl.networks.layers import make_activation
+from lightrl.networks.trunk import PolicyInput, Trunk, checked
+from lightrl.optim.loss import Loss
+from lightrl.policies import QPolicy
+
+_EPSILON_GREEDY = EpsilonGreedy()
+
+
+class PQN(OnPolicy):
+    """Q-learning on the lambda-returns of fresh rollouts. LayerNorm stands in for replay and a target network.
+
+    The `hidden` layers follow the core.
+
+    Args:
+        exploration: a strategy from `lightrl.exploration`, as for DQN.
+        q_lambda: from 0, one-step targets, to 1, whole returns. Exploratory actions do not cut the trace.
+        epochs: passes over each rollout.
+        batch_size: frames in a minibatch.
+        sequence_length: with a core, the steps that gradients flow through. It must divide `rollout_steps`.
+    """
+
+    capabilities = Capabilities(actions="discrete")
+    default_frames, default_num_envs = 500_000, 32
+    default_settings = {
+        "lr": Linear(1e-3, 0.0),
+        "hidden": (128, 128),
+        "rollout_steps": 32,
+        "max_grad_norm": 10.0,
+        "normalize_observations": True,
+        "normalize_rewards": True,
+    }
+    _without = (
+        *("critic_lr", "entropy_cost", "value_cost", "initial_std", "squash_mean"),
+        *("gae_lambda", "value_lambda", "normalize_advantages", "privileged_keys"),
+    )
+    policy: Any
+
+    def __init__(
+        self,
+        *,
+        exploration: Exploration | str = _EPSILON_GREEDY,
+        q_lambda: float = 0.9,
+        epochs: int = 4,
+        batch_size: int = 128,
+        sequence_length: int = 16,
+        **settings: Unpack[LearningSettings],
+    ) -> None:
+        strategy = over_values(exploration)
+        super().__init__(
+            **settings, exploration=RND(strategy.scale, lr=strategy.lr) if isinstance(strategy, RND) else None
+        )
+        self.exploration = strategy
+        self.gae_lambda = self.value_lambda = checks.fraction("q_lambda", q_lambda)
+        self.epochs, self.batch_size = checks.whole("epochs", epochs), checks.whole("batch_size", batch_size)
+        self.sequence_length = checks.whole("sequence_length", sequence_length) if self.core else 1
+        if self.rollout_steps % self.sequence_length:
+            raise UsageError(f"sequence_length ({sequence_length}) must divide rollout_steps ({self.rollout_steps}).")
+
+    def build(self, spaces: Spaces) -> None:
+        trunk = Trunk(spaces, self.architecture)
+        self.policy = QPolicy(spaces, trunk, checked(self.make_head, trunk.size, spaces.actions.size), self.exploration)
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        head, widths = nn.Sequential(), (features, *self.hidden)
+        for inputs, width in pairwise(widths):
+            head.extend([nn.Linear(inputs, width), nn.LayerNorm(width), make_activation(self.architecture.activation)])
+        return head.append(nn.Linear(widths[-1], outputs))
+
+    def configure_optimizers(self) -> Optimizer:
+        return self.make_optimizer(self.parameters())
+
+    def state_value(self, features: Tensor, inputs: PolicyInput) -> Tensor:
+        return greedy_value(q := self.policy.head(features), q, inputs.mask)
+
+    def learn(self, batch: TensorDict) -> None:
+        with torch.no_grad():  # the lambda-return of the highest values is GAE's target for a critic
+            self.add_targets(batch, self.state_value(self.features(batch), PolicyInput.of(batch)))
+        for minibatch in self.shuffled(batch, self.batch_size, self.sequence_length, self.epochs):
+            super().learn(minibatch)
+        self.policy.progress.fill_(1.0 if self.starts_trained else self.clock.progress)
+
+    def loss(self, batch: TensorDict) -> Loss:
+        """The term `q`. Outputs `features` and the [B, T] `q`."""
+        q = value_of(self.policy.head(features := self.features(batch)), batch["action"])
+        self.record("q", q, batch["weight"])
+        return Loss({"q": value_loss(q, batch["value_target"]) / 2}, {"features": features, "q": q})
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        self.policy.progress.fill_(1.0 if self.starts_trained else self.clock.progress)
+        return super().begin_run(setup)
+
+    def rollout_plan(self) -> RolloutPlan:
+        return replace(super().rollout_plan(), needs_log_prob=False, sequence_length=self.sequence_length)
+
+    def expected_updates(self, setup: Setup) -> float:
+        return self.epochs * self.clock.budget / self.batch_size
+
+    def schedules(self) -> dict[str, Callable[[float], float]]:
+        return super().schedules() | self.exploration.schedules()
+
+    def idle_settings(self) -> dict[str, str]:
+        return super().idle_settings() | ({} if self.core else {"sequence_length": "without a core"})

@@ -1,0 +1,101 @@
+"""Scoring a team: together, or in a competitive game on each side in turn against a fixed opponent."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from lightrl.collect.episodes import Episode, summarize
+from lightrl.collect.evaluation import CANNOT_OPEN, options_in_force
+from lightrl.collect.table import Table
+from lightrl.envs.factory import Env
+from lightrl.envs.games import Agent, Game, Sighting, mask_in
+from lightrl.envs.teams import open_game, random_action, survey
+from lightrl.errors import RunError
+from lightrl.policies.team import TeamPolicy
+from lightrl.runtime import noise
+from lightrl.runtime.seeding import borrowed_globals
+
+Opponent = Callable[[Agent, Any, Any], Any]
+
+
+def evaluate_team(
+    policy: TeamPolicy,
+    env: Env,
+    episodes: int,
+    seed: int,
+    *,
+    greedy: bool,
+    max_steps: int,
+    opponent: Opponent | None = None,
+) -> dict[str, Any]:
+    """Plays exactly `episodes` whole episodes, and leaves the generators as they were."""
+    options = options_in_force()
+    with borrowed_globals(seed):
+        try:
+            policy.require_fit(survey(env, plays=False), str(env))
+            games = [open_game(env) for _ in range(min(episodes, options.num_envs or 32))]
+        except Exception as error:
+            error.add_note(CANNOT_OPEN)
+            raise
+        played: list[Episode] = []
+        for ended in play(policy, games, episodes, seed, greedy=greedy, max_steps=max_steps, opponent=opponent):
+            played += ended
+            options.on_step()
+    cut = sum(each.metrics.pop("was_cut") for each in played)
+    if not np.isfinite([each.total_reward for each in played]).all():
+        raise RunError(
+            f"{env} gave a NaN or infinite reward in an evaluation. `lightrl check --env` tests an environment."
+        )
+    return summarize(played) | ({"cut_episodes": cut} if cut else {})
+
+
+def play(
+    policy: TeamPolicy,
+    games: list[Game],
+    episodes: int,
+    seed: int,
+    *,
+    greedy: bool,
+    max_steps: int,
+    opponent: Opponent | None,
+) -> Iterator[list[Episode]]:
+    """Yields before the first step, and after each one the episodes that it ended. It closes the games."""
+    sides = list(policy.spaces.sides.items()) if policy.past_share is not None else []
+
+    def rival(agent: Agent, seen: Sighting) -> Any:
+        if opponent is None:
+            return random_action(policy.spaces.agents[agent], seen, noise.generator())
+        return opponent(agent, seen.observation, mask_in(seen))
+
+    with closing(Table(policy, games, for_training=False)) as table, policy.acting():
+        for first in range(0, episodes, len(games)):
+            playing = list(range(min(len(games), episodes - first)))
+            for number in playing if sides else ():
+                table.rivals[number] = frozenset(policy.group_of).difference(sides[(first + number) % len(sides)][1])
+            table.start(playing, [seed + first + number for number in playing])
+            yield []
+            while playing:
+                table.step(playing, explore=not greedy, rival=rival)
+                over = [number for number in playing if games[number].is_over or games[number].steps >= max_steps]
+                playing, ended = [number for number in playing if number not in over], list(map(table.episode, over))
+                for number, episode in zip(over, ended, strict=True):
+                    episode.metrics["was_cut"] = not games[number].is_over
+                    if sides:
+                        episode.metrics.update(
+                            _outcome(games[number], dict(sides), sides[(first + number) % len(sides)][0])
+                        )
+                yield ended
+
+
+def _outcome(game: Game, sides: dict[str, list[Agent]], ours: str) -> dict[str, float]:
+    """A side wins if its mean return is above that of every other."""
+    means = {name: np.mean([game.returns.get(agent, 0.0) for agent in some]) for name, some in sides.items()}
+    lead = means.pop(ours) - max(means.values())
+    shares = {"wins": float(lead > 0), "draws": float(lead == 0), "losses": float(lead < 0)}
+    return (
+        shares
+        | {"wins_less_losses": float(np.sign(lead))}
+        | {f"{name}/{ours}": share for name, share in shares.items()}
+    )

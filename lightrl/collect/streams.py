@@ -1,0 +1,117 @@
+"""The agents of one group, in several games. Each pair of a game and an agent is a row, with a stream of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities import apply_to_collection
+
+from lightrl.envs.games import Sighting, mask_in
+from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
+from lightrl.errors import RunError
+from lightrl.networks.trunk import PolicyInput
+from lightrl.policies.base import Policy
+from lightrl.policies.team import GLOBAL_STATE, OWN
+
+Columns = dict[tuple[str, ...], np.ndarray]  # [rows, ...], by their keys in a batch
+
+
+class Streams:
+    """Rows move on independently. A row's step runs from its `act` to its next `advance`, however far off that is.
+
+    Attributes:
+        now: what each row last perceived, and then the action that it took and its extras.
+        state: the policy's, for each row.
+    """
+
+    def __init__(self, policy: Policy, rows: int, nests: bool) -> None:
+        self.perception, self.spaces, self.rows, self.nests = policy.perception, policy.spaces, rows, nests
+        self.now: Columns = {}
+        self.state = {key: each for key, each in policy.initial_state(rows).items() if key not in ("frames", "action")}
+        self.device = policy.device
+
+    def begin(self, rows: np.ndarray, sightings: Sequence[Sighting], states: Sequence[np.ndarray]) -> None:
+        """For agents that have just appeared. `states` are the global ones, or empty where no critic will look."""
+        observation, mask, privileged = self._read(sightings, states)
+        self._put(rows, _columns(self.perception.begin(observation, mask, np.ones(len(rows), bool)), privileged))
+
+    def act(self, policy: Policy, rows: np.ndarray, *, explore: bool) -> np.ndarray:
+        """In the environment's own form."""
+        inputs = self._inputs(rows)
+        if inputs.mask is not None and not inputs.mask.any(1).all():
+            raise RunError("action_mask forbids every action of an agent that is to act. End it, or allow one.")
+        places = torch.from_numpy(rows)
+        has_state = policy.state_size or len(self.state) > 1
+        with torch.inference_mode():
+            state = (
+                apply_to_collection(self.state, torch.Tensor, lambda leaf: leaf[places]) if has_state else self.state
+            )
+            tensors = inputs.map(lambda array: torch.from_numpy(array[:, None]).to(self.device))
+            action, extras, later = policy(tensors, state, explore)
+            action, extras = policy.without_time(action, extras, len(rows))
+            if has_state:
+                _write_rows(self.state, places, later)
+        taken = extras | {"action": action} | ({"state": state["core"]} if policy.state_size else {})
+        self._put(rows, {(name,): each.numpy(force=True) for name, each in taken.items()})
+        return self.spaces.actions.to_env(action.numpy(force=True))
+
+    def advance(self, rows: np.ndarray, sightings: Sequence[Sighting], states: Sequence[np.ndarray]) -> Columns:
+        """For agents that have acted. Returns their finished steps."""
+        perception, (observation, mask, privileged) = self.perception, self._read(sightings, states)
+        steps = {key: each[rows] for key, each in self.now.items()}
+        reward, terminated, truncated = np.array([each[2:] for each in sightings], np.float32).T
+        action = perception.encode(steps["action",]) if perception.is_recurrent else None
+        view = self._inputs(rows).observation if perception.kept else observation
+        reached = _columns(
+            perception.advance(observation, mask, np.zeros(len(rows), bool), view, action, reward), privileged
+        )
+        self._put(rows, reached)
+        reached |= {("reward",): reward, ("terminated",): terminated > 0, ("truncated",): truncated > terminated}
+        if ("state",) in steps:
+            reached["state",] = self.state["core"].numpy(force=True)[rows]
+        return steps | {("next", *key): each for key, each in reached.items()}
+
+    def _read(self, sightings: Sequence[Sighting], states: Sequence[np.ndarray]) -> tuple[Any, Any, dict[str, Any]]:
+        spaces, count, mask, privileged = self.spaces, len(sightings), None, {}
+        seen = [{OWN: each.observation} if self.nests else each.observation for each in sightings]
+        if spaces.masked:
+            masks, anything = map(mask_in, sightings), np.ones(spaces.actions.options, bool)
+            mask = spaces.actions.mask([anything if each is None else each for each in masks], count, listed=True)
+        if spaces.privileged and len(states):
+            whole = [{**own, GLOBAL_STATE: state} for own, state in zip(seen, states, strict=True)]
+            privileged = self.perception.for_critics(spaces.privileged.batch(whole, count, listed=True))
+        return spaces.observations.batch(seen, count, listed=True), mask, privileged
+
+    def _inputs(self, rows: np.ndarray) -> PolicyInput:
+        now = self.now
+        leaves = {name: now["observation", name][rows] for name in self.perception.history.leaves}
+        others = (now[name,][rows] if (name,) in now else None for name in ("is_init", "feedback", MASK_KEY))
+        return PolicyInput(leaves.get("", leaves), *others)
+
+    def _put(self, rows: np.ndarray, columns: Columns) -> None:
+        for key, values in columns.items():
+            if key not in self.now:
+                self.now[key] = np.zeros((self.rows, *values.shape[1:]), values.dtype)
+            self.now[key][rows] = values
+
+    def save(self) -> tuple[Any, ...]:
+        return self.now, apply_to_collection(self.state, torch.Tensor, torch.Tensor.cpu)
+
+    def load(self, now: Columns, state: Any) -> None:
+        self.now, self.state = now, apply_to_collection(state, torch.Tensor, lambda leaf: leaf.to(self.device))
+
+
+def _columns(inputs: PolicyInput, privileged: dict[str, Any]) -> Columns:
+    leaves: Columns = {
+        ("observation", name): leaf for name, leaf in (named_leaves(inputs.observation) | privileged).items()
+    }
+    others = zip(("is_init", "feedback", MASK_KEY), inputs[1:], strict=True)
+    return leaves | {(name,): each for name, each in others if each is not None}
+
+
+def _write_rows(whole: Any, rows: torch.Tensor, part: Any) -> None:
+    if isinstance(whole, dict):
+        map_leaves(lambda own, new: _write_rows(own, rows, new), whole, part)
+    elif isinstance(whole, torch.Tensor):
+        whole[rows] = part.to(whole)

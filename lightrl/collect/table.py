@@ -1,0 +1,127 @@
+"""Several games at once, played by a team's policies. Training and evaluation both step it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightrl.collect.episodes import Episode
+from lightrl.collect.streams import Columns, Streams
+from lightrl.envs.games import Agent, Game, Sighting
+from lightrl.envs.teams import unknown_agent
+from lightrl.policies.team import GLOBAL_STATE, TeamPolicy
+
+_MOST_AGENTS_NAMED = 8
+Told = Mapping[int, Mapping[Agent, Sighting]]  # by game
+Finished = list[
+    tuple[str, np.ndarray, Columns, Sequence[Sighting]]
+]  # a group, rows of it, their steps and what ended them
+
+
+class Table:
+    """Args:
+    for_training: whether steps carry what critics see.
+
+    Attributes:
+        streams: by group. The row of its agent a in the game g is g * (its number of agents) + a.
+        movers: for each game, the sightings of the agents that are to act.
+        rivals: for each game, the agents that the present policy does not play.
+    """
+
+    def __init__(self, policy: TeamPolicy, games: list[Game], *, for_training: bool) -> None:
+        self.policy, self.games, self.for_training = policy, games, for_training
+        self.streams = {
+            name: Streams(policy.groups[name], len(games) * len(agents), policy.nests(agents[0]))
+            for name, agents in policy.agents.items()
+        }
+        self._places = {
+            agent: (name, place, len(agents))
+            for name, agents in policy.agents.items()
+            for place, agent in enumerate(agents)
+        }
+        self.movers: list[dict[Agent, Sighting]] = [{} for _ in games]
+        self.rivals: list[frozenset[Agent]] = [frozenset()] * len(games)
+        self.has_acted: list[set[Agent]] = [set() for _ in games]  # and awaits the outcome
+        keys = {key for each in policy.groups.values() for key in each.spaces.privileged_keys}
+        self._needs_state = for_training and GLOBAL_STATE in keys
+        has_own = policy.spaces.state_size is not None
+        self._joined = None if has_own else {agent: each.observation for agent, each in policy.spaces.agents.items()}
+
+    def start(self, numbers: Iterable[int], seeds: Iterable[int] | None = None) -> None:
+        """Resets these games."""
+        seeded, told = iter(seeds or ()), {}
+        for number in numbers:
+            told[number] = self.games[number].reset(next(seeded, None))
+            self.has_acted[number].clear()
+        self._hear(told)
+
+    def step(self, numbers: Sequence[int], *, explore: bool, rival: Mapping[str, Any] | Callable[..., Any]) -> Finished:
+        """One step of these games. `rival` has a policy for each group, or takes an agent and its sighting."""
+        actions: dict[int, dict[Agent, Any]] = {number: {} for number in numbers}
+        seats: dict[tuple[str, bool], list[tuple[int, int, Agent]]] = {}
+        for number in numbers:
+            rivals, has_acted = self.rivals[number], self.has_acted[number]
+            for agent, seen in self.movers[number].items():
+                name, place, width = self._places[agent]
+                if agent in rivals and callable(rival):
+                    actions[number][agent] = rival(agent, seen)
+                else:
+                    actions[number][agent] = None  # keeps the agents in the environment's order
+                    seats.setdefault((name, agent in rivals), []).append((number * width + place, number, agent))
+                    has_acted.add(agent)
+        for (name, is_rival), some in seats.items():
+            policies: Any = rival if is_rival else self.policy.groups
+            chosen = self.streams[name].act(policies[name], np.array([each[0] for each in some]), explore=explore)
+            for (_, number, agent), action in zip(some, chosen, strict=True):
+                actions[number][agent] = action
+        return self._hear({number: self.games[number].step(actions[number]) for number in numbers})
+
+    def _hear(self, told: Told) -> Finished:
+        sorts: dict[tuple[str, bool], list[tuple[int, Sighting, Any, bool]]] = {}
+        for number, sightings in told.items():
+            movers, has_acted, rivals = {}, self.has_acted[number], self.rivals[number]
+            state = self.games[number].state(self._joined) if self._needs_state else None
+            for agent, seen in sightings.items():
+                if agent not in self._places:
+                    raise unknown_agent(agent)
+                name, place, width = self._places[agent]
+                is_known = agent in has_acted
+                if seen.terminated or seen.truncated:
+                    has_acted.discard(agent)
+                    if not is_known:
+                        continue
+                else:
+                    movers[agent] = seen
+                sorts.setdefault((name, is_known), []).append(
+                    (number * width + place, seen, state, agent not in rivals)
+                )
+            self.movers[number] = movers
+        finished: Finished = []
+        for (name, is_known), some in sorts.items():
+            places, seen_by_all, states, is_ours = zip(*some, strict=True)
+            streams, rows = self.streams[name], np.array(places)
+            if not is_known:
+                streams.begin(rows, seen_by_all, states * self.for_training)
+                continue
+            steps = streams.advance(rows, seen_by_all, states * self.for_training)
+            if not all(is_ours):
+                kept = np.flatnonzero(is_ours)
+                rows, steps = rows[kept], {key: each[kept] for key, each in steps.items()}
+                seen_by_all = tuple(seen_by_all[each] for each in kept)
+            finished.append((name, rows, steps, seen_by_all))
+        return finished
+
+    def episode(self, number: int) -> Episode:
+        """Its return is the mean over the present policy's agents. Its metrics have each one's, or each group's."""
+        game = self.games[number]
+        ours = {agent: total for agent, total in game.returns.items() if agent not in self.rivals[number]}
+        shown: dict[str, list[float]] = {}
+        for agent, total in ours.items():
+            name = agent if len(self._places) <= _MOST_AGENTS_NAMED else self._places[agent][0]
+            shown.setdefault(f"return/{name}", []).append(total)
+        metrics = game.metrics() | {name: sum(totals) / len(totals) for name, totals in shown.items()}
+        return Episode(sum(ours.values()) / max(len(ours), 1), game.steps, metrics)
+
+    def close(self) -> None:
+        for game in self.games:
+            game.env.close()

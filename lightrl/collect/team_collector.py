@@ -1,0 +1,178 @@
+"""Rollouts of several agents."""
+
+import pickle
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from lightrl.collect.collector import RolloutPlan
+from lightrl.collect.episodes import Episode
+from lightrl.collect.info import InfoColumns
+from lightrl.collect.source import Placement
+from lightrl.collect.streams import Columns
+from lightrl.collect.table import Table
+from lightrl.envs import snapshots
+from lightrl.envs.access import EnvRequest, with_change
+from lightrl.envs.info import entries
+from lightrl.envs.layers import all_layers_of, seed_spaces
+from lightrl.envs.teams import open_game
+from lightrl.errors import RunError
+from lightrl.fast.batches import batch_of
+from lightrl.functional.sequences import STATE_PIECES, spread_states
+from lightrl.policies.team import TeamPolicy
+from lightrl.runtime import noise, notes
+
+
+class TeamCollector:
+    """Makes [games, T] batches. Under `groups`, each group has a single agent's keys, as [games, T, agents, ...].
+
+    An agent's steps come first in its row, one after another, and the rest has no `weight`.
+    """
+
+    def __init__(self, policy: TeamPolicy, plan: RolloutPlan, placement: Placement) -> None:
+        self.policy, self.plan, self.placement, self.version = policy, plan, placement, 0
+        self.episodes: list[Episode] = []
+        self._sides = list(policy.spaces.sides.values())
+        self._info = InfoColumns(plan.info_keys)
+        self.table = Table(policy, [open_game(placement.env) for _ in range(placement.num_envs)], for_training=True)
+        self._returns = {name: np.zeros(streams.rows) for name, streams in self.table.streams.items()}
+        for change in placement.changes:
+            self.ask(change)
+        seeds = range(placement.env_seed, placement.env_seed + placement.num_envs)
+        for game, seed in zip(self.table.games, seeds, strict=True):
+            seed_spaces(game.env.unwrapped, seed)
+        self.table.start(range(placement.num_envs), seeds)
+
+    def ask(self, request: EnvRequest) -> list[Any]:
+        answers = request.apply([all_layers_of(game.env) for game in self.table.games])
+        if request.lasts:
+            self.placement = replace(self.placement, changes=with_change(self.placement.changes, request))
+        return answers
+
+    def rollout(self) -> TensorDict:
+        policy, table, everyone = self.policy, self.table, range(self.placement.num_envs)
+        rival: dict[str, Any] = {}
+        if len(policy.pool):  # one snapshot serves a whole rollout, so that rivals act in one batch
+            snapshot: Any = policy.pool[int(noise.generator().integers(min(int(policy.snapshots), len(policy.pool))))]
+            rival = dict(zip(policy.groups, snapshot, strict=True))
+        finished: dict[str, list[tuple[np.ndarray, Columns]]] = {name: [] for name in policy.groups}
+        self.episodes = []
+        with policy.acting():
+            for _ in range(self.plan.steps):
+                for name, rows, steps, sightings in table.step(everyone, explore=True, rival=rival):
+                    for key, values in entries([each.info for each in sightings], self.plan.info_keys).items():
+                        steps["next", "info", key] = self._info.stack(key, [values], len(rows))[:, 0]
+                    finished[name].append((rows, steps))
+                if over := [number for number in everyone if table.games[number].is_over]:
+                    self.episodes += map(table.episode, over)
+                    for number in over:
+                        table.rivals[number] = self._draw_rivals()
+                    table.start(over)
+        self._info.report_unseen(self.plan.steps, has_had_its_chance=bool(self.episodes))
+        shape = len(everyone), self.plan.steps
+        origin = {
+            "traj_ids": np.arange(shape[0])[:, None].repeat(shape[1], 1) + self.placement.first_env,
+            "policy_version": np.full(shape, self.version),
+        }
+        groups = {name: self._assemble(name, some) for name, some in finished.items()}
+        return batch_of({"weight": np.ones(shape, np.float32), "collector": origin, "groups": groups}, shape)
+
+    def _draw_rivals(self) -> frozenset[Any]:
+        rng = noise.generator()
+        if not len(self.policy.pool) or rng.random() >= (self.policy.past_share or 0):
+            return frozenset()
+        return frozenset(self.policy.group_of).difference(self._sides[rng.integers(len(self._sides))])
+
+    def _assemble(self, name: str, finished: list[tuple[np.ndarray, Columns]]) -> dict[str, Any]:
+        policy, count, length = self.policy.groups[name], self.table.streams[name].rows, self.plan.steps
+        batch = {
+            key: np.zeros((count, length, *each.shape[1:]), each.dtype) for key, each in self._layout(name).items()
+        }
+        filled = np.zeros(count, int)
+        for rows, steps in finished:
+            places = rows, filled[rows]
+            for key, values in steps.items():
+                if key in batch and len(rows):
+                    batch[key][places] = values
+            filled[rows] += 1
+        for key, values in batch.items():
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                what = " ".join(key).removeprefix("next ").strip()
+                raise RunError(
+                    f"{self.placement.env} gave a NaN or infinite {what} for {name}. Nothing was learned from it."
+                )
+        is_real = np.arange(length) < filled[:, None]
+        batch["weight",], terminated = is_real.astype(np.float32), batch["next", "terminated"]
+        ended = terminated | batch["next", "truncated"]
+        if self.plan.return_gamma is not None:
+            batch["next", "running_return"] = self._running_returns(name, batch["next", "reward"], ended, is_real)
+        terminated |= ~is_real
+        ended[:, :-1] |= ~is_real[:, 1:]  # a row that is cut short bootstraps, as at a time limit
+        batch["next", "done"], batch["next", "truncated"] = ended | terminated, ended & ~terminated
+        if policy.trunk.has_large_state:
+            every, _ = self.plan.sequence_length or length, batch.pop(("next", "state"))
+            batch[STATE_PIECES,] = spread_states(torch.from_numpy(batch.pop(("state",))[:, ::every]), every).numpy()
+        tree: dict[str, Any] = {}
+        for key, values in batch.items():
+            *path, last = filter(None, key)  # a lone observation has no name
+            branch = tree
+            for part in path:
+                branch = branch.setdefault(part, {})
+            branch[last] = values.reshape(self.placement.num_envs, -1, *values.shape[1:]).swapaxes(1, 2).copy()
+        return tree
+
+    def _layout(self, name: str) -> Columns:
+        """A step of the group, made up, since none of its agents may have appeared yet."""
+        policy = self.policy.groups[name]
+        perception, spaces = policy.perception, policy.spaces
+        leaves = perception.history.leaves | perception.privileged.leaves
+        seen: Columns = {("observation", key): np.zeros((1, *(s.shape or ())), s.dtype) for key, s in leaves.items()}
+        seen["is_init",] = flag = np.zeros(1, bool)
+        if spaces.masked:
+            seen["action_mask",] = np.zeros((1, spaces.actions.options), bool)
+        if perception.is_recurrent:
+            seen["feedback",] = np.zeros((1, perception.feedback_size), np.float32)
+            seen["state",] = np.zeros((1, policy.state_size), np.float32)
+        number = np.zeros(1, np.float32)
+        after = seen | {("reward",): number, ("terminated",): flag, ("truncated",): flag}
+        after |= {("info", key): self._info.stack(key, [[None]], 1)[:, 0] for key in self.plan.info_keys}
+        action = np.zeros((1, *spaces.actions.shape), np.float32 if spaces.actions.floats else np.int64)
+        own = {("action",): action, ("action_log_prob",): number} | seen | self.table.streams[name].now
+        return own | {("next", *key): each for key, each in after.items()}
+
+    def _running_returns(self, name: str, reward: np.ndarray, ended: np.ndarray, is_real: np.ndarray) -> np.ndarray:
+        running, returns = self._returns[name], np.zeros_like(reward)
+        for time in range(reward.shape[1]):
+            np.copyto(running, reward[:, time] + (self.plan.return_gamma or 0) * running, where=is_real[:, time])
+            returns[:, time] = running
+            running[ended[:, time]] = 0
+        return returns
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty if the environments cannot be captured."""
+        table = self.table
+        streams = {name: each.save() for name, each in table.streams.items()}
+        saved = snapshots.dumps(
+            (table.games, table.movers, table.rivals, table.has_acted, streams, self._returns, self._info)
+        )
+        return {} if saved is None else {"pickle": torch.frombuffer(bytearray(saved), dtype=torch.uint8)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        try:
+            *at_table, streams, returns, info = pickle.loads(state["pickle"].numpy(force=True))
+        except Exception:  # whatever the environment's own classes raise
+            reason = "their saved state does not load with the packages installed here"
+            return notes.warn(notes.NEW_EPISODES, f"The environments start new episodes, because {reason}.")
+        with suppress(Exception):
+            self.close()
+        table, self._returns, self._info = self.table, returns, info
+        table.games, table.movers, table.rivals, table.has_acted = at_table
+        for name, saved in streams.items():
+            table.streams[name].load(*saved)
+
+    def close(self) -> None:
+        self.table.close()

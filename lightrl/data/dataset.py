@@ -1,0 +1,88 @@
+"""A data set of logged episodes, as a task to train on."""
+
+import os
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from lightrl.config import checks
+from lightrl.data.logs import Log
+from lightrl.data.minari_log import PREFIX, MinariLog
+from lightrl.data.npz import NpzLog
+from lightrl.envs.factory import Env, Task
+from lightrl.envs.spaces import Spaces
+from lightrl.errors import UsageError
+from lightrl.runtime.seeding import borrowed_globals
+
+
+class Dataset(Task):
+    """Logged episodes. An offline method makes one of `env="minari:ID"`, or of the path of an .npz file.
+
+    Args:
+        source: "minari:ID" for a local Minari data set, or the path of an .npz file.
+        held_out: the share of the episodes that is set aside, where there is no environment to evaluate in.
+        trust: let a Minari data set import the environment and the wrappers that it names.
+    """
+
+    def __init__(self, source: str | os.PathLike[str], *, held_out: float = 0.1, trust: bool = False) -> None:
+        if not self.is_named_by(source):
+            raise UsageError(f"A data set is 'minari:ID' or the path of an .npz file, got {source!r}.")
+        is_file = not str(source).startswith(PREFIX)
+        # A run is reopened from other folders.
+        self.source = self._given["source"] = str(Path(source).expanduser().resolve() if is_file else source)
+        self.held_out = checks.number("held_out", checks.positive("held_out", held_out), high=0.9)
+        self.trust = checks.flag("trust", trust)
+
+    @staticmethod
+    def is_named_by(source: Any) -> bool:
+        is_text = isinstance(source, str | os.PathLike)
+        return is_text and (str(source).startswith(PREFIX) or str(source).lower().endswith(".npz"))
+
+    def __str__(self) -> str:
+        return self.source if self.source.startswith(PREFIX) else Path(self.source).name
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("log", "playable")}
+
+    @cached_property
+    def log(self) -> Log:
+        if self.source.startswith(PREFIX):
+            return MinariLog(self.source.removeprefix(PREFIX), trust=self.trust)
+        return NpzLog(Path(self.source))
+
+    @property
+    def spaces(self) -> Spaces:
+        return Spaces(self.log.observation_space, self.log.action_space, self.log.is_masked)
+
+    @cached_property
+    def playable(self) -> Env | str:
+        """The environment that it came from, or why that cannot be played."""
+        if (named := self.log.env) is None:
+            return "it names no environment"
+        if self.trust and (make := self.log.recover_env()):
+            env = Env(make)
+        elif named.get("wrappers"):
+            return f"its {named['id']} is wrapped in {', '.join(named['wrappers'])}, which only --trust would import"
+        elif named["id"] in gym.registry or (named["id"].startswith("MinAtar/") and ":" not in named["id"]):
+            env = Env(
+                named["id"], **{key: each for key, each in named["arguments"].items() if not key.startswith("lightrl_")}
+            )
+        else:
+            return f"its {named['id']} is not registered here"
+        try:
+            with borrowed_globals(0), closing(env.make(1)) as envs:
+                envs.reset(0)
+                difference = self.spaces.difference(envs.spaces)
+        except (UsageError, TypeError, OSError) as error:
+            return f"its {named['id']} cannot be made ({error})"
+        if difference:
+            raise UsageError(
+                f"{self} does not fit {named['id']}, which it names: {difference}. Give an eval_env that fits."
+            )
+        return env
+
+    def fingerprinted(self) -> Any:
+        return self.log.identity

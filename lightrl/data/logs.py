@@ -1,0 +1,103 @@
+"""Logged episodes, as every format of data set gives them, and what can be wrong with them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+from lightrl.envs.actions import walk
+from lightrl.errors import UsageError
+
+Leaves = dict[str, np.ndarray]  # by dotted path; a lone one is named ""
+_ROUNDING = 1e-4  # of an action's range
+
+
+class Steps(NamedTuple):
+    """Whole episodes, end to end, as [N, ...] arrays in the environment's own form."""
+
+    observation: Leaves
+    action: Leaves
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    next_observation: Leaves
+    episode: np.ndarray  # each step's number in the data set
+    masks: tuple[np.ndarray, np.ndarray] | None = None  # before and after each step
+
+
+@dataclass
+class Log:
+    """An open data set.
+
+    Attributes:
+        frames: the steps that it has.
+        env: what it says of the environment that it came from: an `id`, its `arguments`, and any `wrappers`.
+        are_spaces_guessed: whether they come from the values alone.
+    """
+
+    observation_space: gym.Space
+    action_space: gym.Space
+    frames: int
+    identity: str
+    is_masked: bool = False
+    env: dict[str, Any] | None = None
+    are_spaces_guessed: bool = False
+    notices: list[str] = field(default_factory=list)
+
+    def read(self) -> Iterator[Steps]:
+        raise NotImplementedError
+
+    def recover_env(self) -> Any:
+        """A function that makes its environment, by importing whatever it names."""
+        return None
+
+
+def spaces_by_path(space: gym.Space) -> dict[str, Any]:
+    return {".".join(map(str, path)): part for path, part in walk(space)}
+
+
+def check_steps(name: str, steps: Steps, observation_space: gym.Space, action_space: gym.Space) -> None:
+    """Refuses what does not fit these spaces, or is not a number."""
+
+    def refuse(is_bad: np.ndarray, what: str, values: np.ndarray, remedy: str) -> None:
+        if is_bad.any():
+            row = int(np.argwhere(is_bad)[0][0])
+            time = row - int(np.argmax(steps.episode == steps.episode[row]))
+            where = f"episode {steps.episode[row]}, step {time}"
+            raise UsageError(f"In {name}, {where}, {what} is {values[is_bad][0]}. {remedy}")
+
+    refuse(~np.isfinite(steps.reward), "the reward", steps.reward, "Mend it, or drop that episode.")
+    parts = ("observation", steps.observation), ("next_observation", steps.next_observation), ("action", steps.action)
+    for kind, leaves in parts:
+        wanted = spaces_by_path(action_space if kind == "action" else observation_space)
+        for path, space in wanted.items():
+            what = f"the {kind} {path}".strip()
+            if path not in leaves:
+                has = ", ".join(filter(None, leaves)) or "one array"
+                raise UsageError(f"{name} does not fit the environment: it lacks {what}, and has {has}.")
+            values, shape = leaves[path], space.shape or ()
+            if [side for side in values.shape[1:] if side != 1] != [side for side in shape if side != 1]:
+                raise UsageError(
+                    f"{name} does not fit the environment: {what} has shape {values.shape[1:]}, not {shape}."
+                )
+            values = leaves[path] = values.reshape(len(values), *shape)
+            if values.dtype.kind == "f":
+                refuse(~(np.abs(values) <= np.finfo(np.float32).max), what, values, "Mend it, or drop that episode.")
+            if isinstance(space, Discrete | MultiDiscrete):
+                count = space.n if isinstance(space, Discrete) else space.nvec
+                is_outside = (values < space.start) | (values >= space.start + count) | (values % 1 != 0)
+                refuse(is_outside, what, values, f"That is outside {space}.")
+            elif kind == "action" and isinstance(space, Box):
+                slack = _ROUNDING * np.nan_to_num(space.high.astype(float) - space.low, posinf=0)
+                is_outside = (values < space.low - slack) | (values > space.high + slack)
+                refuse(
+                    is_outside, what, values, f"That is outside the bounds of {space}. Clip it as the environment did."
+                )
+    if steps.masks is not None and isinstance(action_space, Discrete):
+        index = (steps.action[""] - action_space.start).astype(int)
+        refuse(
+            steps.masks[0][np.arange(len(index)), index] == 0, "the action", steps.action[""], "Its mask forbids that."
+        )

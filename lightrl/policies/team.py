@@ -1,0 +1,102 @@
+"""The policies of several agents, with the past versions that self-play meets."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from gymnasium.spaces import Dict
+from torch import Tensor, nn
+
+from lightrl.envs.games import Agent
+from lightrl.envs.teams import TeamSpaces
+from lightrl.errors import UsageError, suggest
+from lightrl.policies.base import Policy
+
+GLOBAL_STATE = "global_state"  # the privileged key of a critic that sees it
+OWN = "observation"  # beside it, the key of an observation that is not a Dict
+
+
+class TeamPolicy(nn.Module):
+    """What `load_policy` gives for several agents.
+
+    Attributes:
+        groups: by name, the `Policy` that a group of agents shares.
+        agents: by group, its agents.
+        past_share: in self-play, the share of training episodes that are against a snapshot. Otherwise None.
+    """
+
+    snapshots: Tensor
+
+    def __init__(
+        self,
+        spaces: TeamSpaces,
+        agents: Mapping[str, list[Agent]],
+        policies: Mapping[str, Policy],
+        pool_size: int = 0,
+        past_share: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.spaces, self.agents, self.past_share = spaces, dict(agents), past_share
+        self.groups = dict(policies)  # a group's name need not be one that torch allows a module
+        self.present = nn.ModuleList(policies.values())
+        self.pool = nn.ModuleList(copy.deepcopy(self.present).requires_grad_(False) for _ in range(pool_size))
+        self.register_buffer("snapshots", torch.ones((), dtype=torch.int64))  # the first is the untrained policy
+        self.group_of = {agent: name for name, some in agents.items() for agent in some}
+        self._memories: dict[Agent, tuple[Any, bool]] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def take_snapshot(self) -> None:
+        """It takes the place of the oldest."""
+        self.pool[int(self.snapshots) % len(self.pool)].load_state_dict(self.present.state_dict())
+        self.snapshots.add_(1)
+
+    def nests(self, agent: Agent) -> bool:
+        """Whether its policy reads its observation under the key `OWN`."""
+        own = self.groups[self.group_of[agent]].spaces.observation
+        return isinstance(own, Dict) and not isinstance(self.spaces.agents[agent].observation, Dict)
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for policy in (each for each in self.modules() if isinstance(each, Policy)):
+                stack.enter_context(policy.acting())
+            yield
+
+    def require_fit(self, spaces: TeamSpaces, env: str) -> None:
+        if differs := self.spaces.difference(spaces):
+            raise UsageError(f"The policy was made for other spaces than those of {env}: {differs}.")
+
+    def reset(self) -> None:
+        """Call at the start of each episode."""
+        self._memories = {agent: (state, True) for agent, (state, _) in self._memories.items()}
+
+    def act(
+        self,
+        observation: Mapping[Agent, Any],
+        reward: Mapping[Agent, float] | None = None,
+        *,
+        action_mask: Mapping[Agent, Any] | None = None,
+        greedy: bool = True,
+    ) -> dict[Agent, Any]:
+        """`Policy.act` for each agent that is given, with a memory of its own. Keys that are no agents are left out."""
+        if not isinstance(observation, Mapping) or (observation and not observation.keys() & self.group_of.keys()):
+            known = (
+                suggest(str(next(iter(observation), "")), map(str, self.group_of)) if type(observation) is dict else ""
+            )
+            raise UsageError(f"This policy is for several agents, so act takes {{agent: observation}}. {known}".strip())
+        actions = {}
+        for agent, seen in observation.items():
+            if agent in self.group_of:
+                policy = self.groups[self.group_of[agent]]
+                policy._state, policy._starting = self._memories.get(agent, (None, True))
+                earned, mask = (reward or {}).get(agent, 0.0), (action_mask or {}).get(agent)
+                actions[agent] = policy.act(
+                    {OWN: seen} if self.nests(agent) else seen, earned, action_mask=mask, greedy=greedy
+                )
+                self._memories[agent] = policy._state, False
+        return actions
