@@ -10,12 +10,14 @@ validation:
 nav:
   - Tutorial: index.md
   - Coming from Stable-Baselines3: from-sb3.md
-  - Using it:
+  - Guides:
       - recipes.md
       - environments.md
       - curricula.md
       - simulators.md
       - meta-learning.md
+      - multi-agent.md
+      - offline.md
       - algorithms.md
       - experiments.md
       - exporting.md
@@ -23,12 +25,16 @@ nav:
       - scaling.md
   - Methods:
       - methods.md
+      - policy-gradients.md
       - q-learning.md
+      - actor-critics.md
+      - exploration.md
       - replay.md
       - impala.md
       - evolution.md
       - autoencoders.md
   - Reference:
+      - glossary.md
       - commands.md
       - api.md
       - architecture.md

@@ -33,6 +33,7 @@ METHODS |= {"Algorithm": ["load_from_checkpoint", "optimize", "run_update", "mak
 METHODS |= {
     "OffPolicy": ["make_replay", "annotate", "features", "next_features", "scale_rewards", "prioritize"],
     "Policy": ["act", "reset", "initial_state", "step", "forward", "choose"],
+    "TeamPolicy": ["act", "reset"],
     "QPolicy": ["values"],
     "BoundedPolicy": ["best", "explore"],
     "Core": ["cell", "forward"],

@@ -4,7 +4,7 @@ from lightrl import Engine, Recipe
 from lightrl.algorithms import DRQN
 
 recipe = Recipe(
-    algorithm=DRQN(core_size=32, hidden=(64,), sequence_length=8, batch_size=128),
+    algorithm=DRQN(core_size=32, hidden=(64,), sequence_length=8, batch_size=128, huber=None),
     env="lightrl.envs.probes:RememberCue",
     engine=Engine(frames=8000, num_envs=8, eval_episodes=200),
 )

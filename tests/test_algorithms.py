@@ -56,7 +56,7 @@ CHANGES = {
     "entropy_cost": 0.5, "value_cost": 5.0, "initial_std": 0.1, "epochs": 3, "batch_size": 16, "clip": 1e-4,
     "value_clip": 1e-4, "target_kl": 1e-9, "sequence_length": 4, "buffer_size": 40, "warmup_frames": 70,
     "updates_per_frame": 0.4, "n_step": 3, "priority_exponent": 0.1, "importance_exponent": 0.0, "burn_in": 6,
-    "tau": 0.3, "exploration_noise": 0.5, "policy_delay": 3, "target_noise": 0.05, "target_noise_clip": 0.01,
+    "tau": 0.3, "exploration_noise": 0.5, "policy_delay": 4, "target_noise": 0.05, "target_noise_clip": 0.01,
     "temperature": 0.1, "target_entropy": 5.0, "optimizer_eps": 0.1, "huber": 0.1, "target_every": 3,
     "reward_scale": 0.1, "exploration": "rnd", "options": ("greedy", "random"), "rnd_scale": 5.0,
     "novelty_scale": 0.01, "novelty_lr": 0.1, "inverse_temperature": 0.0, "rho_max": 0.5, "trace_max": 0.5,
@@ -69,7 +69,6 @@ TESTED_ELSEWHERE = {
     *("max_elements", "max_edges", "hindsight", "demonstrations", "demonstration_share"),
 }
 NEEDS = {
-    "exploration": {"warmup_frames": 0},
     "sum_losses": {"max_grad_norm": None, "optimizer_eps": 0.1},  # clipping and Adam both undo a loss's scale
     **{name: {"core": "lstm"} for name in ("core_size", "core_inputs", "sequence_length", "burn_in")},
     **{name: {"prioritized": True} for name in ("priority_exponent", "importance_exponent")},
@@ -89,7 +88,7 @@ def test_every_setting_changes_what_is_learned(engine, method):
     baselines, defaults = {}, small(method).settings
     names = set(inspect.signature(method).parameters) - TESTED_ELSEWHERE
     if base := {Rainbow: DQN, QRDQN: DQN, TQC: SAC, CrossQ: SAC}.get(method):
-        names -= set(inspect.signature(base).parameters) - {"double", "dueling", "huber", "n_step", "prioritized"}
+        names -= set(inspect.signature(base).parameters) - {"double", "dueling", "huber", "prioritized"}
     for name in names:
         needs = NEEDS.get(name, {})
         if str(needs) not in baselines:

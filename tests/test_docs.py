@@ -24,6 +24,8 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
+    if page.name == "multi-agent.md":
+        pytest.importorskip("pettingzoo")
     script = ""
     for block in blocks(page, "python"):
         if name := re.match(r"# (\w+\.py)\n", block):

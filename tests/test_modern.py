@@ -120,13 +120,13 @@ def test_tqc_cuts_the_pool_and_its_actor_climbs_the_mean_of_all():
     agree(actor, alpha * log_prob.mean() - agent.critics(s, action).mean(), agent.policy.parameters())
 
 
-@pytest.mark.parametrize("warmup", [100, 0])
+@pytest.mark.parametrize("warmup", [100, 1])
 def test_batch_renormalisation_is_ioffes(warmup):
     ours, plain = BatchRenorm(3, momentum=0.5, warmup=warmup), nn.BatchNorm1d(3, 1e-3, affine=False)
     ours(3 * torch.randn(64, 3) + 1)
     before, x = copy.deepcopy(ours).eval(), torch.randn(64, 3, requires_grad=True)
     expected = plain(x)
-    if not warmup:  # it then gives what the running moments would, with the batch's gradients
+    if warmup == 1:  # it then gives what the running moments would, with the batch's gradients
         ratio = ((x.var(0, False) + 1e-3) / (before.var + 1e-3)).sqrt().detach()
         expected = expected * ratio + (before(x) - expected * ratio).detach()
     agree(ours(x).pow(3).mean(), expected.pow(3).mean(), [x])

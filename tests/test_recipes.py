@@ -1,3 +1,5 @@
+import re
+from lightrl.cli import main
 import inspect
 import json
 import sys
@@ -81,6 +83,10 @@ def test_every_shipped_recipe_loads_without_side_effects_and_trains(name, tmp_pa
         "atari": "ale_py",
         "breakout": "ale_py",
         "digits": "mlxtend",
+        **dict.fromkeys(("hopper", "walker2d"), "mujoco"),
+        **dict.fromkeys(("lunarlander", "bipedalwalker"), "Box2D"),
+        **dict.fromkeys(("speaker", "spread", "tictactoe", "connect"), "mpe2"),
+        "minatar": "minatar",
     }
     if extra := extras.get(name.partition("_")[0]):
         pytest.importorskip(extra)
@@ -105,3 +111,9 @@ def test_a_recipe_as_windows_saves_it_with_a_sibling(tmp_path, monkeypatch):
     source += "recipe = Recipe(PPO(gamma=GAMMA), 'CartPole-v1')  # é\n"
     (folder / "my recipe.py").write_text(source, encoding="utf-8-sig", newline="\r\n")
     assert Recipe.load(folder / "my recipe.py").algorithm.gamma == 0.25
+
+
+@pytest.mark.parametrize(("env", "recipe"), [("Acrobot-v1", "acrobot_ppo"), ("CartPole-v1", "cartpole_a2c"), ("FrozenLake-v1", None)])
+def test_a_run_with_defaults_mentions_the_tuned_recipe(env, recipe, tmp_path, capsys):
+    main(["fit", "--algo=a2c", f"--env={env}", "--frames=1", f"--out={tmp_path}", "--set=engine.eval_every=None"])
+    assert re.findall(r"--recipe (\w+)", capsys.readouterr().out) == [recipe] * bool(recipe)

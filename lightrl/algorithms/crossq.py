@@ -27,7 +27,7 @@ class CrossQ(SAC):
     """
 
     capabilities = Capabilities(actions="bounded")
-    default_settings = {"lr": 1e-3, "betas": (0.5, 0.999), "n_step": 1}
+    default_settings = {"betas": (0.5, 0.999)}
     _without = ("tau",)
 
     def __init__(self, *, policy_delay: int = 3, **settings: Unpack[SACSettings]) -> None:

@@ -25,6 +25,8 @@ class DQN(QLearning):
             "rnd" for one with its defaults.
     """
 
+    default_settings = {"huber": 1.0, "batch_size": 128, "updates_per_frame": 0.25}
+
     def __init__(
         self, *, exploration: Exploration | str = _EPSILON_GREEDY, **settings: Unpack[QLearningSettings]
     ) -> None:
@@ -65,4 +67,4 @@ class DDQN(DQN):
 class DRQN(DQN):
     """DQN with a core: Hausknecht and Stone (2015), https://arxiv.org/abs/1507.06527."""
 
-    default_settings = {"core": "lstm", "batch_size": 256}
+    default_settings = {"core": "lstm", "batch_size": 256, "updates_per_frame": 0.125}

@@ -32,7 +32,8 @@ class IQL(Offline, QActorCritic):
     Args:
         expectile: of the logged actions' values that a state's value learns. 0.5 is their mean, and 1 the best.
         inverse_temperature: of the weights on the logged actions; 0 is behaviour cloning.
-        reward_scale: multiplies the rewards. None is the paper's 1000 over the range of the episodes' returns.
+        reward_scale: multiplies the rewards. None scales the episodes' returns to span 1000, as in the paper, but at
+            most 10 for each step of an episode.
     """
 
     capabilities = Capabilities("discrete or bounded", NOTHING_TO_COLLECT, is_offline=True)
@@ -97,8 +98,9 @@ class IQL(Offline, QActorCritic):
         notices = super().begin_run(setup)
         if self.reward_scale is None and not self.clock.frames:
             returns = self.episode_returns()
-            # An expert's returns hardly differ, and would give a scale without bound.
-            self.scale.fill_(1000 / (max(np.ptp(returns), np.abs(returns).max()) or 1000))
+            # An expert's returns hardly differ, and in a short episode a span of 1000 would be all on a few steps.
+            span = max(np.ptp(returns), np.abs(returns).max())
+            self.scale.fill_(min(1000, 10 * len(self._logged) / len(returns)) / span if span else 1.0)
             notices.append(f"Rewards are scaled by {self.scale:.3g}. reward_scale changes that.")
         elif self.reward_scale is not None:
             self.scale.fill_(self.reward_scale)

@@ -32,12 +32,13 @@ class SAC(QActorCritic):
     """
 
     capabilities = Capabilities(actions="discrete or bounded")
+    default_settings = {"lr": 1e-3, "n_step": 3, "warmup_frames": 500}
     outputs_per_action = 2
 
     def __init__(
         self,
         *,
-        temperature: float = 1.0,
+        temperature: float = 0.2,
         learn_temperature: bool = True,
         target_entropy: float | None = None,
         **settings: Unpack[QActorCriticSettings],

@@ -28,12 +28,13 @@ class BatchRenorm(nn.Module):
         rows = x.flatten(0, -2).float()
         with torch.no_grad():
             mean = rows.mean(0)
-            var, is_warm = (rows - mean).square().mean(0), self.batches > self.warmup
+            var, is_warm = (rows - mean).square().mean(0), self.batches >= self.warmup
             ratio = ((var + self.eps).sqrt() / deviation).clamp(1 / 3, 3).where(is_warm, 1.0)
             shift = ((mean - self.mean) / deviation).clamp(-5, 5).where(is_warm, 0.0)
             collectives.average([mean, var])
-            self.mean.lerp_(mean, self.momentum)
-            self.var.lerp_(var, self.momentum)
             self.batches.add_(1)
+            share = (1 / self.batches).clamp(min=self.momentum)  # so that nothing remains of the first values
+            self.mean.lerp_(mean, share)
+            self.var.lerp_(var, share)
         scale, bias = self.weight * ratio, self.bias + self.weight * shift
         return torch.batch_norm(rows, scale, bias, None, None, True, 0.0, self.eps, False).view(x.shape)

@@ -1,0 +1,10 @@
+"""Self-play on connect four, scored against random play. Needs the pettingzoo extra."""
+
+from lightrl import Engine, Recipe
+from lightrl.algorithms import IPPO
+
+recipe = Recipe(
+    algorithm=IPPO(hidden=(128, 128), activation="relu"),
+    env="pettingzoo.classic.connect_four_v3:env",
+    engine=Engine(frames=100_000, eval_episodes=200),
+)

@@ -1,0 +1,10 @@
+"""TQC on Walker2d-v5. Needs the mujoco extra."""
+
+from lightrl import Engine, Recipe
+from lightrl.algorithms import TQC
+
+recipe = Recipe(
+    algorithm=TQC(lr=3e-4, warmup_frames=5000),
+    env="Walker2d-v5",
+    engine=Engine(frames=1_000_000),
+)
