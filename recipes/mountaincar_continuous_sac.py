@@ -18,5 +18,5 @@ recipe = Recipe(
         updates_per_frame=0.125,
     ),
     env="MountainCarContinuous-v0",
-    engine=Engine(frames=40_000, num_envs=4),
+    engine=Engine(frames=20_000, num_envs=4),
 )

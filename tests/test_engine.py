@@ -1,3 +1,4 @@
+from lightrl.algorithms import TD3
 import csv
 import json
 import time
@@ -249,7 +250,7 @@ def test_fitting_again_starts_from_the_trained_weights(engine):
         (A2C(), {"asynchronous": True}, "needs worker processes"),
         (A2C(), {"workers": 3, "num_envs": 2}, "at least 3 environments"),
         (A2C, {}, "must be an instance"),
-        (SAC(), {}, r"needs continuous \(Box\) actions.*a2c, a3c, vpg, ppo"),
+        (TD3(), {}, r"needs continuous \(Box\) actions.*a2c, a3c, vpg, ppo"),
     ],
 )
 def test_a_run_that_cannot_work_is_refused_before_anything_is_written(engine, algorithm, settings, message):

@@ -119,7 +119,7 @@ def in_layer_order(parameters):
 
 @pytest.mark.parametrize("method", [DDPG, TD3, SAC])
 def test_off_policy_losses(method, monkeypatch):
-    ours = method(**RAW, **({"target_noise": 0.4} if method is TD3 else {}))
+    ours = method(**RAW, n_step=1, **({"target_noise": 0.4} if method is TD3 else {}))
     rollout = rollout_of(ours, Env("Pendulum-v1", max_episode_steps=15))
     rollout["next", "terminated"] = rollout["next", "done"] & (torch.arange(4)[:, None] < 2)
     replay = Replay(160, 4, ours.sample_plan, None, 0)

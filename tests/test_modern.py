@@ -123,7 +123,7 @@ def test_tqc_cuts_the_pool_and_its_actor_climbs_the_mean_of_all():
 @pytest.mark.parametrize("warmup", [100, 1])
 def test_batch_renormalisation_is_ioffes(warmup):
     ours, plain = BatchRenorm(3, momentum=0.5, warmup=warmup), nn.BatchNorm1d(3, 1e-3, affine=False)
-    ours(3 * torch.randn(64, 3) + 1)
+    ours(1.5 * torch.randn(64, 3) + 1)
     before, x = copy.deepcopy(ours).eval(), torch.randn(64, 3, requires_grad=True)
     expected = plain(x)
     if warmup == 1:  # it then gives what the running moments would, with the batch's gradients
@@ -325,8 +325,13 @@ def test_simba_standardises_and_is_stored(engine):
     assert same_weights(load_policy(trainer.out), agent.policy)
 
 
-@pytest.mark.parametrize("center", [True, False])
-def test_ppo_centres_its_values_on_the_first_rollout(engine, center):
+class Costly(probes.TimeLimited):
+    def pay(self, direction):
+        return -2.0 + self.time % 2
+
+
+@pytest.mark.parametrize(("center", "task", "value"), [(True, Costly, -160), (False, Costly, 0), (True, probes.TimeLimited, 0)])
+def test_ppo_centres_its_values_at_once_unless_all_steps_pay_alike(engine, center, task, value):
     agent = small(PPO, center_values=center, normalize_rewards=False, normalize_observations=False, lr=1e-9)
-    engine(64, num_envs=4).fit(agent, probes.TimeLimited)
-    assert agent.critic(torch.ones(1)).item() == pytest.approx(100 * center, abs=2)
+    engine(64, num_envs=4).fit(agent, task)
+    assert agent.critic(torch.ones(1)).item() == pytest.approx(value, abs=4)

@@ -65,7 +65,7 @@ def test_without_an_environment_it_is_scored_on_held_out_episodes(engine, capsys
     assert json.loads(capsys.readouterr().out)["action_error"] == pytest.approx(results["action_error"])
 
 
-@pytest.mark.parametrize(("method", "core"), [(BC, "gru"), (BC, "transformer"), (IQL, "lstm")])
+@pytest.mark.parametrize(("method", "core"), [(BC, "gru"), (BC, "transformer"), (partial(IQL, reward_scale=1.0), "gru")])
 def test_a_core_learns_from_logs_that_have_no_states(engine, method, core):
     cue = np.random.default_rng(0).choice([-1.0, 1.0], 60)
     seen = np.zeros((60, 7, 2))

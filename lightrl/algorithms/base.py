@@ -76,6 +76,7 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         self.spaces: Spaces | None = None
         self.frozen_as_built = FrozenParts()
         self.updater = Updater()
+        self._additions: Any = None
         self._optimization = Optimization()
         self._records = MetricAccumulator()
 
@@ -262,7 +263,7 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
             raise UsageError(f"This {name} was built for other spaces: {difference}. Make a new {name}.")
 
     def _build_additions(self) -> None:
-        if "_additions" in self._modules:
+        if self._additions is not None:
             self._additions.build(self.policy, self.architecture)
 
     def begin_run(self, setup: Setup) -> list[str]:

@@ -93,8 +93,7 @@ class MultiAgent(OnPolicy):
             raise UsageError("self_play needs two agents or more. Leave it out.")
         policies = {name: member.policy for name, member in self.members.items()}
         self.policy = TeamPolicy(spaces, agents, policies, *(self.pool_size, self.past_share) * competes)  # type: ignore[arg-type]
-        self._modules.pop("_additions", None)  # each member has its own
-        self._has_bonus = False
+        self._additions, self._has_bonus = None, False  # each member has its own
         self.learners = nn.ModuleList(self.members.values())
         self.critic = nn.ModuleList(member.critic for member in self.members.values())
         self.spaces, self.frozen_as_built = spaces, FrozenParts.of(self)

@@ -38,6 +38,7 @@ class PPO(OnPolicy):
             None takes the whole rollout.
         center_values: before each rollout's advantages, move the critic's last bias until its mean one-step error is
             0. Gradient steps alone take long to reach values far from 0, and meanwhile bias the advantages.
+            A rollout whose steps all pay alike is left as it is.
     """
 
     lr_scale: Tensor
@@ -103,7 +104,10 @@ class PPO(OnPolicy):
             return 0.0
         discount = self.gamma * ~after["terminated"]
         error = td_target(self.scale_rewards(after["reward"]), discount, self.bootstrap_values(batch, value)) - value
-        collectives.average(means := [weighted_mean(error, weight), weighted_mean(1 - discount, weight)])
+        # Where every step pays alike, as until a goal is found, a critic that is too hopeful is what explores.
+        reward, goes_on = after["reward"], (weight > 0) & ~after["terminated"]
+        varies = reward.where(goes_on, -torch.inf).max() > reward.where(goes_on, torch.inf).min()
+        collectives.average(means := [weighted_mean(error, weight) * varies, weighted_mean(1 - discount, weight)])
         shift = (means[0] / means[1].clamp(min=_LEAST_DECAY)).nan_to_num(0, 0, 0)  # the loss will name a NaN
         bias.add_(shift)
         return shift
