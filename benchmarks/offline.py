@@ -27,7 +27,8 @@ PEER = """
 import sys, time, d3rlpy, numpy as np, torch
 torch.set_num_threads(1)
 data = np.load(sys.argv[1])
-steps = d3rlpy.dataset.MDPDataset(*(data[key] for key in ("observations", "actions", "rewards", "terminals", "timeouts")))
+keys = "observations", "actions", "rewards", "terminals", "timeouts"
+steps = d3rlpy.dataset.MDPDataset(*(data[key] for key in keys))
 (iql := d3rlpy.algos.IQLConfig(batch_size=256).create()).build_with_dataset(steps)
 for updates in (50, 500):
     started = time.perf_counter()
@@ -75,11 +76,17 @@ class UntilSolved(Callback):
 
 def demonstrations(out: Path, _: str) -> None:
     """Plain SAC, with white noise, is given twice the frames that the slowest seed with demonstrations took."""
-    data, recipe, frames = recorded(out, "mountaincar_continuous_sac", 10), Recipe.load("mountaincar_continuous_sac"), 20_000
+    data, recipe, frames = (
+        recorded(out, "mountaincar_continuous_sac", 10),
+        Recipe.load("mountaincar_continuous_sac"),
+        20_000,
+    )
     for shown in (str(data), None):
         runs = []
         for seed in SEEDS:
-            agent = SAC(**recipe.algorithm._given | {"exploration": None, "warmup_frames": 500, "demonstrations": shown})
+            agent = SAC(
+                **recipe.algorithm._given | {"exploration": None, "warmup_frames": 500, "demonstrations": shown}
+            )
             with tempfile.TemporaryDirectory() as scratch:
                 own = {"frames": frames, "seed": seed, "out": scratch, "eval_every": 2000, "eval_episodes": 5}
                 runs.append(Engine(**own, num_envs=4, callbacks=[UntilSolved()], **QUIET).fit(agent, recipe.env))

@@ -3,4 +3,8 @@
 from lightrl import Engine, Recipe
 from lightrl.algorithms import DQN
 
-recipe = Recipe(algorithm=DQN(huber=None, batch_size=64, updates_per_frame=0.125), env="CartPole-v1", engine=Engine(frames=60_000, num_envs=8))
+recipe = Recipe(
+    algorithm=DQN(huber=None, batch_size=64, updates_per_frame=0.125),
+    env="CartPole-v1",
+    engine=Engine(frames=60_000, num_envs=8),
+)

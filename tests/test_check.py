@@ -56,9 +56,7 @@ def test_a_sound_environment_passes_with_its_speed_and_the_algorithms_that_fit(n
     assert main(["check", "--env", name]) == 0
     output = capsys.readouterr().out
     assert "none found" in output and "steps/s" in output
-    assert (
-        "impala, ddpg, td3, sac" if name == "Pendulum-v1" else "impala, dqn, ddqn, drqn, lesson, cmaes, cem, openaies\n"
-    ) in output
+    assert ("impala, ddpg, td3, sac" if name == "Pendulum-v1" else "pqn, lesson, sac, cmaes, cem, openaies\n") in output
 
 
 def test_a_fault_sets_the_exit_status(capsys):

@@ -65,8 +65,8 @@ def test_the_main_job_from_fit_to_eval():
         ("fit --algo ppo --env missing.py:Env", "There is no file"),
         ("fit --algo ppo", "needs --env"),
         (
-            "fit --algo sac --env CartPole-v1",
-            "as it is: a2c, a3c, vpg, ppo, impala, dqn, ddqn, drqn, lesson, cmaes, cem, openaies.",
+            "fit --algo td3 --env CartPole-v1",
+            "as it is: a2c, a3c, vpg, ppo, impala, dqn, ddqn, drqn, c51, qrdqn, rainbow, pqn, lesson, sac, cmaes,",
         ),
         ("fit --recipe harlow_a3c --set algorithm.gama=0.5", "Did you mean 'gamma'?"),
         ("fit --recipe harlow_a3c --set gamma=0.5", "Did you mean 'algorithm.gamma'?"),

@@ -1,4 +1,3 @@
-from lightrl.algorithms import TD3
 import csv
 import json
 import time
@@ -20,7 +19,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger
 
 from lightrl import Callback, Engine, Env, Linear, Recipe, RunError, UsageError, load_policy
-from lightrl.algorithms import A2C, A3C, PPO, SAC
+from lightrl.algorithms import A2C, A3C, PPO, SAC, TD3
 from lightrl.envs.probes import RememberCue
 from lightrl.experiments import TrialAccuracyPlot
 

@@ -330,7 +330,9 @@ class Costly(probes.TimeLimited):
         return -2.0 + self.time % 2
 
 
-@pytest.mark.parametrize(("center", "task", "value"), [(True, Costly, -160), (False, Costly, 0), (True, probes.TimeLimited, 0)])
+@pytest.mark.parametrize(
+    ("center", "task", "value"), [(True, Costly, -160), (False, Costly, 0), (True, probes.TimeLimited, 0)]
+)
 def test_ppo_centres_its_values_at_once_unless_all_steps_pay_alike(engine, center, task, value):
     agent = small(PPO, center_values=center, normalize_rewards=False, normalize_observations=False, lr=1e-9)
     engine(64, num_envs=4).fit(agent, task)

@@ -65,7 +65,9 @@ def test_without_an_environment_it_is_scored_on_held_out_episodes(engine, capsys
     assert json.loads(capsys.readouterr().out)["action_error"] == pytest.approx(results["action_error"])
 
 
-@pytest.mark.parametrize(("method", "core"), [(BC, "gru"), (BC, "transformer"), (partial(IQL, reward_scale=1.0), "gru")])
+@pytest.mark.parametrize(
+    ("method", "core"), [(BC, "gru"), (BC, "transformer"), (partial(IQL, reward_scale=1.0), "gru")]
+)
 def test_a_core_learns_from_logs_that_have_no_states(engine, method, core):
     cue = np.random.default_rng(0).choice([-1.0, 1.0], 60)
     seen = np.zeros((60, 7, 2))
@@ -278,14 +280,15 @@ def test_a_data_set_imports_nothing_without_trust(engine, tmp_path, monkeypatch,
 
 @pytest.mark.parametrize("continuous", [False, True])
 @pytest.mark.parametrize("method", [PPO, SAC])
-def test_a_clone_goes_on_online_with_the_same_actions(engine, method, continuous):
+def test_a_clone_goes_on_online_with_the_same_actions(engine, capsys, method, continuous):
     env = Env(probes.MatchCue, continuous=continuous)
     engine(6400, out="clone", eval_env=env).fit(
         clone := BC(**QUICK), flat(continuous=continuous, teacher=lambda cue: 0.9 * cue)
     )
-    engine(8, init_from="clone").fit(agent := method(lr=0.0, rollout_steps=1), env)
+    engine(8, init_from="clone", console=True).fit(agent := method(lr=0.0, rollout_steps=1), env)
     for cue in ([-1.0], [1.0]):
         assert agent.policy.act(cue) == pytest.approx(clone.policy.act(cue), abs=0.02)
+    assert "policy" not in capsys.readouterr().out.partition("start afresh")[2].splitlines()[0]
 
 
 @pytest.mark.parametrize(

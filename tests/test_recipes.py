@@ -1,7 +1,6 @@
-import re
-from lightrl.cli import main
 import inspect
 import json
+import re
 import sys
 
 import pytest
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 
 from lightrl import Engine, Env, Linear, Recipe, UsageError
 from lightrl.algorithms import PPO
+from lightrl.cli import main
 from lightrl.cli.parsing import parse_count, parse_value
 from lightrl.config import serialization
 from lightrl.config.shipped import shipped_recipes
@@ -113,7 +113,9 @@ def test_a_recipe_as_windows_saves_it_with_a_sibling(tmp_path, monkeypatch):
     assert Recipe.load(folder / "my recipe.py").algorithm.gamma == 0.25
 
 
-@pytest.mark.parametrize(("env", "recipe"), [("Acrobot-v1", "acrobot_ppo"), ("CartPole-v1", "cartpole_a2c"), ("FrozenLake-v1", None)])
+@pytest.mark.parametrize(
+    ("env", "recipe"), [("Acrobot-v1", "acrobot_ppo"), ("CartPole-v1", "cartpole_a2c"), ("FrozenLake-v1", None)]
+)
 def test_a_run_with_defaults_mentions_the_tuned_recipe(env, recipe, tmp_path, capsys):
     main(["fit", "--algo=a2c", f"--env={env}", "--frames=1", f"--out={tmp_path}", "--set=engine.eval_every=None"])
     assert re.findall(r"--recipe (\w+)", capsys.readouterr().out) == [recipe] * bool(recipe)

@@ -178,7 +178,7 @@ def test_what_cannot_be_is_refused():
     for settings, message in (("stat", "Did you mean"), (("state", "seen"), "nothing to see")):
         with pytest.raises(UsageError, match=message):
             built(PPO(privileged_keys=settings), Windy)
-    with pytest.raises(UsageError, match=r"needs continuous.*ppo"):
+    with pytest.raises(UsageError, match=r"needs Discrete or continuous.*ppo"):
         built(SAC(), Mixed)
     with pytest.raises(UsageError, match="is or holds a Text"):
         built(PPO(), lambda: Strict(Discrete(2), Dict(say=gym.spaces.Text(3))))

@@ -145,6 +145,7 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert "return/late" in capsys.readouterr().out
     assert main(["eval", "run", "--video", "team.gif"]) == 0 and Image.open("team.gif").n_frames == 5
     written = export("run", "team.pt2")
+    assert list(written["team-steady.pt2"]["inputs"]) == ["observation"]
     assert list(written) == ["team-early_and_late.pt2", "team-steady.pt2"]
     seen = np.array([1, 2], "f")
     chosen = torch.export.load("team-steady.pt2").module()(torch.from_numpy(seen)[None])
@@ -155,9 +156,16 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert report("sweep", console=False)["scores"][0]["seeds"] == 2
 
 
+class Abrupt(Nim):
+    def step(self, action):
+        super().step(action)
+        self.agents = self.agents if self.stones else []
+
+
 @pytest.mark.parametrize(
     ("method", "env", "message"),
     [
+        (IPPO(), Abrupt, "without a last turn"),
         (PPO(), Relay, "several agents. Use IPPO or MAPPO"),
         (IPPO(), "CartPole-v1", "not a PettingZoo environment.*PPO"),
         (IPPO(groups={"all": ["early", "steady"]}), Relay, "needs equal spaces"),

@@ -390,7 +390,10 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         if not taken.keys() & dict(self.named_parameters()).keys():
             raise UsageError("None of the weights in init_from fit. Use that run's method and network settings.")
         self.load_state_dict(taken, strict=False)
-        return [module for module in ours if module not in fits], [module for module in theirs if module not in ours]
+        # The policy's own buffers are settings of exploration, which a run writes anew.
+        is_setting = hasattr(self, "policy") and not list(self.policy.parameters(recurse=False))
+        unfit = [module for module in ours if module not in fits and not (module == "policy" and is_setting)]
+        return _by_network(unfit, ours), _by_network([module for module in theirs if module not in ours], theirs)
 
     def take_weights(self, spaces: Spaces, state_dict: dict[str, Any]) -> None:
         with borrowed_globals(0):  # loading a policy in the middle of a run must not change the run
@@ -402,3 +405,9 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
             raise UsageError(
                 f"The stored weights do not fit these settings; keep the run's own network. {detail}"
             ) from error
+
+
+def _by_network(some: list[str], modules: Iterable[str]) -> list[str]:
+    """A network's name in place of those of all its modules."""
+    partly = {module.partition(".")[0] for module in modules if module not in some}
+    return list(dict.fromkeys(name if name.partition(".")[0] in partly else name.partition(".")[0] for name in some))

@@ -101,7 +101,7 @@ class IQL(Offline, QActorCritic):
             # An expert's returns hardly differ, and in a short episode a span of 1000 would be all on a few steps.
             span = max(np.ptp(returns), np.abs(returns).max())
             self.scale.fill_(min(1000, 10 * len(self._logged) / len(returns)) / span if span else 1.0)
-            notices.append(f"Rewards are scaled by {self.scale:.3g}. reward_scale changes that.")
+            notices.append(f"Rewards are multiplied by {self.scale:.3g}, to suit the data's returns. See reward_scale.")
         elif self.reward_scale is not None:
             self.scale.fill_(self.reward_scale)
         return notices

@@ -19,6 +19,7 @@ from lightrl.envs.teams import TeamSpaces, survey
 from lightrl.errors import UsageError
 from lightrl.networks.modes import FrozenParts
 from lightrl.policies.team import TeamPolicy
+from lightrl.runtime import text
 from lightrl.runtime.seeding import borrowed_globals
 
 _LENT = ("clock", "updater", "_records", "_trainer", "_current_fx_name")
@@ -149,7 +150,8 @@ class MultiAgent(OnPolicy):
         return TeamSpaces.from_plain(plain)
 
     def begin_run(self, setup: Setup) -> list[str]:
-        notices = [f"Policies: {'; '.join(f'{name} for {len(some)}' for name, some in self.policy.agents.items())}."]
+        shares = (f"{name} ({text.plural(len(some), 'agent')})" for name, some in self.policy.agents.items())
+        notices = [f"There is a policy for each of: {', '.join(shares)}."]
         for member in self.members.values():
             member.architecture.require_memory(member.spaces, setup.num_envs * self.rollout_steps)
             notices += member.architecture.notices(member.spaces, is_atari=False)

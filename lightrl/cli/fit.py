@@ -81,7 +81,9 @@ def described_recipe(arguments: Namespace) -> "Recipe":
         recipe = Recipe(_named_method(arguments.algo)(), arguments.env)
         if tuned := recipes_for(arguments.env, type(recipe.algorithm).__name__):
             recipe._origin = Origin(
-                notices=(f"There are tuned settings for this task: lightrl fit --recipe {tuned[0]}",)
+                notices=(
+                    f"A tuned recipe for this task, with the method that suits it: lightrl fit --recipe {tuned[0]}",
+                )
             )
     if arguments.trust and isinstance(recipe.env, Dataset):
         recipe.env = recipe.env.replace(trust=True)

@@ -37,7 +37,10 @@ def run(arguments: Namespace) -> None:
     spaces, spec = algorithm.infer_spaces(env)[0], env.plain_spec()
     returns = arrays["reward"].sum(1)
     lines = [
-        ("episodes", f"{len(returns):,}, of {arrays['valid'].sum():,} steps and a mean return of {returns.mean():.4g}")
+        (
+            "episodes",
+            f"{len(returns):,}, with {arrays['valid'].sum():,} steps in all and a mean return of {returns.mean():.4g}",
+        )
     ]
     if is_minari:
         lines.append(("folder", str(minari_log.write_minari(name, arrays, spaces, spec, type(algorithm).__name__))))

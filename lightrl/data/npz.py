@@ -160,8 +160,8 @@ class NpzLog(Log):
         values = arrays.get(name, np.zeros(len(arrays["reward"])))
         if values.size != len(values):
             raise UsageError(
-                f"{self._names[name]} in {self.path.name} must have one value a step, and has {values.shape[1:]}. Padded "
-                "episodes need an array 'valid'."
+                f"{self._names[name]} in {self.path.name} must have one value a step, and has {values.shape[1:]}. "
+                "Padded episodes need an array 'valid'."
             )
         return values.ravel()
 

@@ -34,7 +34,8 @@ def adopt_networks(run: Path | None, algorithm: Algorithm) -> list[str]:
     if not adopted:
         return []
     algorithm._reconstruct(**adopted)
-    return [f"To fit the weights of {run}, it takes {', '.join(f'{name}={each}' for name, each in adopted.items())}."]
+    taken = ", ".join(f"{name}={each}" for name, each in adopted.items())
+    return [f"These settings were taken from {run}, so that its weights can be used: {taken}."]
 
 
 def start_from(run: Path, algorithm: Algorithm) -> list[str]:

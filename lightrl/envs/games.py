@@ -102,6 +102,12 @@ class Game:
             env.step(None)
             if agent in env.agents:
                 raise UsageError(f"{agent!r} has ended, but is still in `agents` after step(None). Remove it there.")
+        for agent, seen in () if env.agents else (self._latest | told).items():
+            if not (seen.terminated or seen.truncated):
+                raise UsageError(
+                    f"{agent!r} left `agents` without a last turn, so its last reward is lost. Set its termination, "
+                    "and remove it only in the step(None) that follows, as `_was_dead_step` does."
+                )
         return told
 
     def _count(self, told: dict[Agent, Sighting]) -> dict[Agent, Sighting]:
@@ -120,7 +126,7 @@ class Game:
     def _state_if_any(self) -> np.ndarray | None:
         try:
             state = self.env.state()
-        except (NotImplementedError, AttributeError):
+        except NotImplementedError:
             return None
         if isinstance(state, Mapping | tuple):
             state = gym.spaces.flatten(self.env.state_space, state)

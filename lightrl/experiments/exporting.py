@@ -48,11 +48,14 @@ def export(
     if not path.parent.is_dir():
         raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
     loaded: Any = copy.deepcopy(policy).cpu() if isinstance(policy, nn.Module) else load_policy(policy, trust=trust)
-    groups = loaded.groups if isinstance(loaded, TeamPolicy) else {"": loaded}
+    if isinstance(loaded, TeamPolicy):
+        groups = {name: Standalone(each, loaded.nests(loaded.agents[name][0])) for name, each in loaded.groups.items()}
+    else:
+        groups = {"": Standalone(loaded)}
     if len(groups) == 1:
-        return _write(Standalone(*groups.values()), path, onnx)
+        return _write(next(iter(groups.values())), path, onnx)
     paths = {name: path.with_stem(f"{path.stem}-{quote(name, safe='')}") for name in groups}
-    return {str(paths[name]): _write(Standalone(each), paths[name], onnx) for name, each in groups.items()}
+    return {str(paths[name]): _write(each, paths[name], onnx) for name, each in groups.items()}
 
 
 def _write(module: "Standalone", path: Path, onnx: bool) -> dict[str, Signature]:
@@ -103,8 +106,10 @@ def _signature(tensors: dict[str, Tensor]) -> Signature:
 class Standalone(nn.Module):
     """`Policy.step` in the environment's own spaces, with the state's tree laid out as one flat tensor."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, is_lone: bool = False) -> None:
+        """`is_lone` is for an observation that is in a Dict only because a critic's state was beside it."""
         super().__init__()
+        self.is_lone = is_lone
         self.policy, self.recurrent = policy, policy.trunk.core is not None
         self.blank = {key: each for key, each in policy.initial_state(1).items() if key != "exploration"}
         self.widths = [leaf.numel() for leaf in _leaves(self.blank)]
@@ -116,7 +121,9 @@ class Standalone(nn.Module):
         spaces, inputs = self.policy.spaces, {}
         for name, leaf in spaces.observations.leaves.items():
             first = np.zeros((1, *(leaf.shape or ())), leaf.dtype) + spaces.observations.starts.get(name, 0)
-            inputs[f"observation.{name}".rstrip(".")] = torch.from_numpy(first.astype(leaf.dtype))
+            inputs[name if self.is_lone else f"observation.{name}".rstrip(".")] = torch.from_numpy(
+                first.astype(leaf.dtype)
+            )
         if spaces.masked:
             inputs[MASK_KEY] = torch.ones(1, spaces.actions.options, dtype=torch.bool)
         if self.remembers:
