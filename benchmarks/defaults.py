@@ -78,11 +78,11 @@ def print_comparison(scores: dict[tuple[str, str], list[list[float]]]) -> bool:
     for (method, task), both in scores.items():
         gains = np.array(both) - random[task]
         pooled.setdefault(method, []).append(gains := gains / abs(gains.mean(1).max()))
-        cells = ["; ".join(f"{score:.3g}" for score in each) for each in (*both, gains.mean(1).round(2))]
+        cells = ["; ".join(f"{score:.4g}" for score in each) for each in (*both, gains.mean(1).round(2))]
         print(f"| {method} | {task} | {random[task]:.3g} |", " | ".join(cells), "|")
     is_met = True
     for method, tasks in pooled.items():
-        ours, theirs = map(interquartile_mean, np.concatenate(tasks, 1))
+        ours, theirs = (interquartile_mean(each).value for each in np.concatenate(tasks, 1))
         behind = sum(gains[0].mean() < 0.75 * gains[1].mean() for gains in tasks)
         print(f"{method}: interquartile mean {ours:.2f} against {theirs:.2f}; {behind} tasks are over 25 % behind")
         is_met &= ours > theirs and not behind

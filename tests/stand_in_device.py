@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 from torch.utils._pytree import tree_leaves, tree_map
 
 from lightrl import Callback, Data, Engine, Env
-from lightrl.algorithms import BC, CEM, CMAES, DQN, IQL, PPO, SAC, TD3, TD3BC, VAE, OpenAIES
+from lightrl.algorithms import BC, CEM, CMAES, DQN, IQL, PPO, SAC, TD3, TD3BC, VAE, OpenAIES, Rainbow
 from lightrl.collect.actor import Actor
 from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.source import Placement
@@ -170,6 +170,7 @@ CASES = {
         method.__name__: (lambda method=method: small(method, **FEW if "n_step" in method().settings else {}))
         for method in SMALL
     },
+    "Rainbow": lambda: small(Rainbow, rollout_steps=2, **FEW),  # on a device, priorities change once a rollout
     "PPO-lstm": lambda: small(PPO, core="lstm", rollout_steps=8),
     "DQN-episodic": lambda: small(DQN, core="episodic", prioritized=True, exploration="rnd", rollout_steps=2, **FEW),
     "SAC-replay": lambda: small(SAC, core="gru", replay_device="gpu", frame_stack=2, normalize_rewards=True, **FEW),

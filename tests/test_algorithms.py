@@ -55,7 +55,7 @@ CHANGES = {
     "optimizer": "rmsprop", "betas": (0.5, 0.9), "max_grad_norm": 1e-3, "gae_lambda": 0.3, "value_lambda": 0.3,
     "entropy_cost": 0.5, "value_cost": 5.0, "initial_std": 0.1, "epochs": 3, "batch_size": 16, "clip": 1e-4,
     "value_clip": 1e-4, "target_kl": 1e-9, "sequence_length": 4, "buffer_size": 40, "warmup_frames": 70,
-    "updates_per_frame": 0.4, "n_step": 3, "priority_exponent": 0.1, "importance_exponent": 0.0, "burn_in": 6,
+    "updates_per_frame": 0.4, "n_step": 4, "priority_exponent": 0.1, "importance_exponent": 0.0, "burn_in": 6,
     "tau": 0.3, "exploration_noise": 0.5, "policy_delay": 4, "target_noise": 0.05, "target_noise_clip": 0.01,
     "temperature": 0.1, "target_entropy": 5.0, "optimizer_eps": 0.1, "huber": 0.1, "target_every": 3,
     "reward_scale": 0.1, "exploration": "rnd", "options": ("greedy", "random"), "rnd_scale": 5.0,
@@ -78,6 +78,7 @@ NEEDS = {
 @pytest.mark.parametrize("method", [A3C, PPO, IMPALA, TD3, SAC, DQN, LESSON, PQN, Rainbow, QRDQN, TQC, CrossQ])
 def test_every_setting_changes_what_is_learned(engine, method):
     def weights(**settings):
+        settings = {QRDQN: {"huber": 5.0}, PQN: {"rollout_steps": 16, "sequence_length": 2}}.get(method, {}) | settings
         algorithm, task = (
             small(method, **settings),
             task_for(method) if uses_replay(method) or method is PQN else "Pendulum-v1",

@@ -149,7 +149,7 @@ def test_wrappers_and_changes_on_the_command_line(tmp_path, capsys):
 
 @pytest.mark.parametrize(("lr", "factor"), [(1e-2, 1 / 1.5), (2e-5, 1.5)])
 def test_the_rate_adapts_to_the_analytic_kl(lr, factor):
-    algorithm = PPO(desired_kl=0.01, lr=lr, epochs=1, batch_size=64, normalize_rewards=False)
+    algorithm = PPO(center_values=False, desired_kl=0.01, lr=lr, epochs=1, batch_size=64, normalize_rewards=False)
     batch = collector_for(algorithm, "Pendulum-v1", 2, 32).rollout()
     algorithm.learn(batch)
     assert algorithm.lr_scale == 1  # the first minibatch has not moved
