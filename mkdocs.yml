@@ -13,6 +13,7 @@ nav:
   - Guides:
       - recipes.md
       - environments.md
+      - tasks.md
       - curricula.md
       - simulators.md
       - meta-learning.md
@@ -37,5 +38,6 @@ nav:
       - glossary.md
       - commands.md
       - api.md
+      - originals.md
       - architecture.md
       - benchmarks.md

@@ -23,7 +23,7 @@ from lightrl.optim.optimizers import Optimization
 from lightrl.optim.targets import soft_update, target_copy
 from lightrl.policies.q import QPolicy
 
-VALUES, NOVELTY = 0, 1  # the optimisers
+NOVELTY = 1  # the index of its optimiser
 
 
 class QLearning(OffPolicy):

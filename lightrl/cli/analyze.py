@@ -19,9 +19,10 @@ def run(arguments: Namespace) -> None:
 
     out = arguments.out or (stored.folder or stored.path.parent) / "analysis.png"
     results = analyze(algorithm, env, arguments.episodes, out, greedy=not arguments.sample, seed=arguments.seed)
-    lines = []
+    trials = range(1, len(results.get("accuracy", ())) + 1)
+    lines = [("trial", "  ".join(f"{trial:>6}" for trial in trials))] if trials else []
     for name, values in results.items():
         if not name.startswith("component"):
             shown = [values] if isinstance(values, float) else values[-1:] if name.endswith("regret") else values
-            lines.append((name.replace("_", " "), "  ".join(text.figure(float(each)) for each in shown)))
+            lines.append((name.replace("_", " "), "  ".join(f"{text.figure(float(each)):>6}" for each in shown)))
     make_console(True).block(f"Wrote {out}", lines)

@@ -111,9 +111,10 @@ class Evaluation:
     def _take(self, frames: int, results: dict[str, Any]) -> bool:
         self.record.results_frames, self.record.results = frames, results
         self._events.announce("on_evaluation", results)
+        before = self.record.best_score
         is_best = self.note_score(frames, score := self._algorithm.score(results))
         self._algorithm.updater.schedulers.after_evaluation(score)
-        self._console.evaluation(frames, results, is_best=is_best)
+        self._console.evaluation(frames, results, is_best=is_best and score != before)  # a tie is no news
         return is_best
 
     def note_score(self, frames: int, score: float) -> bool:

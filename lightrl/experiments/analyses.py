@@ -131,15 +131,15 @@ def _representations(recording: Arrays, figure: Any) -> Results:
     by_object.scatter(*components.T, c=labels["rewarded_object"], s=3, cmap="coolwarm")
     by_trial.set(xlabel="PC 1", ylabel="PC 2", title="The state as the objects appear")
     by_object.set(xlabel="PC 1", title="Red where the larger object pays")
-    for name, curve in results.items():
+    for (name, curve), style in zip(results.items(), ("o-", "s--", "x:"), strict=True):  # they often coincide
         curves.plot(
             trials,
             100 * curve,
-            "o-",
+            style,
             label="correct choices" if name == "accuracy" else f"{name.replace('_', ' ')}, decoded",
         )
     curves.set(xlabel="Trial", ylabel="%")
-    curves.legend(frameon=False)
+    figure.legend(loc="outside upper right", ncols=3, frameon=False)
     return results | {"components": components, "component_trials": trial.astype(int)}
 
 

@@ -133,7 +133,7 @@ class Policy(nn.Module):
         finally:
             vars(self)["_read"] = before
 
-    def value_of(self, buffer: str) -> Any:
+    def _read_number(self, buffer: str) -> Any:
         """A buffer of one number, as Python's. It is read from the device once for all the steps of a rollout."""
         read = {} if self._read is None else self._read
         if buffer not in read:

@@ -143,7 +143,7 @@ class BoundedPolicy(Policy):
     def choose(self, features: Tensor, mask: Tensor | None, explore: bool) -> tuple[Tensor, Extras]:
         if not explore:
             return self.best(features), {}
-        if self.value_of("warming_up"):
+        if self._read_number("warming_up"):
             return 2 * noise.uniform_like(features.new_empty(*features.shape[:2], self.spaces.actions.size)) - 1, {}
         return self.explore(features), {}
 

@@ -56,11 +56,11 @@ class QPolicy(Policy):
         return self.head(features), {}
 
     def explore(self, turn: Turn) -> np.ndarray:
-        return turn.random() if self.value_of("warming_up") else np.asarray(self.exploration.choose(turn))
+        return turn.random() if self._read_number("warming_up") else np.asarray(self.exploration.choose(turn))
 
     def _turn(self, q: Tensor, inputs: PolicyInput, state: State) -> Turn:
         remembered = ExplorationState.of(state["exploration"])
-        return Turn(_rows(allowed(q, inputs.mask)), _rows(inputs.is_init), self.value_of("progress"), remembered)
+        return Turn(_rows(allowed(q, inputs.mask)), _rows(inputs.is_init), self._read_number("progress"), remembered)
 
 
 class OptionPolicy(QPolicy):
