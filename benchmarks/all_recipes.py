@@ -72,7 +72,7 @@ NEED_A_GPU = {"atari_ddqn", "atari_impala_elite"}
 def score(name: str, seed: int) -> tuple[float, int]:
     """For Harlow, the per cent right on trials 2 to 6."""
     check = CHECKS[name]
-    settings = {"engine.frames": check.frames} if check.frames else {}
+    settings = {"engine.threads": 1} | ({"engine.frames": check.frames} if check.frames else {})
     results = train_and_score(name, seed, settings, check.episodes, best=check.best)
     if "trial_accuracy" in results:
         return 100 * statistics.mean(results["trial_accuracy"][1:]), results["frames"]
@@ -84,6 +84,7 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", default=["*"])
     parser.add_argument("--long", action="store_true")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--seeds", type=int, help="for every recipe, in place of its usual number")
     args = parser.parse_args()
     if unchecked := set(shipped.shipped_recipes()) - set(CHECKS) - NEED_A_GPU:
         sys.exit(f"Add a check for {', '.join(sorted(unchecked))}.")
@@ -93,7 +94,8 @@ def main() -> None:
         sys.exit("No recipe matches. The longest need --long.")
     print("| recipe | frames | score on each seed | median | target |\n|---|---|---|---|---|")
     with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
-        runs = {name: [pool.submit(score, name, seed) for seed in range(CHECKS[name].seeds)] for name in names}
+        counts = {name: args.seeds or CHECKS[name].seeds for name in names}
+        runs = {name: [pool.submit(score, name, seed) for seed in range(counts[name])] for name in names}
         for name, seeds in runs.items():
             scores, frames = zip(*(each.result() for each in seeds), strict=True)
             median, target = statistics.median(scores), CHECKS[name].target

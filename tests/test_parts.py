@@ -326,7 +326,8 @@ def test_named_parts_train_move_open_and_resume(tmp_path, monkeypatch, capsys, w
         f"engine.callbacks={where}:Greets",
     ]
     words = ["--algo", f"{where}:Method", "--env=CartPole-v1", "--frames=64", "--workers=1", "--set", *parts]
-    assert main(["fit", *words, "engine.evaluators=1", "--out=runs/r"]) == 0 and "hello" in capsys.readouterr().out
+    assert main(["fit", *words, "engine.evaluators=1", "--out=runs/r"]) == 0
+    assert "hello" in (said := capsys.readouterr().out) and not (where.endswith(".py") and "--trust" in said)
     assert main(["sweep", *words, "--seeds=1", "--out=runs/s"]) == 0
 
     monkeypatch.chdir((tmp_path / "a").rename(tmp_path / "b"))

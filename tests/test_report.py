@@ -91,6 +91,12 @@ def test_groups_scores_comparisons_and_files(tmp_path, capsys):
     assert {path.name for path in (tmp_path / "report").iterdir()} == names | {"scores.csv", "comparisons.csv"}
 
 
+def test_sweeps_without_a_grid_are_told_apart_by_their_own_folders(tmp_path):
+    for epochs, name in enumerate(["ppo/default", "dqn/default", "old/recipe", "new/recipe"], 1):
+        fake_run(tmp_path / name / "0", 0, 1, epochs=epochs)
+    assert {row["setting"] for row in report(tmp_path)["scores"]} == {"ppo", "dqn", "old/recipe", "new/recipe"}
+
+
 def test_names_stay_text_and_the_page_needs_nothing_else(tmp_path):
     class Reader(HTMLParser):
         def handle_starttag(self, tag, attributes):

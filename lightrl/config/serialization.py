@@ -134,16 +134,22 @@ def as_source(plain: Any) -> str:
     return "{" + ", ".join(f"{key!r}: {as_source(value)}" for key, value in plain.items()) + "}"
 
 
-def mentions_user_code(plain: Any) -> bool:
-    """Whether encoded settings hold anything that lightrl alone could not rebuild."""
+def mentions_user_code(plain: Any, *, count_files: bool = True) -> bool:
+    """Whether encoded settings hold anything that lightrl alone could not rebuild.
+
+    Args:
+        count_files: whether what was named as "file.py:Name" counts.
+    """
     if isinstance(plain, list):
-        return any(mentions_user_code(item) for item in plain)
+        return any(mentions_user_code(item, count_files=count_files) for item in plain)
     if not isinstance(plain, dict):
         return False
     name = plain.get("$class") or plain.get("$code")
-    if "$opaque" in plain or (name and not name.startswith(("lightrl:", "lightrl."))):
+    if "$opaque" in plain or (
+        name and not name.startswith(("lightrl:", "lightrl.")) and (count_files or ".py:" not in name)
+    ):
         return True
-    return any(mentions_user_code(item) for item in plain.values())
+    return mentions_user_code(list(plain.values()), count_files=count_files)
 
 
 def code_names(plain: Any) -> list[str]:

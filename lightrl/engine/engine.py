@@ -71,7 +71,8 @@ class Engine(Configurable, Hooks):
         eval_num_envs: the most environments that an evaluation opens. None is from 8 to 64, by the episodes.
         evaluators: processes that evaluate while training goes on; with 0 it waits for each evaluation.
         evaluator_devices: theirs, used in turn. The default is the CPU.
-        checkpoint_every: frames between numbered checkpoints, likewise. The last and the best are always saved.
+        checkpoint_every: frames between numbered checkpoints, which is the most that a kill can lose. "auto" is a
+            tenth of the budget, and None turns them off. The last and the best are always saved.
         log_every: frames between rows of metrics.csv; "auto" is a two-hundredth of the budget.
         callbacks: `lightrl.Callback`s and Lightning's own.
         loggers: Lightning loggers, which get each row of metrics with frames as its step.

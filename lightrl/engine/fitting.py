@@ -171,10 +171,8 @@ def _conclude(session: Session, shown_path: Path) -> dict[str, Any]:
     session.events.announce("on_finish", summary)
     if session.events.failure is not None:
         raise session.events.failure
-    has_own_code = serialization.mentions_user_code(serialization.encode([run.algorithm, env])) or bool(
-        env.registration
-    )
-    session.console.finish(summary, needs_trust=has_own_code)
+    has_own_code = serialization.mentions_user_code(serialization.encode([run.algorithm, env]), count_files=False)
+    session.console.finish(summary, needs_trust=has_own_code or bool(env.registration))
     return summary
 
 

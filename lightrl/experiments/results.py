@@ -127,8 +127,10 @@ def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
     if not by_settings:
         raise UsageError(" ".join([f"There is no run in {', '.join(map(str, folders))}.", *notes]))
     groups = [Group("", [seeds[seed] for seed in sorted(seeds)]) for seeds in by_settings.values()]
-    for number, group in enumerate(groups):
-        name = _name(group, differing(groups))
+    names = [_name(group, differing(groups)) for group in groups]
+    for number, (group, name) in enumerate(zip(groups, names, strict=True)):
+        if names.count(name) > 1 and (folder := _sweep_folder(group)):
+            name = f"{folder.parent.name}/{name}"
         group.name = f"{name} ({number + 1})" if any(name == other.name for other in groups) else name
     return groups, notes
 
@@ -170,11 +172,17 @@ def differing(groups: Sequence[Group]) -> list[str]:
     return [name for name in names if len({group.settings.get(name) for group in groups}) > 1]
 
 
+def _sweep_folder(group: Group) -> Path | None:
+    """The folder that holds this group's runs, if they are named by their seeds as in a sweep."""
+    parents = {run.folder.parent for run in group.runs}
+    return parents.pop() if len(parents) == 1 and all(run.folder.name == str(run.seed) for run in group.runs) else None
+
+
 def _name(group: Group, keys: list[str]) -> str:
-    """The user's own folder name where that belongs to this group alone, as in a sweep."""
+    """The user's own folder name where that belongs to this group alone."""
+    if folder := _sweep_folder(group):
+        return folder.parent.name if folder.name == "default" else folder.name  # a sweep with no grid and no recipe
     folders = [run.folder for run in group.runs]
-    if len({each.parent for each in folders}) == 1 and all(run.folder.name == str(run.seed) for run in group.runs):
-        return folders[0].parent.name
     if len(folders) == 1:
         return folders[0].name
     if not 0 < len(keys) <= 3:

@@ -27,9 +27,10 @@ class ExplorationState:
 
     @classmethod
     def of(cls, tree: dict[str, Any]) -> Self:
-        """From the `exploration` of a policy's state."""
+        """From the `exploration` of a policy's state. It copies: a view would keep every earlier state alive."""
         state = cls.__new__(cls)
-        vars(state).update({name: each.numpy() if torch.is_tensor(each) else each for name, each in tree.items()})
+        for name, each in tree.items():
+            setattr(state, name, each.numpy().copy() if torch.is_tensor(each) else each)
         return state
 
     def to_tree(self) -> dict[str, Any]:

@@ -69,7 +69,7 @@ class Mirror:
             raise _OnlyInTorch
         self._scale, self._head = _scaling(*scaler.moments), _stack(policy.head)
         self._remember = None if trunk.core is None else _memory(trunk)
-        self._state, self.core = state, _view(state["core"])
+        self._state, self.core = state, _view(state["core"]).copy()  # a view would keep all earlier ones alive
         self._exploration = ExplorationState.of(state["exploration"]) if type(policy) is QPolicy else None
         self._choose = _CHOICES[type(policy)](policy)
 
