@@ -1,4 +1,4 @@
-"""LESSON beside three fixed ways to explore, on two MiniGrid tasks. It prints a table, and draws exploration.png.
+"""LESSON beside three fixed ways to explore, on three MiniGrid tasks. It prints a table, and draws exploration.png.
 
 python benchmarks/exploration.py --out runs/exploration     # the same command goes on after a stop
 """
@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from lightrl import Engine, Env, Recipe
 from lightrl.experiments import sweep
 
-TASKS = ["Empty-16x16", "DoorKey-8x8"]
+TASKS = {"Empty-16x16": 500_000, "DoorKey-8x8": 500_000, "DoorKey-6x6": 200_000}
 METHODS = ["lesson", "epsilon_greedy", "epsilon_z", "rnd"]
 OPTIONS = ["random", "repeat", "novelty", "greedy"]
 # The recipes are for 30k frames. These make a long run affordable, and are the same for every method.
@@ -48,9 +48,9 @@ class Room(gym.vector.VectorWrapper):
 
 
 def train(task: str, method: str, args: argparse.Namespace) -> list[Path]:
-    every = args.frames // 25
+    frames, every = TASKS[task], TASKS[task] // 25
     engine = Engine(
-        frames=args.frames, num_envs=32, eval_every=every, log_every=every, eval_episodes=32, threads=1, compile=True
+        frames=frames, num_envs=32, eval_every=every, log_every=every, eval_episodes=32, threads=1, compile=True
     )
     recipe = Recipe(Recipe.load(f"minigrid_{method}").algorithm, Env(Room, task=task), engine).override(SETTINGS)
     runs = sweep(recipe, seeds=args.seeds, out=args.out / task / method, parallel=args.jobs, console=False)
@@ -71,13 +71,12 @@ def curves(folders: list[Path], column: str) -> tuple[np.ndarray, np.ndarray]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--frames", type=int, default=500_000)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
-    figure = Figure(figsize=(9, 6), dpi=100, layout="constrained")
+    figure = Figure(figsize=(12, 6), dpi=100, layout="constrained")
     print("| task | method | final success, % | mean over the run, % |\n|---|---|---|---|")
-    for task, (scores, shares) in zip(TASKS, figure.subplots(2, len(TASKS), sharex=True).T, strict=True):
+    for task, (scores, shares) in zip(TASKS, figure.subplots(2, len(TASKS), sharex="col").T, strict=True):
         runs = {method: train(task, method, args) for method in METHODS}
         for method, folders in runs.items():
             frames, success = curves(folders, "eval/success")

@@ -50,6 +50,11 @@ def test_a_band_never_extends_a_short_run():
     assert np.isnan(estimate.low).tolist() == [False, False, True, True]
 
 
+def test_a_curve_passes_through_uneven_evaluations():
+    frames, estimate = band([[(10, 0), (11, 1), (40, 1)]] * 2)
+    assert (frames.tolist(), estimate.value.tolist()) == ([10, 11, 40], [0, 1, 1])
+
+
 def fake_run(folder, seed, score, *, finished=True, env="CartPole-v1", **settings):
     folder.mkdir(parents=True)
     parts = {"algorithm": PPO(**settings), "env": Env(env), "engine": Engine(seed=seed, frames=200, out=folder)}

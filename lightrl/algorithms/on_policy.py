@@ -171,6 +171,7 @@ class OnPolicy(Algorithm):
         raise NotImplementedError
 
     def value_loss(self, batch: TensorDict, value: Tensor) -> Tensor:
+        """[B, T], the cost of each value's distance from `batch["value_target"]`."""
         return value_loss(value, batch["value_target"])
 
     @torch.no_grad()

@@ -132,6 +132,7 @@ class QLearning(OffPolicy):
         return self.reward_scale * self.scale_rewards(batch["next", "reward"])
 
     def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """[B, L], the cost of each error."""
         return value_loss(q, target) if self.huber is None else huber_loss(q, target, delta=self.huber)
 
     def backup(

@@ -43,6 +43,8 @@ def band(curves: Sequence[Curve]) -> tuple[np.ndarray, Estimate]:
     runs = [np.array(curve).T for curve in curves]
     start, end = min(run[0, 0] for run in runs), max(run[0, -1] for run in runs)
     grid = np.unique(np.linspace(start, end, min(_POINTS, max(run.shape[1] for run in runs))))
+    if len(measured := np.unique(np.concatenate([run[0] for run in runs]))) <= _POINTS:
+        grid = measured  # so that the curve passes through what was measured
     slack = 0.02 * end  # runs of one budget end a batch apart
     values = np.array([np.interp(grid, *_thinned(run)) for run in runs])
     reached = np.array([grid <= run[0, -1] + slack for run in runs])
@@ -75,7 +77,8 @@ def _curves(groups: Sequence[Group], kind: str, measure: str, title: str) -> Fig
     axes.set(xlabel="Frames", ylabel=f"{kind.capitalize()} {measure}", title=title)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(lines, names, loc="outside lower center", ncols=min(len(lines), 2), frameon=False)
+    key = "Interquartile mean over seeds, with its 95 % interval"
+    figure.legend(lines, names, title=key, loc="outside lower center", ncols=min(len(lines), 2), frameon=False)
     return figure
 
 
@@ -90,7 +93,8 @@ def _scores(groups: Sequence[Group], title: str) -> Figure:
         axes.plot(group.scores, [row] * len(group.scores), "o", color=colour, markersize=3)
         axes.plot(estimate.value, row, "k|", markersize=18)
     axes.set_yticks(range(len(groups)), [_label(group.name, 30) for group in groups])
-    axes.set(xlabel=f"Final {groups[0].measure}", title=title, ylim=(len(groups) - 0.5, -0.5))
+    label = f"Final {groups[0].measure}: each seed, and their interquartile mean with its 95 % interval"
+    axes.set(xlabel=label, title=title, ylim=(len(groups) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
     return figure
 

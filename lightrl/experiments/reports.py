@@ -65,7 +65,7 @@ def report(
     with replacing(page) as draft:
         draft.write_text(_page(tables, notes, _save_figures(groups, files)), encoding="utf-8")
     shown = make_console(console)
-    for table in tables:
+    for table in reversed(tables):  # the scores last, where they stay on the screen
         shown.table(table.title, table.head, table.rows)
     for line in (*notes, f"Wrote {page}, and the figures and tables in {files}."):
         shown.write(line)
