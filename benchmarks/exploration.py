@@ -89,8 +89,8 @@ def main() -> None:
             shares.plot(frames, share.mean(0), colour, label=option)
         scores.set(title=task, ylabel="greedy episodes that succeed", ylim=(-0.03, 1.03))
         shares.set(xlabel="thousands of frames", ylabel="share of LESSON's steps", ylim=(0, 1))
-    scores.legend()
-    shares.legend()
+    figure.axes[1].legend()  # the middle column has room
+    figure.axes[len(TASKS) + 1].legend()
     figure.savefig(args.out / "exploration.png")
 
 

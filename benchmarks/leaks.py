@@ -10,6 +10,7 @@ from lightrl.replay import UniformReplay
 RUNS = {
     "cartpole_ppo": (61_000, {"engine.workers": 2}),
     "cartpole_dqn": (20_000, {"algorithm.buffer_size": 10_000}),
+    "breakout_ddqn_short": (12_000, {"algorithm.buffer_size": 10_000, "engine.evaluators": 0}),
     "cartpole_impala": (200_000, {"algorithm.replay": UniformReplay(), "engine.workers": 4}),
 }
 

@@ -37,3 +37,12 @@ def engine(tmp_path):
         return Engine(frames=frames, **{"out": tmp_path / f"run{next(numbers)}", **quiet, **settings})
 
     return make
+
+
+# These start many processes, build graphs or train every method. The rest get the mark `quick`.
+LONG = "actor_learner compiled devices docs endings examples faults learners machines probes recipes resume sweep"
+
+
+def pytest_itemcollected(item):
+    if item.path.stem.removeprefix("test_") not in LONG.split() and not item.get_closest_marker("ray"):
+        item.add_marker("quick")
