@@ -37,6 +37,7 @@ _PENDULUM = Work("td3", "Pendulum-v1", 1, 5000, 8, 256, (256, 256), warmup_frame
 _CHEETAH = replace(_PENDULUM, env="HalfCheetah-v5", frames=2504, goal=None, peers=_WITH_FLOOR, episodes=2)
 _COLLECTING = Work("collect", "CartPole-v1", 8, 102_400, 128, target=5, peers=("torchrl",))
 
+_TENSORS = Work("tensors", "Pendulums", 4096, 40 * 4096 * 24, 24, 4096 * 6, peers=("rsl_rl",), episodes=256)
 _WITH_SBX = ("sbx", "sb3")
 # The compiled update's lines, on tasks that nothing was tuned on.
 _COMPILED = {
@@ -49,7 +50,8 @@ _COMPILED = {
 
 LINES = {
     **{name: replace(work, peers=_WITH_SBX, compiled=True) for name, work in _COMPILED.items()},
-    "ppo-4096": Work("tensors", "Pendulums", 4096, 40 * 4096 * 24, 24, 4096 * 6, peers=("rsl_rl",), episodes=256),
+    "ppo-4096": _TENSORS,
+    "ppo-4096-compiled": replace(_TENSORS, compiled=True),
     "ppo-8": _PPO,
     "ppo-64": replace(_PPO, num_envs=64, frames=327_680, batch_size=2048),
     "recurrent-ppo": replace(_PPO, method="lstm", frames=40_960, hidden=(), lr=3e-3, goal=50, target=5, peers=("sb3",)),

@@ -129,8 +129,8 @@ def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
     groups = [Group("", [seeds[seed] for seed in sorted(seeds)]) for seeds in by_settings.values()]
     names = [_name(group, differing(groups)) for group in groups]
     for number, (group, name) in enumerate(zip(groups, names, strict=True)):
-        if names.count(name) > 1 and (folder := _sweep_folder(group)):
-            name = f"{folder.parent.name}/{name}"
+        if names.count(name) > 1 and (setting := _sweep_folder(group)):
+            name = f"{setting.parent.name}/{name}"
         group.name = f"{name} ({number + 1})" if any(name == other.name for other in groups) else name
     return groups, notes
 
