@@ -187,7 +187,7 @@ def group_is_gone(process):
 @pytest.mark.parametrize(("algo", "name"), [("a3c", "SIGINT"), ("a2c", "SIGTERM"), ("a3c", "SIGKILL")])
 def test_a_signal_leaves_a_checkpoint_and_no_process(algo, name):
     command = [sys.executable, "-m", "lightrl", "fit", "--algo", algo, "--env", "CartPole-v1", "--frames", "100M"]
-    command += ["--workers", "2", "--out", "run", "--set", "engine.checkpoint_every=2000"]
+    command += ["--workers", "2", "--out", "run", "--set", "engine.checkpoint_every=2000", "engine.compile=False"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, start_new_session=True, **pipes) as process:
         try:
