@@ -4,7 +4,6 @@ python benchmarks/exploration.py --out runs/exploration     # the same command g
 """
 
 import argparse
-import csv
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,11 @@ from matplotlib.figure import Figure
 
 from lightrl import Engine, Env, Recipe
 from lightrl.experiments import sweep
+from lightrl.policies.q import OPTIONS
+from lightrl.storage.metrics_file import read_metrics
 
 TASKS = {"Empty-16x16": 500_000, "DoorKey-8x8": 500_000, "DoorKey-6x6": 200_000}
 METHODS = ["lesson", "epsilon_greedy", "epsilon_z", "rnd"]
-OPTIONS = ["random", "repeat", "novelty", "greedy"]
 # The recipes are for 30k frames. These make a long run affordable, and are the same for every method.
 SETTINGS = {"algorithm.batch_size": 128, "algorithm.updates_per_frame": 1 / 32, "algorithm.rollout_steps": 4}
 
@@ -63,8 +63,7 @@ def curves(folders: list[Path], column: str) -> tuple[np.ndarray, np.ndarray]:
     """Thousands of frames, and [seeds, points] values."""
     runs = []
     for folder in folders:
-        rows = csv.DictReader((folder / "metrics.csv").read_text().splitlines())
-        runs.append(np.array([(float(row["frames"]) / 1e3, float(row[column])) for row in rows if row[column]]).T)
+        runs.append(np.array([(row["frames"] / 1e3, row[column]) for row in read_metrics(folder) if column in row]).T)
     return runs[0][0], np.array([np.interp(runs[0][0], *run) for run in runs])
 
 

@@ -41,10 +41,10 @@ def draw_all(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
 def band(curves: Sequence[Curve]) -> tuple[np.ndarray, Estimate]:
     """At each of some frame counts, over the runs that have got that far."""
     runs = [np.array(curve).T for curve in curves]
-    start, end = min(run[0, 0] for run in runs), max(run[0, -1] for run in runs)
-    grid = np.unique(np.linspace(start, end, min(_POINTS, max(run.shape[1] for run in runs))))
-    if len(measured := np.unique(np.concatenate([run[0] for run in runs]))) <= _POINTS:
-        grid = measured  # so that the curve passes through what was measured
+    grid = np.unique(np.concatenate([run[0] for run in runs]))  # so that the curve passes through what was measured
+    start, end = grid[0], grid[-1]
+    if len(grid) > _POINTS:
+        grid = np.unique(np.linspace(start, end, min(_POINTS, max(run.shape[1] for run in runs))))
     slack = 0.02 * end  # runs of one budget end a batch apart
     values = np.array([np.interp(grid, *_thinned(run)) for run in runs])
     reached = np.array([grid <= run[0, -1] + slack for run in runs])

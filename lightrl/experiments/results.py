@@ -127,7 +127,8 @@ def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
     if not by_settings:
         raise UsageError(" ".join([f"There is no run in {', '.join(map(str, folders))}.", *notes]))
     groups = [Group("", [seeds[seed] for seed in sorted(seeds)]) for seeds in by_settings.values()]
-    names = [_name(group, differing(groups)) for group in groups]
+    keys = differing(groups)
+    names = [_name(group, keys) for group in groups]
     for number, (group, name) in enumerate(zip(groups, names, strict=True)):
         if names.count(name) > 1 and (setting := _sweep_folder(group)):
             name = f"{setting.parent.name}/{name}"
