@@ -1,0 +1,76 @@
+"""Stored runs of every method and feature open, act the same and resume. tests/stored/record_features.py made them."""
+
+import json
+import re
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT
+
+from lightrl import Engine, Recipe, load_policy
+from lightrl.algorithms import A2C, METHODS
+from lightrl.cli import main
+from lightrl.config.user_code import run_file
+from lightrl.experiments import report, search
+from lightrl.storage.metrics_file import read_rows
+
+ARCHIVES = sorted((ROOT / "tests/stored").glob("format-*-features.zip"))
+ACTIONS = {each: json.loads(zipfile.ZipFile(each).read("expected.json")) for each in ARCHIVES}
+NEEDS = dict.fromkeys(("team", "team-state", "self-play", "tictactoe"), "pettingzoo") | {"iql": "minari"}
+
+
+@pytest.fixture
+def project(archive, tmp_path, monkeypatch):
+    shutil.unpack_archive(archive, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+
+
+@pytest.mark.parametrize(
+    ("archive", "name"),
+    [pytest.param(each, name, id=f"{each.stem}-{name}") for each in ARCHIVES for name in ACTIONS[each]],
+)
+def test_a_stored_run_acts_as_it_did_and_resumes(project, archive, name, capsys):
+    pytest.importorskip(NEEDS.get(name, "lightrl"))
+    run = Path("runs", name)
+    rows = read_rows(run / "metrics.csv")
+    if (expected := ACTIONS[archive][name]) is not None:
+        actions_of = run_file(Path("own.py")).actions_of
+        np.testing.assert_allclose(actions_of(load_policy(run)), expected, atol=1e-4)
+    assert main(["eval", str(run), "--episodes", "1", "--trust"]) == 0
+
+    budget = 2 * int(rows[-1]["frames"])
+    assert main(["fit", "--resume", str(run), "--frames", str(budget), "--trust"]) == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert not re.search("starts empty|with changes|start new episodes", said)
+    resumed = read_rows(run / "metrics.csv")
+    assert resumed[: len(rows)] == rows and resumed[-1]["frames"] >= budget
+    assert resumed[-1]["updates"] > rows[-1]["updates"] > 0
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda each: each.stem)
+def test_a_stored_search_goes_on_and_is_reported(project, archive):
+    pytest.importorskip("optuna")
+    algorithm = A2C(hidden=(4,), rollout_steps=8)
+    recipe = Recipe(algorithm, "CartPole-v1", Engine(frames=32, num_envs=2, eval_every=16, eval_episodes=2))
+    ranges = {
+        "algorithm.lr": "1e-4..1e-2:log",
+        "algorithm.activation": ["tanh", "relu"],
+        "algorithm.rollout_steps": "2..4",
+    }
+    trials = search(recipe, out="search", ranges=ranges, trials=3, parallel=1, console=False)
+    assert [each["status"] for each in trials] == ["finished"] * 3
+    assert len(list(Path("search").glob("*/*.log"))) == 1  # only the new one ran
+    assert len(report("search", console=False)["scores"]) == 3
+
+
+def test_every_method_has_a_stored_run():
+    stored = set()
+    for archive in map(zipfile.ZipFile, (ROOT / "tests/stored").glob("*.zip")):
+        configs = (json.loads(archive.read(name)) for name in archive.namelist() if name.endswith("/config.json"))
+        stored |= {config["algorithm"]["$class"].rpartition(":")[2].lower() for config in configs}
+    assert stored >= METHODS.keys()
