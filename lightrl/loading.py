@@ -176,11 +176,10 @@ class StoredRun:
 
     def _rebuild(self, part: str, stored: dict[str, Any]) -> Any:
         """From the stored settings; the user's own code among them comes from the recipe copy, or else by import."""
-        if part == "env":
-            stored = stored | {"settings": {name: self._relocated(each) for name, each in stored["settings"].items()}}
-            if package := self.checkpoint.env_package:
-                with suppress(ImportError, trust.Untrusted):  # the id is then reported as unknown
-                    trust.import_module(package)
+        stored = stored | {"settings": {name: self._relocated(each) for name, each in stored["settings"].items()}}
+        if part == "env" and (package := self.checkpoint.env_package):
+            with suppress(ImportError, trust.Untrusted):  # the id is then reported as unknown
+                trust.import_module(package)
         stored = self._with_moved_files(stored)
         if self._original is not None and serialization.mentions_user_code(stored):
             original = getattr(self._original, part)
