@@ -16,7 +16,7 @@ from lightrl import _compat
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.settings import PartSettings
 from lightrl.collect.collector import RolloutPlan
-from lightrl.collect.rollouts import rollout_source
+from lightrl.collect.rollouts import LocalRollouts, rollout_source
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
 from lightrl.config.schedules import Linear, Rate, check_rate
@@ -76,8 +76,8 @@ class OffPolicy(Algorithm):
         info_keys: entries of `info` that batches carry, as `batch["next", "info", key]`. They are 0 where missing.
         hindsight: give four samples in five a goal that their episode went on to achieve (Andrychowicz et al. 2017).
             The environment needs Gymnasium's three goal keys, and `compute_reward`.
-        demonstrations: a data set, as "minari:ID" or the path of an .npz file, which is kept apart from replay.
-        demonstration_share: of each batch that is drawn from it (Ball et al. 2023).
+        demonstrations: a data set, as "minari:ID" or the path of an .npz or HDF5 file. It is kept apart from replay.
+        demonstration_share: of each batch that is drawn from it, on average (Ball et al. 2023).
         exploration: `RND()` adds a bonus for novel observations, and `CorrelatedNoise()` makes the noise of continuous
             actions drift. Both are in `lightrl.exploration`, and "rnd" and "correlated_noise" name their defaults.
     """
@@ -88,6 +88,7 @@ class OffPolicy(Algorithm):
     _parts = (Architecture, Optimization)
     _instance_settings = ("exploration",)
     _was_trained = _is_asynchronous = False
+    _local_source: weakref.ref[LocalRollouts] | None = None
 
     def __init__(
         self,
@@ -138,7 +139,7 @@ class OffPolicy(Algorithm):
         self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.batch_size = checks.whole("batch_size", batch_size)
         self.buffer_size = checks.whole("buffer_size", buffer_size)
-        if self.buffer_size < self.batch_size:
+        if self.buffer_size < self.batch_size and "buffer_size" not in self._without:
             raise UsageError(f"buffer_size ({self.buffer_size}) must be at least batch_size ({self.batch_size}).")
         self.warmup_frames = checks.whole("warmup_frames", warmup_frames, 0)
         self.updates_per_frame = (
@@ -178,7 +179,7 @@ class OffPolicy(Algorithm):
             self.reward_moments.track(batch)
         self.track_observations(batch)
         if self._hindsight is not None:
-            self._hindsight.study(batch)
+            self._hindsight.study(batch, self._first_env_layers())
             self.track_observations(self._hindsight.with_goals_swapped(batch))  # so that both are scaled alike
         self.replay.add(self.annotate(self._with_novelty(batch)))
         samples = max(self.batch_size // self.replay.plan.sequence_length, 1)
@@ -186,12 +187,16 @@ class OffPolicy(Algorithm):
             for sample in self._draw(samples, updates):
                 self.learn(sample)
         if self._unread_errors:
-            self.replay.prioritize(*(torch.cat(each) for each in zip(*self._unread_errors, strict=True)))
+            self._pass_on_errors(*(torch.cat(each) for each in zip(*self._unread_errors, strict=True)))
             self._unread_errors.clear()
         if self._is_asynchronous and (frames := self.clock.frames - self.warmup_frames) > 0:
             self.record("samples_per_frame", self.clock.updates * samples * self.replay.plan.sequence_length / frames)
         self._frames_learned, self._was_trained = self.clock.frames, True
         self.set_exploration()
+
+    def _first_env_layers(self) -> list[Any]:
+        source = self._local_source and self._local_source()
+        return source.collector.envs.layers() if source and source.collector else []
 
     def annotate(self, rollout: TensorDict) -> TensorDict:
         """The rollout as replay is to store it. Keys that it adds reach the samples."""
@@ -219,9 +224,13 @@ class OffPolicy(Algorithm):
             raise UsageError(f"This sampler goes by errors. Give the Loss an output 'error' of {tuple(real.shape)}.")
         errors = (error.detach().abs() * real).sum(1) / real.sum(1).clamp(min=1)
         if errors.is_cpu:
-            self.replay.prioritize(batch["slot"], errors)
+            self._pass_on_errors(batch["slot"], errors)
         else:  # they are read together, once the rollout's updates are queued
             self._unread_errors.append((batch["slot"], errors))
+
+    def _pass_on_errors(self, slots: Tensor, errors: Tensor) -> None:
+        if self._dataset is None or (slots >= 0).any():  # a batch may be all demonstrations
+            self.replay.prioritize(slots, errors)
 
     def set_exploration(self) -> None:
         """Writes the present exploration settings into the policy's buffers, which travel with its weights."""
@@ -308,6 +317,8 @@ class OffPolicy(Algorithm):
         source = rollout_source(self.policy, self.rollout_plan(), setup)
         if self.updates_per_frame is None:
             self._source = weakref.proxy(source)
+        if self._hindsight is not None and isinstance(source, LocalRollouts):
+            self._local_source = weakref.ref(source)
         return source
 
     def expected_updates(self, setup: Setup) -> float:
@@ -334,12 +345,13 @@ class OffPolicy(Algorithm):
             raise UsageError(f"make_replay must return a lightrl.replay.ReplayBuffer, got {self.replay!r}.")
         self.replay.seed(derive_seed(setup.seed, "replay", self.clock.frames))
         if self._hindsight is not None:
-            self._hindsight.connect(setup.env, self.policy, self.info_keys)
+            ahead = 2 * setup.workers if setup.asynchronous else 0
+            self._hindsight.connect(setup.env, self.policy, self.info_keys, setup.env_changes, ahead)
             self.replay.transforms.insert(
                 0, partial(self._hindsight.relabel, plan=self.replay.plan, rng=self.replay.rng)
             )
         if self._dataset is not None:
-            self._logged = LoggedReplay(self._dataset, self.policy, self.replay.plan)
+            self._logged = LoggedReplay(self._dataset, self.policy, self.replay.plan, setup.env)
             if not self.clock.frames:
                 self._logged.track_observations(self, np.arange(len(self._logged)))
         sample_bytes = self.batch_size * self.architecture.observation_size(self.policy.spaces)
@@ -349,7 +361,8 @@ class OffPolicy(Algorithm):
 
         notices = super().begin_run(setup)
         if self._dataset is not None:
-            notices.append(f"Each batch also draws from the {len(self._logged):,} steps of {self._dataset}.")
+            notices.append(f"Batches also draw from the {len(self._logged):,} steps of {self._dataset}.")
+            notices += self._logged.notices
         if step_bytes * held >= _SIZE_WORTH_SAYING:
             notices.append(
                 f"Replay will grow to {text.size(step_bytes * held)} {allocator}, and so will its checkpoint."

@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from lightrl.config import checks
 from lightrl.data.dataset import Dataset
 from lightrl.data.logs import Leaves, Steps, check_steps
+from lightrl.envs.factory import Env
 from lightrl.envs.spaces import MASK_KEY, ObservationCodec, named_leaves
 from lightrl.errors import UsageError
 from lightrl.policies.base import Policy
@@ -24,8 +25,9 @@ class LoggedReplay:
         starts: the slot at which each episode starts.
     """
 
-    def __init__(self, dataset: Dataset, policy: Policy, plan: SamplePlan) -> None:
+    def __init__(self, dataset: Dataset, policy: Policy, plan: SamplePlan, env: Env | None = None) -> None:
         log, history, spaces = dataset.log, policy.trunk.history, policy.spaces
+        self.notices: list[str] = []
         self.plan, self._policy, self._state_size = replace(plan, state_every=1), policy, policy.state_size
         if spaces.observations.padded:
             raise UsageError("A data set cannot hold Sequence or Graph observations. Pad them to arrays.")
