@@ -11,35 +11,41 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from lightrl.experiments import harlow
-from lightrl.experiments.results import Curve, Group
+from lightrl.experiments.results import Curve, Group, comparable, split
 from lightrl.experiments.statistics import Estimate, interquartile_mean
 from lightrl.runtime import text
+from lightrl.storage.experiment import without_digests
 
 _POINTS = 50
+_BAND = "the interquartile mean over seeds, with its 95 % interval"
 
 
 def draw_all(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
-    """Each with a file name and a caption. Groups on different tasks never share axes."""
-    tasks = list(dict.fromkeys(group.task for group in groups))
-    for number, task in enumerate(tasks, 1):
-        some, suffix = [group for group in groups if group.task == task], f"-{number}" * (len(tasks) > 1)
-        title = _label(some[0].settings.get("env.source", ""), 70)
-        for kind, measure in (("evaluation", some[0].measure), ("training", "return")):
-            if any(getattr(run, kind) for group in some for run in group.runs):
-                caption = f"{kind.capitalize()} {measure}: the interquartile mean over seeds, with its 95 % interval."
-                yield kind + suffix, caption, _curves(some, kind, measure, title)
-        if scored := [group for group in some if group.scores]:
-            yield f"scores{suffix}", "Final scores: each seed, and their interquartile mean.", _scores(scored, title)
+    """Each with a file name and a caption. Only what is measured alike shares axes."""
+    evaluated = [group for group in groups if any(run.evaluation for run in group.runs)]
+    for name, some in _numbered("evaluation", split(evaluated, lambda group: tuple(group.scoring.items()))):
+        caption = f"Evaluation {some[0].measure}: {_BAND}."
+        yield name, caption, _curves(some, "evaluation", some[0].measure, some[0].scoring["task"])
+    trained = [group for group in groups if any(run.training for run in group.runs)]
+    for name, some in _numbered("training", split(trained, lambda group: group.training_task)):
+        yield name, f"Training return: {_BAND}.", _curves(some, "training", "return", some[0].training_task)
+    for name, some in _numbered("scores", comparable(groups)):
+        yield name, "Final scores: each seed, and their interquartile mean.", _scores(some)
     for number, group in enumerate(groups, 1):
-        curves = [curve for run in group.runs if (curve := harlow.accuracy_by_fifth(run.folder)) is not None]
+        runs = group.scored_runs or group.runs
+        curves = [curve for run in runs if (curve := harlow.accuracy_by_fifth(run.folder)) is not None]
         if curves:
-            finals = [((run.summary or {}).get("evaluation") or {}).get("trial_accuracy") for run in group.runs]
+            finals = [((run.summary or {}).get("evaluation") or {}).get("trial_accuracy") for run in runs]
             figure = harlow.draw(curves, np.mean(finals, 0).tolist() if all(finals) else None)  # type: ignore[arg-type]
             yield f"trial-accuracy{f'-{number}' * (len(groups) > 1)}", f"Accuracy by trial: {group.name}.", figure
 
 
+def _numbered(name: str, sets: list[list[Group]]) -> list[tuple[str, list[Group]]]:
+    return [(f"{name}-{number}" if len(sets) > 1 else name, some) for number, some in enumerate(sets, 1)]
+
+
 def band(curves: Sequence[Curve]) -> tuple[np.ndarray, Estimate]:
-    """At each of some frame counts, over the runs that have got that far."""
+    """At each of some frame counts, over the runs whose curves span it."""
     runs = [np.array(curve).T for curve in curves]
     grid = np.unique(np.concatenate([run[0] for run in runs]))  # so that the curve passes through what was measured
     start, end = grid[0], grid[-1]
@@ -47,11 +53,11 @@ def band(curves: Sequence[Curve]) -> tuple[np.ndarray, Estimate]:
         grid = np.unique(np.linspace(start, end, min(_POINTS, max(run.shape[1] for run in runs))))
     slack = 0.02 * end  # runs of one budget end a batch apart
     values = np.array([np.interp(grid, *_thinned(run)) for run in runs])
-    reached = np.array([grid <= run[0, -1] + slack for run in runs])
-    parts = np.empty((3, len(grid)))
-    for present in np.unique(reached, axis=1).T:
-        where = (present == reached.T).all(1)
-        parts[:, where] = interquartile_mean(values[present][:, where], resamples=1000)
+    spans = np.array([(run[0, 0] - slack <= grid) & (grid <= run[0, -1] + slack) for run in runs])
+    parts = np.full((3, len(grid)), np.nan)
+    for present in np.unique(spans[:, spans.any(0)], axis=1).T:
+        where = (present == spans.T).all(1)
+        parts[:, where] = interquartile_mean(values[present][:, where])
     return grid, Estimate(*parts)
 
 
@@ -62,7 +68,7 @@ def _thinned(run: np.ndarray) -> np.ndarray:
 
 def _curves(groups: Sequence[Group], kind: str, measure: str, title: str) -> Figure:
     figure = Figure(figsize=(7.2, 3.8 + 0.12 * len(groups)), dpi=130, layout="constrained")
-    axes, lines, names = figure.subplots(), [], []
+    axes, lines, names, drawn = figure.subplots(), [], [], []
     for number, (group, colour) in enumerate(zip(groups, _colours(), strict=False)):
         if curves := [curve for run in group.runs if (curve := getattr(run, kind))]:
             frames, estimate = band(curves)
@@ -74,15 +80,19 @@ def _curves(groups: Sequence[Group], kind: str, measure: str, title: str) -> Fig
             lines += axes.plot(frames, estimate.value, **style)
             axes.fill_between(frames, estimate.low, estimate.high, color=colour, alpha=0.2, linewidth=0)
             names.append(f"{_label(group.name, 40)} (n = {len(curves)})")
-    axes.set(xlabel="Frames", ylabel=f"{kind.capitalize()} {measure}", title=title)
+            drawn += [value for curve in curves for _, value in curve]
+    if reach := np.ptp(drawn):  # the band of two seeds would flatten every curve
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, min(drawn) - reach / 2), min(high, max(drawn) + reach / 2))
+    axes.set(xlabel="Frames", ylabel=f"{kind.capitalize()} {measure}", title=_label(title, 70))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
-    key = "Interquartile mean over seeds, with its 95 % interval"
+    key = _BAND.capitalize()
     figure.legend(lines, names, title=key, loc="outside lower center", ncols=min(len(lines), 2), frameon=False)
     return figure
 
 
-def _scores(groups: Sequence[Group], title: str) -> Figure:
+def _scores(groups: Sequence[Group]) -> Figure:
     figure = Figure(figsize=(7.2, 1.3 + 0.45 * len(groups)), dpi=130, layout="constrained")
     axes = figure.subplots()
     for row, (group, colour) in enumerate(zip(groups, _colours(), strict=False)):
@@ -94,6 +104,7 @@ def _scores(groups: Sequence[Group], title: str) -> Figure:
         axes.plot(estimate.value, row, "k|", markersize=18)
     axes.set_yticks(range(len(groups)), [_label(group.name, 30) for group in groups])
     label = f"Final {groups[0].measure}: each seed, and their interquartile mean with its 95 % interval"
+    title = _label(f"{groups[0].scoring['task']}, after {text.count(groups[0].frames)} frames", 70)
     axes.set(xlabel=label, title=title, ylim=(len(groups) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
     return figure
@@ -104,4 +115,4 @@ def _colours() -> Iterator[tuple[float, ...]]:
 
 
 def _label(words: str, width: int) -> str:
-    return textwrap.fill(text.printable(words), width, max_lines=2, placeholder="...")
+    return textwrap.fill(text.printable(without_digests(words)), width, max_lines=2, placeholder="...")

@@ -3,22 +3,26 @@
 import base64
 import csv
 import html
+import io
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from lightrl.console.choosing import make_console
-from lightrl.experiments.results import Group, differing, read_groups
-from lightrl.experiments.statistics import FEWEST_SEEDS, interquartile_mean, probability_of_improvement
+from lightrl.experiments.results import Group, comparable, differing, read_groups
+from lightrl.experiments.statistics import FEWEST_SEEDS, interquartile_mean, probability_of_improvement, verdicts
 from lightrl.runtime import text
 from lightrl.storage.files import replacing, writing
 
 _MOST_PAIRS = 28  # beyond eight settings, only the best is compared with each
+_OUR_FILES = re.compile(r"comparisons\.csv|(evaluation|training|scores|trial-accuracy)(-\d+)?\.(png|svg)")
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2024; background: #fff; max-width: 62rem; margin: 2rem auto;
        padding: 0 1rem; }
@@ -54,16 +58,15 @@ def report(
     scores, comparisons, notes = list(map(_score_row, groups)), _compare(groups), notes + _cautions(groups)
     tables = _tables(groups, scores, comparisons)
     page = (paths[0] if out is None else Path(out).expanduser()) / "report.html"
-    with writing(page):
-        (files := page.with_suffix("")).mkdir(parents=True, exist_ok=True)
-    keys = differing(groups)
-    _write_csv(
-        files / "scores.csv",
-        [row | {k: g.settings.get(k) for k in keys} for row, g in zip(scores, groups, strict=True)],
-    )
-    _write_csv(files / "comparisons.csv", comparisons)
-    with replacing(page) as draft:
-        draft.write_text(_page(tables, notes, _save_figures(groups, files)), encoding="utf-8")
+    keys = differing([group.settings for group in groups])
+    rows = [row | {key: group.settings.get(key) for key in keys} for row, group in zip(scores, groups, strict=True)]
+    contents, captions = _render_figures(groups)
+    contents["scores.csv"] = _as_csv(rows)
+    if comparisons:
+        contents["comparisons.csv"] = _as_csv(comparisons)
+    figures = [(caption, contents[name]) for name, caption in captions.items()]
+    files = page.with_suffix("")
+    _publish(page, _page(tables, notes, figures).encode(), files, contents)
     shown = make_console(console)
     for table in reversed(tables):  # the scores last, where they stay on the screen
         shown.table(table.title, table.head, table.rows)
@@ -72,41 +75,44 @@ def report(
     return {"page": page, "scores": scores, "comparisons": comparisons, "notes": notes}
 
 
+def _publish(page: Path, html_text: bytes, folder: Path, contents: dict[str, bytes]) -> None:
+    """No file of an earlier report is touched until all of this one are written. The page is renamed last."""
+    with writing(page):
+        folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as drafts:
+        drafts.enter_context(replacing(page)).write_bytes(html_text)
+        for name, content in contents.items():
+            drafts.enter_context(replacing(folder / name)).write_bytes(content)
+    with writing(page):
+        for path in folder.iterdir():
+            if _OUR_FILES.fullmatch(path.name) and path.name not in contents:
+                path.unlink()
+
+
 def _score_row(group: Group) -> dict[str, Any]:
     estimate = map(float, interquartile_mean(group.scores)) if group.scores else [math.nan] * 3
     return {
         "setting": group.name,
         "seeds": len(group.scores),
-        "unfinished": sum(run.summary is None for run in group.runs),
-        "frames": min(run.frames for run in group.runs),
+        "unfinished": sum(not run.is_finished for run in group.runs),
+        "frames": group.frames,
         "measure": group.measure,
         **dict(zip(("iqm", "low", "high"), estimate, strict=True)),
     }
 
 
 def _compare(groups: Sequence[Group]) -> list[dict[str, Any]]:
-    rows = []
-    scored = sorted(
-        (each for each in groups if each.scores), key=lambda g: -interquartile_mean(g.scores, resamples=2).value
-    )
-    for task in dict.fromkeys(group.task for group in scored):
-        rivals = [group for group in scored if group.task == task]
-        pairs = list(combinations(rivals, 2))
-        for ours, theirs in pairs if len(pairs) <= _MOST_PAIRS else pairs[: len(rivals) - 1]:
-            chance, low, high = map(float, probability_of_improvement(ours.scores, theirs.scores))
-            verdict = "better" if low > 0.5 else "worse" if high < 0.5 else "not settled"
-            if min(len(ours.scores), len(theirs.scores)) < FEWEST_SEEDS:
-                verdict = "too few seeds"
-            rows.append(
-                {
-                    "setting": ours.name,
-                    "against": theirs.name,
-                    "probability": chance,
-                    "low": low,
-                    "high": high,
-                    "verdict": verdict,
-                }
-            )
+    rows, sets = [], comparable(groups)
+    all_pairs = sum(math.comb(sum(len(group.scores) >= FEWEST_SEEDS for group in rivals), 2) for rivals in sets)
+    for rivals in sets:
+        rivals.sort(key=lambda group: -float(interquartile_mean(group.scores).value))
+        scores, places = [group.scores for group in rivals], range(len(rivals))
+        is_few = math.comb(len(rivals), 2) <= _MOST_PAIRS
+        pairs = list(combinations(places, 2)) if is_few else [(0, place) for place in places[1:]]
+        for (ours, theirs), verdict in zip(pairs, verdicts(scores, pairs, all_pairs=all_pairs), strict=True):
+            chance, low, high = map(float, probability_of_improvement(scores[ours], scores[theirs]))
+            names = {"setting": rivals[ours].name, "against": rivals[theirs].name}
+            rows.append(names | {"probability": chance, "low": low, "high": high, "verdict": verdict})
     return rows
 
 
@@ -114,8 +120,12 @@ def _cautions(groups: Sequence[Group]) -> list[str]:
     notes = []
     if few := [group.name for group in groups if len(group.scores) < FEWEST_SEEDS]:
         notes.append(f"Too few seeds to conclude, for {'; '.join(few)}. Run at least {FEWEST_SEEDS}, and better 10.")
-    if unfinished := sum(run.summary is None for group in groups for run in group.runs):
-        notes.append(f"Unfinished runs: {unfinished}. Each counts with its latest score, if it has one.")
+    if unfinished := sum(not run.is_finished for group in groups for run in group.runs):
+        notes.append(f"Unfinished runs: {unfinished}. They are in the curves, but in no final score or comparison.")
+    if early := [group.name for group in groups if group.scores and not group.is_finished]:
+        notes.append(f"No run has finished for {'; '.join(early)}. The table has the scores so far.")
+    if names := differing([rivals[0].conditions for rivals in comparable(groups)]):
+        notes.append(f"Settings are compared only at one budget and evaluation. These differ in: {', '.join(names)}.")
     return notes
 
 
@@ -124,12 +134,12 @@ def _tables(groups: Sequence[Group], scores: list[dict[str, Any]], comparisons: 
         return "-" if math.isnan(row["low"]) else f"{text.figure(row['low'])} to {text.figure(row['high'])}"
 
     def scored(row: dict[str, Any]) -> list[str]:
-        seeds = f"{row['seeds']}" + f" ({row['unfinished']} unfinished)" * bool(row["unfinished"])
+        seeds = f"{row['seeds']} ({row['unfinished']} unfinished)" if row["unfinished"] else str(row["seeds"])
         value = text.figure(row["iqm"]) if row["seeds"] else "-"
         return [row["setting"], seeds, text.count(row["frames"]), row["measure"], value, span(row)]
 
     compared = [[r["setting"], r["against"], f"{r['probability']:.2f}", span(r), r["verdict"]] for r in comparisons]
-    keys = differing(groups)
+    keys = differing([group.settings for group in groups])
     if len(keys) <= len(groups):
         head, rows = ["setting", *keys], [[g.name, *(g.settings.get(key, "-") for key in keys)] for g in groups]
     else:
@@ -147,11 +157,10 @@ def _tables(groups: Sequence[Group], scores: list[dict[str, Any]], comparisons: 
     return [table for table in tables if table.rows]
 
 
-def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
-    if not rows:
-        return path.unlink(missing_ok=True)
-    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8-sig") as file:
-        csv.writer(file).writerows([map(_cell, rows[0]), *(map(_cell, row.values()) for row in rows)])
+def _as_csv(rows: list[dict[str, Any]]) -> bytes:
+    table = io.StringIO(newline="")
+    csv.writer(table).writerows([map(_cell, rows[0]), *(map(_cell, row.values()) for row in rows)])
+    return table.getvalue().encode("utf-8-sig")
 
 
 def _cell(value: Any) -> Any:
@@ -163,21 +172,22 @@ def _cell(value: Any) -> Any:
     return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) and not is_number else value
 
 
-def _save_figures(groups: Sequence[Group], folder: Path) -> list[tuple[str, bytes]]:
-    """Returns each one's caption and SVG."""
+def _render_figures(groups: Sequence[Group]) -> tuple[dict[str, bytes], dict[str, str]]:
+    """By their names, the files' contents and the captions of those that are SVG."""
     import matplotlib
 
     from lightrl.experiments.figures import draw_all
 
-    saved = []
+    contents, captions = {}, {}
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, caption, figure in draw_all(groups):
             for kind in ("png", "svg"):
-                with replacing(folder / f"{name}.{kind}") as draft:
-                    figure.savefig(draft, format=kind)
-            saved.append((caption, (folder / f"{name}.svg").read_bytes()))
-    return saved
+                picture = io.BytesIO()
+                figure.savefig(picture, format=kind)
+                contents[f"{name}.{kind}"] = picture.getvalue()
+            captions[f"{name}.svg"] = caption
+    return contents, captions
 
 
 def _page(tables: list[_Table], notes: list[str], figures: list[tuple[str, bytes]]) -> str:
@@ -195,7 +205,8 @@ def _page(tables: list[_Table], notes: list[str], figures: list[tuple[str, bytes
         picture = f'<img alt="{safe(caption)}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
         parts.append(f"<figure>{picture}<figcaption>{safe(caption)}</figcaption></figure>")
     parts.append(
-        "<small>IQM is the mean of the middle half of the seeds. Intervals are by the percentile bootstrap.</small>"
+        "<small>IQM is the mean of the middle half of the seeds, with Yuen's interval. A verdict needs both Welch's "
+        "test, corrected for the number of pairs, and the rank-sum test.</small>"
     )
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'

@@ -3,15 +3,17 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lightrl.config import serialization
 from lightrl.errors import UsageError
 from lightrl.storage import layout
-from lightrl.storage.experiment import ENGINE_SETTINGS, Experiment
+from lightrl.storage.experiment import ENGINE_SETTINGS, Experiment, describe_eval_env, task_as_text
 from lightrl.storage.metrics_file import read_metrics
 
 Curve = list[tuple[float, float]]  # frames and values
@@ -22,6 +24,12 @@ _SCORES = {  # a run is scored by the first that it has
     "eval/cost": ("negative cost", -1),
     "eval/action_error": ("negative action error", -1),
 }
+_TRAINING = "training return"
+# Beside the task, these say what an evaluation's score means.
+EVALUATION_SETTINGS = (
+    *("engine.eval_episodes", "engine.eval_max_steps", "engine.eval_epsilon"),
+    *("algorithm.eval_opponent", "algorithm.sides", "algorithm.likelihood"),
+)
 
 
 def evaluations(rows: Sequence[dict[str, float]]) -> Curve:
@@ -53,6 +61,7 @@ def settings_of(experiment: Experiment, config: dict[str, Any]) -> dict[str, str
     found |= {
         f"engine.{name}": serialization.as_text(config["engine"]["settings"].get(name)) for name in ENGINE_SETTINGS
     }
+    found["engine.eval_env"] = task_as_text(describe_eval_env(config, with_code=experiment.knows_code))
     return found | ({"changed at": ", ".join(map(str, experiment.changed_at))} if experiment.changed_at else {})
 
 
@@ -65,21 +74,28 @@ class Result:
         self.experiment = Experiment.in_config(config)
         self.settings = settings_of(self.experiment, config)
         self.without_code = settings_of(Experiment.stored(None, config["algorithm"], config["env"]), config)
-        self.has_nameless_code = any(
-            mark in str([config["algorithm"], config["env"]]) for mark in ("<lambda>", "<locals>", "$opaque")
-        )
+        self.has_nameless_code = _is_nameless(str([config["algorithm"], config["env"]]))
+        self.knows_eval_env = bool(config.get("eval_env")) or not describe_eval_env(config)
         self.summary, self.frames = finished_summary(folder), rows[-1]["frames"] if rows else 0
         if self.summary and self.summary.get("frames", 0) > self.frames and not self.experiment.knows_code:
             raise UsageError(f"{folder / layout.METRICS} is missing, or has lost its last rows")
         self.evaluation = evaluations(rows)
-        self.training = [(row["frames"], row[key]) for row in rows if (key := "train/return_mean") in row]
-        self.measure = next(
-            (name for key, (name, _) in _SCORES.items() if any(key in row for row in rows)), "training return"
-        )
-        curve = self.evaluation or self.training
-        self.score = curve[-1][1] if curve else None
+        returns = ((row["frames"], row.get("train/return_mean", math.nan)) for row in rows)
+        self.training = [point for point in returns if math.isfinite(point[1])]
+        self.measure = next((name for key, (name, _) in _SCORES.items() if any(key in row for row in rows)), _TRAINING)
+        self.curve = self.evaluation or self.training
+        self.score = self.curve[-1][1] if self.curve else None
         if not self.evaluation and self.summary and self.summary["train_return"] is not None:
             self.score = self.summary["train_return"]  # over more episodes than a row has
+        if self.evaluation:
+            end = self.summary.get("frames", 0) if self.summary else config["engine"]["settings"]["frames"]
+            self.is_finished = self.evaluation[-1][0] >= (math.inf if end is None else end)
+        else:
+            self.is_finished = self.summary is not None
+
+
+def _is_nameless(encoded: str) -> bool:
+    return any(mark in encoded for mark in ("<lambda>", "<locals>", "$opaque", "an instance of "))
 
 
 @dataclass
@@ -95,16 +111,61 @@ class Group:
 
     @property
     def measure(self) -> str:
-        return next((run.measure for run in self.runs if run.evaluation), "training return")
+        return next((run.measure for run in self.runs if run.evaluation), _TRAINING)
+
+    @property
+    def scored_runs(self) -> list[Result]:
+        """Those that have finished, or until one has, all that have a score."""
+        scored = [run for run in self.runs if run.score is not None and run.measure == self.measure]
+        return [run for run in scored if run.is_finished] or scored
+
+    @property
+    def is_finished(self) -> bool:
+        return any(run.is_finished for run in self.scored_runs)
+
+    @property
+    def frames(self) -> float:
+        """Where the scores were taken."""
+        ends = [run.frames if run.is_finished else run.curve[-1][0] for run in self.scored_runs]
+        return min(ends or [run.frames for run in self.runs])
 
     @property
     def scores(self) -> list[float]:
-        return [run.score for run in self.runs if run.score is not None and run.measure == self.measure]
+        """All are after the same amount of training."""
+        if self.is_finished:
+            return [run.score for run in self.scored_runs if run.score is not None]
+        frames = self.frames
+        return [float(np.interp(frames, *np.transpose(run.curve))) for run in self.scored_runs]
 
     @property
-    def task(self) -> tuple[Any, ...]:
-        """Scores compare only within one."""
-        return self.measure, *(each for each in self.settings.items() if each[0].startswith("env."))
+    def training_task(self) -> str:
+        return task_as_text(self.settings)
+
+    @property
+    def scoring(self) -> dict[str, str]:
+        """What its scores are of."""
+        if self.measure == _TRAINING:
+            return {"measure": self.measure, "task": self.training_task}
+        task = self.settings["engine.eval_env"]
+        found = {"measure": self.measure, "task": self.training_task if task == "None" else task}
+        return found | {name: self.settings.get(name, "None") for name in EVALUATION_SETTINGS}
+
+    @property
+    def conditions(self) -> dict[str, str]:
+        """Scores compare only where these are the same."""
+        return self.scoring | {"engine.frames": self.settings["engine.frames"]}
+
+
+def split(groups: Iterable[Group], key: Callable[[Group], Hashable]) -> list[list[Group]]:
+    alike = defaultdict(list)
+    for group in groups:
+        alike[key(group)].append(group)
+    return list(alike.values())
+
+
+def comparable(groups: Iterable[Group]) -> list[list[Group]]:
+    """The finished ones, in sets that share a budget and an evaluation."""
+    return split((group for group in groups if group.is_finished), lambda group: tuple(group.conditions.items()))
 
 
 def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
@@ -117,6 +178,7 @@ def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
         except (ValueError, KeyError, TypeError, OSError) as error:
             cause = str(error).rstrip(".") if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
             notes.append(f"{folder} cannot be read, and is left out ({cause}).")
+    _place_older_eval_envs(runs)
     notes += _place_older_runs(runs)
     for run in runs:
         seeds = by_settings[tuple(sorted(run.settings.items()))]
@@ -127,13 +189,26 @@ def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
     if not by_settings:
         raise UsageError(" ".join([f"There is no run in {', '.join(map(str, folders))}.", *notes]))
     groups = [Group("", [seeds[seed] for seed in sorted(seeds)]) for seeds in by_settings.values()]
-    keys = differing(groups)
+    keys = differing([group.settings for group in groups])
     names = [_name(group, keys) for group in groups]
     for number, (group, name) in enumerate(zip(groups, names, strict=True)):
         if names.count(name) > 1 and (setting := _sweep_folder(group)):
             name = f"{setting.parent.name}/{name}"
         group.name = f"{name} ({number + 1})" if any(name == other.name for other in groups) else name
     return groups, notes
+
+
+def _place_older_eval_envs(runs: list[Result]) -> None:
+    """Before format 3 an `eval_env` was known only by its name, which says nothing of a lambda or a partial."""
+    name, known = "engine.eval_env", defaultdict(set)
+    for run in runs:
+        if run.knows_eval_env:
+            known[run.without_code[name]].add(run.settings[name])
+    for run in runs:
+        if not run.knows_eval_env and _is_nameless(run.settings[name]):
+            run.settings[name] += f" in {run.folder.parent}"
+        elif not run.knows_eval_env and len(alike := known[run.without_code[name]]) == 1:
+            (run.settings[name],) = alike
 
 
 def _place_older_runs(runs: list[Result]) -> list[str]:
@@ -168,9 +243,9 @@ def _adds_only_defaults(newer: Result, older: Result) -> bool:
     return older.without_code.items() <= newer.without_code.items() and added <= newer.experiment.defaults
 
 
-def differing(groups: Sequence[Group]) -> list[str]:
-    names = dict.fromkeys(name for group in groups for name in group.settings)
-    return [name for name in names if len({group.settings.get(name) for group in groups}) > 1]
+def differing(settings: Sequence[dict[str, str]]) -> list[str]:
+    names = dict.fromkeys(name for each in settings for name in each)
+    return [name for name in names if len({each.get(name) for each in settings}) > 1]
 
 
 def _sweep_folder(group: Group) -> Path | None:

@@ -1,44 +1,120 @@
-"""Statistics over seeds, as Agarwal et al. (2021) advise: https://arxiv.org/abs/2108.13264."""
+"""Statistics over seeds. Scores are [seeds] or [seeds, ...], and each result has the shape of one seed's score."""
 
+import math
+import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy  # which loads `stats` on first use
+from numpy.typing import ArrayLike
 
-FEWEST_SEEDS = 5  # below it a bootstrap interval is far narrower than it claims
+from lightrl.errors import UsageError
+
+FEWEST_SEEDS = 3  # two that agree are too often luck
+_ALPHA = 0.05
 
 
 class Estimate(NamedTuple):
-    """A value and its 95 % percentile-bootstrap interval, whose ends are NaN for a single seed."""
+    """A value and its 95 % interval, whose ends are NaN for a single seed."""
 
-    value: Any
-    low: Any
-    high: Any
-
-
-def interquartile_mean(scores: Sequence[float] | np.ndarray, *, resamples: int = 5000) -> Estimate:
-    """The mean of the middle half of [seeds] or [seeds, ...] scores."""
-    scores = np.asarray(scores, float)
-    return _estimate(lambda some, axis: scipy.stats.trim_mean(some, 0.25, axis=axis), [scores], resamples)
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
 
 
-def probability_of_improvement(
-    scores: Sequence[float] | np.ndarray, others: Sequence[float] | np.ndarray, *, resamples: int = 5000
-) -> Estimate:
-    """The chance that a run of the first setting scores above a run of the second. A tie counts a half."""
-
-    def wins(ours: np.ndarray, theirs: np.ndarray, axis: int) -> Any:
-        return (np.sign(ours[..., :, None] - theirs[..., None, :]).mean((-2, -1)) + 1) / 2
-
-    return _estimate(wins, [np.asarray(scores, float), np.asarray(others, float)], resamples)
-
-
-def _estimate(statistic: Any, samples: list[np.ndarray], resamples: int) -> Estimate:
-    if not all(len(each) and np.isfinite(each).all() for each in samples):
-        raise ValueError("Scores must be finite, and there must be at least one.")
-    value = statistic(*samples, axis=0)
-    if min(map(len, samples)) < 2:
+def interquartile_mean(scores: ArrayLike, *, resamples: int | None = None) -> Estimate:
+    """The mean of the middle half of the seeds' scores, with Yuen's (1974) t interval."""
+    scores = np.sort(_checked(scores), axis=0)
+    seeds, value = len(scores), scipy.stats.trim_mean(scores, 0.25, axis=0)
+    if seeds == 1:
         return Estimate(value, value * np.nan, value * np.nan)
-    options = {"n_resamples": resamples, "batch": 1000, "method": "percentile", "rng": 0}
-    return Estimate(value, *scipy.stats.bootstrap(samples, statistic, vectorized=True, **options).confidence_interval)
+    cut = seeds // 4
+    # Ties in the middle, as at a task's highest score, would hide that the other seeds differ.
+    is_tied = scores[cut] == scores[-1 - cut]
+    margin = np.where(is_tied, _margin(scores, 0), _margin(scores, cut))
+    return Estimate(value, value - margin, value + margin)
+
+
+def _margin(ordered: np.ndarray, cut: int) -> np.ndarray:
+    """Half the width of the interval of a mean that leaves out `cut` scores at each end."""
+    kept = len(ordered) - 2 * cut
+    winsorized = ordered.clip(ordered[cut], ordered[-1 - cut])
+    error = np.sqrt(len(ordered) * winsorized.var(0) / (kept * (kept - 1)))
+    widening = 1 + cut / kept**2  # found by simulation: without it, 4, 5 or 8 normal scores are covered 93.5 %
+    return scipy.stats.t.isf(_ALPHA / 2, kept - 1) * error * widening
+
+
+def probability_of_improvement(scores: ArrayLike, others: ArrayLike, *, resamples: int | None = None) -> Estimate:
+    """The chance that a run of the first setting scores above a run of the second. A tie counts a half.
+
+    The two may differ in their numbers of seeds. The interval is Newcombe's (2006) score interval, with a continuity
+    correction, so it keeps its width when every run of one beats every run of the other.
+    """
+    ours, theirs = _checked(scores), _checked(others)
+    if ours.shape[1:] != theirs.shape[1:]:
+        raise UsageError(f"Scores may differ only in their first axis, the seeds, got {ours.shape} and {theirs.shape}.")
+    counts = len(ours), len(theirs)
+    wins = scipy.stats.mannwhitneyu(ours, theirs, axis=0, method="asymptotic").statistic
+    value = wins / (len(ours) * len(theirs))
+    if min(counts) == 1:
+        return Estimate(value, value * np.nan, value * np.nan)
+    return Estimate(value, _least_chance(value, *counts), 1 - _least_chance(1 - value, *counts))
+
+
+def _least_chance(observed: np.ndarray, seeds: int, other_seeds: int) -> np.ndarray:
+    from scipy.optimize.elementwise import find_root
+
+    pairs, mean_seeds = seeds * other_seeds, (seeds + other_seeds) / 2
+
+    def excess(chance: np.ndarray, observed: np.ndarray) -> np.ndarray:
+        overlap = (1 - chance) / (2 - chance) + chance / (1 + chance)  # pairs that share a run are correlated
+        variance = chance * (1 - chance) * (1 + (mean_seeds - 1) * overlap) / pairs
+        return observed - chance - scipy.stats.norm.isf(_ALPHA / 2) * np.sqrt(variance)
+
+    corrected = np.maximum(observed - 0.5 / pairs, 0)
+    return find_root(excess, (0, corrected), args=(corrected,)).x
+
+
+def verdicts(settings: Sequence[Sequence[float]], pairs: Sequence[tuple[int, int]], *, all_pairs: int = 1) -> list[str]:
+    """For each pair, whether the first is "better" or "worse" than the second, or else why it is neither.
+
+    If all the settings are equal, the chance that any is called better or worse is at most 5 %.
+
+    Args:
+        settings: the scores of each setting on one task.
+        pairs: places in `settings`.
+        all_pairs: how many pairs share that 5 %, if there are more than these settings make.
+    """
+    tested = [each for each in settings if len(each) >= FEWEST_SEEDS]
+    level = _ALPHA / max(all_pairs, math.comb(len(tested), 2), 1)
+    with warnings.catch_warnings(action="ignore"):  # SciPy's, of scores that are all the same
+        # Among many settings whose runs either succeed or fail, one often has only successes and another none. So
+        # they must also differ as a whole: in their ranks, or, as when one alone stands out, clearly in their means.
+        any_differ = (
+            len(tested) > 1
+            and np.ptp(np.concatenate(tested)) > 0
+            and (scipy.stats.kruskal(*tested).pvalue < _ALPHA or scipy.stats.f_oneway(*tested).pvalue < level)
+        )
+        return [_verdict(settings[first], settings[second], level if any_differ else 0) for first, second in pairs]
+
+
+def _verdict(ours: Sequence[float], theirs: Sequence[float], level: float) -> str:
+    if min(len(ours), len(theirs)) < FEWEST_SEEDS:
+        return "too few seeds"
+    means = scipy.stats.ttest_ind(ours, theirs, equal_var=False)
+    # Welch's test alone is misled by a few seeds that happen to agree, beside many of which some failed.
+    ranks = scipy.stats.ranksums(ours, theirs)
+    if means.pvalue < level and ranks.pvalue < _ALPHA and (means.statistic > 0) == (ranks.statistic > 0):
+        return "better" if means.statistic > 0 else "worse"
+    return "not settled"
+
+
+def _checked(scores: ArrayLike) -> np.ndarray:
+    try:
+        scores = np.asarray(scores, float)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"Scores must be numbers, with as many for each seed: {error}") from error
+    if not (scores.ndim and len(scores) and np.isfinite(scores).all()):
+        raise UsageError("Scores must be finite, and there must be at least one seed along their first axis.")
+    return scores

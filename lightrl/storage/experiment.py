@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
@@ -64,16 +65,10 @@ class Experiment:
     @classmethod
     def of(cls, algorithm: Configurable, task: Any, project: Path | None) -> Self:
         """`project` is the folder that paths among the settings are taken relative to."""
-        from lightrl.config.fingerprint import fingerprint
-
         values: dict[str, str] = {}
         defaults: set[str] = set()
         _describe("algorithm", algorithm, project, values, defaults)
-        _describe("env", task, project, values, defaults)
-        if isinstance(task.source, str):
-            values["env.source"] = _without_folder(task.source)
-        if (code := task.fingerprinted()) is not None:
-            values["env.code"] = f"code{_DIGEST}{fingerprint(code, project)}"
+        values |= describe_task(task, project, defaults)
         blind = cls._of_encoded({"algorithm": serialization.encode(algorithm), "env": serialization.encode(task)})
         given = frozenset(f"algorithm.{name}" for name in algorithm._given)
         return cls(values, frozenset(defaults), given=given, without_code=blind.values)
@@ -137,6 +132,42 @@ class Experiment:
         for name, text in after.values.items():
             if self.values.get(name, text) != text and _DIGEST in text:
                 _LEFT_BY_RUNS[name, text] = self.values[name]
+
+
+def describe_task(task: Any, project: Path | None, defaults: set[str] | None = None) -> dict[str, str]:
+    """Its part of an Experiment's `values`. The names of those left at their defaults are added to `defaults`."""
+    from lightrl.config.fingerprint import fingerprint
+
+    values: dict[str, str] = {}
+    _describe("env", task, project, values, set() if defaults is None else defaults)
+    if isinstance(task.source, str):
+        values["env.source"] = _without_folder(task.source)
+    if (code := task.fingerprinted()) is not None:
+        values["env.code"] = f"code{_DIGEST}{fingerprint(code, project)}"
+    return values
+
+
+def describe_eval_env(config: Mapping[str, Any], *, with_code: bool = True) -> dict[str, str]:
+    """A stored run's `eval_env` as `describe_task` gives it; empty if it has none. Before format 3 it has no digest."""
+    if with_code and config.get("eval_env"):
+        return config["eval_env"]
+    values: dict[str, str] = {}
+    if (encoded := config["engine"]["settings"].get("eval_env")) is not None:
+        is_task = isinstance(encoded, dict) and "$class" in encoded
+        _describe_encoded("env" if is_task else "env.source", encoded, values, set())
+    return values
+
+
+def task_as_text(values: Mapping[str, str]) -> str:
+    """The task among an Experiment's `values` on one line, as in `Pendulum-v1(g=3)`, with any digests."""
+    parts = {name.removeprefix("env."): text for name, text in sorted(values.items()) if name.startswith("env.")}
+    source, code = parts.pop("source", "None"), parts.pop("code", "").removeprefix("code")
+    arguments = ", ".join(map("=".join, parts.items()))
+    return f"{source}({arguments}){code}" if arguments else f"{source}{code}"
+
+
+def without_digests(text: str) -> str:
+    return re.sub(f"{_DIGEST}[0-9a-f]{{8}}", "", text)
 
 
 def _describe(name: str, value: Any, project: Path | None, values: dict[str, str], defaults: set[str]) -> None:
