@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers import checkpoint_of, lightrl_command, same_weights
 
-from lightrl import UsageError, load_policy
+from lightrl import Recipe, UsageError, load_policy
 from lightrl.cli import main
 
 HEADER = "from lightrl import Engine, Recipe\nfrom lightrl.algorithms import A2C, A3C\n"
@@ -75,6 +75,20 @@ def test_the_main_job_from_fit_to_eval():
         ("fit --recipe harlow_a3c --set algorithm.lr", "NAME=VALUE"),
         ("fit --recipe harlow_a3c --frames lots", "frames must be a whole number"),
         ("fit --recipe harlow_a3c --accelerator gup", "Did you mean 'gpu'?"),
+        ("fit --recipe harlow_a3c --frames 10.000", "frames must be a whole number"),
+        ("fit --recipe harlow_a3c --seed none", "seed must be a whole number"),
+        ("fit --recipe harlow_a3c --set algorithm.gamma=0.5 --set algorithm.gamma=0.6", "more than once"),
+        ("fit --recipe harlow_a3c --frames 5 --set engine.frames=6", "Both --frames and --set"),
+        ("fit --algo ppo --env CartPole-v1 --set env.source=Acrobot-v1", "Both --env and --set"),
+        ("fit --recipe harlow_a3c --set algorithm.hidden=1,024", "Write 1024 for one number"),
+        ("fit --recipe harlow_a3c --set algorithm.hidden=1,536", "Write 1536 for one number"),
+        ("fit --recipe harlow_a3c --set algorithm.hidden=512,2,048", "Write 2,048 without its comma"),
+        ("fit --recipe harlow_a3c --set algorithm.lr=0,001", "with a point for decimals"),
+        ("fit --recipe harlow_a3c --set algorithm.lr=Linear(1,end=0,end=1)", "each argument once"),
+        ("fit --algo ppo --env Pendulum-v1 --set env.g=9,81", "with a point for decimals"),
+        ("fit --algo ppo --env Pendulum-v1 --set env.g=1/2", "It takes a number"),
+        ("fit --algo ppo --env FrozenLake-v1 --set env.is_slippery=nope", "It takes true, false, yes, no"),
+        ("fit --algo ppo --env FrozenLake-v1 --set env.desc=[SF,FG", "brackets or quotes"),
         ("fit --resume nothing", "There is no run at nothing."),
         ("eval .", "is not a run folder"),
         ("fit", "--recipe, --algo and --resume is required"),
@@ -85,6 +99,59 @@ def test_a_mistake_gets_one_line_and_leaves_nothing_behind(command, expected, ca
     output = capsys.readouterr()
     assert expected in output.err and output.err.count("\n") == 1 and output.out == ""
     assert not list(Path().iterdir())
+
+
+TYPED = """
+from typing import Literal
+from helpers import Counting
+open("imports", "a").write("once ")
+class Typed(Counting):
+    def __init__(self, wind=True, mode="on", light: Literal["on", "off"] | None = None, level: "str" = "1",
+                 steps: int = 5, gravity=10, size=(1, 1), names: list[str] = (), **more):
+        super().__init__()
+"""
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ("env.wind=no", False),
+        ("env.wind=ON", True),
+        ("env.unlisted=off", False),
+        ("env.unlisted='off'", "off"),
+        ("env.unlisted=to be, or not", "to be, or not"),
+        ('env.unlisted={"a": false}', {"a": False}),
+        ("env.mode=off", "off"),
+        ("env.light=off", "off"),
+        ("env.level=007", "007"),
+        ("env.level=a,b", "a,b"),
+        ("env.steps=1,024", 1024),
+        ("env.steps=1e3", 1000),
+        ("env.gravity=-1.5k", -1500),
+        ("env.gravity=inf", float("inf")),
+        ("env.size=-2,3", (-2, 3)),
+        ("env.names=[no,1]", ["no", "1"]),
+        ("algorithm.normalize_rewards=off", False),
+        ("algorithm.hidden=64,128", (64, 128)),
+        ("algorithm.hidden=(8,128)", (8, 128)),
+        ("engine.frames=1,000,000", 10**6),
+        ("engine.wandb=no", False),
+        ("engine.compile=no", False),
+        ("engine.out=2024", "2024"),
+    ],
+)
+def test_a_typed_value_is_read_as_its_settings_type(typed, value, monkeypatch):
+    Path("typed.py").write_text(TYPED)
+    monkeypatch.setattr(Recipe, "fit", lambda recipe, resume: recipes.append(recipe))
+    recipes, (part, name) = [], typed.partition("=")[0].split(".")
+    assert main(["fit", "--algo=ppo", "--env=typed.py:Typed", "--set", typed]) == 0
+    assert repr(getattr(recipes[0], part).settings[name]) == repr(value)
+
+
+def test_reading_an_environments_types_does_not_run_its_file_again():
+    Path("typed.py").write_text(TYPED)
+    assert main(["fit", "--algo=a2c", "--env=typed.py:Typed", "--frames=1", *QUICK, "env.wind=no", "env.steps=3"]) == 0
+    assert Path("imports").read_text() == "once "
 
 
 @pytest.mark.parametrize(

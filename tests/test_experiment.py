@@ -131,11 +131,3 @@ def test_the_copy_of_a_recipe_says_when_the_original_has_changed(capsys):
     assert "has changed since this run copied it" in capsys.readouterr().out
     assert main(["fit", "--recipe=mine.py", "--out=run", "--resume=auto", "--frames=48"]) == 0
     assert "the code of algorithm" in capsys.readouterr().out
-
-
-def test_a_list_of_seeds_is_never_one_number(monkeypatch, capsys):
-    seen = []
-    monkeypatch.setattr("lightrl.experiments.board.Board.run", lambda board, *_: seen.extend(board.entries))
-    words = ["sweep", "--algo=a2c", "--env=CartPole-v1", "--seeds"]
-    assert main([*words, "42,123,456"]) == 0 and [each.recipe.engine.seed for each in seen] == [42, 123, 456]
-    assert main([*words, "1000000"]) == 2 and "at most 100,000" in capsys.readouterr().err

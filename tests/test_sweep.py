@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import signal
@@ -6,16 +7,18 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from helpers import Counting, checkpoint_of, same_weights
 
-from lightrl import Callback, Engine, Linear, Recipe, UsageError
+from lightrl import Callback, Engine, Linear, Recipe, RunError, UsageError
 from lightrl.algorithms import A2C, CEM
 from lightrl.cli import main
 from lightrl.cli.parsing import parse_list
 from lightrl.distributed import processes
 from lightrl.experiments import report, search, sweep
+from lightrl.storage import files
 
 QUICK = {"eval_episodes": 1, "checkpoint_every": None, "eval_every": 10**6}
 
@@ -61,19 +64,23 @@ class Picky(A2C):
             raise KeyError("[red]no")
         if self.gamma == 0.2 and not Path("mended").exists():
             os._exit(5)
+        if self.gamma == 0.4 and not Path("mended").exists():
+            with files.writing(run.folder / "metrics.csv"):
+                raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def test_a_failed_run_stops_no_other_and_is_tried_again(capsys):
     def go(frames):
         recipe = Recipe(Picky(), Counting, Engine(frames=frames, **QUICK))
-        return sweep(recipe, out="s", seeds=[7], grid={"algorithm.gamma": [0.1, 0.2, 0.3]})
+        return sweep(recipe, out="s", seeds=[7], grid={"algorithm.gamma": [0.1, 0.2, 0.3, 0.4]})
 
     runs = go(256)
-    assert [run["status"] for run in runs] == ["failed", "failed", "finished"] and runs[2]["score"] == 5
+    assert [run["status"] for run in runs] == ["failed", "failed", "finished", "failed"] and runs[2]["score"] == 5
+    assert runs[3]["error"].endswith("No space left on device. Make room, then give the same command again.")
     assert "KeyError: '[red]no'" in capsys.readouterr().out and "exit code 5" in runs[1]["error"]
     assert "in on_rollout" in Path("s/gamma=0.1/7.log").read_text()
     Path("mended").touch()
-    assert [checkpoint_of(run["folder"])["lightrl"]["clock"]["frames"] for run in go(512)] == [512] * 3
+    assert [checkpoint_of(run["folder"])["lightrl"]["clock"]["frames"] for run in go(512)] == [512] * 4
 
 
 class Stall(Callback):
@@ -116,22 +123,100 @@ class Tuned(CEM):
 
 def test_a_search_stays_in_range_goes_on_and_prunes():
     pytest.importorskip("optuna")
-    recipe = Recipe(Tuned(start=[0], population=4), sum, Engine(frames=400, eval_every=4, checkpoint_every=None))
-    ranges = {"algorithm.sigma": "0.1..10:log", "algorithm.episodes": "1..3", "algorithm.hidden": [(2, 2), (3,)]}
-    first = search(recipe.override({"engine.frames": 24}), out="s", ranges=ranges, trials=5, prune=False)
-    sigmas = [run["changes"]["algorithm.sigma"] for run in first]
-    assert sigmas == sorted(sigmas, key=lambda sigma: abs(sigma - 1)) and len(set(sigmas)) == 5
-    assert 0.1 <= min(sigmas) < max(sigmas) <= 10 and {run["changes"]["algorithm.episodes"] for run in first} <= {
-        1,
-        2,
-        3,
-    }
+    recipe = Recipe(Tuned(start=[0], population=4), sum, Engine(frames=120, eval_every=4, checkpoint_every=None))
+    ranges = {"algorithm.sigma": "1..2:log", "algorithm.episodes": "1..3", "algorithm.hidden": [(2, 2), (3,)]}
+    first = search(recipe, out="s", ranges=ranges, trials=5, prune=False)
+    sigmas, episodes = ([run["changes"][f"algorithm.{name}"] for run in first] for name in ("sigma", "episodes"))
+    assert sigmas == sorted(set(sigmas)) and 1 < min(sigmas) < max(sigmas) < 2 and set(episodes) <= {1, 2, 3}
+    with Path("s/optuna.journal").open("a") as journal:
+        journal.write('{"op_co')  # as a full disk leaves it
     Path("linger").touch()
     before, again = stamps("s"), search(recipe, out="s", ranges=ranges, trials=6)
     assert again[:5] == first and again[5]["status"] == "pruned" and before.items() <= stamps("s").items()
     assert checkpoint_of(again[5]["folder"])["lightrl"]["clock"]["frames"] < 100
     with pytest.raises(UsageError, match="other ranges"):
         search(recipe, out="s", ranges=ranges | {"algorithm.episodes": "1..4"})
+    others = {"frames": (60, 240, None), "eval_max_steps": (5,), "seed": (1,)}
+    for name, value in ((name, value) for name, values in others.items() for value in values):
+        with pytest.raises(UsageError, match=name):
+            search(recipe.override({f"engine.{name}": value}), out="s", ranges=ranges, trials=7)
+    assert search(recipe, out="s", ranges=ranges, trials=6) == again
+
+
+def test_new_seeds_cannot_have_less_than_the_budget_of_the_finished_ones():
+    recipe = Recipe(A2C(rollout_steps=4), Counting, Engine(frames=64, num_envs=2, **QUICK))
+    sweep(recipe, out="s", seeds=np.arange(1), console=False)
+    for frames in (32, None):
+        with pytest.raises(UsageError, match="its budget is 64 frames"):
+            sweep(recipe.override({"engine.frames": frames}), out="s", seeds=2)
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The recipes that a sweep or a search would run."""
+    recipes = []
+
+    def plan(board, next_entry, watch):
+        recipes.extend(entry.recipe for entry in iter(next_entry, None))
+
+    monkeypatch.setattr("lightrl.experiments.board.Board.run", plan)
+    return recipes
+
+
+@pytest.mark.parametrize(
+    ("typed", "seeds"),
+    [
+        ("2", [0, 1]),
+        ("3-5", [3, 4, 5]),
+        ("3..4,9", [3, 4, 9]),
+        ("3,", [3]),
+        ("[7]", [7]),
+        ("42,123,456", [42, 123, 456]),
+    ],
+)
+def test_seeds_as_people_type_them(typed, seeds, planned):
+    assert main(["sweep", "--algo=a2c", "--env=CartPole-v1", "--seeds", typed]) == 0
+    assert [recipe.engine.seed for recipe in planned] == seeds
+
+
+def test_a_grids_values_have_their_settings_types(planned):
+    grid = ["env.is_slippery=no,yes", "algorithm.hidden=8,128"]
+    assert main(["sweep", "--algo=a2c", "--env=FrozenLake-v1", "--seeds=1", "--grid", *grid]) == 0
+    found = [(recipe.env.arguments["is_slippery"], recipe.algorithm.hidden) for recipe in planned]
+    assert found == [(False, (8,)), (False, (128,)), (True, (8,)), (True, (128,))]
+
+
+def test_a_range_has_its_settings_type(planned):
+    pytest.importorskip("optuna")
+    ranges = ["algorithm.gamma=0..1", "algorithm.lr.start=0..2", "algorithm.batch_size=1e2..1k:log", "env.g=8..9"]
+    words = ["--algo=ppo", "--env=Pendulum-v1", "--eval-env=Pendulum-v1", "--set=algorithm.lr=Linear(1)", "--trials=6"]
+    assert main(["sweep", *words, "--search", *ranges]) == 0 and len(planned) == 6
+    for recipe in planned:
+        settings = recipe.algorithm.settings
+        assert 0 < settings["gamma"] < 1 and settings["lr"].start % 1 and 8 < recipe.env.arguments["g"] < 9
+        assert type(settings["batch_size"]) is int and 100 <= settings["batch_size"] <= 1000
+
+
+@pytest.mark.parametrize(
+    "size", [{"seeds": range(10**30)}, {"grid": {"env.x": range(10**9)}}, {"seeds": 10**5, "parallel": 10**9}]
+)
+def test_an_absurd_sweep_is_refused(size, monkeypatch):
+    monkeypatch.setattr("lightrl.runtime.machine.total_memory", lambda: 10**11)
+    with pytest.raises(UsageError, match=r"at most 100,000|Lower parallel"):
+        sweep("cartpole_ppo", out="s", **size)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+@pytest.mark.parametrize("start", [sweep, lambda recipe, out: search(recipe, out=out, ranges={"algorithm.lr": "0..1"})])
+def test_a_folder_that_cannot_be_written_gets_one_clear_error(start, code, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    pytest.importorskip("optuna")
+    recipe = Recipe.load("cartpole_ppo")
+    monkeypatch.setattr(Path, "mkdir", refuse)
+    with pytest.raises(RunError, match=f"Cannot write in .*{os.strerror(code)}"):
+        start(recipe, out="s")
 
 
 @pytest.mark.parametrize(
@@ -139,7 +224,32 @@ def test_a_search_stays_in_range_goes_on_and_prunes():
     [
         ("--grid algorithm.gama=0.5,0.6", "Did you mean 'gamma'"),
         ("--grid algorithm.gamma=0.5,1.5", "gamma must be"),
-        ("--grid algorithm.gamma", "at least one value"),
+        ("--grid algorithm.gamma", "needs NAME=VALUE"),
+        ("--grid algorithm.gamma=", "at least one value"),
+        ("--grid algorithm.gamma=0.5,0.6 algorithm.gamma=0.7", "more than once"),
+        ("--search algorithm.gamma=0..1 --search algorithm.gamma=0.7", "more than once"),
+        ("--grid algorithm.gamma=0.5,0.6 --set algorithm.gamma=0.7", "Both --set and --grid give algorithm.gamma"),
+        ("--grid algorithm.lr=0.5,0.6 --set algorithm.lr.end=0.1", "Both --set and --grid give algorithm.lr.end"),
+        ("--grid engine.frames=1k,2k --frames 5k", "Both --frames and --grid"),
+        ("--grid algorithm.batch_size=512,1,024", "Write 1,024 without its comma"),
+        ("--grid algorithm.entropy_cost=0,1,0,5", "has a value twice"),
+        ("--grid env.x=1..5", "A range is for --search"),
+        ("--set engine.seed=3", "Use --seeds"),
+        ("--seeds 5-3", "Cannot read --seeds"),
+        ("--seeds 1,000", "without its comma"),
+        ("--seeds none", "seeds must be"),
+        ("--seeds 1G", "at most 100,000"),
+        ("--seeds 0-1G", "at most 100,000"),
+        ("--seeds 50k --grid algorithm.epochs=1,2,3", "at most 100,000"),
+        ("--search algorithm.gamma=0..1 --trials 1G", "at most 100,000"),
+        ("--search algorithm.epochs=1.5..4", "needs whole ends"),
+        ("--search algorithm.gamma=0,1..0,9", "Cannot read the range"),
+        ("--search algorithm.gamma=0...1", "Cannot read the range"),
+        ("--search algorithm.gamma=0..1:log", "must start above 0"),
+        ("--search algorithm.normalize_rewards=0..1", "not a number"),
+        ("--search engine.frames=1k..5k", "cannot be ranked"),
+        ("--search engine.eval_epsilon=0..1", "cannot be ranked"),
+        ("--search env.max_episode_steps=5..500", "different tasks"),
         ("--grid engine.seed=1,2", "sets engine.seed itself"),
         ("--seeds 0", "seeds must be"),
         ("--trials 3", "need --search"),

@@ -3,10 +3,14 @@
 import os
 import re
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightrl.cli.parsing import add_wrapper_argument, parse_assignments, parse_count, with_wrappers
+from lightrl.cli import parsing
+from lightrl.cli.parsing import add_wrapper_argument, parse_count, with_wrappers
+from lightrl.config.setting_types import SettingType
 from lightrl.config.shipped import find_recipe, recipes_for
 from lightrl.errors import UsageError, suggest
 from lightrl.runtime import fork_server
@@ -35,7 +39,9 @@ def add_recipe_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--workers", type=parse_count, metavar="N", help="collecting processes; 0 collects in this one")
     parser.add_argument("--accelerator", metavar="DEVICE", help="the learner's: cpu, gpu, cuda:N, mps or auto")
     parser.add_argument("--tensorboard", action="store_const", const=True, help="also log to TensorBoard")
-    parser.add_argument("--wandb", nargs="?", const=True, metavar="PROJECT", help="also log to Weights & Biases")
+    parser.add_argument(
+        "--wandb", nargs="?", const=True, type=_project, metavar="PROJECT", help="also log to Weights & Biases"
+    )
     parser.add_argument(
         "--set",
         action="extend",
@@ -44,6 +50,12 @@ def add_recipe_arguments(parser: ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="change any algorithm.*, engine.* or env.* setting, as in algorithm.lr=1e-3",
     )
+
+
+def _project(text: str) -> str | bool:
+    """`--wandb no` names no project."""
+    switch = parsing.parse_value(text, SettingType(flag=True, text=True)) if text.isalpha() else text
+    return switch if isinstance(switch, bool) else text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -58,9 +70,36 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def changes_in(arguments: Namespace, *more_flags: str) -> dict[str, Any]:
-    flags = {f"engine.{flag}": getattr(arguments, flag) for flag in (*_ENGINE_FLAGS, *more_flags)}
-    return parse_assignments(arguments.set) | {key: value for key, value in flags.items() if value is not None}
+class Changes:
+    """What `--set` and the flags for the Engine's settings ask for. No setting may be given in two ways."""
+
+    def __init__(self, arguments: Namespace, *more_flags: str) -> None:
+        given = {name: value for name, value in vars(arguments).items() if value is not None}
+        flags = [name for name in (*_ENGINE_FLAGS, *more_flags) if name in given]
+        self._values = {f"engine.{name}": given[name] for name in flags}
+        self.given_by = {
+            f"engine.{name}": f"--{name.replace('_', '-')}" for name in (*flags, "eval_env") if name in given
+        }
+        self._texts = parsing.split_assignments(arguments.set)
+        if "env" in given and "env.source" in self._texts:
+            raise UsageError("Both --env and --set give env.source. Leave one out.")
+        self.refuse_again(self._texts, "--set")
+        self.given_by |= dict.fromkeys(self._texts, "--set")
+
+    def refuse_again(self, keys: Iterable[str], flag: str) -> None:
+        """Refuses keys that would replace what has been given, or the object that holds it."""
+        for key in keys:
+            for earlier, other_flag in self.given_by.items():
+                if earlier == key or earlier.startswith(f"{key}."):
+                    raise UsageError(f"Both {other_flag} and {flag} give {earlier}. Leave one out.")
+
+    def applied_to(self, recipe: "Recipe") -> "Recipe":
+        from lightrl.engine.signatures import type_in
+
+        of_env = {key: text for key, text in self._texts.items() if re.fullmatch(r"env\.[^.]+", key)}
+        recipe.env = parsing.with_arguments(recipe.env, of_env)
+        others = {key: text for key, text in self._texts.items() if key not in of_env}
+        return recipe.override(parsing.parse_values(others, partial(type_in, recipe)) | self._values)
 
 
 def described_recipe(arguments: Namespace) -> "Recipe":
@@ -121,13 +160,13 @@ def _named_method(name: str) -> Any:
 
 
 def run(arguments: Namespace) -> None:
-    changes = changes_in(arguments, "seed", "out")
+    changes = Changes(arguments, "seed", "out")
     if arguments.recipe is not None or arguments.algo is not None:
         if arguments.resume not in (None, "auto"):
             raise UsageError(
                 "--resume RUN has the run's own recipe. Leave out --recipe and --algo, or say --resume auto."
             )
-        described_recipe(arguments).override(changes).fit(resume=arguments.resume)
+        changes.applied_to(described_recipe(arguments)).fit(resume=arguments.resume)
         return
     if arguments.init_from is not None:
         raise UsageError("--init-from starts a new run, which needs its own --recipe or --algo.")
@@ -141,4 +180,4 @@ def run(arguments: Namespace) -> None:
 
     from lightrl.loading import StoredRun
 
-    _with_eval_env(StoredRun(checkpoint, trust=True).recipe(), arguments).override(changes).fit(resume=checkpoint)
+    changes.applied_to(_with_eval_env(StoredRun(checkpoint, trust=True).recipe(), arguments)).fit(resume=checkpoint)

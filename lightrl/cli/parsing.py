@@ -2,15 +2,17 @@
 
 import argparse
 import ast
+import json
 import re
-from collections.abc import Sequence
-from decimal import Decimal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+from lightrl.config.setting_types import ANYTHING, SettingType, parse_number
 from lightrl.errors import UsageError, suggest
 
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
-_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9}
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+_UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)  # the last two are the parser's limits
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,77 +30,201 @@ class Parser(argparse.ArgumentParser):
             if words[0] not in commands:
                 raise UsageError(f"There is no command {words[0]!r}. {suggest(words[0], commands)}")
             parser = commands[words[0]]
-        options = [option for action in parser._actions for option in action.option_strings]
-        for word in words:
-            name = word.partition("=")[0]
-            if re.match(r"--?[A-Za-z]", name) and name not in options:
+        options = {option: action for action in parser._actions for option in action.option_strings}
+        names = [word.partition("=")[0] for word in words if re.match(r"--?[A-Za-z]", word)]
+        for name in names:
+            if name not in options:
                 raise UsageError(f"`{parser.prog}` has no option {name}. {suggest(name, options)}")
         return self.parse_args(words)
 
 
-def parse_value(text: str) -> Any:
-    """A Python literal; 1M or 500k; true, false or none; a,b as a tuple; Linear(...); or else the text itself."""
+def parse_value(text: str, takes: SettingType = ANYTHING) -> Any:
+    """A Python literal; 1M or 500k; true, no or none; a,b as a tuple; Linear(...); or else the text itself.
+
+    Text that a setting of this type could take for something else than was meant is refused.
+    """
     text = text.strip()
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    if match := re.fullmatch(r"(\d[\d_]*\.?\d*)([kKMG])", text):
-        number = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2].lower()]
-        return int(number) if number == int(number) else float(number)
-    if re.fullmatch(r"\d{1,4000}", text):
-        return int(text)
+    word = text.lower()
+    if word in ("none", "null"):
+        return None
+    if text.startswith(("'", '"')):
+        return _parse_literal(text, takes)
+    if takes.only_text and not (takes.several and ("," in text or text.startswith(("(", "[")))):
+        return text
+    if word in ("true", "false"):
+        return word == "true"
+    if word in _SWITCHES and takes.flag:
+        return _SWITCHES[word]
     if text.startswith(("Linear(", "Polynomial(")):
         return _parse_schedule(text)
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, RecursionError, MemoryError):  # the last two are the parser's limits
-        return tuple(map(parse_value, text.split(","))) if re.fullmatch(r"[\w:.]+(,[\w:.]+)+", text) else text
+    if text.startswith(("(", "[", "{")):
+        return _parse_literal(text, takes)
+    if "," in text:
+        return _parse_commas(text, takes)
+    if (number := parse_number(text)) is None:
+        return _as_text(text, takes)
+    if takes.real or not takes.whole:
+        return number
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+        raise UsageError(f"{text} is not a whole number as it stands. For thousands, write {text.replace('.', '')}.")
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+def _as_text(text: str, takes: SettingType) -> str:
+    if takes.text:
+        return text
+    wanted = "a number, such as 0.5, 1e-3 or 500k" if takes.whole or takes.real else "true, false, yes, no, on or off"
+    raise UsageError(f"It takes {wanted}. To pass text all the same, put it in quotes that the shell keeps.")
+
+
+def _parse_literal(text: str, takes: SettingType) -> Any:
+    if text[0] in "([":
+        _refuse_stray_commas(text)
+    for read in (ast.literal_eval, json.loads):
+        with suppress(*_UNREADABLE):
+            return read(text)
+    if not re.fullmatch(r"\([^][(){}]*\)|\[[^][(){}]*\]", text):
+        raise UsageError("Its brackets or quotes cannot be read. Write it as in Python.")
+    items = parse_list(text[1:-1], takes._replace(several=False))  # as in [a,b], where a shell has taken the quotes
+    return items if text[0] == "[" else tuple(items)
+
+
+def _parse_commas(text: str, takes: SettingType) -> Any:
+    is_grouped = re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text)
+    if is_grouped and takes.whole and not takes.several:
+        return int(text.replace(",", ""))
+    if not takes.several:
+        if (takes.whole or takes.real) and parse_number(text.partition(",")[0]) is not None:
+            raise UsageError("It takes one number, with a point for decimals. A list needs brackets, or --grid.")
+        return _as_text(text, takes)
+    if is_grouped and text[1] == "," and not takes.only_text:
+        raise UsageError(f"Write {text.replace(',', '')} for one number, or put a list of several in brackets.")
+    if takes.text and not takes.only_text and not re.fullmatch(r"[\w:.+-]+(,[\w:.+-]+)*,?", text):
+        with suppress(*_UNREADABLE):
+            return ast.literal_eval(text)
+        return text
+    return tuple(parse_list(text, takes._replace(several=False)))
+
+
+def _refuse_stray_commas(text: str) -> None:
+    """No number in a list starts with a 0 and goes on with a digit, so that comma is inside a number."""
+    if match := re.search(r"(?<![\w.])\d+,0\d+", text):
+        raise UsageError(f"Commas part the values here. Write {match[0]} without its comma, or with a decimal point.")
 
 
 def parse_count(text: str) -> Any:
-    """As `parse_value`, but where only one number makes sense, so that 1,000,000 is a million."""
-    return parse_value(text.replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3})+", text) else text)
+    """A whole number, in which commas group digits. Anything else stays text, for the setting's check to refuse."""
+    with suppress(UsageError):
+        if type(count := parse_value(text, SettingType(whole=True))) in (int, float):
+            return count
+    return text
 
 
 def parse_seeds(text: str) -> Any:
-    """A count, or a list, in which commas never group digits."""
-    return parse_list(text) if "," in text and text.strip()[0] not in "([" else parse_value(text)
+    """A count, or the seeds themselves as a list of numbers and spans, such as 0-4,9. Spans are read as needed."""
+    text = text.strip()
+    if not re.search(r"[-,([]|\.\.", text):
+        return parse_count(text)
+    _refuse_stray_commas(text)
+    spans = []
+    for part in filter(str.strip, text.strip("()[]").split(",")):
+        match = re.fullmatch(r"(\w+)(?:\s*(?:-|\.\.)\s*(\w+))?", part.strip())
+        first, last = (parse_number(match[1]), parse_number(match[2] or match[1])) if match else (None, None)
+        if not (isinstance(first, int) and isinstance(last, int) and first <= last):
+            raise UsageError(f"Cannot read --seeds {text}. Give how many, as in 5, or which, as in 3-5 or 0,7,42.")
+        spans.append(range(first, last + 1))
+    return (seed for span in spans for seed in span)
 
 
-def parse_list(text: str) -> list[Any]:
-    """Values between the commas that are outside brackets, as in (64,64),(32,)."""
+def parse_list(text: str, takes: SettingType = ANYTHING) -> list[Any]:
+    """Values between the commas that are outside brackets and quotes, as in (64,64),(32,)."""
+    if not takes.only_text:
+        _refuse_stray_commas(text)
     parts, depth = [""], 0
-    for character in text:
-        depth += (character in "([{") - (character in ")]}")
-        if character == "," and not depth:
+    for piece in re.findall(r"""(?s)"[^"]*"|'[^']*'|.""", text):
+        if piece in ("(", "[", "{"):
+            depth += 1
+        elif piece in (")", "]", "}"):
+            depth -= 1
+        if piece == "," and not depth:
             parts.append("")
         else:
-            parts[-1] += character
-    return [parse_value(part) for part in parts if part.strip()]
+            parts[-1] += piece
+    return [parse_value(part, takes) for part in parts if part.strip()]
 
 
-def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
-    changes = {}
+def split_assignments(assignments: Iterable[str], flag: str = "--set") -> dict[str, str]:
+    """The text of each value, by its setting's name."""
+    texts: dict[str, str] = {}
     for assignment in assignments:
-        key, equals, value = assignment.partition("=")
+        key, equals, text = assignment.partition("=")
         if not equals:
-            raise UsageError(f"--set needs NAME=VALUE, as in --set algorithm.lr=1e-3, got {assignment!r}.")
-        changes[key.strip()] = value if key.strip() == "engine.out" else parse_value(value)
-    return changes
+            raise UsageError(f"{flag} needs NAME=VALUE, as in {flag} algorithm.lr=1e-3, got {assignment!r}.")
+        if texts.setdefault(key.strip(), text) != text:
+            raise UsageError(f"{flag} gives {key.strip()} more than once, and only one could count. Give it once.")
+    return texts
+
+
+@contextmanager
+def reading(key: str, text: str) -> Iterator[None]:
+    """Says which assignment a refusal is about."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"Cannot use {key}={text[:80]}. {error}") from error
+
+
+def parse_values(texts: Mapping[str, str], type_of: Callable[[str], SettingType]) -> dict[str, Any]:
+    values = {}
+    for key, text in texts.items():
+        with reading(key, text):
+            values[key] = parse_value(text, type_of(key))
+    return values
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Where the settings' types are not known."""
+    return parse_values(split_assignments(assignments), lambda _: ANYTHING)
+
+
+def with_arguments(task: Any, texts: Mapping[str, str]) -> Any:
+    """The task with each env.NAME read as its constructor's type for NAME."""
+    from lightrl.engine.signatures import type_of
+
+    def changed(values: dict[str, Any]) -> Any:
+        return task.replace(**{key.removeprefix("env."): value for key, value in values.items()}) if values else task
+
+    # Finding the constructor may run the user's file, so the task on which it was found is kept if it can be.
+    guesses = dict(texts)
+    for key, text in texts.items():
+        with suppress(UsageError):
+            guesses[key] = text.strip() if key == "env.source" else parse_value(text)
+    guessed = changed(guesses)
+    values = parse_values(texts, lambda key: type_of(guessed, key.removeprefix("env.")))
+    return guessed if repr(values) == repr(guesses) else changed(values)
 
 
 def _parse_schedule(text: str) -> Any:
     from lightrl.config import schedules
 
     try:
-        call: Any = ast.parse(text, mode="eval").body
-        named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-        return getattr(schedules, call.func.id)(*map(ast.literal_eval, call.args), **named)
+        name, values, named = _parse_call(text)
+        return getattr(schedules, name)(*values, **named)
     except UsageError:
         raise
-    except (ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError) as error:
-        raise UsageError(
-            f"Cannot read {text!r}. Write a schedule as Linear(1e-3, 0) or Linear(1e-3, 0, after=0.5)."
-        ) from error
+    except _UNREADABLE as error:
+        raise UsageError("Write a schedule as Linear(1e-3, 0) or Linear(1e-3, 0, after=0.5).") from error
+
+
+def _parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
+    """Its name, and its literal arguments by place and by name."""
+    call = ast.parse(text, mode="eval").body
+    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+        raise ValueError("not a call")
+    named = {each.arg: ast.literal_eval(each.value) for each in call.keywords if each.arg}
+    if len(named) < len(call.keywords):
+        raise UsageError("Give each argument once, by its name.")
+    return call.func.id, list(map(ast.literal_eval, call.args)), named
 
 
 def add_wrapper_argument(parser: argparse.ArgumentParser) -> None:
@@ -117,11 +243,12 @@ def with_wrappers(task: Any, wrappers: Sequence[str]) -> Any:
             raise UsageError(f"--wrapper needs an environment, and {task} is not one.")
         name, given = match.groups() if (match := re.fullmatch(r"(?s)(.+?:\w+)(\(.*)", text.strip())) else (text, "()")
         try:
-            call: Any = ast.parse(f"wrapper{given}", mode="eval").body
-            arguments = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-            if call.args:
-                raise ValueError
-        except (ValueError, SyntaxError, AttributeError, RecursionError, MemoryError) as error:
-            raise UsageError(f"Cannot read {text!r}. Give plain values by name, as in '{name}(steps=50)'.") from error
+            _, values, arguments = _parse_call(f"wrapper{given}")
+            if values:
+                raise ValueError("an argument without a name")
+        except _UNREADABLE as error:
+            raise UsageError(
+                f"Cannot read {text!r}. Give plain values once, by name, as in '{name}(steps=50)'."
+            ) from error
         task = task.wrap(name, **arguments)
     return task

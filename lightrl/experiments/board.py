@@ -19,10 +19,12 @@ from lightrl.recipe import Recipe
 from lightrl.runtime import text
 from lightrl.runtime.signals import StopSignals
 from lightrl.storage import layout
+from lightrl.storage.files import writing
 from lightrl.storage.metrics_file import JournalReader, read_rows
 
 _HEAD = ["setting", "seed", "status", "frames", "training", "evaluation"]
 _URGENCY = ["running", "failed", "waiting"]
+_LEAST_RUN_BYTES = 50 * 10**6
 
 
 @dataclass(eq=False)
@@ -47,6 +49,13 @@ class Entry:
     @property
     def log(self) -> Path:
         return self.folder.with_suffix(".log")
+
+    def begin_log(self) -> None:
+        """A folder that cannot be written stops the sweep here, once, rather than each of its runs."""
+        with writing(self.log):
+            self.log.parent.mkdir(parents=True, exist_ok=True)
+            with self.log.open("a", encoding="utf-8") as file:
+                print(f"{self.name}, seed {self.recipe.engine.seed}, started {time.ctime()}", file=file)
 
     def refresh(self) -> None:
         """Reads only what is new."""
@@ -81,6 +90,11 @@ class Board:
         self.console = make_console(console)
         self.entries: list[Entry] = []
 
+    def require_memory(self, runs: int) -> None:
+        if self.backend == "local" and self.parallel is not None:
+            at_once = min(self.parallel, runs)
+            checks.fits_in_memory(f"{at_once:,} runs at a time", at_once * _LEAST_RUN_BYTES, "Lower parallel.")
+
     def run(self, next_entry: Callable[[], Entry | None], watch: Callable[[Entry], None]) -> None:
         """Until `next_entry` has no more. `watch` is called with each running entry in turn, and once as it ends."""
         signals, running, last = StopSignals(), [], None
@@ -91,6 +105,7 @@ class Board:
             redraw = stack.enter_context(self._showing())
             while not signals.received:
                 while (last is None or runs.has_room_for(last.recipe)) and (entry := next_entry()) is not None:
+                    entry.begin_log()
                     entry.status, last = "running", entry
                     running.append(entry)
                     runs.start(entry, entry.recipe, entry.log)

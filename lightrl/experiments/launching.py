@@ -1,5 +1,6 @@
 """Running whole recipes side by side, each in a process of its own or as a Ray task."""
 
+import errno
 import itertools
 import signal
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
@@ -15,6 +16,7 @@ from lightrl.distributed.pool import WorkerPool
 from lightrl.distributed.protocol import Assignment, Reply
 from lightrl.recipe import Recipe
 from lightrl.runtime import devices, machine
+from lightrl.runtime.streams import forgiving_output
 
 
 def cores_for(recipe: Recipe) -> int:
@@ -155,13 +157,15 @@ def _run_on_ray(job: bytes, log: Path, inherited: dict[str, Any]) -> str | None:
 
 def _fit(job: bytes, log: Path) -> str | None:
     """What the run prints goes to `log`. Returns the first line of its error, if any."""
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("a", encoding="utf-8") as file, redirect_stdout(file), redirect_stderr(file):
+    with log.open("a", encoding="utf-8") as file, redirect_stdout(file), redirect_stderr(file), forgiving_output():
         try:
             processes.unpack(job).fit(resume="auto")
         except (SystemExit, KeyboardInterrupt):
             return "It was stopped."
         except Exception as error:
+            cause = error.__cause__
+            if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                return f"Cannot write in {log.parent}: {cause.strerror}. Make room, then give the same command again."
             failure = processes.fatal(processes.describe_failure(error), "It")
             print(failure)
             return str(failure).partition("\n")[0]

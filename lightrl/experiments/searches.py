@@ -1,24 +1,37 @@
 """`lightrl sweep --search`: Optuna proposes settings, and stops the runs that fall behind."""
 
+import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from lightrl.config import checks
+from lightrl.config.setting_types import SettingType, parse_number
+from lightrl.engine.signatures import type_in
 from lightrl.errors import UsageError, option
 from lightrl.experiments.board import Board, Entry
-from lightrl.experiments.sweeps import MOST_RUNS, make_entry, refuse_own_settings
+from lightrl.experiments.results import EVALUATION_SETTINGS
+from lightrl.experiments.sweeps import MOST_RUNS, listed, make_entry, refuse_own_settings
 from lightrl.recipe import Recipe
+from lightrl.storage import layout
+from lightrl.storage.files import writing
 from lightrl.storage.folder import locked
+
+_JOURNAL = "optuna.journal"
+_LARGEST = 2**62  # Optuna draws whole numbers in 64 bits
+_SAME_IN_EVERY_TRIAL = (
+    *EVALUATION_SETTINGS,
+    *("engine.frames", "engine.eval_env", "engine.eval_every", "algorithm.self_play"),
+)
 
 
 def search(
     recipe: Recipe | str | os.PathLike[str],
     *,
     out: str | os.PathLike[str],
-    ranges: Mapping[str, str | Sequence[Any]],
+    ranges: Mapping[str, str | Iterable[Any]],
     trials: int = 20,
     prune: bool = True,
     parallel: int | None = None,
@@ -28,14 +41,17 @@ def search(
 ) -> list[dict[str, Any]]:
     """Maximises the final evaluation, with one run on the recipe's seed for each trial. A second call goes on.
 
+    Every trial has the same budget and evaluation, so neither can be searched, nor changed on going on.
+
     Args:
-        ranges: for each setting, "1..8" for whole numbers, "0.0..0.1" for any, "1e-4..1e-2:log", or a list of choices.
+        ranges: for each setting, "1..8", "1e-4..1e-2:log" or a list of choices. A range gives whole numbers if the
+            setting takes only those.
         trials: in all.
         prune: once five trials have finished, stop any whose best evaluation is below their median, from its third on.
         recipe, out, parallel, backend, ray_address, console: as in `sweep`.
 
     Returns:
-        What `sweep` does, with the best finished trial first.
+        What `sweep` does, with the finished trials first, from the best to the worst.
     """
     try:
         import optuna
@@ -46,55 +62,79 @@ def search(
     base = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
     board = Board(parallel, backend, ray_address, console)
     refuse_own_settings(ranges)
+    _refuse_unlike_trials(base, ranges)
     if not ranges or base.engine.eval_every is None:
         raise UsageError("A search needs at least one range, and a recipe that evaluates. Set eval_every.")
     trials, folder = checks.whole("trials", trials, high=MOST_RUNS), Path(out).expanduser()
-    spaces = {key: _Range(optuna, key, given) for key, given in ranges.items()}
+    board.require_memory(trials)
+    spaces = {key: _Range(optuna, key, given, type_in(base, key)) for key, given in ranges.items()}
     for key, space in spaces.items():
         for value in space.extremes:
             base.override({key: value})
-    folder.mkdir(parents=True, exist_ok=True)
+    with writing(folder / _JOURNAL):
+        folder.mkdir(parents=True, exist_ok=True)
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
         with locked(folder):
-            study = _Study(optuna, base, folder, spaces, trials, prune, board)
+            with writing(folder / _JOURNAL):
+                study = _Study(optuna, base, folder, spaces, trials, prune, board)
             board.run(study.next_entry, study.watch)
     finally:
         optuna.logging.set_verbosity(verbosity)
     outcomes = [entry.outcome() for entry in board.entries]
-    outcomes.sort(key=lambda each: (each["status"] != "finished", -(each["score"] or 0)))
+    outcomes.sort(key=lambda each: -each["score"] if each["status"] == "finished" else math.inf)
     if outcomes[0]["status"] == "finished":
         settings = " ".join(f"{key}={value}" for key, value in outcomes[0]["changes"].items())
         board.console.write(f"Best: {outcomes[0]['setting']}, with {settings}. Confirm it on new seeds with a sweep.")
     return outcomes
 
 
+def _refuse_unlike_trials(base: Recipe, keys: Iterable[str]) -> None:
+    for key in keys:
+        if ".".join(key.split(".")[:2]) in _SAME_IN_EVERY_TRIAL:
+            raise UsageError(f"Trials that differ in {key} cannot be ranked. Fix it, or try its values in a grid.")
+        if key.startswith("env.") and base.engine.eval_env is None:
+            raise UsageError(f"Trials that differ in {key} would be scored on different tasks. Give one eval_env.")
+
+
 class _Range:
     """Optuna stores only simple values, so it picks among choices by their text."""
 
-    def __init__(self, optuna: Any, key: str, given: Any) -> None:
+    def __init__(self, optuna: Any, key: str, given: Any, takes: SettingType) -> None:
         kinds = optuna.distributions
-        if not isinstance(given, str):
-            self.choices = {repr(each): each for each in checks.several(given)}
-            if not self.choices:
-                raise UsageError(f"{key} needs at least one choice.")
-            self.distribution = kinds.CategoricalDistribution(list(self.choices))
-            self.extremes = list(self.choices.values())
+        if isinstance(given, str):
+            low, high, log = _read_range(key, given, takes)
+            kind = kinds.IntDistribution if isinstance(low, int) else kinds.FloatDistribution
+            self.choices, self.extremes, self.distribution = {}, [low, high], kind(low, high, log=log)
             return
-        try:
-            low, high, log = re.fullmatch(r"(.+?)\.\.(.+?)(:log)?", given.strip()).groups()  # type: ignore[union-attr]
-            is_whole = (low + high).replace("-", "").isdigit()
-            number, kind = (int, kinds.IntDistribution) if is_whole else (float, kinds.FloatDistribution)
-            self.choices, self.extremes = {}, [number(low), number(high)]
-            self.distribution = kind(*self.extremes, log=bool(log))
-        except (AttributeError, ValueError) as error:
-            raise UsageError(
-                f"Cannot read the range {key}={given}. Write it as 1..8, 0.0..0.1 or 1e-4..1e-2:log."
-            ) from error
+        self.choices = {repr(each): each for each in listed(key, given)}
+        if not self.choices:
+            raise UsageError(f"{key} needs at least one choice.")
+        self.distribution = kinds.CategoricalDistribution(list(self.choices))
+        self.extremes = list(self.choices.values())
 
     def value(self, parameter: Any) -> Any:
         return self.choices.get(parameter, parameter)
+
+
+def _read_range(key: str, given: str, takes: SettingType) -> tuple[float, float, bool]:
+    """Its ends in the setting's type, or as written where that is not known, and whether it is logarithmic."""
+    match = re.fullmatch(r"(.*?[^.])\.\.([^.].*?)(:log)?", given.strip())
+    low, high = (parse_number(end.strip()) for end in match.group(1, 2)) if match else (None, None)
+    if not match or low is None or high is None or not -_LARGEST < low <= high < _LARGEST:
+        raise UsageError(f"Cannot read the range {key}={given}. Write it as 1..8, 0..0.1 or 1e-4..1e-2:log.")
+    if not (takes.whole or takes.real):
+        raise UsageError(f"{key} is not a number, so it has no range. List its choices instead.")
+    if match[3] and low <= 0:
+        raise UsageError(f"The range {key}={given} is logarithmic, so it must start above 0.")
+    if not takes.real and (low, high) != (int(low), int(high)):
+        raise UsageError(f"{key} takes whole numbers, so the range {given} needs whole ends.")
+    looks_whole = takes.whole and isinstance(low, int) and isinstance(high, int)
+    if looks_whole and takes.real and high == low + 1:
+        raise UsageError(f"The range {key}={given} is ambiguous. Write {low}.0..{high}.0, or the choices {low},{high}.")
+    number = int if looks_whole or not takes.real else float
+    return number(low), number(high), bool(match[3])
 
 
 class _Study:
@@ -105,11 +145,12 @@ class _Study:
     ) -> None:
         self.base, self.folder, self.spaces, self.trials, self.board = base, folder, spaces, trials, board
         self.states, journal = optuna.trial.TrialState, optuna.storages.journal
-        (folder / "optuna.journal.lock").unlink(missing_ok=True)  # left by a kill; the folder's own lock is ours
-        file = str(folder / "optuna.journal")
-        backend = journal.JournalFileBackend(
-            file, journal.JournalFileOpenLock(file)
-        )  # Windows refuses the default's symlink
+        self.file = folder / _JOURNAL
+        (folder / f"{_JOURNAL}.lock").unlink(missing_ok=True)  # left by a kill; the folder's own lock is ours
+        if self.file.exists():  # a full disk may have cut its last line short
+            os.truncate(self.file, self.file.read_bytes().rfind(b"\n") + 1)
+        lock = journal.JournalFileOpenLock(str(self.file))  # Windows refuses the default's symlink
+        backend = journal.JournalFileBackend(str(self.file), lock)
         self.study = optuna.create_study(
             study_name="search",
             storage=journal.JournalStorage(backend),
@@ -131,44 +172,57 @@ class _Study:
         self._take_up(earlier)
 
     def _take_up(self, earlier: list[Any]) -> None:
+        latest = {trial.user_attrs["name"]: trial for trial in earlier if "name" in trial.user_attrs}
+        entries = {name: self._entry(name, trial.params) for name, trial in latest.items()}  # which may refuse
         for trial in earlier:
             if trial.state == self.states.RUNNING:
                 self.study.tell(trial.number, state=self.states.FAIL)
-        latest = {trial.user_attrs["name"]: trial for trial in earlier if "name" in trial.user_attrs}
         for name, trial in latest.items():
+            entry = entries[name]
+            if trial.state == self.states.COMPLETE and not entry.scores:
+                raise UsageError(
+                    f"{entry.folder} has no scores: the search had another seed, or its run has been deleted. "
+                    f"Choose another {option('out')}."
+                )
             if trial.state in (self.states.COMPLETE, self.states.PRUNED):
-                entry = self._entry(name, trial.params)
                 entry.status = "finished" if trial.state == self.states.COMPLETE else "pruned"
+                self.board.entries.append(entry)
             elif trial.state != self.states.WAITING:
                 self.study.enqueue_trial(trial.params, {"name": name})
 
     def _entry(self, name: str, parameters: dict[str, Any]) -> Entry:
         changes = {key: self.spaces[key].value(parameter) for key, parameter in parameters.items()}
+        seed = self.base.engine.seed
         try:
-            entry = make_entry(self.base, self.folder, name, changes, self.base.engine.seed)
+            return make_entry(self.base, self.folder, name, changes, seed, can_extend=False)
         except UsageError as error:  # settings that are each allowed, but not together
-            if (self.folder / name).exists():
+            if (self.folder / name / str(seed) / layout.CONFIG).exists():
                 raise
-            entry = make_entry(self.base, self.folder, name, {}, self.base.engine.seed)
+            entry = make_entry(self.base, self.folder, name, {}, seed)
             entry.changes, entry.status, entry.error = changes, "failed", str(error)
-        self.board.entries.append(entry)
-        return entry
+            return entry
 
     def next_entry(self) -> Entry | None:
         while len(self.board.entries) < self.trials:
-            trial = self.study.ask(self._distributions)
-            name = trial.user_attrs.get("name", f"trial-{len(self.board.entries):03d}")
-            trial.set_user_attr("name", name)
-            if (entry := self._entry(name, trial.params)).error is None:
-                self._trials[entry] = trial
-                return entry
-            self.study.tell(trial, state=self.states.FAIL)
+            with writing(self.file):
+                trial = self.study.ask(self._distributions)
+                name = trial.user_attrs.get("name", f"trial-{len(self.board.entries):03d}")
+                trial.set_user_attr("name", name)
+                entry = self._entry(name, trial.params)
+                self.board.entries.append(entry)
+                if entry.error is None:
+                    self._trials[entry] = trial
+                    return entry
+                self.study.tell(trial, state=self.states.FAIL)
             self.board.console.write(f"{name} failed: {entry.error}")
         return None
 
     def watch(self, entry: Entry) -> None:
-        if (trial := self._trials.get(entry)) is None:
-            return
+        if entry in self._trials:
+            with writing(self.file):
+                self._follow(entry, self._trials[entry])
+
+    def _follow(self, entry: Entry, trial: Any) -> None:
         for step in range(self._reported.get(entry, 0), len(entry.scores)):
             trial.report(entry.scores[step][1], step)
         self._reported[entry] = len(entry.scores)
@@ -176,7 +230,7 @@ class _Study:
             return
         if entry.status == "running":
             self.board.prune(entry)
-        elif entry.status == "finished" and not entry.scores:
-            entry.status, entry.error = "failed", "It has no finite evaluation."
+        elif entry.status == "finished" and (not entry.scores or entry.scores[-1][0] < entry.frames):
+            entry.status, entry.error = "failed", "It has no finite evaluation at its end."
         state = {"finished": self.states.COMPLETE, "pruned": self.states.PRUNED}.get(entry.status, self.states.FAIL)
         self.study.tell(self._trials.pop(entry), entry.scores[-1][1] if entry.status == "finished" else None, state)

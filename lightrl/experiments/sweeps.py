@@ -6,9 +6,11 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from lightrl.config import checks, serialization
 from lightrl.engine.starting import adopt_networks
@@ -18,7 +20,7 @@ from lightrl.experiments.results import finished_summary
 from lightrl.recipe import Recipe
 from lightrl.storage import layout
 from lightrl.storage.description import project_for
-from lightrl.storage.experiment import ENGINE_SETTINGS, Difference, Experiment
+from lightrl.storage.experiment import ENGINE_SETTINGS, Difference, Experiment, describe_task, task_as_text
 
 MOST_RUNS = 100_000
 
@@ -27,8 +29,8 @@ def sweep(
     recipe: Recipe | str | os.PathLike[str],
     *,
     out: str | os.PathLike[str],
-    seeds: int | Sequence[int] = 5,
-    grid: Mapping[str, Sequence[Any]] | None = None,
+    seeds: int | Iterable[int] = 5,
+    grid: Mapping[str, Iterable[Any]] | None = None,
     parallel: int | None = None,
     backend: str = "local",
     ray_address: str | None = None,
@@ -49,12 +51,15 @@ def sweep(
     """
     base = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
     board = Board(parallel, backend, ray_address, console)
-    chosen = seeds if isinstance(seeds, Sequence) else range(checks.whole("seeds", seeds, high=MOST_RUNS))
-    axes = {key: checks.several(values) for key, values in (grid or {}).items()}
+    is_count = isinstance(seeds, str) or not isinstance(seeds, Iterable)
+    chosen = listed("seeds", range(checks.whole("seeds", seeds, high=MOST_RUNS)) if is_count else seeds)
+    chosen = [checks.whole("seed", seed, 0) for seed in chosen]
+    axes = {key: listed(key, values) for key, values in (grid or {}).items()}
     refuse_own_settings(axes)
     if not (chosen and all(axes.values())):
         raise UsageError("A sweep needs at least one seed, and at least one value for each setting in its grid.")
-    checks.whole("The number of runs in a sweep", len(chosen) * math.prod(map(len, axes.values())), high=MOST_RUNS)
+    runs = checks.whole("The number of runs in a sweep", math.prod(map(len, [chosen, *axes.values()])), high=MOST_RUNS)
+    board.require_memory(runs)
     combinations = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
     for name, changes in {_folder_name(each, base): each for each in combinations}.items():
         board.entries += [make_entry(base, Path(out), name, changes, seed) for seed in dict.fromkeys(chosen)]
@@ -63,30 +68,55 @@ def sweep(
     return [entry.outcome() for entry in board.entries]
 
 
-def refuse_own_settings(keys: Mapping[str, Any]) -> None:
-    if taken := keys.keys() & {"engine.seed", "engine.out"}:
+def listed(name: str, values: Any) -> list[Any]:
+    """From a list, a range, an array or a lone value. It stops reading at more than a sweep can have."""
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        return list(checks.several(values))
+    some = list(itertools.islice(values, MOST_RUNS + 1))
+    if len(some) > MOST_RUNS:
+        raise UsageError(f"{name} can have at most {MOST_RUNS:,} values. Give fewer.")
+    return [each.tolist() if isinstance(each, np.generic) else each for each in some]
+
+
+def refuse_own_settings(keys: Iterable[str]) -> None:
+    if taken := set(keys) & {"engine.seed", "engine.out"}:
         raise UsageError(f"A sweep sets {taken.pop()} itself. Use its seeds and its out.")
 
 
-def make_entry(base: Recipe, out: Path, name: str, changes: dict[str, Any], seed: int) -> Entry:
-    """Refuses a bad value, or a folder that holds another experiment, before anything starts."""
+def make_entry(
+    base: Recipe, out: Path, name: str, changes: dict[str, Any], seed: int, *, can_extend: bool = True
+) -> Entry:
+    """Refuses a bad value, or a folder that holds another experiment, before anything starts.
+
+    Args:
+        can_extend: whether a run that is there may go on to another budget.
+    """
     folder = out.expanduser().resolve() / name / str(seed)
     entry = Entry(name, base.override(changes | {"engine.seed": seed, "engine.out": folder}), changes)
-    if (folder / layout.CONFIG).is_file():
-        if difference := _difference(entry.recipe, folder):
-            raise UsageError(f"{folder} holds another experiment: {difference}. Choose another {option('out')}.")
-        summary = finished_summary(folder)
-        if summary and (entry.recipe.engine.frames or 0) <= summary["budget"]:
-            entry.status = "finished"
-        entry.refresh()
+    if not (folder / layout.CONFIG).is_file():
+        return entry
+    config, summary = layout.read_config(folder), finished_summary(folder)
+    entry.refresh()
+    before, now = config["engine"]["settings"]["frames"], entry.recipe.engine.frames
+    if now is None:
+        now = before if "frames" in config.get("automatic", ["frames"]) else entry.recipe.algorithm.default_frames
+    has_room = now > before or (summary is None and now > entry.frames)
+    difference = _difference(entry.recipe, folder, config)
+    if not difference and now != before and not (can_extend and has_room and entry.recipe.engine.frames):
+        difference = f"its budget is {before:,} frames, not {now:,}"
+    if difference:
+        raise UsageError(f"{folder} holds another experiment: {difference}. Choose another {option('out')}.")
+    if summary and now == before:
+        entry.status = "finished"
     return entry
 
 
-def _difference(recipe: Recipe, folder: Path) -> str | None:
-    config, algorithm, engine = layout.read_config(folder), recipe.algorithm, recipe.engine
-    stored = Experiment.in_config(config)
+def _difference(recipe: Recipe, folder: Path, config: dict[str, Any]) -> str:
+    """In all but the budget."""
+    algorithm, engine, stored = recipe.algorithm, recipe.engine, Experiment.in_config(config)
     adopt_networks(engine.init_from, algorithm)
-    found = Experiment.of(algorithm, recipe.env, project_for(recipe._origin, recipe.env, folder)).differences(stored)
+    project = project_for(recipe._origin, recipe.env, folder)
+    found = Experiment.of(algorithm, recipe.env, project).differences(stored)
     workers = algorithm.default_workers if engine.workers is None else engine.workers
     usual = {"workers": workers, "num_envs": max(algorithm.default_num_envs, workers)}
     for name in ENGINE_SETTINGS:
@@ -94,6 +124,8 @@ def _difference(recipe: Recipe, folder: Path) -> str | None:
         before = config["engine"]["settings"].get(name, engine._defaults.get(name, now))
         if now is None and name in usual:  # the config has what the run made of that
             now = before if name in config.get("automatic", usual) else usual[name]
+        if name == "eval_env" and now is not None and config.get(name):  # which also has the digest of its code
+            before, now = map(task_as_text, (config[name], describe_task(algorithm.task(engine.eval_env), project)))
         if name != "frames" and now != before:
             found.append(Difference(f"engine.{name}", *map(serialization.as_text, (before, now))))
     if stored.changed_at and not found:
