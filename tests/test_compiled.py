@@ -6,7 +6,9 @@ Machine code takes half a minute to build, so most of these tests run the traced
 import itertools
 import random
 import time
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -129,6 +131,7 @@ def running_mean(self, batch):
         lambda self, batch: self.now(self.lr) * self.table["cost"] * FACTOR,
         lambda self, batch: self.drop(batch["weight"]) * torch.rand(()),
         running_mean,
+        lambda self, batch: self.mean.data.add_(1).clone(),
     ],
 )
 def test_a_subclasss_term_of_tensors_is_compiled(compare, calls, term):
@@ -152,6 +155,21 @@ def once(self, batch):
     return self.mean.clone()
 
 
+def rebinds(self, batch):
+    self.mean.data = self.mean + 1
+    return self.mean.clone()
+
+
+def sets(self, batch):
+    return self.mean.set_(self.mean + 1).clone()
+
+
+def rounds_straight_through(self, batch):
+    seen = 10 * batch["observation"][..., 0].abs()
+    seen.data = seen.round()
+    return seen
+
+
 def logs(self, batch):
     self.log("own", batch["weight"].mean())
     return 1.0
@@ -163,6 +181,9 @@ def logs(self, batch):
         (counts, "it changes cost"),
         (appends, "it changes table"),
         (once, "it changes table"),
+        (rebinds, "it changes the data of a tensor"),
+        (sets, "it changes the data of a tensor"),
+        (rounds_straight_through, "it replaces the data of a tensor"),
         (logs, "calls log of lightning"),
         (lambda self, batch: self.clock.progress, "reads clock"),
         (lambda self, batch: self.global_step * 0 + 1, "global_step"),
@@ -190,6 +211,7 @@ CHANGES = {
     "p": lambda algorithm: setattr(algorithm.drop, "p", 0.1),
     "training": lambda algorithm: algorithm.drop.eval(),
     "mean": lambda algorithm: setattr(algorithm, "mean", torch.ones(())),
+    "the data of a tensor": lambda algorithm: setattr(algorithm.mean, "data", torch.ones(1)),
     "which parameters take gradients": lambda algorithm: algorithm.critic[0].requires_grad_(False),
     "a hook": lambda algorithm: algorithm.critic.register_forward_hook(lambda *given: 2 * given[2]),
     "a module or a tensor": lambda algorithm: algorithm.critic.__setitem__(1, nn.ReLU()),
@@ -278,6 +300,33 @@ def test_the_real_thing_agrees_and_is_built_once(compare, engine, monkeypatch, t
 def test_every_method_is_captured_as_a_cuda_graph(compare, method, core):
     _, said = compare(partial(small, method, core=core), task_for(method), accelerator="gpu")
     assert "eagerly" not in said
+
+
+def test_a_capture_has_a_stream_of_its_own_and_leaves_it_if_it_fails(monkeypatch):
+    first, side, current = Mock(), Mock(), []
+
+    @contextmanager
+    def entered(stream):
+        before, current[:] = current[:], [stream]
+        try:
+            yield
+        finally:
+            current[:] = before
+
+    @contextmanager
+    def capture(graph, stream=None):
+        current[:] = [stream]
+        yield
+        raise RuntimeError(f"It failed, and stays in {'its own' if stream is side else 'another'} stream")
+
+    parts = {"Stream": lambda: side, "current_stream": lambda: current[0], "stream": entered, "graph": capture}
+    for name, part in (parts | {"CUDAGraph": Mock(), "device": nullcontext}).items():
+        monkeypatch.setattr(torch.cuda, name, part)
+    with entered(first):
+        with pytest.raises(RuntimeError, match="its own stream"):
+            compiling.compile_graph(Mock(), [Mock()], [], torch.device("cuda"), print)
+        assert current == [first]
+    first.wait_stream.assert_called_once_with(side)
 
 
 def test_a_compiler_that_fails_costs_only_time(compare, monkeypatch, tmp_path):

@@ -71,12 +71,16 @@ def _machine_code(graph: fx.GraphModule, inputs: list[Tensor], say: Callable[[st
 def _cuda_graph(graph: fx.GraphModule, inputs: list[Tensor], fresh: Sequence[int]) -> Compiled:
     run, captured = interpreted(graph), torch.cuda.CUDAGraph()
     with torch.cuda.device(next(each.device for each in inputs if each.is_cuda)):
-        (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):  # libraries choose their kernels and workspaces on a first call
-            run(inputs)
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(captured):
-            outputs = run(inputs)
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        try:
+            # A capture that fails stays in its stream, and leaving this context puts that right.
+            with torch.cuda.stream(side):
+                run(inputs)  # libraries choose their kernels and workspaces on a first call
+                with torch.cuda.graph(captured, stream=side):  # torch's own is on whichever GPU came first
+                    outputs = run(inputs)
+        finally:
+            torch.cuda.current_stream().wait_stream(side)
     fixed = [inputs[place] for place in fresh]
 
     def replay(tensors: list[Tensor]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from lightrl.runtime import tracing
 
 _READS = {"__array__", "__bool__", "__float__", "__index__", "__int__", "data_ptr", "item", "numpy", "tolist"}
+_REBINDS = (vars(torch._C.TensorBase)["data"].__set__, Tensor.set_)  # a graph has no record of these
 
 
 class Untraceable(Exception):
@@ -23,6 +24,8 @@ class _RefusingReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", None) in _READS:
             raise Untraceable("Python reads the value of a tensor or of a schedule in it")
+        if func in _REBINDS:
+            raise Untraceable("it replaces the data of a tensor")
         return func(*args, **kwargs or {})
 
 

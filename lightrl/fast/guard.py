@@ -53,6 +53,7 @@ class Guard:
         self._nested: set[CodeType] = set()
         self._other_roots: list[tuple[Any, str]] = []
         self._muted_in: FrameType | None = None
+        self._aliases: list[tuple[Tensor, Tensor]] = []  # which keep the data that each tensor had
         self._known: set[tuple[int, Any]] = set()
         self._getters: list[Callable[[Any], Any]] = []
         self._keys: list[Any] = []
@@ -108,6 +109,8 @@ class Guard:
             for view, before, name in self._containers:
                 if len(now := list(view)) != len(before) or not all(map(is_, now, before)):
                     return "a hook" if name.endswith("hooks") else "a module or a tensor" if name[0] == "_" else name
+        if not all(tensor.is_set_to(alias) for tensor, alias in self._aliases):
+            return "the data of a tensor"
         return None if self._read_flags() == self._flags else "which parameters take gradients"
 
     def _object(self, reason: str) -> None:
@@ -211,6 +214,8 @@ class Guard:
     def _add_tensor(self, tensor: Tensor) -> None:
         if id(tensor) not in self.tensors:
             self.tensors[id(tensor)] = tensor, tensor.detach().clone()
+            if tensor.layout is torch.strided and tensor.numel():
+                self._aliases.append((tensor, tensor.detach()))
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
             self._object("a tensor has a hook")
 
