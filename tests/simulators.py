@@ -125,6 +125,58 @@ class RslRl(Pendulums):
         return self.get_observations(), self.reward, self.over.float(), {"time_outs": self.over, "cost": self.cost}
 
 
+class RslRl2(RslRl):
+    """Before version 3, the observation was a lone tensor, and the extras had the critic's."""
+
+    def get_observations(self):
+        return self.obs, {"observations": {"policy": self.obs, "critic": self.angle[:, None]}}
+
+    def step(self, action):
+        (observation, groups), reward, done, extras = super().step(action)
+        return observation, reward, done.long(), extras | groups
+
+
+class Genesis(RslRl2):
+    def reset(self):
+        return self.obs, None
+
+
+class LeggedGym(RslRl):
+    def get_observations(self):
+        return self.obs
+
+    def get_privileged_observations(self):
+        return self.angle[:, None]
+
+    def reset(self):
+        return self.obs, self.get_privileged_observations()
+
+    def step(self, action):
+        observation, *others = super().step(action)
+        return observation, self.get_privileged_observations(), *others
+
+
+class Unprivileged(LeggedGym):
+    def get_privileged_observations(self):
+        return None
+
+
+class LeggedFork(LeggedGym):
+    """It has a history before the reward, and the rows that were reset after the extras."""
+
+    def reset(self):
+        pass
+
+    def step(self, action):
+        observation, privileged, *others = super().step(action)
+        return observation, privileged, observation.repeat(1, 2), *others, self.over.nonzero()
+
+
+class Paired(RslRl):
+    def get_observations(self):
+        return self.obs, torch.stack([self.angle, self.spin], 1)
+
+
 class TorchRL(EnvBase):
     def __init__(self, num_envs=4, device="cpu", limit=200):
         super().__init__(batch_size=[num_envs], device=device)
@@ -147,4 +199,94 @@ class TorchRL(EnvBase):
         return TensorDict(observation=seen.clone(), cost=physics.cost, **columns, batch_size=self.batch_size)
 
 
-DIALECTS = [SameStep, ManiSkill, OnRequest, NextStep, IsaacLab, Mjlab, RslRl, TorchRL]
+class Blanking(TorchRL):
+    """As Isaac Lab's wrapper: it resets within the step, and gives NaN for what the episode reached."""
+
+    def _reset(self, tensordict):
+        if tensordict is None or "_reset" not in tensordict:
+            return super()._reset(tensordict)
+        return TensorDict(observation=self.physics.obs.clone(), batch_size=self.batch_size)
+
+    def _step(self, tensordict):
+        after = super()._step(tensordict)
+        self.physics.restart(self.physics.over)
+        return after.set("observation", after["observation"].masked_fill(after["done"], torch.nan))
+
+
+class Native(TorchRL):
+    """As torchrl's own wrappers with `native_autoreset=True`."""
+
+    def __init__(self, num_envs=4, device="cpu", limit=200):
+        super().__init__(num_envs, device, limit)
+        self._torchrl_native_autoreset = True
+
+    def _step(self, tensordict):
+        return super()._step(tensordict).set("observation", self.physics.restart(self.physics.over).clone())
+
+
+PRIVILEGED = [RslRl2, Genesis, LeggedGym, LeggedFork, Paired]
+LOSING = [IsaacLab, RslRl, Unprivileged, *PRIVILEGED, Blanking, Native]  # their last observations
+DIALECTS = [SameStep, ManiSkill, OnRequest, NextStep, Mjlab, TorchRL, *LOSING]
+
+
+class Ground(gym.vector.VectorEnv):
+    """A row earns its number in each episode. It gains a level with a whole episode, and loses one if that is cut."""
+
+    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+    single_observation_space, single_action_space, length = Box(0, 99, (2,)), ACTION, 12
+
+    def __init__(self, num_envs):
+        self.num_envs, self.is_closed, self.bonus = num_envs, False, 0.0
+        self.steps, self.levels = torch.zeros(num_envs, dtype=torch.long), torch.full((num_envs,), 20)
+
+    def observe(self):
+        return torch.stack([self.steps, self.levels], 1) + torch.rand(self.num_envs, 2)
+
+    def reset(self, *, seed=None, options=None):
+        self.levels -= (self.steps > 0).long()
+        self.steps.zero_()
+        return self.observe(), {}
+
+    def step(self, action):
+        assert not self.is_closed
+        self.steps += 1
+        over = self.steps >= self.length
+        self.levels += over
+        self.steps *= ~over
+        reward = over * (torch.arange(self.num_envs) + self.bonus)
+        return self.observe(), reward, over & False, over, {"cost": self.bonus}
+
+    def close(self):
+        self.is_closed = True
+
+
+class Terrain(Ground):
+    """The same with the count of steps that Isaac Lab has."""
+
+    max_episode_length = Ground.length
+
+    @property
+    def episode_length_buf(self):
+        return self.steps
+
+
+class Lure(gym.vector.VectorEnv):
+    """As ManiSkill: it pays more the nearer the goal is, and stops on success. Too far the other way is a failure."""
+
+    __module__ = "mani_skill.envs"
+    auto_reset, single_observation_space, single_action_space = True, Box(-2, 2, (1,)), ACTION
+
+    def __init__(self, num_envs):
+        self.num_envs = num_envs
+
+    def reset(self, *, seed=None, options=None):
+        self.place, self.steps = torch.zeros(2, self.num_envs)
+        return self.place[:, None], {}
+
+    def step(self, action):
+        place, steps = self.place + 0.25 * action[:, 0], self.steps + 1
+        last = {"success": place > 0.9, "fail": place < -0.9}
+        terminated, truncated = last["success"] | last["fail"], steps >= 20
+        self.place, self.steps = (each * ~(terminated | truncated) for each in (place, steps))
+        info = {"final_observation": place[:, None], "final_info": last}
+        return self.place[:, None], (1 + place) / 2, terminated, truncated, info

@@ -208,8 +208,8 @@ def try_simulator(make, folder):
         assert not hasattr(algorithm, "replay") or algorithm.replay.storage.allocator.device == DEVICE
         found = compare(folder, counter)
         status = engine.replace(frames=160).fit(make(), Env(dialect, limit=9), resume="auto")["status"]
-    others = [SameStep, NextStep] if dialect is RslRl else []
-    extra = [reads_in_collection(each, 8) - reads_in_collection(each, 4) for each in (dialect, *others)]
+    self_resetting = {RslRl: [RslRl, SameStep, NextStep], IsaacLab: [IsaacLab], TorchRL: []}[dialect]
+    extra = [reads_in_collection(each, 8) - reads_in_collection(each, 4) for each in self_resetting]
     return found | {"status": status, "reads_in_steps": sum(extra)}
 
 

@@ -22,6 +22,7 @@ from lightrl.runtime import noise
 from lightrl.runtime.seeding import borrowed_globals, derive_seed
 
 CANNOT_OPEN = "This environment was being made for an evaluation. Engine(eval_every=None) trains without any."
+_MOST_ROWS = 4096  # of a simulator that is made for an evaluation
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,16 @@ def options_in_force() -> EvaluationOptions:
 def evaluate_policy(
     policy: Policy, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int
 ) -> dict[str, Any]:
-    """Plays exactly `episodes` whole episodes, and leaves the generators as they were.
+    """Plays `episodes` whole episodes, and leaves the generators as they were.
 
-    Each environment plays a fixed share, since taking the first episodes to finish would favour short ones. An episode
-    that reaches `max_steps` counts as it stands, and in `cut_episodes`.
+    Each environment plays a fixed share, since taking the first episodes to finish would favour short ones. The rows of
+    a simulator all play as many, which may come to more. An episode that reaches `max_steps` counts as it stands, and
+    in `cut_episodes`.
     """
     options = options_in_force()
     width = min(episodes, options.num_envs or max(8, min(episodes // 16, 64)))
+    if policy.spaces.on_device:
+        width = options.num_envs or min(episodes, _MOST_ROWS)
     options.on_step()
     epsilon = EVALUATION_EPSILON * env.is_atari if options.epsilon is None else options.epsilon
     with (
@@ -72,12 +76,12 @@ def evaluate_policy(
         policy.acting(),
         sped_up(policy),
     ):
-        count = envs.num_envs
-        owed = episodes // count + (np.arange(count) < episodes % count)
+        count, owed = envs.num_envs, _shares(episodes, envs)
         played: list[Episode] = []
         cut = 0
         while owed.any():  # an environment whose episode was cut waits until all can be reset
-            obs = envs.reset(seed := derive_seed(seed, "again") if played else seed)
+            seed = derive_seed(seed, "again") if played else seed
+            obs = envs.begin_scoring(seed, max_steps)
             policy.require_fit(envs.spaces, str(env))
             actor, counter, playing = Actor(policy, obs, count), EpisodeCounter(count), owed > 0
             while playing.any():
@@ -102,6 +106,16 @@ def evaluate_policy(
     if env.is_atari:
         results["stalled_games"] = round(results.pop("stalled") * episodes)
     return results
+
+
+def _shares(episodes: int, envs: BatchedEnv) -> np.ndarray:
+    """The episodes of each row. Rows may differ, as in their terrain, and neighbours are the most alike."""
+    count = envs.num_envs
+    if envs.spaces.on_device:
+        return np.full(count, -(-episodes // count))
+    if episodes < count:
+        return np.bincount((2 * np.arange(episodes) + 1) * count // (2 * episodes), minlength=count)
+    return episodes // count + (np.arange(count) < episodes % count)
 
 
 def _open(env: Env, width: int, seed: int, policy: Policy) -> BatchedEnv:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
-from lightrl.collect.source import Delivery, Placement, Setup, Source
-from lightrl.collect.tensor_collector import on_host, open_collector
+from lightrl.collect.source import Delivery, Placement, Setup, Source, Totals, add_totals
+from lightrl.collect.tensor_collector import TensorCollector, on_host, open_collector
 from lightrl.collect.workers import Workers, answer, speed_up_worker
 from lightrl.distributed.pool import Interrupted
 from lightrl.distributed.protocol import Reply
@@ -46,6 +46,10 @@ def _source_state(collectors: list[dict[str, Any]], setup: Setup) -> dict[str, A
     }
 
 
+def _logged(collector: ArrayCollector) -> Totals:
+    return collector.logged if isinstance(collector, TensorCollector) else {}
+
+
 class LocalRollouts(Source):
     description = "in this process"
 
@@ -75,7 +79,7 @@ class LocalRollouts(Source):
         self._mid_rollout = True
         batch = self.collector.rollout()
         self._mid_rollout = False
-        return Delivery(batch, count_frames(batch), self.collector.episodes, [batch])
+        return Delivery(batch, count_frames(batch), self.collector.episodes, [batch], metrics=_logged(self.collector))
 
     def ask_envs(self, request: EnvRequest) -> list[Any]:
         assert self.collector is not None
@@ -121,15 +125,17 @@ class WorkerRollouts(Source):
 
     def fetch(self) -> Delivery:
         self._publish()
-        metrics = {}
         if self.setup.asynchronous:
-            batch, episodes = self._arrived.popleft() if self._arrived else self._next_rollout()
+            batch, (episodes, metrics) = self._arrived.popleft() if self._arrived else self._next_rollout()
             assert batch is not None
             lag = self.setup.clock.updates - batch["collector", "policy_version"][:, 0]
             metrics["policy_lag"] = float(lag.sum()), len(lag)
         else:
             batches, info = zip(*self.pool.ask_all([self._request] * self.setup.workers), strict=True)
-            batch, episodes = torch.cat(batches), [episode for some in info for episode in some]
+            batch, episodes, metrics = torch.cat(batches), [], {}
+            for some, logged in info:
+                episodes += some
+                add_totals(metrics, logged)
         return Delivery(batch, count_frames(batch), episodes, [batch], metrics=metrics)
 
     def _next_rollout(self) -> Reply:
@@ -184,7 +190,7 @@ class _Collecting:
         if request == _SAVE:
             return None, {**collector.state_dict(), "generators": global_state()}
         collector.version = (request or self.shared).copy_into(collector.policy)
-        return on_host(collector.rollout()), collector.episodes
+        return on_host(collector.rollout()), (collector.episodes, _logged(collector))
 
     def close(self) -> None:
         self._shortcuts.close()

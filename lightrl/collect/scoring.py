@@ -16,6 +16,7 @@ from lightrl.envs.access import EnvRequest, with_change
 from lightrl.envs.batched import BatchedEnv, EnvList, OneEpisodeEach
 from lightrl.envs.factory import Env
 from lightrl.envs.spaces import named_leaves
+from lightrl.envs.tensor_env import TensorEnv
 from lightrl.errors import UsageError
 from lightrl.fast import switch
 from lightrl.fast.classic import fastest_form
@@ -54,7 +55,7 @@ class EpisodeScorer:
         self.population, self.env = Population(policy, len(share), device), env
         self.share, self.episodes, self.max_steps = share, episodes, max_steps
         self.fast_paths = fast_paths
-        self._singles: OneEpisodeEach | None = None
+        self._kept: BatchedEnv | None = None  # single environments, or a simulator
         self._changes: tuple[EnvRequest, ...] = ()
 
     def work(self, request: Generation | EnvRequest) -> Reply:
@@ -72,18 +73,20 @@ class EpisodeScorer:
             # Single environments give every candidate the same starts. Others can only be seeded row by row.
             first_row = request.seed + self.share.start * self.episodes
             with self._opened(first_row) as envs:
-                return self._play(envs, request.seed if envs is self._singles else first_row)
+                return self._play(envs, request.seed if isinstance(envs, OneEpisodeEach) else first_row)
 
     @contextmanager
     def _opened(self, seed: int) -> Iterator[BatchedEnv]:
-        envs: BatchedEnv | None = self._singles
+        envs = self._kept
         if envs is None:
             envs = self.env.make(len(self.share) * self.episodes, seed, like=self.population.policy.spaces)
             for change in self._changes:
                 envs.ask(change)
             if isinstance(envs := envs if self._changes else fastest_form(envs, self.env), EnvList):
-                envs = self._singles = OneEpisodeEach(envs, self.episodes)
-        with nullcontext() if envs is self._singles else closing(envs):
+                envs = self._kept = OneEpisodeEach(envs, self.episodes)
+            elif isinstance(envs, TensorEnv):
+                self._kept, envs.is_training = envs, True
+        with nullcontext() if envs is self._kept else closing(envs):
             yield envs
 
     def ask(self, request: EnvRequest) -> list[Any]:
@@ -107,7 +110,7 @@ class EpisodeScorer:
                 values = np.where(active[:, None], leaves[name].reshape(rows, -1), 0).astype(float)
                 total[:, 0] += values
                 total[:, 1] += values * values
-            step = envs.step(envs.spaces.actions.to_env(actor.act(explore=False)[0]))
+            step = envs.step(policy.spaces.actions.to_env(actor.act(explore=False)[0]))
             actor.observe(step)
             for row, episode in counter.count(step).items():
                 played.setdefault(row, episode)
@@ -115,14 +118,16 @@ class EpisodeScorer:
             if len(played) == rows:
                 break
         episodes = [played.get(row) or counter.finish(row, {}) for row in range(rows)]
+        if isinstance(envs, TensorEnv):
+            envs.latest = dict(enumerate(episodes))
         returns, lengths = (np.array([each[part] for each in episodes]).reshape(-1, self.episodes) for part in (0, 1))
         scores = {"cost": -returns.mean(1), "frames": lengths.sum(1)}
         scores |= {f"moments{i}": each.reshape(*lengths.shape, 2, -1).sum(1) for i, each in enumerate(sums)}
         return TensorDict(scores, [len(returns)]), [each for each in episodes if np.isfinite(each.total_reward)]
 
     def close(self) -> None:
-        if self._singles is not None:
-            self._singles.close()
+        if self._kept is not None:
+            self._kept.close()
 
 
 class FunctionScorer:

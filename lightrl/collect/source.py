@@ -1,7 +1,8 @@
 """What the Engine asks of any source of batches."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from tensordict import TensorDict
@@ -15,6 +16,14 @@ from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
 from lightrl.runtime.clock import Clock
 from lightrl.runtime.seeding import derive_seed
+
+Totals: TypeAlias = dict[str, tuple[float, int]]  # a sum and a count for each name
+
+
+def add_totals(totals: Totals, more: Mapping[str, tuple[float, int]]) -> None:
+    for name, (total, count) in more.items():
+        before = totals.get(name, (0.0, 0))
+        totals[name] = before[0] + total, before[1] + count
 
 
 @dataclass(frozen=True)
@@ -92,7 +101,7 @@ class Delivery:
     episodes: list[Episode] = field(default_factory=list)
     rollouts: list[TensorDict] = field(default_factory=list)
     updates: int = 0  # taken by the workers themselves
-    metrics: dict[str, tuple[float, int]] = field(default_factory=dict)  # sums and counts
+    metrics: Totals = field(default_factory=dict)
 
 
 class Source:

@@ -1,6 +1,7 @@
 """Rollouts from a simulator that gives tensors. They stay on its device, and the host reads a few numbers a rollout."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, refuse_own_keys
 from lightrl.collect.episodes import EpisodeCounter
-from lightrl.collect.source import Placement
+from lightrl.collect.source import Placement, Totals, add_totals
 from lightrl.collect.team_collector import TeamCollector
 from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
 from lightrl.envs.tensor_env import TensorEnv, where_rows
@@ -42,10 +43,28 @@ def on_host(batch: TensorDict) -> TensorDict:
     return batch if batch.device is None else batch.cpu().clear_device_()
 
 
+def _totals(logs: Sequence[dict[str, Tensor]]) -> Totals:
+    """The host reads once for each device. A NaN, which is the mean over no episodes, is left out."""
+    on_device: dict[torch.device, dict[str, list[Tensor]]] = {}
+    for log in logs:
+        for name, values in log.items():
+            on_device.setdefault(values.device, {}).setdefault(name, []).append(values)
+    totals: Totals = {}
+    for by_name in on_device.values():
+        columns = map(torch.cat, by_name.values())
+        read = torch.stack([torch.stack([each.nansum(), (~each.isnan()).float().sum()]) for each in columns]).tolist()
+        pairs = zip(by_name, read, strict=True)
+        add_totals(totals, {f"env/{name}": (total, int(count)) for name, (total, count) in pairs if count})
+    return totals
+
+
 class TensorCollector(ArrayCollector):
     """Its batches also have `next.lost`: true where an episode was cut, and the simulator did not say what it reached.
 
     `next` then repeats the step's own inputs, so that a value is bootstrapped from those and never from a reset.
+
+    Attributes:
+        logged: the sum and the count of each number under the simulator's `extras["log"]`, in the latest rollout.
     """
 
     envs: TensorEnv
@@ -58,6 +77,8 @@ class TensorCollector(ArrayCollector):
             self.envs.num_envs,
             self.policy.initial_state(self.envs.num_envs),
         )
+        self.envs.stagger(seed)
+        self.envs.latest = {}
         if "exploration" in state:
             place = self.placement
             state["exploration"] |= {"rank": place.first_env + torch.arange(count), "total": place.all_envs or count}
@@ -71,11 +92,11 @@ class TensorCollector(ArrayCollector):
         self._stepping, self._acting = Stepping(self.envs, self.policy, now), Acting(self.policy, explore=True)
         self._torchrl = make_collector(self._stepping, self._acting, self.plan.steps)
         self._acting.state, self._reached, self._midway, self._resets = state, reached, midway, resets
-        self._seed = seed
+        self._seed, self.envs.is_training = seed, True
         self._acting._last = None if last is None else TensorDict(next={"reward": last})
 
     def _rollout(self) -> TensorDict:
-        if self._resets != self.envs.resets:  # an evaluation has borrowed the simulator
+        if self._resets != self.envs.resets:  # it was saved after an evaluation had played on it
             self._begin(derive_seed(self._seed, "again", self.envs.resets))
             self.counter, self.running_return = EpisodeCounter(self.envs.num_envs), np.zeros(self.envs.num_envs)
         self._stepping.reports = []
@@ -88,7 +109,8 @@ class TensorCollector(ArrayCollector):
             raise UsageError(f"An on-policy method needs the extra {LOG_PROB!r}. Have the policy's `choose` return it.")
         now.setdefault(LOG_PROB, torch.zeros_like(after["reward"]))
         now["weight"] = (~after.pop("idle")).float()
-        infos, metrics = zip(*self._stepping.reports, strict=True)
+        infos, metrics, logs = zip(*self._stepping.reports, strict=True)
+        self.logged = _totals(logs)
         self._look_over(now, after, metrics)
         self._perceive(now, after)
         if self.plan.info_keys:
@@ -126,7 +148,7 @@ class TensorCollector(ArrayCollector):
         self._count_episodes(reward, (done > 0) & (weight > 0), weight > 0, reports)
 
     def _count_episodes(self, reward: np.ndarray, ended: np.ndarray, counted: np.ndarray, reports: Any) -> None:
-        counter, self.episodes = self.counter, []
+        counter, latest, self.episodes = self.counter, dict(self.envs.latest), []
         times = np.flatnonzero(ended.any(0)).tolist()
         names = dict.fromkeys(name for time in times for name in reports[time])
         having = {name: [time for time in times if name in reports[time]] for name in names}
@@ -139,8 +161,12 @@ class TensorCollector(ArrayCollector):
             counter.length += counted[:, time]
             for row in np.flatnonzero(ended[:, time]).tolist():
                 metrics = {name: each[time][row].squeeze().tolist() for name, each in read.items() if time in each}
-                self.episodes += [counter.finish(row, metrics)][bool(self._midway[row]) :]
+                episode = counter.finish(row, metrics)
+                if not self._midway[row]:
+                    self.episodes.append(episode)
+                    latest[row] = episode
                 self._midway[row] = False
+        self.envs.latest = latest
 
     def _column(self, key: str, infos: Any) -> Tensor:
         shape = self._info.shape_of(key, [tuple(info[key].shape[1:]) for info in infos if key in info])

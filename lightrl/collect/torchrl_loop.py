@@ -1,4 +1,4 @@
-"""A simulator and a policy in the forms that torchrl's collector steps. No step reads from the device."""
+"""A simulator and a policy in the forms that torchrl's collector steps."""
 
 import itertools
 from typing import Any
@@ -36,14 +36,14 @@ class Stepping(EnvBase):
 
     Attributes:
         now: what the policy is to act on next.
-        reports: each step's `info` and `metrics`, whose keys may differ from step to step.
+        reports: each step's `info`, `metrics` and `log`, whose keys may differ from step to step.
     """
 
     def __init__(self, envs: TensorEnv, policy: Policy, now: dict[str, Any]) -> None:
         super().__init__(batch_size=(envs.num_envs,))
         self.action_spec = Unbounded((envs.num_envs, *policy.spaces.actions.shape))
         self.envs, self.now, self.to_env = envs, now, policy.spaces.actions.on_tensors(envs.device)
-        self.reports: list[tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]] = []
+        self.reports: list[tuple[dict[str, torch.Tensor], ...]] = []
 
     def reset(self, *_: Any, **__: Any) -> TensorDict:
         return batch_of(self.now, self.batch_size)
@@ -53,7 +53,7 @@ class Stepping(EnvBase):
         done = step.terminated | step.truncated
         flags = {"terminated": step.terminated, "truncated": step.truncated, "done": done, "lost": step.lost}
         after = keyed(step.final) | flags | {"reward": step.reward, "idle": step.idle}
-        self.reports.append((step.info, step.metrics))
+        self.reports.append((step.info, step.metrics, step.log))
         self.now = keyed(step.following) | {"is_init": done}
         return tensordict.set("next", batch_of(after, self.batch_size)), self.reset()
 

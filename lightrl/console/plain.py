@@ -158,7 +158,8 @@ def is_shown(column: str) -> bool:
     return (
         column in shown
         or column.startswith("train/return/")
-        or ("/" in column and not column.startswith(("train/", "eval/", "share_of_seconds/")))
+        or (column.startswith("env/") and "success" in column)
+        or ("/" in column and not column.startswith(("train/", "eval/", "env/", "share_of_seconds/")))
     )
 
 

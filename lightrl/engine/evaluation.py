@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
+from lightrl.collect.episodes import summarize
 from lightrl.collect.evaluation import CANNOT_OPEN
 from lightrl.console.plain import Console
 from lightrl.distributed import collectives
@@ -14,6 +16,8 @@ from lightrl.engine.evaluators import Evaluators, evaluate
 from lightrl.engine.metrics_log import MetricsLog
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.run import Events
+from lightrl.envs.simulators import InUse
+from lightrl.envs.tensor_env import TensorEnv
 
 
 @dataclass
@@ -26,13 +30,21 @@ class Record:
     best_frames: int | None = None
     best_score: float | None = None
     is_owed: bool = False  # one was due as the run was stopped, so the resumed run begins with it
+    episodes_scored: int = 0  # the clock's count, at the last score that depended on training's episodes
+
+
+class Training(Protocol):
+    """What an evaluation may ask of training's environments, when it can have none of its own."""
+
+    def can_be_saved(self) -> bool: ...
+
+    def closed(self) -> AbstractContextManager[None]: ...
+
+    def give_up(self) -> None:
+        """Saves their state, and lets go of them for good."""
 
 
 class Evaluation:
-    """Args:
-    alone: a context in which the environments of training are closed.
-    """
-
     def __init__(
         self,
         plan: RunPlan,
@@ -40,13 +52,14 @@ class Evaluation:
         console: Console,
         log: MetricsLog,
         checkpoints: Checkpointer,
-        alone: Callable[[], AbstractContextManager[None]],
+        training: Training,
     ) -> None:
         self._plan, self._events, self._console, self._log, self._checkpoints = plan, events, console, log, checkpoints
-        self._algorithm, self._clock, self._alone = events.run.algorithm, events.run.clock, alone
+        self._algorithm, self._clock, self._training = events.run.algorithm, events.run.clock, training
         self.record = Record()
         self.evaluators = Evaluators(plan, self._algorithm, checkpoints.snapshot_path)
         self._must_be_alone = False
+        self._told: set[str] = set()
 
     @property
     def is_behind(self) -> bool:
@@ -62,33 +75,56 @@ class Evaluation:
             or (final and self._clock.frames > record.begun_at)
         )
 
-    def run(self) -> tuple[dict[str, Any] | None, bool]:
-        """Evaluates here and now. Returns the results unless it failed, and whether they are the best so far."""
+    def run(self, *, final: bool) -> tuple[dict[str, Any] | None, bool]:
+        """Evaluates here and now. Returns the results if there are any, and whether they are the best so far."""
         results, self.record.is_owed = None, True
         if not self._plan.rank:
             with self._events.holding_back(exit_by=self._plan.eval_env):
-                results = self._play()
-        if (results := collectives.gather(results)[0]) is None:
+                results = self._score(final)
+        if (results := collectives.gather(results)[0]) is None:  # it failed
             return None, False
         self.record.begun_at, self.record.is_owed = self._clock.frames, False
-        return results, self._take(self._clock.frames, results)
+        return (results, self._take(self._clock.frames, results)) if results else (None, False)
 
-    def _play(self) -> dict[str, Any]:
-        arguments = self._algorithm, self._plan.eval_env, self._plan.settings
+    def _score(self, final: bool) -> dict[str, Any]:
+        """Empty if there is no score to be had yet without harm to training."""
+        play = partial(evaluate, self._algorithm, self._plan.eval_env, self._plan.settings)
         if not self._must_be_alone:
             try:
-                return evaluate(*arguments)
+                return play()
+            except InUse as refusal:
+                if not final:
+                    return self._watch(refusal.simulator)
+                self._training.give_up()
+                if self._plan.setup.env_changes:  # the scores so far were of the task as the run had changed it
+                    self.record.best_score = None
+                return play()
             except Exception as error:
                 if CANNOT_OPEN not in getattr(error, "__notes__", ()):
                     raise
-        with self._alone():
-            results = evaluate(*arguments)
-        if not self._must_be_alone:
-            self._must_be_alone = True
-            self._events.run.say(
-                "No more environments can be opened, so those of training are closed for each evaluation."
-            )
+        ended = self._clock.episodes - self.record.episodes_scored
+        if not (final or ended >= self._plan.setup.num_envs or self._training.can_be_saved()):
+            return {}  # or no episode that is longer than the interval would ever end
+        with self._training.closed():
+            results = play()
+        self.record.episodes_scored, self._must_be_alone = self._clock.episodes, True
+        self._tell("No more environments can be opened, so those of training are closed for each evaluation.")
         return results
+
+    def _watch(self, simulator: TensorEnv) -> dict[str, Any]:
+        self._tell(
+            "There is one simulator, so until the run ends its score is that of every row's latest training episode. "
+            "If a second can be made, set env.single_instance=False."
+        )
+        if len(simulator.latest) < simulator.num_envs or self._clock.episodes == self.record.episodes_scored:
+            return {}
+        self.record.episodes_scored = self._clock.episodes
+        return summarize(list(simulator.latest.values()))
+
+    def _tell(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            self._events.run.say(message)
 
     def hand_over(self) -> None:
         """To the evaluators."""

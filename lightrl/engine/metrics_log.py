@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lightrl.collect.episodes import Episode, EpisodeSummary
+from lightrl.collect.source import Totals, add_totals
 from lightrl.console.plain import Console
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.run import Events
@@ -28,7 +29,7 @@ class MetricsLog:
         self.restarts = 0  # of all learners' workers
         self._recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._episodes = EpisodeSummary()
-        self._sums: dict[str, tuple[float, int]] = {}
+        self._sums: Totals = {}
         self._published: set[str] = set()
         self._file: MetricsFile | None = None
 
@@ -47,9 +48,7 @@ class MetricsLog:
         for episode in episodes:
             self._episodes.add(episode)
             self._recent_returns.append(episode.total_reward)
-        for name, (total, count) in records.items():
-            before = self._sums.get(name, (0.0, 0))
-            self._sums[name] = (before[0] + total, before[1] + count)
+        add_totals(self._sums, records)
 
     def is_due(self) -> bool:
         return self._clock.crossed(self._plan.log_every, self.logged_at)

@@ -24,6 +24,7 @@ from lightrl.runtime.seeding import derive_seed, seed_everything
 from lightrl.storage.checkpoint import Checkpoint
 
 _LEAST_PROCESS_BYTES = 20 * 10**6
+_LEAST_STEP_BYTES = 40
 
 
 @dataclass(frozen=True)
@@ -83,20 +84,25 @@ def make_plan(
         _refuse_changes_without_effect(algorithm, settings.seed, checkpoint)
         algorithm.restore(checkpoint)
     algorithm.will_evaluate_on(None if settings.eval_env is None else algorithm.task(settings.eval_env))
-    with simulators.planned(_envs_of_one_collector(settings, algorithm, workers), settings.seed, acting[0]):
+    to_make = _simulator_plan(settings, algorithm, workers, acting[0])
+    notices: list[str] = []
+    with simulators.planned(to_make._replace(notices=notices if hasattr(algorithm, "rollout_plan") else None)):
         spaces, fixed_size = algorithm.infer_spaces(env)
     seed_everything(derive_seed(settings.seed, "weights"))
     with devices.torch_threads(1):  # or the first weights would depend on the machine
         algorithm.ensure_built(spaces)
     num_envs = _count_envs(settings, algorithm, env, workers, fixed_size)
-    eval_env = env if settings.eval_env is None else _fitting_task(algorithm, settings.eval_env)
+    if getattr(spaces, "on_device", False) and settings.eval_num_envs is None:  # so that evaluation has the same rows
+        settings = replace(settings, eval_num_envs=to_make.num_envs)
+    with simulators.planned(to_make._replace(num_envs=settings.eval_num_envs or to_make.num_envs)):
+        eval_env = env if settings.eval_env is None else _fitting_task(algorithm, settings.eval_env)
     if settings.learners > 1 and asynchronous and num_envs % workers:
         raise UsageError(f"Several learners need batches of one size. Make num_envs a multiple of {workers} workers.")
     leave_eval_mode(algorithm)
     algorithm.take_records()
     if checkpoint is None:
         algorithm.clock = Clock()
-    budget, notices = algorithm.choose_budget(settings.frames, resuming=checkpoint is not None), []
+    budget = algorithm.choose_budget(settings.frames, resuming=checkpoint is not None)
     if checkpoint is not None and budget != algorithm.clock.budget and algorithm.clock.frames < budget:
         notices.append(_budget_notice(algorithm, budget))
     algorithm.clock.budget, algorithm.starts_trained = budget, settings.init_from is not None
@@ -163,8 +169,14 @@ def _fitting_task(algorithm: Algorithm, eval_env: Any) -> Task:
     return task
 
 
-def _envs_of_one_collector(settings: EngineSettings, algorithm: Algorithm, workers: int) -> int:
-    return max((settings.num_envs or algorithm.default_num_envs) // max(workers, 1), 1)
+def _simulator_plan(
+    settings: EngineSettings, algorithm: Algorithm, workers: int, device: torch.device
+) -> simulators.Plan:
+    """A simulator allocates as it is made, so a rollout that no spaces would let fit is refused first."""
+    num_envs = max((settings.num_envs or algorithm.default_num_envs) // max(workers, 1), 1)
+    least = num_envs * getattr(algorithm, "rollout_steps", 1) * _LEAST_STEP_BYTES
+    checks.fits_in_memory(f"A rollout of {num_envs:,} environments", least, "Lower num_envs or rollout_steps.")
+    return simulators.Plan(num_envs, settings.seed, device, bool(algorithm.privileged_keys))
 
 
 def _idle_settings(settings: EngineSettings, workers: int) -> dict[str, str]:

@@ -23,6 +23,7 @@ from lightrl.engine.metrics_log import SHARES, MetricsLog
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.resuming import Resumption
 from lightrl.engine.run import Events
+from lightrl.envs import simulators
 from lightrl.errors import NotFinite, RunError
 from lightrl.fast.networks import sped_up
 from lightrl.networks.modes import FrozenParts
@@ -52,10 +53,11 @@ class Session(lightning.Callback):
         self.metrics = MetricsLog(plan, events, console)
         self._turn_to = self.metrics.stopwatch.turn_to
         self.checkpoints = Checkpointer(plan, events, console)
-        self.evaluation = Evaluation(plan, events, console, self.metrics, self.checkpoints, self._source_closed)
+        self.evaluation = Evaluation(plan, events, console, self.metrics, self.checkpoints, self)
         self.description: Description | None = None
         self._started, self._seconds_before = time.perf_counter(), 0.0
         self._stored_learner: dict[str, Any] = {}
+        self._last_source_state: Any = None  # once the source has been given up
         self._first_frames = self.clock.frames
         self._is_open = False  # whether there may be work to save
         self._hurried = False  # by a signal or a failure, so that evaluation waits for the resumed run
@@ -212,7 +214,7 @@ class Session(lightning.Callback):
                 evaluation.record.is_owed = True
             else:
                 self._turn_to("evaluation")
-                results, is_best = evaluation.run()
+                results, is_best = evaluation.run(final=final)
                 self._turn_to("other")
 
         if final or evaluating or metrics.is_due():
@@ -273,8 +275,12 @@ class Session(lightning.Callback):
         self.source = self.algorithm.make_source(self.source_setup)
         return self.source.describe(self.source_setup)
 
+    def can_be_saved(self) -> bool:
+        state = self.source.state_dict()
+        return state is None or state.get("collectors") is not None
+
     @contextmanager
-    def _source_closed(self) -> Iterator[None]:
+    def closed(self) -> Iterator[None]:
         state, generators = self.source.state_dict(), global_state()
         self.source.close()
         try:
@@ -284,10 +290,15 @@ class Session(lightning.Callback):
             self.source.start(state)
             restore_globals(generators)
 
+    def give_up(self) -> None:
+        self._last_source_state = self.source.state_dict()
+        simulators.end_training()
+
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         algorithm, env, built = self.algorithm, self.plan.setup.env, self.algorithm.frozen_as_built
         assert algorithm.spaces is not None
-        learners = collectives.gather({"source": self.source.state_dict(), "generators": global_state()})
+        source = self._last_source_state or self.source.state_dict()
+        learners = collectives.gather({"source": source, "generators": global_state()})
         self.checkpoints.weigh_environments([each["source"] for each in learners])
         Checkpoint(
             algorithm=serialization.encode(algorithm),

@@ -42,6 +42,7 @@ class ActionCodec:
 
     Args:
         bound: the range, from minus to plus this, of any continuous dimension that has no usable bounds.
+        only_clips: the space's bounds are a limit for safety, and say nothing of the useful range.
 
     Attributes:
         continuous: whether an action is floats alone.
@@ -53,21 +54,22 @@ class ActionCodec:
 
     parts: Mapping[str, "ActionCodec"] = {}
 
-    def __init__(self, space: gym.Space, bound: float | None = None) -> None:
+    def __init__(self, space: gym.Space, bound: float | None = None, only_clips: bool = False) -> None:
         self.space = space
         self.choices: tuple[int, ...] = ()
         self.bounded, self.unit_limit = True, np.zeros(0, np.float32)
         if isinstance(space, Dict | Tuple):
             self._join({".".join(map(str, path)): ActionCodec(part, bound) for path, part in walk(space)})
         elif isinstance(space, Box):
-            self._scale_to(space, bound)
+            self._scale_to(space, bound, only_clips)
         else:
             self.choices, self._start = _choices_in(space), np.ravel(getattr(space, "start", 0))
         self.continuous, self.size = not self.choices, sum(self.choices) + len(self.unit_limit)
 
-    def _scale_to(self, space: Box, bound: float | None) -> None:
+    def _scale_to(self, space: Box, bound: float | None, only_clips: bool) -> None:
         self._low, self._high = space.low.ravel(), space.high.ravel()
         usable = (np.abs(self._low.astype(float)) < _HUGE_BOUND) & (np.abs(self._high.astype(float)) < _HUGE_BOUND)
+        usable &= not only_clips
         low, high = np.where(usable, self._low, -(bound or 1.0)), np.where(usable, self._high, bound or 1.0)
         self._middle, self._half_range = (high + low) / 2, (high - low) / 2
         self.bounded = bool(usable.all() or bound)

@@ -2,7 +2,7 @@
 
 import pickle
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from lightrl.envs import layers, snapshots
+from lightrl.envs import layers, masks, snapshots
 from lightrl.envs.access import EnvRequest
 from lightrl.envs.info import SUCCESS_KEYS, entries, episode_metrics, info_of
 from lightrl.envs.spaces import MASK_KEY, Spaces, Tree, map_leaves
@@ -77,6 +77,7 @@ class BatchedEnv:
 
     size_is_fixed = False  # whether its source makes this many however many are asked for
     info_keys: Sequence[str] = ()
+    bootstraps_success = False  # whether an episode that ends in success counts as truncated
 
     def __init__(self, num_envs: int, observation_space: gym.Space, action_space: gym.Space) -> None:
         self.num_envs = num_envs
@@ -110,10 +111,43 @@ class BatchedEnv:
         return request.apply([self.layers()])
 
     def read_like(self, spaces: Spaces | None) -> Self:
-        """From now on sets and graphs are padded as these spaces have them."""
+        """From now on sets and graphs are padded, and `action_masks()` is asked, as these spaces have it."""
         if spaces is not None and spaces.limits != self.spaces.limits:
             self.spaces = replace(self.spaces, limits=spaces.limits)
+        if self.spaces.masked or not self._has_mask_method():
+            return self
+        if spaces is None or spaces.masked:
+            self.spaces = replace(self.spaces, masked=True)
+            self._use_mask_method()
+        else:
+            notes.warn("unmasked", "The policy was made without masks, so the environment's action_masks() is unused.")
         return self
+
+    def _has_mask_method(self) -> bool:
+        return False
+
+    def _use_mask_method(self) -> None:
+        raise NotImplementedError
+
+    def notices(self) -> list[str]:
+        """What has been inferred of it."""
+        if not self.bootstraps_success:
+            return []
+        return [
+            "Values are bootstrapped through a success that ends an episode, so that success costs no later rewards. "
+            "Set env.bootstrap_success=False to make it terminal."
+        ]
+
+    def _through_success(self, step: Step) -> Step:
+        if not self.bootstraps_success:
+            return step
+        succeeded = np.zeros(self.num_envs, bool)
+        succeeded[[row for row, metrics in step.metrics.items() if np.any(metrics.get("success"))]] = True
+        return step._replace(terminated=step.terminated & ~succeeded, truncated=step.truncated | succeeded)
+
+    def begin_scoring(self, seed: int, max_steps: int) -> Observation:
+        """What an evaluation starts from."""
+        return self.reset(seed)
 
     def as_made(self) -> AbstractContextManager[None]:
         """Meanwhile, whatever a run has set in it is undone."""
@@ -157,6 +191,12 @@ class EnvList(BatchedEnv):
     def ask(self, request: EnvRequest) -> list[Any]:
         return request.apply([layers.layers_of(env) for env in self.envs])
 
+    def _has_mask_method(self) -> bool:
+        return masks.mask_method(self.layers()) is not None
+
+    def _use_mask_method(self) -> None:
+        self.envs = masks.with_masks_in_info(self.envs)
+
     def reset(self, seed: int) -> Observation:
         return self.start_rows(range(self.num_envs), range(seed, seed + self.num_envs))
 
@@ -166,15 +206,8 @@ class EnvList(BatchedEnv):
         if not len(ended):
             return Step(reached, reached, reward, terminated, truncated, {}, None, None, info)
         metrics = {row: episode_metrics(infos[row]) if infos else {} for row in ended.tolist()}
-        return Step(
-            reached,
-            reached.merged(ended, self.start_rows(list(metrics))),
-            reward,
-            terminated,
-            truncated,
-            metrics,
-            info=info,
-        )
+        following = reached.merged(ended, self.start_rows(list(metrics)))
+        return self._through_success(Step(reached, following, reward, terminated, truncated, metrics, info=info))
 
     def start_rows(self, rows: Sequence[int], seeds: Sequence[int] | None = None) -> Observation:
         """Without seeds, each goes on with its own generator."""
@@ -240,6 +273,8 @@ class OneEpisodeEach(BatchedEnv):
 class GymVector(BatchedEnv):
     """A Gymnasium vector environment in any autoreset mode. `info` is that of its latest step."""
 
+    _masks_of_all: Callable[[], Any] | None = None  # where its single environments are out of reach
+
     def __init__(self, env: gym.vector.VectorEnv) -> None:
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
         self.env = env
@@ -267,6 +302,22 @@ class GymVector(BatchedEnv):
             return list(base.call(f"{request.kind}_wrapper_attr", request.name, *args))
         return request.apply([layers.all_layers_of(self.env)])
 
+    def _has_mask_method(self) -> bool:
+        return masks.method_of_all(layers.layers_of(self.env)) is not None
+
+    def _use_mask_method(self) -> None:
+        own, base = layers.layers_of(self.env), self.env.unwrapped
+        if isinstance(base, gym.vector.SyncVectorEnv) and masks.mask_method(own) is None:
+            base.envs = masks.with_masks_in_info(base.envs)
+        else:
+            self._masks_of_all = masks.method_of_all(own)
+
+    def _masked(self, obs: Observation) -> Observation:
+        if self._masks_of_all is None:
+            return obs
+        given = [masks.as_mask(each) for each in self._masks_of_all()]
+        return obs._replace(mask=self.spaces.actions.mask(given, self.num_envs, listed=True))
+
     def reset(self, seed: int) -> Observation:
         for row, single in enumerate(getattr(self.env.unwrapped, "envs", None) or [self.env]):
             layers.seed_spaces(single, seed + row)
@@ -274,7 +325,7 @@ class GymVector(BatchedEnv):
         self.spaces.observations.warn_of_unknown_keys(observation)
         self._resetting = np.zeros(self.num_envs, bool)
         self._look_for_masks(info)
-        return self._see(observation, info)
+        return self._masked(self._see(observation, info))
 
     def step(self, actions: np.ndarray) -> Step:
         observation, reward, terminated, truncated, info = self._step_all(self.spaces.actions.batched(actions))
@@ -293,7 +344,10 @@ class GymVector(BatchedEnv):
             idle, self._resetting = self._resetting, done
         elif self._mode is not AutoresetMode.SAME_STEP and len(ended):
             obs = reached.merged(ended, self._reset_rows(done))
-        return Step(reached, obs, reward, terminated, truncated, metrics, idle, None, asked)
+        if self._masks_of_all is not None:  # it is asked after the resets, so a last observation allows everything
+            obs = self._masked(obs)
+            reached = reached._replace(mask=obs.mask | done[:, None])
+        return self._through_success(Step(reached, obs, reward, terminated, truncated, metrics, idle, None, asked))
 
     def _info_of(self, info: Mapping[str, Any], row: int) -> dict[str, Any]:
         asked = [name for key in self.info_keys for name in (key, key.partition(".")[0])]
@@ -321,8 +375,8 @@ class GymVector(BatchedEnv):
             mask = self.spaces.actions.mask(observation[MASK_KEY], count)
         elif self.spaces.masked:
             anything = np.ones(self.spaces.actions.options, bool)
-            masks = [self._info_of(info, row).get(MASK_KEY, anything) for row in range(count)]
-            mask = self.spaces.actions.mask(masks, count, listed=True)
+            given = [self._info_of(info, row).get(MASK_KEY, anything) for row in range(count)]
+            mask = self.spaces.actions.mask(given, count, listed=True)
         return Observation(self.spaces.observations.batch(observation, count), mask)
 
     def _see_final(self, finals: Any, info: Mapping[str, Any], ended: np.ndarray) -> Observation:

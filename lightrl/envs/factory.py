@@ -15,17 +15,20 @@ from typing import Any, Self, TypeAlias
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from lightrl.config import user_code
+from lightrl.config import checks, user_code
 from lightrl.config.configurable import Configurable, SettingError
 from lightrl.envs import simulators, wrapping
 from lightrl.envs.atari import Atari, parse_id
 from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVector
 from lightrl.envs.games import is_game
+from lightrl.envs.layers import is_maniskill
 from lightrl.envs.minigrid import make_minigrid
+from lightrl.envs.simulators import Stated
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError, suggest
 
 EnvSource: TypeAlias = "str | Callable[..., Any] | Env"
+_LEAST_ENV_BYTES = 1000  # for its state, and one step's observations and flags on their way to the learner
 
 
 class SeveralAgents(UsageError):
@@ -75,10 +78,15 @@ class Env(Task):
             Gymnasium environment, a Gymnasium vector environment, an envpool pool or a torchrl environment. A callable
             with a `num_envs` parameter is told how many to make, and also given a `seed` and a `device` if it has those
             parameters. It may also give a simulator that works on tensors.
-        **arguments: passed to the environment's constructor.
+        **arguments: passed to the environment's constructor, but for three flags that override what lightrl infers.
+            `bootstrap_success` bootstraps values through a success that ends an episode, and is on for ManiSkill.
+            `stagger_episodes` starts a simulator's first episodes at random points of their time limit, and
+            `single_instance` keeps evaluations from making a second simulator. Both are on for a simulator that has an
+            `episode_length_buf`.
     """
 
     wrappers: wrapping.Wrappers = ()
+    stated = Stated()
     home: str | None = None  # the working directory that a run makes its environments in, since they may leave it
 
     def __init__(self, source: str | Callable[..., Any], **arguments: Any) -> None:
@@ -96,7 +104,8 @@ class Env(Task):
             source = self._given["source"] = f"{self.file}:{name}"  # a run is reopened from other folders
         if wrappers := arguments.pop(wrapping.SETTING, ()):
             self.wrappers = self._given[wrapping.SETTING] = tuple((wrapping.loaded(w), dict(a)) for w, a in wrappers)
-        self.source, self.arguments = source, arguments
+        flags = {name: checks.flag(name, arguments.pop(name)) for name in Stated._fields if name in arguments}
+        self.source, self.arguments, self.stated = source, arguments, Stated(**flags)
 
     def wrap(self, wrapper: str | Callable[..., Any], /, **arguments: Any) -> Self:
         """The same with one more wrapper around it: `Env("CartPole-v1").wrap(TimeLimit, max_episode_steps=50)`.
@@ -128,8 +137,20 @@ class Env(Task):
             or_fewer: make do with those that can be made, for a simulator that limits its instances.
             device: where the policy acts.
         """
+        if isinstance(count := self.arguments.get("num_envs", num_envs), int | float):
+            checks.fits_in_memory(f"{count:,.0f} environments", int(count) * _LEAST_ENV_BYTES, "Lower num_envs.")
         make = partial(self._make, num_envs, seed, like, or_fewer, device)
-        return simulators.shared((self.source, str(self)), make).read_like(like)
+        made: Any = simulators.shared((self.source, str(self), self.stated), make)
+        if made.spaces.on_device and like is None:
+            made.show_critic(simulators.plan().has_privileged_keys)
+        for name in ("stagger_episodes", "single_instance"):
+            if getattr(self.stated, name) is not None and not made.spaces.on_device:
+                made.close()
+                raise UsageError(f"{name} is for simulators that give tensors, and {self} is not one. Leave it out.")
+        made.bootstraps_success = self.stated.bootstrap_success
+        if made.bootstraps_success is None:  # ManiSkill pays until success, so an agent would learn to put it off
+            made.bootstraps_success = is_maniskill(made.layers())
+        return made.read_like(like)
 
     def probe(self, like: Spaces | None) -> BatchedEnv:
         """For a look at the spaces. What may be a simulator is made as the run needs it, since it is then kept."""
@@ -138,8 +159,12 @@ class Env(Task):
             target.entry_point is None if isinstance(target, EnvSpec) else "num_envs" in _parameter_names(target)
         )
         if is_batched and not self.is_made_by_lightrl:
-            return self.make(plan.num_envs, plan.seed, like=like, device=plan.device)
-        return self.make(1, like=like, device=plan.device)
+            made = self.make(plan.num_envs, plan.seed, like=like, device=plan.device)
+        else:
+            made = self.make(1, like=like, device=plan.device)
+        if plan.notices is not None:
+            plan.notices.extend(made.notices())
+        return made
 
     def _make(self, num_envs: int, seed: int, like: Spaces | None, or_fewer: bool, device: Any) -> BatchedEnv:
         target: Any = self.target
@@ -153,10 +178,11 @@ class Env(Task):
                 {} if is_ours or target.max_episode_steps is None else {"max_episode_steps": target.max_episode_steps}
             )
             made = make_vector(num_envs=num_envs, **limit | target.kwargs | self.arguments)
-            return GymVector(made) if is_ours else _adapted(wrapping.wrapped(made, self.wrappers), seed)
+            return GymVector(made) if is_ours else _adapted(wrapping.wrapped(made, self.wrappers), seed, self.stated)
         first = self.make_one(num_envs, seed, device)
         if isinstance(first, BatchedEnv):
             return first
+        simulators.refuse_one_in_use(first)
         if is_game(first):
             first.close()
             raise SeveralAgents(f"{self} has several agents. Use IPPO or MAPPO (--algo ippo or --algo mappo).")
@@ -164,11 +190,12 @@ class Env(Task):
         if "torchrl" in sys.modules and isinstance(first, importlib.import_module("torchrl.envs").EnvBase):
             from lightrl.envs.torchrl_env import adapted
 
-            vector = adapted(first, self.make_one, num_envs, seed, () if like is None else like.observations.leaves)
+            wanted = () if like is None else like.observations.leaves
+            vector = adapted(first, self.make_one, num_envs, seed, wanted, self.stated)
             if not first.batch_size:
                 return vector
-        elif isinstance(first, gym.vector.VectorEnv) or _is_a_simulator(first):
-            vector = _adapted(first, seed)
+        elif isinstance(first, gym.vector.VectorEnv) or _is_a_simulator(first, seed):
+            vector = _adapted(first, seed, self.stated)
         if vector is not None:
             is_told = "num_envs" not in self.arguments and "num_envs" in _parameter_names(target)
             vector.size_is_fixed = not is_told or (vector.spaces.on_device and vector.num_envs != num_envs)
@@ -296,29 +323,35 @@ class Env(Task):
         return user_code.code_in(module, name)
 
 
-def _is_a_simulator(made: Any) -> bool:
+def _is_a_simulator(made: Any, seed: int) -> bool:
     """Isaac Lab's are many environments in one `gymnasium.Env`, and others derive from nothing."""
     base = getattr(made, "unwrapped", made)
 
     def has(*names: str) -> bool:
         return any(hasattr(each, name) for each in (made, base) for name in names)
 
-    return has("step") and has("num_envs") and has("single_action_space", "num_actions", "action_size")
+    if not (has("step") and has("num_envs") and has("single_action_space", "num_actions", "action_size")):
+        return False
+    if isinstance(made, gym.Wrapper) and getattr(base, "num_envs", None) == 1:  # it may present that one as arrays
+        from lightrl.envs.dialects import first_tensor
+
+        return first_tensor(made.reset(seed=seed)[0]) is not None
+    return True
 
 
-def _adapted(env: Any, seed: int) -> BatchedEnv:
+def _adapted(env: Any, seed: int, stated: Stated) -> BatchedEnv:
     """Only what a vector environment gives shows whether it works on tensors."""
     from lightrl.envs.dialects import first_tensor
     from lightrl.envs.tensor_env import TensorEnv
 
     if not isinstance(env, gym.vector.VectorEnv):
-        return TensorEnv.of(env, seed)
+        return TensorEnv.of(env, seed, stated)
     if hasattr(env, "async_reset"):
         return EnvPool(env)
     if isinstance(env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
         return GymVector(env)
     first = env.reset(seed=seed)
-    return GymVector(env) if first_tensor(first[0]) is None else TensorEnv.of(env, seed, first)
+    return GymVector(env) if first_tensor(first[0]) is None else TensorEnv.of(env, seed, stated, first)
 
 
 def _prepared(source: str) -> Callable[..., Any] | None:

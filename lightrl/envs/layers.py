@@ -27,6 +27,10 @@ def all_layers_of(env: Any) -> list[Any]:
     return found
 
 
+def is_maniskill(layers: list[Any]) -> bool:
+    return any(kind.__module__.startswith("mani_skill") for layer in layers for kind in type(layer).__mro__)
+
+
 def _held(layer: Any) -> dict[str, Any]:
     own = getattr(layer, "__dict__", {})
     return own | own.get("_modules", {})

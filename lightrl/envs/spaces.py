@@ -23,6 +23,7 @@ from lightrl.runtime import notes
 
 Tree: TypeAlias = Any  # an array or tensor, or a mapping of them
 _USUAL_LIMITS = Limits()
+_FLAGS = ("on_device", "only_clips")  # of `Spaces`, stored only if they are true
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -275,6 +276,7 @@ class Spaces:
 
     Attributes:
         on_device: whether they are those of a simulator that gives tensors.
+        only_clips: whether the bounds of the actions are a limit for safety, to which they are not scaled.
         observations: what a policy sees, which leaves out the `privileged_keys`.
         privileged: what only critics see, if anything.
     """
@@ -287,13 +289,14 @@ class Spaces:
     privileged_keys: tuple[str, ...] = ()
     action_bound: float | None = None
     exact: bool = False  # for a recording, whose float64 observations stay so
+    only_clips: bool = False
 
     def __post_init__(self) -> None:
         keys = self.privileged_keys
         self.observations = ObservationCodec(
             self.observation, self.limits, lambda name: not is_under(name, keys), self.exact
         )
-        self.actions = ActionCodec(self.action, self.action_bound)
+        self.actions = ActionCodec(self.action, self.action_bound, self.only_clips)
         self.mask_in_observation = isinstance(self.observation, Dict) and MASK_KEY in self.observation.spaces
         self.masked = self.masked or self.mask_in_observation
         if self.masked and self.actions.continuous:
@@ -335,13 +338,12 @@ class Spaces:
 
     def to_plain(self) -> dict[str, Any]:
         plain = {"observation": _describe(self.observation), "action": _describe(self.action), "masked": self.masked}
-        return plain | ({"on_device": True} if self.on_device else {})
+        return plain | {name: True for name in _FLAGS if getattr(self, name)}
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Spaces":
-        return cls(
-            _rebuild(plain["observation"]), _rebuild(plain["action"]), plain["masked"], plain.get("on_device", False)
-        )
+        flags = {name: plain.get(name, False) for name in _FLAGS}
+        return cls(_rebuild(plain["observation"]), _rebuild(plain["action"]), plain["masked"], **flags)
 
 
 def _keys(leaves: Mapping[str, gym.Space]) -> str:

@@ -6,25 +6,29 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, Unbounded
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv, step_mdp
 
 from lightrl.envs.access import EnvRequest
 from lightrl.envs.batched import BatchedEnv, GymVector
 from lightrl.envs.layers import all_layers_of
-from lightrl.envs.tensor_env import TensorEnv, where_rows
+from lightrl.envs.simulators import Stated
+from lightrl.envs.tensor_env import TensorEnv
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
 
 _BOOKKEEPING = ("step_count", "episode_reward", "is_init", "traj_count")  # from its transforms
 
 
-def adapted(env: EnvBase, make: Callable[[], EnvBase], num_envs: int, seed: int, wanted: Container[str]) -> BatchedEnv:
+def adapted(
+    env: EnvBase, make: Callable[[], EnvBase], num_envs: int, seed: int, wanted: Container[str], stated: Stated
+) -> BatchedEnv:
     """One that is many in itself stays on tensors. `wanted` is as in `TorchRLBatch`."""
     is_one_by_one = any(isinstance(each, SerialEnv | ParallelEnv) for each in all_layers_of(env))
     if not env.batch_size or (is_one_by_one and env.device in (None, torch.device("cpu"))):
         return TorchRLBatch(env, make, num_envs, wanted)
-    return TensorEnv.of(_OnTensors(env, wanted), seed)
+    return TensorEnv.of(_OnTensors(env, wanted), seed, stated)
 
 
 class TorchRLBatch(GymVector):
@@ -88,11 +92,16 @@ class _AsGymnasium(gym.vector.VectorEnv):
         action = torch.as_tensor(actions, device=self._action_spec.device)
         if self._one_hot:
             action = self._action_spec.to_categorical_spec().to_one_hot(action)
-        result = self._env.step(self._now.set(self._env.action_key, action.to(self._action_spec.dtype)))
-        self._now, after = step_mdp(result), result["next"]
+        after = self._advance(self._now.set(self._env.action_key, action.to(self._action_spec.dtype)))
         reward, done, terminated = (self._give(after[key]).reshape(-1) for key in ("reward", "done", "terminated"))
         info = {key: self._give(each) for key, each in after.items() if isinstance(each, torch.Tensor)}
         return self._observe(), reward, terminated, done & ~terminated, info
+
+    def _advance(self, now: TensorDictBase) -> TensorDictBase:
+        """Returns what the step led to."""
+        result = self._env.step(now)
+        self._now = step_mdp(result)
+        return result["next"]
 
     def _give(self, tensor: torch.Tensor) -> Any:
         return tensor.numpy(force=True)
@@ -110,16 +119,23 @@ class _AsGymnasium(gym.vector.VectorEnv):
 
 
 class _OnTensors(_AsGymnasium):
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        if not options or (rows := options["reset_mask"]).is_cpu:
-            return super().reset(seed=seed, options=options)
-        # torchrl's own partial reset asks the device, several times, which rows have ended.
-        start = self._env._reset(self._now.copy().set("_reset", rows[:, None])).exclude("_reset")
-        for key, values in start.items(True, True):
-            self._now[key] = where_rows(rows, values, self._now.get(key, values))
-        for key in set(self._env.done_keys) & set(self._now.keys(True, True)):
-            self._now[key] = torch.zeros_like(self._now[key])
-        return self._observe(), {}
+    @property
+    def auto_reset(self) -> bool:
+        """As torchrl's wrappers of Isaac Lab and mjlab have it with `native_autoreset=True`."""
+        return vars(self._env).get("_torchrl_native_autoreset", False)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = super().step(actions)
+        extras = getattr(all_layers_of(self._env)[-1], "extras", None)  # which torchrl's wrappers leave behind
+        if isinstance(extras, dict):
+            info["log"] = extras.get("log")
+        return observation, reward, terminated, truncated, info
+
+    def _advance(self, now: TensorDictBase) -> TensorDictBase:
+        if not self.auto_reset:
+            return super()._advance(now)
+        result, self._now = self._env.step_and_maybe_reset(now)
+        return result["next"]
 
     def _give(self, tensor: torch.Tensor) -> Any:
         return tensor
