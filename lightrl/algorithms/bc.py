@@ -18,10 +18,11 @@ _LEAST_LOG_STD = math.log(0.05)  # or it would shrink without end on a determini
 
 
 class BC(Offline):
-    """Makes the logged actions as likely as it can. It looks at no reward."""
+    """Makes the logged actions as likely as it can. It needs no rewards."""
 
     default_settings = {"lr": Linear(1e-3, 0.0)}
     _without = (*Offline._without, "critic_lr", "gamma", "n_step")
+    _needs_rewards = False
     policy: StochasticPolicy
 
     def build(self, spaces: Spaces) -> None:

@@ -1,20 +1,19 @@
 """Implicit Q-learning: Kostrikov et al. (2022), https://arxiv.org/abs/2110.06169."""
 
 import math
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lightrl.algorithms.bc import cloning_policy, keep_some_spread, log_likelihood
 from lightrl.algorithms.capabilities import Capabilities
-from lightrl.algorithms.offline import NOTHING_TO_COLLECT, Offline
+from lightrl.algorithms.offline import NOTHING_TO_COLLECT, OfflineCritic
 from lightrl.algorithms.q_actor_critic import QActorCritic
 from lightrl.algorithms.settings import IQLSettings
-from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.config.schedules import Linear
 from lightrl.envs.spaces import Spaces
@@ -24,21 +23,22 @@ from lightrl.optim.loss import Loss
 from lightrl.policies import StochasticPolicy
 
 _MOST_WEIGHT = 100.0
+_LONGEST_EPISODE = 1000  # longer ones count in pieces, or an endless log would make every reward tiny
 
 
-class IQL(Offline, QActorCritic):
+class IQL(OfflineCritic, QActorCritic):
     """Values only the logged actions, and clones those that did better than an optimistic value of their state.
 
     Args:
         expectile: of the logged actions' values that a state's value learns. 0.5 is their mean, and 1 the best.
         inverse_temperature: of the weights on the logged actions; 0 is behaviour cloning.
-        reward_scale: multiplies the rewards. None scales the episodes' returns to span 1000, as in the paper, but at
-            most 10 for each step of an episode.
+        reward_scale: multiplies the rewards. None scales the episodes' returns to span 1000, as the paper does for
+            locomotion, but at most 10 for each step of an episode.
+        reward_shift: is first added to each reward. For its mazes the paper has -1, with a `reward_scale` of 1.
     """
 
     capabilities = Capabilities("discrete or bounded", NOTHING_TO_COLLECT, is_offline=True)
     default_settings = {"lr": Linear(1e-3, 0.0, after=0.3)}
-    scale: Tensor
 
     def __init__(
         self,
@@ -46,13 +46,13 @@ class IQL(Offline, QActorCritic):
         expectile: float = 0.7,
         inverse_temperature: float = 3.0,
         reward_scale: float | None = None,
+        reward_shift: float = 0.0,
         **settings: Unpack[IQLSettings],
     ) -> None:
         super().__init__(**settings)
         self.expectile = checks.fraction("expectile", expectile)
         self.inverse_temperature = checks.number("inverse_temperature", inverse_temperature)
-        self.reward_scale = None if reward_scale is None else checks.positive("reward_scale", reward_scale)
-        self.register_buffer("scale", torch.tensor(self.reward_scale or 1.0))
+        self._transform_rewards(reward_scale, reward_shift)
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> StochasticPolicy:
         return cloning_policy(spaces, trunk, head)
@@ -75,7 +75,7 @@ class IQL(Offline, QActorCritic):
         with torch.no_grad():
             logged = self.target_critics(features, batch["action"]).amin(0)
             next_value = self.value(next_features).squeeze(-1)
-            target = td_target(self.scale * batch["next", "reward"], batch["next", "discount"], next_value)
+            target = td_target(self.scale_rewards(batch["next", "reward"]), batch["next", "discount"], next_value)
         advantage, q = logged - value, self.critics(features, batch["action"])
         weight = (self.inverse_temperature * advantage.detach()).clamp(max=math.log(_MOST_WEIGHT)).exp()
         terms = {
@@ -94,18 +94,11 @@ class IQL(Offline, QActorCritic):
         self._descend(batch)
         self.update_targets(self.now(self.tau))
 
-    def begin_run(self, setup: Setup) -> list[str]:
-        notices = super().begin_run(setup)
-        if self.reward_scale is None and not self.clock.frames:
-            returns = self.episode_returns()
-            # An expert's returns hardly differ, and in a short episode a span of 1000 would be all on a few steps.
-            span = max(np.ptp(returns), np.abs(returns).max())
-            self.scale.fill_(min(1000, 10 * len(self._logged) / len(returns)) / span if span else 1.0)
-            notices.append(f"Rewards are multiplied by {self.scale:.3g}, to suit the data's returns. See reward_scale.")
-        elif self.reward_scale is not None:
-            self.scale.fill_(self.reward_scale)
-        return notices
-
-    @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return super().fixed_at_start(settings) | {"reward_scale": settings.get("reward_scale")}
+    def _reward_unit(self) -> float:
+        starts = self._logged.starts
+        ends = [*starts[1:], len(self._logged)]
+        starts = np.concatenate([np.arange(*each, _LONGEST_EPISODE) for each in zip(starts, ends, strict=True)])
+        returns = np.add.reduceat(self._rewards.astype(float), starts)
+        # An expert's returns hardly differ, and in a short episode a span of 1000 would be all on a few steps.
+        span = max(np.ptp(returns), np.abs(returns).max())
+        return float(span / min(1000, 10 * len(self._logged) / len(returns)))

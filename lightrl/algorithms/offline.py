@@ -1,5 +1,6 @@
 """Turns a replay method into one that learns from a data set alone. A frame is one transition drawn from it."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -13,7 +14,9 @@ from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.off_policy import OffPolicy
 from lightrl.collect.examples import Draws
 from lightrl.collect.source import Setup, Source
+from lightrl.config import checks
 from lightrl.data.dataset import Dataset
+from lightrl.data.environments import seen_as
 from lightrl.envs.factory import Env
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.errors import UsageError
@@ -41,8 +44,13 @@ class Offline(OffPolicy):
         *("prioritized", "priority_exponent", "importance_exponent", "replay_device", "replay_folder", "hindsight"),
         *("demonstrations", "demonstration_share", "exploration", "exploration_noise"),
     )
+    _needs_rewards: ClassVar[bool] = True
     _eval_env: Env | None = None
     _source_name: str | None = None
+
+    def ensure_built(self, spaces: Spaces) -> None:
+        self.reward_moments = None  # there are no rollouts to track, whatever the online method's default
+        super().ensure_built(spaces)
 
     def update(self, batch: TensorDict) -> None:
         """Takes the samples of several updates."""
@@ -51,7 +59,11 @@ class Offline(OffPolicy):
 
     def episode_returns(self) -> np.ndarray:
         """Those of the data set's episodes."""
-        return np.add.reduceat(self._logged.storage.fields["next", "reward"].astype(float), self._logged.starts)
+        return np.add.reduceat(self._rewards.astype(float), self._logged.starts)
+
+    @property
+    def _rewards(self) -> np.ndarray:
+        return self._logged.storage.fields["next", "reward"][: len(self._logged)]
 
     def action_error(self, batch: TensorDict) -> Tensor:
         """[B, L]. Whether the greedy action differs from the logged one, or if continuous their squared error."""
@@ -63,10 +75,10 @@ class Offline(OffPolicy):
         return error.reshape(*batch["weight"].shape, -1).mean(-1)
 
     def evaluate(self, env: Any, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
-        played = env.playable if isinstance(env, Dataset) else env
+        played = env.playable if isinstance(env, Dataset) else self.as_logged(env)
         if isinstance(played, Env):
             return super().evaluate(played, episodes, seed, greedy=greedy, max_steps=max_steps)
-        logged = self._logged if self._source_name == env.source else LoggedReplay(env, self.policy, self.sample_plan)
+        logged = self._logged if self._source_name == env.source else self._load(env)
         slots = _split(logged, env.held_out)[1]
         records, self._records = self._records, MetricAccumulator()
         try:
@@ -90,6 +102,13 @@ class Offline(OffPolicy):
             means = self.loss(batch).total(weight), weighted_mean(self.action_error(batch), weight)
             yield weight.sum() * torch.stack([torch.ones_like(means[0]), *means])
 
+    def as_logged(self, env: Env) -> Env:
+        """The environment, with only that part of its observation which the policy has learned from."""
+        return env if self.spaces is None else seen_as(env, self.spaces)
+
+    def _load(self, data: Dataset) -> LoggedReplay:
+        return LoggedReplay(data, self.policy, self.sample_plan, self._eval_env, needs_rewards=self._needs_rewards)
+
     def score(self, results: dict[str, Any]) -> float:
         return results["return_mean"] if "return_mean" in results else -results["action_error"]
 
@@ -107,7 +126,7 @@ class Offline(OffPolicy):
 
     def infer_spaces(self, env: Any) -> tuple[Spaces, int | None]:
         if not isinstance(env, Dataset):
-            return super().infer_spaces(env)
+            return super().infer_spaces(self.as_logged(env))
         if env.log.are_spaces_guessed and (self.spaces is not None or self._eval_env is not None):
             return self.spaces or super().infer_spaces(self._eval_env)[0], None
         return env.spaces, None
@@ -115,11 +134,13 @@ class Offline(OffPolicy):
     def begin_run(self, setup: Setup) -> list[str]:
         if not isinstance(data := setup.env, Dataset):
             raise UsageError(
-                f"{type(self).__name__} learns from a data set, and {data} is an environment. Give minari:ID or an "
-                ".npz file, such as `lightrl record` writes."
+                f"{type(self).__name__} learns from a data set, and {data} is an environment. Give minari:ID, "
+                "an HDF5 file, or an .npz file such as `lightrl record` writes."
             )
-        notices = [*data.log.notices, *self.architecture.notices(self.policy.spaces, is_atari=False)]
-        self._logged, self._source_name = LoggedReplay(data, self.policy, self.sample_plan), data.source
+        self._require_memory()
+        self._logged, self._source_name = self._load(data), data.source
+        self._require_episodes(data)
+        notices = [*self._logged.notices, *self.architecture.notices(self.policy.spaces, is_atari=False)]
         self._slots = np.arange(len(self._logged), dtype=np.int32)
         if self._eval_env is None and isinstance(reason := data.playable, str):
             self._slots, held_out = _split(self._logged, data.held_out)
@@ -128,15 +149,41 @@ class Offline(OffPolicy):
             )
             if data.log.are_spaces_guessed:
                 notices.append(f"The actions are taken to be {self.policy.spaces.action}, from their values.")
+        elif self._eval_env is None and (named := data.log.env):
+            role = "names for evaluation" if named.get("is_for_evaluation") else "came from"
+            notices.append(f"Evaluation is in {named['id']}, as the data set {role}. eval_env gives another.")
         if not self.clock.frames:
             self._logged.track_observations(self, self._slots)
         return notices + self._optimization.try_out()
+
+    def _require_memory(self) -> None:
+        plan = self.sample_plan
+        frames = self._samples * (plan.sequence_length + plan.burn_in + (plan.n_step if self.core else 0))
+        networks = 1 + getattr(self, "critic_count", 0)
+        numbers = self.architecture.observation_size(self.policy.spaces) + networks * sum(self.hidden)
+        numbers += self.policy.trunk.size + 8
+        remedy = "Lower batch_size, sequence_length or burn_in." if self.core else "Lower batch_size."
+        checks.fits_in_memory(f"A batch of {frames:,} steps", 12 * frames * numbers, remedy)  # with their gradients
+
+    def _require_episodes(self, data: Dataset) -> None:
+        """Refuses a log whose episodes may run into each other, if that could change what is learned."""
+        if not data.log.lacks_timeouts or self._eval_env is not None or self.clock.frames:
+            return
+        looks_back = self.core or self.architecture.frame_stack > 1 or self.architecture.time_aware
+        if (self._needs_rewards or looks_back) and len(self._logged.starts) < len(self._logged):
+            raise UsageError(
+                f"{data} has neither 'timeouts' nor 'next_observations', so nothing shows where an episode was cut. "
+                "Give an eval_env with the same time limit, or set the data set's max_episode_steps, as in "
+                "--set env.max_episode_steps=1000. If no episode was cut, any large number will do."
+            )
 
     def make_source(self, setup: Setup) -> Source:
         logged, slots, returns = self._logged, self._slots, self.episode_returns()
         size = self.batch_size * self.architecture.observation_size(self.policy.spaces)
         at_once = min(max(_DRAWN_BYTES // size, 1), _MOST_UPDATES_AT_ONCE)
-        about = f"{len(logged):,} steps in {len(returns):,} episodes of mean return {returns.mean():.4g}"
+        about = f"{len(logged):,} steps in {len(returns):,} episodes"
+        if setup.env.log.has_rewards:
+            about += f" of mean return {returns.mean():.4g}"
 
         def draw(rngs: list[np.random.Generator]) -> TensorDict:
             places = np.concatenate([rng.integers(len(slots), size=self._samples) for rng in rngs])
@@ -157,6 +204,46 @@ class Offline(OffPolicy):
 
     def saved_replay(self) -> Any:
         return None
+
+
+class OfflineCritic(Offline):
+    """An offline method with critics. They learn from `scale * (reward + reward_shift)`, so units do not matter."""
+
+    scale: Tensor
+
+    def _transform_rewards(self, reward_scale: float | None, reward_shift: float) -> None:
+        self.reward_scale = None if reward_scale is None else checks.positive("reward_scale", reward_scale)
+        self.reward_shift = checks.number("reward_shift", reward_shift, -math.inf)
+        self.register_buffer("scale", torch.tensor(self.reward_scale or 1.0))
+
+    def _reward_unit(self) -> float:
+        """What rewards are divided by if `reward_scale` is None. It grows in proportion to them."""
+        return float(np.sqrt(np.square(self._rewards, dtype=float).mean()))
+
+    def scale_rewards(self, reward: Tensor) -> Tensor:
+        return self.scale * reward
+
+    def _load(self, data: Dataset) -> LoggedReplay:
+        logged = super()._load(data)
+        logged.storage.fields["next", "reward"] += self.reward_shift  # here, so that a sum has it for each step
+        return logged
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        notices = super().begin_run(setup)
+        if self.reward_scale is not None:
+            self.scale.fill_(self.reward_scale)
+        elif not self.clock.frames:
+            self.scale.fill_(1 / (self._reward_unit() or 1))
+            notices.append(f"Rewards are multiplied by {self.scale:.3g}, to suit their size. See reward_scale.")
+        return notices
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        state_dict.setdefault(f"{prefix}scale", self.scale)  # a TD3BC of format 2 has none, and goes on unscaled
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+    @classmethod
+    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return super().fixed_at_start(settings) | {"reward_scale": settings.get("reward_scale")}
 
 
 def _split(logged: LoggedReplay, share: float) -> tuple[np.ndarray, np.ndarray]:

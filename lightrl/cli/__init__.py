@@ -1,6 +1,7 @@
 """The `lightrl` command. Each command's file imports torch only once its arguments have been read."""
 
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -36,6 +37,10 @@ def make_parser() -> Parser:
     return parser
 
 
+def _exit(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 failed while running, 2 a mistake of the user's, 130 after Ctrl-C."""
     if "torch" not in sys.modules:
@@ -50,6 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # For `--env module:Class` and a project's own classes; but nothing is ever imported from a run folder.
         if os.getcwd() not in sys.path and not (os.path.isfile(CONFIG) and os.path.isdir(CHECKPOINTS)):
             sys.path.append(os.getcwd())
+        if argv is None and arguments.handler in (record.run, export.run, evaluate.run, analyze.run, report.run):
+            signal.signal(signal.SIGTERM, _exit)  # so that drafts are removed
         return arguments.handler(arguments) or 0
     except (UsageError, RunError) as error:
         lines = " ".join([str(error), *getattr(error, "__notes__", ())]).split("\n")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lightrl.cli import evaluate
 from lightrl.errors import UsageError
+from lightrl.storage import files
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,14 +26,19 @@ def run(arguments: Namespace) -> None:
         raise UsageError("A Minari data set has no place for --layers. Record those to an .npz file.")
 
     from lightrl.console.choosing import make_console
-    from lightrl.data import minari_log, npz
+    from lightrl.data import array_log, minari_log
+    from lightrl.envs.spaces import Spaces
     from lightrl.experiments import record_episodes
     from lightrl.loading import to_play
 
     if is_minari:
         minari_log.require_unused(name := arguments.out.removeprefix(minari_log.PREFIX))
+    else:
+        files.require_writable(path.parent)
     _, algorithm, task = evaluate.open_run(arguments)
     env, wanted = to_play(task), (arguments.episodes, arguments.layers, arguments.info_keys)
+    if is_minari and isinstance(algorithm.spaces, Spaces):
+        minari_log.require_storable(algorithm.spaces)
     arrays = record_episodes(algorithm, env, *wanted, greedy=not arguments.sample, seed=arguments.seed)
     spaces, spec = algorithm.infer_spaces(env)[0], env.plain_spec()
     returns = arrays["reward"].sum(1)
@@ -45,6 +51,6 @@ def run(arguments: Namespace) -> None:
     if is_minari:
         lines.append(("folder", str(minari_log.write_minari(name, arrays, spaces, spec, type(algorithm).__name__))))
     else:
-        npz.write_npz(path, arrays, spaces, None if spec is None else {"id": spec.id, "arguments": env.arguments})
+        array_log.write_npz(path, arrays, spaces, None if spec is None else {"id": spec.id, "arguments": env.arguments})
         lines += [(key, f"{each.dtype} {list(each.shape)}") for key, each in arrays.items()]
     make_console(True).block(f"Wrote {arguments.out}", lines)

@@ -33,21 +33,32 @@ class Log:
     """An open data set.
 
     Attributes:
-        frames: the steps that it has.
-        env: what it says of the environment that it came from: an `id`, its `arguments`, and any `wrappers`.
+        frames: the steps that it has, at most.
+        env: what it says of the environment to evaluate in: an `id`, its `arguments`, and any `wrappers`.
+        lacks_timeouts: whether nothing in it shows where an episode was cut.
         are_spaces_guessed: whether they come from the values alone.
     """
 
     observation_space: gym.Space
     action_space: gym.Space
     frames: int
-    identity: str
     is_masked: bool = False
     env: dict[str, Any] | None = None
     are_spaces_guessed: bool = False
+    has_rewards: bool = True
+    lacks_timeouts: bool = False
     notices: list[str] = field(default_factory=list)
 
-    def read(self) -> Iterator[Steps]:
+    def identity(self) -> str:
+        """Stands for its contents, whatever their name and place."""
+        raise NotImplementedError
+
+    def earlier_identity(self) -> str:
+        """What runs of format 2 know it by."""
+        return self.identity()
+
+    def read(self, time_limit: int | None = None) -> Iterator[Steps]:
+        """`time_limit` is the step at which episodes were cut, for a log that `lacks_timeouts`."""
         raise NotImplementedError
 
     def recover_env(self) -> Any:
@@ -59,8 +70,8 @@ def spaces_by_path(space: gym.Space) -> dict[str, Any]:
     return {".".join(map(str, path)): part for path, part in walk(space)}
 
 
-def check_steps(name: str, steps: Steps, observation_space: gym.Space, action_space: gym.Space) -> None:
-    """Refuses what does not fit these spaces, or is not a number."""
+def check_steps(name: str, steps: Steps, seen: dict[str, Any], action_space: gym.Space) -> None:
+    """Refuses what does not fit the space of each leaf that is `seen` or of the actions, or is not a number."""
 
     def refuse(is_bad: np.ndarray, what: str, values: np.ndarray, remedy: str) -> None:
         if is_bad.any():
@@ -72,7 +83,7 @@ def check_steps(name: str, steps: Steps, observation_space: gym.Space, action_sp
     refuse(~np.isfinite(steps.reward), "the reward", steps.reward, "Mend it, or drop that episode.")
     parts = ("observation", steps.observation), ("next_observation", steps.next_observation), ("action", steps.action)
     for kind, leaves in parts:
-        wanted = spaces_by_path(action_space if kind == "action" else observation_space)
+        wanted = spaces_by_path(action_space) if kind == "action" else seen
         for path, space in wanted.items():
             what = f"the {kind} {path}".strip()
             if path not in leaves:

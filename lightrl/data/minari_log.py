@@ -1,8 +1,8 @@
 """Minari's data sets, read and written through its own library. Nothing is downloaded."""
 
+import hashlib
 import importlib
-import shutil
-import warnings
+import tempfile
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -11,14 +11,17 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.spaces import Dict, Graph, Sequence, Text
+from gymnasium.spaces import Dict, Graph, Sequence, Text, Tuple
 
 from lightrl.data.logs import Leaves, Log, Steps, spaces_by_path
 from lightrl.envs.actions import nest, walk
 from lightrl.envs.spaces import MASK_KEY, Spaces, follow_path
 from lightrl.errors import UsageError, suggest
+from lightrl.storage import files
 
 PREFIX = "minari:"
+_EPISODES_AT_ONCE = 32
+_NOT_STORED = ("next_", "state", "probs")
 
 
 def _minari() -> Any:
@@ -35,7 +38,10 @@ def _folder_of(name: str) -> Path:
         minari.dataset.minari_dataset.parse_dataset_id(name)
     except (ValueError, TypeError) as error:
         raise UsageError(f"{name!r} is not a Minari id, which looks like me/demo-v0.") from error
-    return minari.storage.datasets_root_dir.get_dataset_path(name)
+    try:
+        return minari.storage.datasets_root_dir.get_dataset_path(name)
+    except OSError as error:
+        raise UsageError(f"Cannot make Minari's folder ({error}). Name another in MINARI_DATASETS_PATH.") from error
 
 
 class MinariLog(Log):
@@ -58,29 +64,43 @@ class MinariLog(Log):
             raise
         except (ValueError, OSError, KeyError, AssertionError) as error:
             raise UsageError(f"Minari cannot open {name} ({type(error).__name__}: {error}).") from error
-        self.name, self.notices = f"{PREFIX}{name}", []
+        self.name, self.notices, self._folder = f"{PREFIX}{name}", [], folder
         if not data.total_steps:
             raise UsageError(f"The data set {self.name} is empty. Record at least one episode.")
-        space = data.observation_space
-        if isinstance(space, Dict) and (texts := [key for key, part in space.spaces.items() if isinstance(part, Text)]):
-            space = Dict([(key, part) for key, part in space.spaces.items() if key not in texts])
+        if texts := [path for path, part in spaces_by_path(data.observation_space).items() if isinstance(part, Text)]:
             self.notices.append(f"The observation's {', '.join(texts)} is text, and is left out.")
-        self.observation_space, self.action_space, self.frames = space, data.action_space, int(data.total_steps)
-        self.identity = str(
-            [data.total_episodes, self.frames, sum(each.stat().st_size for each in folder.glob("main*"))]
-        )
-        self.is_masked = self._masks(next(self._episodes())) is not None
-        if (spec := data.env_spec) is not None:
+        self.observation_space, self.action_space = _without_text(data.observation_space), data.action_space
+        self.frames, self.is_masked = int(data.total_steps), self._masks(next(self._episodes())) is not None
+        self._spec = spec = data._eval_env_spec or data.env_spec  # Minari has no public name for the first
+        if spec is not None:
             arguments = {key: each for key, each in spec.kwargs.items() if key != "render_mode"}
-            arguments |= {} if spec.max_episode_steps is None else {"max_episode_steps": spec.max_episode_steps}
+            if spec.max_episode_steps is not None:  # some are stored as floats
+                arguments["max_episode_steps"] = spec.max_episode_steps = int(spec.max_episode_steps)
             self.env = {
                 "id": spec.id,
                 "arguments": arguments,
                 "wrappers": [each.name for each in spec.additional_wrappers],
+                "is_for_evaluation": data._eval_env_spec is not None,
             }
+        self._digest: str | None = None
+
+    def identity(self) -> str:
+        """Its metadata has its name, so only the environment is taken from there."""
+        if self._digest is None:
+            digest = hashlib.sha256(repr(self.env).encode())
+            for path in sorted(self._folder.rglob("*")):
+                if path.is_file() and path.name != "metadata.json" and not path.name.startswith("."):
+                    with path.open("rb") as file:
+                        digest.update(hashlib.file_digest(file, "sha256").digest())
+            self._digest = digest.hexdigest()
+        return self._digest
+
+    def earlier_identity(self) -> str:
+        size = sum(each.stat().st_size for each in self._folder.glob("main*"))
+        return str([self._data.total_episodes, self.frames, size])
 
     def recover_env(self) -> Any:
-        return None if self._data.env_spec is None else partial(gym.make, self._data.env_spec)
+        return None if self._spec is None else partial(gym.make, self._spec)
 
     def _episodes(self) -> Iterator[Any]:
         try:
@@ -94,7 +114,7 @@ class MinariLog(Log):
         ]
         return np.asarray(holders[0][MASK_KEY]) if holders else None
 
-    def read(self) -> Iterator[Steps]:
+    def read(self, time_limit: int | None = None) -> Iterator[Steps]:
         for episode in self._episodes():
             seen, action = (
                 _leaves(self.observation_space, episode.observations),
@@ -124,58 +144,89 @@ def _leaves(space: gym.Space, values: Any) -> Leaves:
     return {".".join(map(str, path)): np.asarray(follow_path(values, path)) for path, _ in walk(space)}
 
 
+def _without_text(space: gym.Space) -> gym.Space:
+    """A Tuple that loses a part becomes a Dict, so that the others keep their numbers."""
+    if not isinstance(space, Dict | Tuple) or not any(isinstance(part, Text) for _, part in walk(space)):
+        return space
+    parts = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
+    kept: list[Any] = [(key, _without_text(part)) for key, part in parts if not isinstance(part, Text)]
+    return Dict([(key, part) for key, part in kept if any(walk(part))])
+
+
 def require_unused(name: str) -> None:
     if (folder := _folder_of(name)).exists():
         raise UsageError(f"The Minari data set {name} already exists, in {folder}. Choose another name or version.")
+    files.require_writable(folder)
+
+
+def require_storable(spaces: Spaces) -> None:
+    if any(isinstance(part, Sequence | Graph) for _, part in walk(spaces.observation)):
+        raise UsageError("Minari cannot store a Sequence or a Graph. Record to an .npz file.")
+    for space in (spaces.observation, spaces.action):
+        for key in _keys(space):
+            if not isinstance(key, str) or "/" in key:
+                raise UsageError(f"Minari cannot store the key {key!r}. Record to an .npz file.")
+
+
+def _keys(space: gym.Space) -> Iterator[Any]:
+    """Those of every Dict in it."""
+    if isinstance(space, Dict):
+        yield from space.spaces
+    if isinstance(space, Dict | Tuple):
+        for part in space.spaces.values() if isinstance(space, Dict) else space.spaces:
+            yield from _keys(part)
 
 
 def write_minari(
     name: str, arrays: Mapping[str, np.ndarray], spaces: Spaces, spec: EnvSpec | None, method: str
 ) -> Path:
     """Takes what `record_episodes` returns. Pictures are kept as they are, not as JPEG."""
-    minari = _minari()
-    if any(isinstance(part, Sequence | Graph) for _, part in walk(spaces.observation)):
-        raise UsageError("Minari cannot store a Sequence or a Graph. Record to an .npz file.")
-
-    def episode(number: int, length: int) -> Any:
-        def steps(key: str) -> np.ndarray:
-            return arrays[key.rstrip("/")][number, :length]
-
-        def with_last(key: str) -> np.ndarray:
-            return np.concatenate([steps(key), steps(f"next_{key}")[-1:]])
-
-        seen = (
-            with_last(path if path == MASK_KEY else f"observation/{path}").astype(part.dtype)
-            for path, part in spaces_by_path(spaces.observation).items()
-        )
-        infos = {MASK_KEY: with_last(MASK_KEY)} if spaces.masked and not spaces.mask_in_observation else {}
-        for key in (key for key in arrays if key.startswith("info/")):  # Minari's begin with that of the reset
-            infos[key.removeprefix("info/")] = np.insert(steps(key), 0, 0, axis=0)
-        return minari.data_collector.EpisodeBuffer(
-            id=number,
-            observations=nest(spaces.observation, seen),
-            actions=nest(spaces.action, (steps(f"action/{path}") for path in spaces_by_path(spaces.action))),
-            rewards=steps("reward"),
-            terminations=steps("terminated"),
-            truncations=steps("truncated"),
-            infos=infos,
-        )
-
+    minari, folder, lengths = _minari(), _folder_of(name), arrays["valid"].sum(1)
+    step_bytes = sum(each[0, 0].nbytes for key, each in arrays.items() if not key.startswith(_NOT_STORED))
     require_unused(name)
-    episodes = [episode(*each) for each in enumerate(arrays["valid"].sum(1))]
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of an author and a link that are not given
-            minari.create_dataset_from_buffers(
-                name,
-                episodes,
-                env=spec,
-                algorithm_name=method,
-                observation_space=spaces.observation,
-                action_space=spaces.action,
-                jpeg_encoding=False,
-            )
-    except BaseException as error:
-        if "already exists" not in str(error):  # or it is another process's
-            shutil.rmtree(_folder_of(name), ignore_errors=True)
-        raise
-    return _folder_of(name)
+    with files.new_folder(folder) as draft:
+        storage = minari.dataset.minari_storage.MinariStorage.new(
+            draft / "data", spaces.observation, spaces.action, spec, jpeg_encoding=False
+        )
+        storage.update_metadata({"dataset_id": name, "algorithm_name": method, "minari_version": minari.__version__})
+        for first in range(0, len(lengths), _EPISODES_AT_ONCE):
+            numbers = range(len(lengths))[first : first + _EPISODES_AT_ONCE]
+            _require_room(draft, sum(2 * (lengths[each] + 1) * step_bytes + 4096 * len(arrays) for each in numbers))
+            storage.update_episodes([_episode(arrays, spaces, each, lengths[each]) for each in numbers])
+        namespace = name.rpartition("/")[0]
+        if namespace and namespace not in minari.namespace.list_local_namespaces():
+            minari.namespace.create_namespace(namespace)
+    return folder
+
+
+def _require_room(folder: Path, byte_count: int) -> None:
+    """HDF5 crashes when a write fails, so a plain file first goes as far as its own is about to."""
+    with tempfile.TemporaryFile(dir=folder) as trial:
+        trial.seek(sum(each.stat().st_size for each in folder.rglob("*.hdf5")))
+        for _ in range(byte_count // 2**16 + 1):
+            trial.write(bytes(2**16))
+
+
+def _episode(arrays: Mapping[str, np.ndarray], spaces: Spaces, number: int, length: int) -> Any:
+    def steps(key: str) -> np.ndarray:
+        return arrays[key.rstrip("/")][number, :length]
+
+    def with_last(key: str) -> np.ndarray:
+        return np.concatenate([steps(key), steps(f"next_{key}")[-1:]])
+
+    seen = (
+        with_last(path if path == MASK_KEY else f"observation/{path}").astype(part.dtype)
+        for path, part in spaces_by_path(spaces.observation).items()
+    )
+    infos = {MASK_KEY: with_last(MASK_KEY)} if spaces.masked and not spaces.mask_in_observation else {}
+    for key in (key for key in arrays if key.startswith("info/")):  # Minari's begin with that of the reset
+        infos[key.removeprefix("info/")] = np.insert(steps(key), 0, 0, axis=0)
+    return _minari().data_collector.EpisodeBuffer(
+        id=number,
+        observations=nest(spaces.observation, seen),
+        actions=nest(spaces.action, (steps(f"action/{path}") for path in spaces_by_path(spaces.action))),
+        rewards=steps("reward"),
+        terminations=steps("terminated"),
+        truncations=steps("truncated"),
+        infos=infos,
+    )

@@ -1,5 +1,6 @@
 """`lightrl analyze`: the field's figures for the bandit, the two-step task and Harlow's."""
 
+import io
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -51,8 +52,10 @@ def analyze(
     figure = Figure(figsize=(6.4, 4.2), dpi=130, layout="constrained")
     results = analysis(record_episodes(algorithm, env, episodes, info_keys=keys, greedy=greedy, seed=seed), figure)
     if out is not None:
+        drawn = io.BytesIO()
+        figure.savefig(drawn, format=Path(out).suffix[1:])
         with replacing(Path(out)) as draft:
-            figure.savefig(draft, format=Path(out).suffix[1:])
+            draft.write_bytes(drawn.getvalue())
     return results
 
 

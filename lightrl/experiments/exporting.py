@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import warnings
-from contextlib import redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from lightrl.errors import RunError, UsageError
 from lightrl.loading import load_policy
 from lightrl.policies.base import Policy, StepInput
 from lightrl.policies.team import TeamPolicy
-from lightrl.storage.files import replacing
+from lightrl.storage.files import replacing, require_writable
 
 Signature = dict[str, tuple[tuple[int, ...], str]]
 
@@ -47,18 +47,22 @@ def export(
         raise UsageError("ONNX needs lightrl's export extra. Install it with: pip install onnx onnxscript")
     if not path.parent.is_dir():
         raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
+    require_writable(path.parent)
     loaded: Any = copy.deepcopy(policy).cpu() if isinstance(policy, nn.Module) else load_policy(policy, trust=trust)
     if isinstance(loaded, TeamPolicy):
         groups = {name: Standalone(each, loaded.nests(loaded.agents[name][0])) for name, each in loaded.groups.items()}
     else:
         groups = {"": Standalone(loaded)}
-    if len(groups) == 1:
-        return _write(next(iter(groups.values())), path, onnx)
-    paths = {name: path.with_stem(f"{path.stem}-{quote(name, safe='')}") for name in groups}
-    return {str(paths[name]): _write(each, paths[name], onnx) for name, each in groups.items()}
+    paths = [path.with_stem(f"{path.stem}-{quote(name, safe='')}") for name in groups] if len(groups) > 1 else [path]
+    signatures = {}
+    with ExitStack() as drafts:  # a team's files take their places together
+        for target, module in zip(paths, groups.values(), strict=True):
+            content, signatures[str(target)] = _exported(module, onnx)
+            drafts.enter_context(replacing(target)).write_bytes(content)
+    return signatures if len(groups) > 1 else signatures[str(path)]
 
 
-def _write(module: "Standalone", path: Path, onnx: bool) -> dict[str, Signature]:
+def _exported(module: "Standalone", onnx: bool) -> tuple[bytes, dict[str, Signature]]:
     inputs, logger = module.example_inputs(), logging.getLogger("torch.onnx")
     level = logger.level
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
@@ -75,13 +79,16 @@ def _write(module: "Standalone", path: Path, onnx: bool) -> dict[str, Signature]
             raise RunError(f"torch cannot export this policy: {error}") from error
         finally:
             logger.setLevel(level)
-        with replacing(path) as draft, draft.open("wb") as file:
-            file.write(program.model_proto.SerializeToString()) if onnx else torch.export.save(program, file)
+        content = io.BytesIO()  # torch's writer aborts the process if a disk is full
+        if onnx:
+            content.write(program.model_proto.SerializeToString())
+        else:
+            torch.export.save(program, content)
     if not takes_any:
         warnings.warn(
             "The policy's own code fixes the size of a batch, so the file takes one row at a time.", stacklevel=3
         )
-    return {"inputs": _signature(inputs), "outputs": _signature(outputs)}
+    return content.getvalue(), {"inputs": _signature(inputs), "outputs": _signature(outputs)}
 
 
 def _traced(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Any, bool]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.offline import Offline
 from lightrl.collect.actor import Actor
 from lightrl.collect.info import InfoColumns
 from lightrl.config import checks
@@ -90,7 +91,8 @@ def opened(run: Any, env: Any, trust: bool) -> tuple[Any, Env]:
         raise UsageError("A recording is of a single agent. For several, step the environment with policy.act.")
     if env is None and stored is None:
         raise UsageError("An algorithm does not know its environment. Pass env, or a run folder.")
-    return algorithm, to_play(stored.env_to_score() if env is None and stored else env)
+    played = to_play(stored.env_to_score() if env is None and stored else env)
+    return algorithm, algorithm.as_logged(played) if isinstance(algorithm, Offline) else played
 
 
 class _Watcher:

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from PIL import Image
 
 from lightrl.collect.actor import Actor
 from lightrl.collect.matches import play
+from lightrl.data.environments import seen_as
 from lightrl.envs.batched import BatchedEnv, EnvList
 from lightrl.envs.factory import Env
 from lightrl.envs.history import image_layout
@@ -25,7 +26,7 @@ from lightrl.loading import to_play
 from lightrl.policies.base import Policy
 from lightrl.policies.team import TeamPolicy
 from lightrl.runtime.seeding import borrowed_globals
-from lightrl.storage.files import replacing
+from lightrl.storage.files import replacing, require_writable
 
 _SMALLEST_SIDE = 160
 
@@ -53,6 +54,7 @@ def record_video(
         raise UsageError("An MP4 needs the program ffmpeg. Install it, or ask for a .gif.")
     if not path.parent.is_dir():
         raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
+    require_writable(path.parent)
     film = _film_of_team if isinstance(policy, TeamPolicy) else _film
     with borrowed_globals(seed), film(policy, env, episodes, seed, greedy) as (arrays, rate):
         pictures = map(_enlarged, islice(arrays, max_frames))
@@ -67,7 +69,7 @@ def record_video(
 @contextmanager
 def _film(policy: Any, env: Env, episodes: int, seed: int, greedy: bool) -> Iterator[tuple[Iterator[Any], float]]:
     """The pictures, and how many make a second."""
-    with closing(envs := _open(env, seed, policy.spaces)), policy.acting():
+    with closing(envs := _open(seen_as(env, policy.spaces), seed, policy.spaces)), policy.acting():
         single = envs.envs[0] if isinstance(envs, EnvList) and envs.envs[0].render_mode == "rgb_array" else None
         rate = 15 if single is None else single.metadata.get("render_fps") or 30
         yield _play(policy, env, envs, single, episodes, seed, greedy), rate
@@ -143,9 +145,13 @@ def _enlarged(picture: np.ndarray) -> Image.Image:
 def _encode(pictures: Iterator[Image.Image], size: tuple[int, int], rate: float, path: Path) -> None:
     given = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{size[0]}x{size[1]}", "-r", str(rate), "-i", "-"]
     made = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p", "-f", "mp4", "-y", str(path.resolve())]
-    with subprocess.Popen(["ffmpeg", "-loglevel", "error", *given, *made], stdin=subprocess.PIPE) as ffmpeg:
+    command = ["ffmpeg", "-loglevel", "error", "-xerror", *given, *made]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as ffmpeg:
         assert ffmpeg.stdin is not None
-        for picture in pictures:
-            ffmpeg.stdin.write(picture.tobytes())
-    if ffmpeg.returncode:
-        raise RunError(f"ffmpeg failed with status {ffmpeg.returncode}. Ask for a .gif instead.")
+        with suppress(BrokenPipeError):  # it has failed, and will say why
+            for picture in pictures:
+                ffmpeg.stdin.write(picture.tobytes())
+        complaint = ffmpeg.communicate()[1].decode(errors="replace").strip()
+    if ffmpeg.returncode or complaint:  # some versions end with 0 on a full disk
+        cause = complaint.splitlines()[0] if complaint else f"status {ffmpeg.returncode}"
+        raise RunError(f"ffmpeg could not write in {path.parent} ({cause}). Check the room there, or ask for a .gif.")

@@ -56,8 +56,11 @@ class GoalFunction:
     def __call__(self, goals: Goals) -> np.ndarray:
         if self._form is not None:
             return self._in_form(self._form, goals)
-        results, errors = {}, []
+        results: dict[Callable[..., Any], np.ndarray] = {}
+        errors: list[Exception] = []
         for form in _FORMS:
+            if results and form is _with_tensors:  # NumPy would take them, with warnings
+                break
             try:
                 results[form] = self._in_form(form, goals)
             except Exception as error:  # code for one form fails on another in any number of ways

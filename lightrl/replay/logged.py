@@ -1,17 +1,19 @@
 """A data set in replay's own storage, so that its samples are those of a replay."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict
 from tensordict import TensorDict
 
 from lightrl.config import checks
 from lightrl.data.dataset import Dataset
-from lightrl.data.logs import Leaves, Steps, check_steps
+from lightrl.data.environments import time_limit
+from lightrl.data.logs import Leaves, Steps, check_steps, spaces_by_path
 from lightrl.envs.factory import Env
-from lightrl.envs.spaces import MASK_KEY, ObservationCodec, named_leaves
+from lightrl.envs.padding import Padded
+from lightrl.envs.spaces import MASK_KEY, ObservationCodec, is_under, named_leaves
 from lightrl.errors import UsageError
 from lightrl.policies.base import Policy
 from lightrl.replay.samples import SamplePlan, gather
@@ -23,14 +25,20 @@ class LoggedReplay:
 
     Attributes:
         starts: the slot at which each episode starts.
+        notices: what was inferred or left out, for the user.
     """
 
-    def __init__(self, dataset: Dataset, policy: Policy, plan: SamplePlan, env: Env | None = None) -> None:
+    def __init__(
+        self, dataset: Dataset, policy: Policy, plan: SamplePlan, env: Env | None = None, *, needs_rewards: bool = True
+    ) -> None:
+        """`env` gives the time limit to a log that lacks its timeouts."""
         log, history, spaces = dataset.log, policy.trunk.history, policy.spaces
-        self.notices: list[str] = []
         self.plan, self._policy, self._state_size = replace(plan, state_every=1), policy, policy.state_size
-        if spaces.observations.padded:
-            raise UsageError("A data set cannot hold Sequence or Graph observations. Pad them to arrays.")
+        self.notices = list(log.notices)
+        if not log.has_rewards and needs_rewards:
+            raise UsageError(f"{dataset} has no array 'reward' or 'rewards'. Save one; only BC learns without.")
+        if not log.has_rewards and policy.trunk.core is not None and "reward" in policy.trunk.core_inputs:
+            raise UsageError(f"{dataset} has no rewards for the core to read. Set core_inputs to 'action'.")
         if spaces.masked and not log.is_masked:
             raise UsageError(f"{dataset} does not fit the environment: it has no {MASK_KEY}.")
         leaves = (history.leaves | policy.perception.privileged.leaves).items()
@@ -38,15 +46,45 @@ class LoggedReplay:
         size, remedy = log.frames * (step_bytes + 4 * spaces.actions.size + 24), "Use fewer of its episodes."
         checks.fits_in_memory(f"The data set {dataset}, of {log.frames:,} steps,", size, remedy)
         depths: dict[Key, int] = {_key(name): depth for name, depth in history.depths.items()}
-        self.storage, seen = Storage(log.frames, 1, depths), spaces.observation
-        if isinstance(seen, Dict):
-            seen = Dict([(key, part) for key, part in seen.spaces.items() if key != MASK_KEY])
-        for steps in log.read():
-            check_steps(str(dataset), steps, seen, spaces.action)
+        self.storage = Storage(log.frames, 1, depths)
+        for logged in log.read(self._time_limit(dataset, env)):
+            steps = self._fitted(str(dataset), logged)
             if self.storage.written[0] + len(steps.reward) > log.frames:
                 raise UsageError(f"{dataset} has more steps than the {log.frames:,} that it declares.")
             self.storage.add(np.zeros(1, int), {key: each[None] for key, each in self._as_rollout(steps).items()})
         self.starts = np.flatnonzero(self.storage.fields["is_init",])
+
+    def _time_limit(self, dataset: Dataset, env: Env | None) -> int | None:
+        if env is None or not dataset.log.lacks_timeouts:
+            return None
+        if (limit := time_limit(env, self._policy.spaces)) is None:
+            finding = f"{env} shows no time limit, so its episodes end only at terminals"
+        else:
+            finding = f"its episodes are cut after {limit:,} steps, as in {env}"
+        self.notices.append(f"{dataset} has no timeouts, and {finding}. Its max_episode_steps changes that.")
+        return limit
+
+    def _fitted(self, name: str, steps: Steps) -> Steps:
+        """Checked, and with sets and graphs padded as the policy has them."""
+        spaces = self._policy.spaces
+        wanted = spaces_by_path(spaces.observation)
+        wanted = {path: part for path, part in wanted.items() if not is_under(path, (MASK_KEY,))}
+        padded = {
+            path: each
+            for codec in (spaces.observations, spaces.privileged)
+            if codec
+            for path, each in codec.padded.items()
+        }
+        for path, each in padded.items():
+            del wanted[".".join(map(str, path))]
+            wanted |= each.leaves
+        for leaves in (steps.observation, steps.next_observation):
+            _rename(leaves, wanted)
+            for each in padded.values():
+                _repad(name, leaves, each)
+        _rename(steps.action, spaces_by_path(spaces.action))
+        check_steps(name, steps, wanted, spaces.action)
+        return steps
 
     def __len__(self) -> int:
         return len(self.storage)
@@ -100,6 +138,25 @@ class LoggedReplay:
 
 def _key(name: str) -> Key:
     return ("observation", name) if name else ("observation",)
+
+
+def _rename(leaves: Leaves, wanted: Iterable[str]) -> None:
+    """A file's slashes were read as nesting, and lightrl's MiniGrid shows its image alone."""
+    for key in wanted:
+        if key not in leaves and (other := key.replace("/", ".") or "image") in leaves:
+            leaves[key] = leaves[other]
+
+
+def _repad(name: str, leaves: Leaves, padded: Padded) -> None:
+    if not padded.leaves.keys() <= leaves.keys():
+        return
+    for rows in padded.rows:
+        if (most := int(leaves[rows.valid].sum(-1).max())) > rows.limit:
+            raise UsageError(f"{name} has up to {most} {rows.name}, and {rows.setting} is {rows.limit}. Raise it.")
+    for key, space in padded.leaves.items():
+        leaf, limit = leaves[key], space.shape[0]
+        leaves[key] = np.zeros((len(leaf), limit, *leaf.shape[2:]), np.float32)
+        leaves[key][:, : leaf.shape[1]] = leaf[:, :limit]
 
 
 def _encoded(codec: ObservationCodec, leaves: Leaves) -> Any:

@@ -1,17 +1,23 @@
 """Writing a file so that a kill or a full disk leaves the last good one."""
 
 import errno
+import glob
 import json
 import math
 import os
+import shutil
 import time
+import uuid
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lightrl.errors import RunError, option
+from lightrl.errors import RunError, UsageError, option
+from lightrl.storage import layout
+
+_OF_TRAINING = (layout.CONFIG, layout.JOURNAL, layout.METRICS, layout.SUMMARY)
 
 
 @contextmanager
@@ -21,12 +27,41 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         with writing(path):
             yield draft
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
+            _sync(draft)
             rename(draft, path)
     finally:
         with suppress(OSError):
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Gives a hidden folder to fill. It gets its name only when whole."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
+    try:
+        with writing(path):
+            draft.mkdir(parents=True)
+            yield draft
+            for each in filter(Path.is_file, draft.rglob("*")):
+                _sync(each)
+            rename(draft, path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    for left_by_a_kill in path.parent.glob(f".{glob.escape(path.name)}.*.draft"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    """Or a power cut could leave the new name on an empty file."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def require_writable(folder: Path) -> None:
+    """For a check before long work."""
+    existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not os.access(existing, os.W_OK):
+        raise UsageError(f"Cannot write in {existing}, which is read-only. Choose another place.")
 
 
 def rename(source: Path, target: Path) -> Path:
@@ -45,9 +80,9 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            remedy = (
-                f"The last checkpoint is unharmed. Make room, then try again; a run continues with {option('resume')}."
-            )
+            remedy = f"Make room, or choose another {option('out')}."
+            if path.parent.name == layout.CHECKPOINTS or path.name in _OF_TRAINING:
+                remedy = f"The last checkpoint is unharmed. Make room, then continue the run with {option('resume')}."
         elif error.errno == errno.ENOENT:
             remedy = "The folder has been moved or deleted."
         else:

@@ -1,8 +1,11 @@
-"""Data sets in .npz files: padded episodes as `lightrl record` writes them, or flat arrays as in D4RL."""
+"""Data sets in .npz and HDF5 files: padded episodes as `lightrl record` writes them, or flat arrays as in D4RL."""
 
+import importlib.util
 import json
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -31,6 +34,8 @@ _NAMES = {  # ours, and those that others give them
 }
 _OURS = {other: name for name, others in _NAMES.items() for other in (name, *others)}
 _BYTES_AT_ONCE = 2**24
+_DESCRIPTION = "lightrl.json"
+SUFFIXES = (".npz", ".hdf5", ".h5")
 
 
 def write_npz(path: Path, arrays: Mapping[str, np.ndarray], spaces: Spaces, env: dict[str, Any] | None) -> None:
@@ -40,24 +45,41 @@ def write_npz(path: Path, arrays: Mapping[str, np.ndarray], spaces: Spaces, env:
             np.savez(file, allow_pickle=False, **arrays)
         comment = json.dumps({"lightrl": {"spaces": spaces.to_plain(), "env": env}}).encode()
         with zipfile.ZipFile(draft, "a") as archive:
-            archive.comment = comment if len(comment) < 2**16 else b""
+            if len(comment) < 2**16:
+                archive.comment = comment
+            else:
+                archive.writestr(_DESCRIPTION, comment)
 
 
-class NpzLog(Log):
-    def __init__(self, path: Path) -> None:
-        self.path, self.notices = path, []
-        try:
-            with zipfile.ZipFile(path) as archive:
-                members, comment = archive.infolist(), archive.comment
-        except (OSError, zipfile.BadZipFile) as error:
-            raise UsageError(f"Cannot read {path} as an .npz file ({error}).") from error
-        self._names = {name: key for each in members if (name := _our_name(key := each.filename.removesuffix(".npy")))}
-        size = sum(each.file_size for each in members if each.filename.removesuffix(".npy") in self._names.values())
+class ArrayLog(Log):
+    """`time_limit` is the step at which its episodes were cut, if the user has said so."""
+
+    def __init__(self, path: Path, time_limit: int | None) -> None:
+        self.path, self.notices, self._time_limit = path, [], time_limit
+        self._is_npz = path.suffix.lower() == ".npz"
+        sizes, description = self._survey_npz() if self._is_npz else self._survey_hdf5()
+        self._names = {name: key for key in sizes if (name := _our_name(key))}
+        size = sum(sizes[key] for key in self._names.values())
         checks.fits_in_memory(f"The data set {path.name}", size, "Save fewer episodes, or smaller observations.")
-        self.identity = str([(each.filename, each.CRC) for each in members])
-        steps = self._load()
+        kinds = {name.partition("/")[0] for name in self._names}
+        for name in ("observation", "action"):
+            if name not in kinds:
+                raise UsageError(f"{path.name} has no array {name!r} or {_NAMES[name][0]!r}. Save it under that key.")
+        self.has_rewards = "reward" in kinds
+        tells_ends = "terminated" in kinds or ("done" in kinds and ("truncated" in kinds or time_limit is not None))
+        if self.has_rewards and not tells_ends:
+            raise UsageError(
+                f"{path.name} does not tell terminations from time limits. Save 'terminals', true where the task "
+                "itself ended, and 'timeouts', true where an episode was cut. Beside 'dones', the data set's "
+                "max_episode_steps is enough."
+            )
+        self.lacks_timeouts = time_limit is None and not kinds & {"truncated", "done", "valid", "next_observation"}
+        arrays = self._arrays()
+        if not self._is_npz:
+            self._checksums = [(name, zlib.crc32(np.ascontiguousarray(each).data)) for name, each in arrays.items()]
+        steps = self._steps(arrays, time_limit)
         self.frames, self.is_masked = len(steps.reward), steps.masks is not None
-        self.are_spaces_guessed = not comment.startswith(b'{"lightrl"')
+        self.are_spaces_guessed = not description.startswith(b'{"lightrl"')
         if self.are_spaces_guessed:
             self.observation_space = _joined(
                 {key: _observations_like(each, steps.next_observation[key]) for key, each in steps.observation.items()}
@@ -66,27 +88,60 @@ class NpzLog(Log):
             if steps.masks is not None and isinstance(self.action_space, Discrete):
                 self.action_space = Discrete(steps.masks[0].shape[1])
         else:
-            described = json.loads(comment)["lightrl"]
+            described = json.loads(description)["lightrl"]
             spaces, self.env = Spaces.from_plain(described["spaces"]), described["env"]
             self.observation_space, self.action_space = spaces.observation, spaces.action
 
-    def read(self) -> Iterator[Steps]:
-        steps = self._load()
+    def _survey_npz(self) -> tuple[dict[str, int], bytes]:
+        """The size of each array, and what `write_npz` said of them."""
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                members = archive.infolist()
+                description = archive.read(_DESCRIPTION) if _DESCRIPTION in archive.namelist() else archive.comment
+        except (OSError, zipfile.BadZipFile) as error:
+            raise UsageError(f"Cannot read {self.path} as an .npz file ({error}).") from error
+        self._checksums = [(each.filename, each.CRC) for each in members]
+        return {each.filename.removesuffix(".npy"): each.file_size for each in members}, description
+
+    def _survey_hdf5(self) -> tuple[dict[str, int], bytes]:
+        found: dict[str, Any] = {}
+        with self._opened() as file:
+            file.visititems(found.__setitem__)
+            return {key: each.nbytes for key, each in found.items() if hasattr(each, "nbytes")}, b""
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        if not (self._is_npz or importlib.util.find_spec("h5py")):
+            raise UsageError("An HDF5 file needs h5py, as in lightrl's minari extra. Install it with: pip install h5py")
+        try:
+            if self._is_npz:
+                opened = np.load(self.path, allow_pickle=False)
+            else:
+                h5py = importlib.import_module("h5py")
+                opened = h5py.File(self.path, "r", locking=False)  # locks fail on some shared and read-only disks
+            with opened as file:
+                yield file
+        except (OSError, RuntimeError, KeyError) as error:
+            raise UsageError(f"Cannot read {self.path} ({error}).") from error
+
+    def identity(self) -> str:
+        return str(self._checksums)
+
+    def read(self, time_limit: int | None = None) -> Iterator[Steps]:
+        steps = self._steps(self._arrays(), self._time_limit or time_limit)
         starts = np.flatnonzero(np.diff(steps.episode, prepend=-1))
         at_once = max(_BYTES_AT_ONCE // sum(leaf[0].nbytes for leaf in steps.observation.values()), 1)
         edges = [*starts[np.unique(starts // at_once, return_index=True)[1]], len(steps.reward)]
         for start, end in pairwise(edges):
             yield _selected(steps, slice(start, end))
 
-    def _load(self) -> Steps:
-        arrays = self._arrays()
-        reward = arrays["reward"]
+    def _steps(self, arrays: dict[str, np.ndarray], time_limit: int | None) -> Steps:
         if "valid" in arrays:
             valid = arrays.pop("valid") != 0
             arrays = {name: each[valid] for name, each in arrays.items()}
             episode = valid.nonzero()[0]
         else:
-            episode = np.zeros(len(reward), int)
+            episode = np.zeros(_rows(arrays), int)
         if not len(episode):
             raise UsageError(f"The data set {self.path.name} is empty. Record at least one episode.")
         reward, *flags = (self._column(arrays, name) for name in ("reward", "terminated", "truncated"))
@@ -94,6 +149,13 @@ class NpzLog(Log):
         if "terminated" not in arrays:
             terminated = (self._column(arrays, "done") != 0) & ~truncated
         ends = terminated | truncated | (np.diff(episode, append=-1) != 0)
+        if time_limit is not None:
+            rows = np.arange(len(ends))
+            since_an_end = rows - np.maximum.accumulate(np.where(np.roll(ends, 1), rows, 0))
+            is_at_limit = (since_an_end + 1) % time_limit == 0
+            ends |= is_at_limit
+            if not {"terminated", "truncated"} & arrays.keys():
+                terminated &= ~is_at_limit
         seen, reached = _leaves(arrays, "observation"), _leaves(arrays, "next_observation")
         if is_known := bool(reached):
             if missing := seen.keys() - reached.keys():
@@ -122,22 +184,12 @@ class NpzLog(Log):
         return _selected(steps._replace(truncated=np.roll(cut, -1) & ~ends), ~cut)
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        names, arrays, kinds = self._names, {}, {name.partition("/")[0] for name in self._names}
-        for name in ("observation", "action", "reward"):
-            if name not in kinds:
-                raise UsageError(
-                    f"{self.path.name} has no array {name!r} or {_NAMES[name][0]!r}. Save it under that key."
-                )
-        if "terminated" not in kinds and not {"done", "truncated"} <= kinds:
-            raise UsageError(
-                f"{self.path.name} does not tell terminations from time limits. Save 'terminals', true where the task "
-                "itself ended, and 'timeouts', true where an episode was cut."
-            )
-        with np.load(self.path, allow_pickle=False) as file:
+        names, arrays = self._names, {}
+        with self._opened() as file:
             for name, key in names.items():
                 try:
-                    arrays[name] = file[key]
-                except (ValueError, zipfile.BadZipFile) as error:
+                    arrays[name] = np.asarray(file[key])
+                except (ValueError, zipfile.BadZipFile, zlib.error) as error:
                     raise UsageError(
                         f"Cannot read {key} in {self.path.name} ({error}). Save arrays of numbers."
                     ) from error
@@ -157,13 +209,17 @@ class NpzLog(Log):
         return arrays
 
     def _column(self, arrays: dict[str, np.ndarray], name: str) -> np.ndarray:
-        values = arrays.get(name, np.zeros(len(arrays["reward"])))
+        values = arrays.get(name, np.zeros(_rows(arrays)))
         if values.size != len(values):
             raise UsageError(
                 f"{self._names[name]} in {self.path.name} must have one value a step, and has {values.shape[1:]}. "
                 "Padded episodes need an array 'valid'."
             )
         return values.ravel()
+
+
+def _rows(arrays: dict[str, np.ndarray]) -> int:
+    return len(next(iter(arrays.values())))
 
 
 def _our_name(key: str) -> str | None:
