@@ -117,3 +117,68 @@ class Nim(AECEnv):
 
 def perfect(agent, stones, mask):
     return int(stones % 3 == 2)
+
+
+class Scripted(ParallelEnv):
+    """Each of `steps` steps pays what `pay(rng, time)` gives, in the order of the agents. Actions change nothing."""
+
+    metadata = {}
+
+    def __init__(self, pay=lambda rng, time: (1, 1), agents=("a", "b"), steps=1):
+        self.pay, self.possible_agents, self.steps = pay, list(agents), steps
+
+    def observation_space(self, agent):
+        return Box(0, 9, (1,))
+
+    def action_space(self, agent):
+        return Discrete(3)
+
+    def each(self, value):
+        return dict.fromkeys(self.possible_agents, value)
+
+    def reset(self, seed=None, options=None):
+        self.rng = self.rng if seed is None else np.random.default_rng(seed)
+        self.agents, self.time = self.possible_agents[:], 0
+        return self.each(np.zeros(1, "f")), self.each({})
+
+    def step(self, actions):
+        self.time, self.actions = self.time + 1, actions
+        rewards = dict(zip(self.possible_agents, self.pay(self.rng, self.time), strict=True))
+        self.agents = self.agents if self.time < self.steps else []
+        seen = self.each(np.array([self.time], "f"))
+        return seen, rewards, self.each(not self.agents), self.each(False), self.each({})
+
+
+class Round(AECEnv):
+    """Three agents move in turn, twice each. Every move pays everyone, so some are paid before their first."""
+
+    metadata = {}
+    possible_agents = ["north", "east", "south"]
+
+    def observation_space(self, agent):
+        return Box(0, 9, (1,))
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.time = self.possible_agents[:], "north", 0
+        self.rewards, self._cumulative_rewards, self.terminations, self.truncations, self.infos = (
+            dict.fromkeys(self.agents, each) for each in (0, 0, False, False, {})
+        )
+
+    def observe(self, agent):
+        return np.array([self.time], "f")
+
+    def step(self, action):
+        if self.truncations[mover := self.agent_selection]:
+            return self._was_dead_step(action)
+        self.time += 1
+        self.rewards = {agent: self.time * 10**place + action for place, agent in enumerate(self.agents)}
+        self.truncations = dict.fromkeys(self.agents, self.time == 6)
+        self.agent_selection = self.agents[self.time % 3]
+        self.add_up(mover)
+
+    def add_up(self, mover):
+        self._cumulative_rewards[mover] = 0
+        self._accumulate_rewards()

@@ -75,7 +75,9 @@ def test_self_play_finds_the_winning_moves_and_is_scored_against_a_fixed_opponen
         0.25, abs=0.15
     )
     assert summary["best_return"] >= results["wins_less_losses"] and "draws 0.0%" in capsys.readouterr().out
-    assert trainer.evaluate(policy, Nim)["wins"] > 0.75  # against random play
+    assert trainer.evaluate(policy, Nim)["wins"] == pytest.approx(0.5, abs=0.1)  # a loaded team keeps its opponent
+    policy.opponent = None
+    assert trainer.evaluate(policy, Nim)["wins"] > 0.75
 
 
 def test_a_rivals_moves_are_not_learned_from(engine):

@@ -10,14 +10,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, flatdim
+from gymnasium.spaces import Box, Dict
 from torch import Tensor, nn
 
 from lightrl.algorithms.multi_agent import MultiAgent
 from lightrl.algorithms.ppo import PPO
+from lightrl.collect.source import Setup
 from lightrl.config.schedules import Linear
 from lightrl.envs.spaces import Spaces
+from lightrl.envs.states import flat_size
 from lightrl.envs.teams import TeamSpaces
+from lightrl.errors import UsageError
 from lightrl.policies.team import GLOBAL_STATE, OWN
 
 
@@ -41,7 +44,9 @@ class MAPPO(IPPO):
     """IPPO whose critics also see the environment's `state()`, or without one the observations of all agents."""
 
     def member_spaces(self, member: Any, own: Spaces, team: TeamSpaces) -> Spaces:
-        size = team.state_size or sum(flatdim(each.observation) for each in team.agents.values())
+        size = team.state_size or sum(flat_size(each.observation) for each in team.agents.values())
+        if not size:
+            raise UsageError("MAPPO cannot join observations that are only sets or graphs. Add a state(), or use IPPO.")
         member.privileged_keys += (GLOBAL_STATE,)
         parts = own.observation.spaces if isinstance(own.observation, Dict) else {OWN: own.observation}
         if callable(make := member.architecture.encoder) and not (
@@ -49,6 +54,11 @@ class MAPPO(IPPO):
         ):
             member.architecture.encoder = partial(_OwnObservation, make)
         return replace(own, observation=Dict([*parts.items(), (GLOBAL_STATE, Box(-np.inf, np.inf, (size,)))]))
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        seen = "the game's state()" if self.spaces.state_size else "the observations of all agents"
+        reason = f", since state() raised {self.spaces.state_fault}" if self.spaces.state_fault else ""
+        return [*super().begin_run(setup), f"The critics also see {seen}{reason}."]
 
 
 class _OwnObservation(nn.Module):

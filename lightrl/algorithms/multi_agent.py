@@ -1,28 +1,38 @@
 """Turns an on-policy method into one for several agents: a learner for each group, and self-play."""
 
-from collections.abc import Iterator
+import copy
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal, Unpack
 
+import numpy as np
+from gymnasium import Space
 from tensordict import TensorDict
 from torch import nn
 
 from lightrl.algorithms.capabilities import Capabilities
-from lightrl.algorithms.grouping import Groups, check_groups, group_agents
+from lightrl.algorithms.grouping import Groups, check_groups, check_sides, choose_sides, group_agents
 from lightrl.algorithms.on_policy import OnPolicy
 from lightrl.algorithms.settings import PPOSettings
-from lightrl.collect.matches import Opponent, evaluate_team
-from lightrl.collect.source import Setup
+from lightrl.collect.matches import evaluate_team
+from lightrl.collect.rollouts import rollout_source
+from lightrl.collect.source import Setup, Source
 from lightrl.config import checks, user_code
+from lightrl.envs.games import Agent
 from lightrl.envs.spaces import Spaces
-from lightrl.envs.teams import TeamSpaces, survey
+from lightrl.envs.teams import TeamSpaces, listed, survey
 from lightrl.errors import UsageError
 from lightrl.networks.modes import FrozenParts
-from lightrl.policies.team import TeamPolicy
+from lightrl.policies.team import Opponent, TeamPolicy
 from lightrl.runtime import text
 from lightrl.runtime.seeding import borrowed_globals
+from lightrl.storage.checkpoint import Checkpoint
 
 _LENT = ("clock", "updater", "_records", "_trainer", "_current_fx_name")
+_LARGEST_POOL = 10_000
+_BYTES_TO_TRAIN = 16  # a weight, with its gradient and Adam's moments
 
 
 class MultiAgent(OnPolicy):
@@ -34,7 +44,9 @@ class MultiAgent(OnPolicy):
         groups: "shared" gives agents with equal spaces one policy, and "separate" each agent its own. A dict from
             names to lists of agents says which share; any others then share by their spaces.
         self_play: also train against past snapshots, and evaluate against `eval_opponent`. "auto" does so for a game
-            whose returns cancel out in a few episodes of random play.
+            whose rewards under random play are not 0 and cancel, or if `sides` has two or more.
+        sides: which agents play together, as a dict from names to lists of agents. By default they are those that
+            random play always pays alike.
         pool_size: the snapshots that self-play keeps. They are taken at equal steps of the budget.
         past_share: the share of training episodes in which one side meets a snapshot. In the rest, all sides learn.
         eval_opponent: a function from an agent, its observation and its action mask or None to its action. The default
@@ -55,6 +67,7 @@ class MultiAgent(OnPolicy):
         *,
         groups: Groups = "shared",
         self_play: bool | Literal["auto"] = "auto",
+        sides: Mapping[str, Sequence[Agent]] | None = None,
         pool_size: int = 10,
         past_share: float = 0.5,
         eval_opponent: Opponent | str | None = None,
@@ -63,10 +76,14 @@ class MultiAgent(OnPolicy):
         super().__init__(**settings)  # type: ignore[misc]
         self.groups = check_groups(groups)
         self.self_play = self_play if self_play == "auto" else checks.flag("self_play", self_play)
-        self.pool_size, self.past_share = (
-            checks.whole("pool_size", pool_size),
-            checks.fraction("past_share", past_share),
-        )
+        self.sides = check_sides(sides)
+        if self.sides is not None and self.self_play not in ("auto", len(self.sides) > 1):
+            raise UsageError(
+                f"self_play={self.self_play} contradicts sides, which has {text.plural(len(self.sides), 'side')}. "
+                "Self-play is between two or more. Leave out one of the settings."
+            )
+        self.pool_size = checks.whole("pool_size", pool_size, high=_LARGEST_POOL)
+        self.past_share = checks.fraction("past_share", past_share)
         if eval_opponent is not None:
             checks.maker("eval_opponent", eval_opponent, "an agent, its observation and its action mask")
         self.eval_opponent: Any = eval_opponent
@@ -82,22 +99,48 @@ class MultiAgent(OnPolicy):
                     f"This {type(self).__name__} was built for other spaces: {difference}. Make a new one."
                 )
             return
+        if self.self_play != "auto":
+            spaces = replace(spaces, is_zero_sum=self.self_play)
         agents, self.members = group_agents(self.groups, spaces), dict[str, Any]()
         for name, some in agents.items():
-            member = self.members[name] = self.replace()
-            member.spaces = member._as_read(self.member_spaces(member, spaces.agents[some[0]], spaces))
-            member.architecture.require_memory(member.spaces)
-            member.build(member.spaces)
-            member._build_additions()
-        competes = spaces.is_zero_sum if self.self_play == "auto" else self.self_play
-        if competes and len(spaces.sides) < 2:
-            raise UsageError("self_play needs two agents or more. Leave it out.")
+            self.members[name] = self._make_member(spaces.agents[some[0]], spaces, len(agents))
         policies = {name: member.policy for name, member in self.members.items()}
-        self.policy = TeamPolicy(spaces, agents, policies, *(self.pool_size, self.past_share) * competes)  # type: ignore[arg-type]
+        if spaces.is_zero_sum:
+            size = sum(each.nbytes for policy in policies.values() for each in policy.state_dict().values())
+            checks.fits_in_memory("The snapshots of self-play", self.pool_size * size, "Lower pool_size.")
+            self.policy = TeamPolicy(spaces, agents, policies, self.pool_size, self.past_share)
+        else:
+            self.policy = TeamPolicy(spaces, agents, policies)
+        self.policy.opponent = self.eval_opponent
         self._additions, self._has_bonus = None, False  # each member has its own
         self.learners = nn.ModuleList(self.members.values())
         self.critic = nn.ModuleList(member.critic for member in self.members.values())
         self.spaces, self.frozen_as_built = spaces, FrozenParts.of(self)
+
+    def _make_member(self, own: Spaces, team: TeamSpaces, groups: int) -> "MultiAgent":
+        member = self.replace()
+        spaces = member.spaces = member._as_read(self.member_spaces(member, own, team))
+        member.architecture.require_memory(spaces)
+        first_layer = _privileged_bytes(spaces) // 4 * (*member.hidden, 1)[0]
+        remedy = "Let more agents share a policy, or lower hidden. IPPO's critics are smaller than MAPPO's."
+        checks.fits_in_memory(
+            f"The critics of {text.plural(groups, 'group')}", _BYTES_TO_TRAIN * groups * first_layer, remedy
+        )
+        member.build(spaces)
+        member._build_additions()
+        weights = sum(each.numel() for each in member.parameters())
+        checks.fits_in_memory(
+            f"The networks of {text.plural(groups, 'group')}", _BYTES_TO_TRAIN * groups * weights, remedy
+        )
+        return member
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        had_self_play = any(name.startswith("policy.pool.") for name in checkpoint.weights)
+        if self.self_play not in ("auto", had_self_play):
+            raise UsageError(
+                f"self_play cannot change on resuming: the run's is {had_self_play}. Start a new run for that."
+            )
+        super().restore(checkpoint)
 
     def training_step(self, batch: TensorDict, batch_idx: int) -> None:
         for name, member in self.members.items():
@@ -129,9 +172,8 @@ class MultiAgent(OnPolicy):
         return super().shuffled(present, -(-len(present) // parts) * sequence_length, sequence_length, epochs)
 
     def evaluate(self, env: Any, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
-        return evaluate_team(
-            self.policy, env, episodes, seed, greedy=greedy, max_steps=max_steps, opponent=self.eval_opponent
-        )
+        self.policy.opponent = self.eval_opponent
+        return evaluate_team(self.policy, env, episodes, seed, greedy=greedy, max_steps=max_steps)
 
     def score(self, results: dict[str, Any]) -> float:
         return super().score(results) if self.policy.past_share is None else results["wins_less_losses"]
@@ -143,8 +185,22 @@ class MultiAgent(OnPolicy):
         return None if isinstance(spaces, TeamSpaces) else "needs a PettingZoo environment."
 
     def infer_spaces(self, env: Any) -> tuple[TeamSpaces, None]:
+        """Only a new method weighs the evidence. One that has been built keeps what it found."""
         with borrowed_globals(0):
-            return survey(env), None
+            spaces = survey(env, plays=self.spaces is None)
+        if spaces.payoffs is None:
+            return spaces, None
+        competes, sides = choose_sides(spaces.payoffs, self.self_play, self.sides)
+        if self.eval_opponent is not None and not competes:
+            raise UsageError("eval_opponent needs self-play, which is off here. Leave it out, or set self_play=True.")
+        return replace(spaces, is_zero_sum=competes, sides=sides, payoffs=None), None
+
+    def make_source(self, setup: Setup) -> Source:
+        policy = self.policy
+        if setup.workers:  # they have no use for the opponent, which may not pickle
+            policy = copy.copy(policy)
+            policy.opponent = None
+        return rollout_source(policy, self.rollout_plan(), setup)
 
     def spaces_from_plain(self, plain: dict[str, Any]) -> TeamSpaces:
         return TeamSpaces.from_plain(plain)
@@ -152,13 +208,34 @@ class MultiAgent(OnPolicy):
     def begin_run(self, setup: Setup) -> list[str]:
         shares = (f"{name} ({text.plural(len(some), 'agent')})" for name, some in self.policy.agents.items())
         notices = [f"There is a policy for each of: {', '.join(shares)}."]
+        self._require_memory(setup.num_envs * self.rollout_steps)
         for member in self.members.values():
-            member.architecture.require_memory(member.spaces, setup.num_envs * self.rollout_steps)
             notices += member.architecture.notices(member.spaces, is_atari=False)
-        if self.policy.past_share is not None:
+        return list(dict.fromkeys(notices + self._describe_play())) + self._optimization.try_out()
+
+    def _require_memory(self, frames: int) -> None:
+        """A rollout has a row for each agent, with what it saw before and after each step, and is copied once."""
+        size = 0
+        for name, member in self.members.items():
+            policy = member.policy
+            seen = _bytes_of(policy.perception.history.leaves) + _privileged_bytes(member.spaces)
+            step = seen + member.spaces.actions.size + 4 * policy.state_size + 20
+            size += 4 * frames * len(self.policy.agents[name]) * step
+        remedy = "Lower num_envs or rollout_steps."
+        if any(member.spaces.privileged for member in self.members.values()):
+            remedy += " MAPPO keeps the state for each agent, so a smaller state() or IPPO needs less."
+        what = f"A batch of {frames:,} frames of {text.plural(len(self.policy.group_of), 'agent')}"
+        checks.fits_in_memory(what, size, remedy)
+
+    def _describe_play(self) -> list[str]:
+        if self.spaces.is_zero_sum:
             rival = "random play" if self.eval_opponent is None else "eval_opponent"
-            notices.append(f"Self-play is on, so evaluation is against {rival}, on each side in turn.")
-        return list(dict.fromkeys(notices)) + self._optimization.try_out()
+            sides = [name if len(some) == 1 else f"{name} ({listed(some)})" for name, some in self.spaces.sides.items()]
+            return [f"Self-play is on, so evaluation is against {rival}, on each side in turn: {listed(sides)}."]
+        if self.self_play != "auto" or self.sides is not None or len(self.spaces.agents) == 1:
+            return []
+        found = "was paid nothing" if self.spaces.is_zero_sum is None else "earned rewards that do not cancel"
+        return [f"Random play {found}, so the agents are scored together. If they compete, set self_play=True."]
 
     def idle_settings(self) -> dict[str, str]:
         first, *others = (super(MultiAgent, member).idle_settings() for member in self.members.values())
@@ -168,9 +245,20 @@ class MultiAgent(OnPolicy):
 
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        own = {name: settings.get(name) for name in ("self_play", "pool_size")}
-        return super().fixed_at_start(settings) | own | {"groups": check_groups(settings.get("groups", "shared"))}
+        return super().fixed_at_start(settings) | {
+            "pool_size": settings.get("pool_size"),
+            "groups": check_groups(settings.get("groups", "shared")),
+            "sides": check_sides(settings.get("sides")),
+        }
 
     @classmethod
     def _load_named(cls, settings: dict[str, Any]) -> dict[str, Any]:
         return user_code.load_parts(super()._load_named(settings), ("eval_opponent",))
+
+
+def _bytes_of(leaves: Mapping[str, Space]) -> int:
+    return sum(math.prod(leaf.shape or ()) * np.dtype(leaf.dtype).itemsize for leaf in leaves.values())
+
+
+def _privileged_bytes(spaces: Spaces) -> int:
+    return _bytes_of(spaces.privileged.leaves) if spaces.privileged else 0

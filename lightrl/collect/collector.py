@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,6 +40,7 @@ _OWN_KEYS = {
     "next",
     "collector",
 }
+DOES_NOT_LOAD = "their saved state does not load with the packages installed here"
 
 
 @dataclass(frozen=True)
@@ -113,11 +114,11 @@ class ArrayCollector:
             try:
                 return self._rollout()
             except Exception as error:  # they may have held on to a process or a port that is gone
-                self._start_afresh(f"their saved state failed to go on ({type(error).__name__}: {error})")
+                self._start_afresh(failed_to_go_on(error))
         return self._rollout()
 
     def _start_afresh(self, reason: str) -> None:
-        notes.warn(notes.NEW_EPISODES, f"The environments start new episodes, because {reason}.")
+        warn_of_new_episodes(reason)
         with suppress(Exception):
             self.close()
         self._open()
@@ -249,11 +250,8 @@ class ArrayCollector:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """If the saved environments cannot be used, it warns and keeps new ones."""
-        if gone := [path for path in state.get("paths", ()) if not os.path.exists(path)]:
-            notes.warn(
-                notes.NEW_EPISODES, f"The environments start new episodes, because {gone[0]}, which they used, is gone."
-            )
-            return
+        if reason := lost_path(state):
+            return warn_of_new_episodes(reason)
         envs, acting, counter, running_return, steps_taken, *own = pickle.loads(state["pickle"].numpy(force=True))
         # Format 1 kept no digest of the code, so the classes in its pickles are compared with today's.
         code = None if "paths" in state else self._code()
@@ -262,7 +260,7 @@ class ArrayCollector:
             self.envs = self.envs.restored(envs)
             self.envs.info_keys = self.plan.info_keys
         except Exception:  # whatever the environment's own classes raise
-            return self._start_afresh("their saved state does not load with the packages installed here")
+            return self._start_afresh(DOES_NOT_LOAD)
         self._is_closed = False
         if code is not None and code != self._code():
             return self._start_afresh("their code has changed")
@@ -279,6 +277,20 @@ class ArrayCollector:
             self._is_closed = True
             self._info.report_unseen(self.steps_taken, has_had_its_chance=True)
             self.envs.close()
+
+
+def warn_of_new_episodes(reason: str) -> None:
+    notes.warn(notes.NEW_EPISODES, f"The environments start new episodes, because {reason}.")
+
+
+def failed_to_go_on(error: Exception) -> str:
+    return f"their saved state failed to go on ({type(error).__name__}: {error})"
+
+
+def lost_path(state: Mapping[str, Any]) -> str | None:
+    """Why saved environments cannot go on, if a file or a folder of theirs is gone."""
+    gone = [path for path in state.get("paths", ()) if not os.path.exists(path)]
+    return f"{gone[0]}, which they used, is gone" if gone else None
 
 
 def _everything(space: Box) -> Box:

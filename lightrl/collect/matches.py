@@ -1,6 +1,6 @@
 """Scoring a team: together, or in a competitive game on each side in turn against a fixed opponent."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
@@ -11,13 +11,11 @@ from lightrl.collect.evaluation import CANNOT_OPEN, options_in_force
 from lightrl.collect.table import Table
 from lightrl.envs.factory import Env
 from lightrl.envs.games import Agent, Game, Sighting, mask_in
-from lightrl.envs.teams import open_game, random_action, survey
+from lightrl.envs.teams import open_games, random_action, survey
 from lightrl.errors import RunError
-from lightrl.policies.team import TeamPolicy
+from lightrl.policies.team import Opponent, TeamPolicy
 from lightrl.runtime import noise
 from lightrl.runtime.seeding import borrowed_globals
-
-Opponent = Callable[[Agent, Any, Any], Any]
 
 
 def evaluate_team(
@@ -28,19 +26,21 @@ def evaluate_team(
     *,
     greedy: bool,
     max_steps: int,
-    opponent: Opponent | None = None,
 ) -> dict[str, Any]:
     """Plays exactly `episodes` whole episodes, and leaves the generators as they were."""
     options = options_in_force()
     with borrowed_globals(seed):
         try:
             policy.require_fit(survey(env, plays=False), str(env))
-            games = [open_game(env) for _ in range(min(episodes, options.num_envs or 32))]
+            games = open_games(env, min(episodes, options.num_envs or 32), or_fewer=True)
         except Exception as error:
             error.add_note(CANNOT_OPEN)
             raise
         played: list[Episode] = []
-        for ended in play(policy, games, episodes, seed, greedy=greedy, max_steps=max_steps, opponent=opponent):
+        epsilon, opponent = options.epsilon or 0.0, policy.opponent
+        for ended in play(
+            policy, games, episodes, seed, greedy=greedy, max_steps=max_steps, opponent=opponent, epsilon=epsilon
+        ):
             played += ended
             options.on_step()
     cut = sum(each.metrics.pop("was_cut") for each in played)
@@ -60,6 +60,7 @@ def play(
     greedy: bool,
     max_steps: int,
     opponent: Opponent | None,
+    epsilon: float = 0.0,
 ) -> Iterator[list[Episode]]:
     """Yields before the first step, and after each one the episodes that it ended. It closes the games."""
     sides = list(policy.spaces.sides.items()) if policy.past_share is not None else []
@@ -77,7 +78,7 @@ def play(
             table.start(playing, [seed + first + number for number in playing])
             yield []
             while playing:
-                table.step(playing, explore=not greedy, rival=rival)
+                table.step(playing, explore=not greedy, rival=rival, epsilon=epsilon)
                 over = [number for number in playing if games[number].is_over or games[number].steps >= max_steps]
                 playing, ended = [number for number in playing if number not in over], list(map(table.episode, over))
                 for number, episode in zip(over, ended, strict=True):
@@ -91,7 +92,9 @@ def play(
 
 def _outcome(game: Game, sides: dict[str, list[Agent]], ours: str) -> dict[str, float]:
     """A side wins if its mean return is above that of every other."""
-    means = {name: np.mean([game.returns.get(agent, 0.0) for agent in some]) for name, some in sides.items()}
+    totals = game.totals()
+    present = {name: [totals[agent] for agent in some if agent in totals] for name, some in sides.items()}
+    means = {name: np.mean(some or 0.0) for name, some in present.items()}
     lead = means.pop(ours) - max(means.values())
     shares = {"wins": float(lead > 0), "draws": float(lead == 0), "losses": float(lead < 0)}
     return (

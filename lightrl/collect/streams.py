@@ -8,11 +8,12 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from lightrl.envs.games import Sighting, mask_in
-from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
-from lightrl.errors import RunError
+from lightrl.envs.spaces import MASK_KEY, Misfit, map_leaves, named_leaves
+from lightrl.errors import RunError, UsageError
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.base import Policy
 from lightrl.policies.team import GLOBAL_STATE, OWN
+from lightrl.runtime import noise
 
 Columns = dict[tuple[str, ...], np.ndarray]  # [rows, ...], by their keys in a batch
 
@@ -23,21 +24,23 @@ class Streams:
     Attributes:
         now: what each row last perceived, and then the action that it took and its extras.
         state: the policy's, for each row.
+        early: what each row earned before its first move, which its first step gets.
     """
 
     def __init__(self, policy: Policy, rows: int, nests: bool) -> None:
         self.perception, self.spaces, self.rows, self.nests = policy.perception, policy.spaces, rows, nests
         self.now: Columns = {}
         self.state = {key: each for key, each in policy.initial_state(rows).items() if key not in ("frames", "action")}
-        self.device = policy.device
+        self.device, self.early = policy.device, np.zeros(rows, np.float32)
 
     def begin(self, rows: np.ndarray, sightings: Sequence[Sighting], states: Sequence[np.ndarray]) -> None:
         """For agents that have just appeared. `states` are the global ones, or empty where no critic will look."""
         observation, mask, privileged = self._read(sightings, states)
         self._put(rows, _columns(self.perception.begin(observation, mask, np.ones(len(rows), bool)), privileged))
+        self.early[rows] = [each.reward for each in sightings]
 
-    def act(self, policy: Policy, rows: np.ndarray, *, explore: bool) -> np.ndarray:
-        """In the environment's own form."""
+    def act(self, policy: Policy, rows: np.ndarray, *, explore: bool, epsilon: float) -> np.ndarray:
+        """In the environment's own form. Each is a random one with the chance `epsilon`."""
         inputs = self._inputs(rows)
         if inputs.mask is not None and not inputs.mask.any(1).all():
             raise RunError("action_mask forbids every action of an agent that is to act. End it, or allow one.")
@@ -54,7 +57,11 @@ class Streams:
                 _write_rows(self.state, places, later)
         taken = extras | {"action": action} | ({"state": state["core"]} if policy.state_size else {})
         self._put(rows, {(name,): each.numpy(force=True) for name, each in taken.items()})
-        return self.spaces.actions.to_env(action.numpy(force=True))
+        if epsilon:
+            is_random = noise.generator().random(len(rows)) < epsilon
+            drawn = self.spaces.actions.random(len(rows), inputs.mask, noise.generator())
+            self.now["action",][rows[is_random]] = drawn[is_random]
+        return self.spaces.actions.to_env(self.now["action",][rows])
 
     def advance(self, rows: np.ndarray, sightings: Sequence[Sighting], states: Sequence[np.ndarray]) -> Columns:
         """For agents that have acted. Returns their finished steps."""
@@ -67,17 +74,34 @@ class Streams:
             perception.advance(observation, mask, np.zeros(len(rows), bool), view, action, reward), privileged
         )
         self._put(rows, reached)
+        reward, self.early[rows] = reward + self.early[rows], 0
         reached |= {("reward",): reward, ("terminated",): terminated > 0, ("truncated",): truncated > terminated}
         if ("state",) in steps:
             reached["state",] = self.state["core"].numpy(force=True)[rows]
         return steps | {("next", *key): each for key, each in reached.items()}
 
+    def can_read(self, sightings: Sequence[Sighting]) -> bool:
+        try:
+            seen = self.spaces.observations.batch(self._own(sightings), len(sightings), listed=True)
+        except Misfit:
+            return False
+        return all(np.isfinite(leaf).all() for leaf in named_leaves(seen).values())
+
+    def _own(self, sightings: Sequence[Sighting]) -> list[Any]:
+        return [{OWN: each.observation} if self.nests else each.observation for each in sightings]
+
     def _read(self, sightings: Sequence[Sighting], states: Sequence[np.ndarray]) -> tuple[Any, Any, dict[str, Any]]:
         spaces, count, mask, privileged = self.spaces, len(sightings), None, {}
-        seen = [{OWN: each.observation} if self.nests else each.observation for each in sightings]
+        seen = self._own(sightings)
+        masks = [None if each.has_ended else mask_in(each) for each in sightings]
         if spaces.masked:
-            masks, anything = map(mask_in, sightings), np.ones(spaces.actions.options, bool)
+            anything = np.ones(spaces.actions.options, bool)
             mask = spaces.actions.mask([anything if each is None else each for each in masks], count, listed=True)
+        elif any(each is not None for each in masks):
+            raise UsageError(
+                f"The game gave an {MASK_KEY} to an agent whose policy was made without masks. Give one at every turn, "
+                "from the start of training."
+            )
         if spaces.privileged and len(states):
             whole = [{**own, GLOBAL_STATE: state} for own, state in zip(seen, states, strict=True)]
             privileged = self.perception.for_critics(spaces.privileged.batch(whole, count, listed=True))
@@ -96,10 +120,11 @@ class Streams:
             self.now[key][rows] = values
 
     def save(self) -> tuple[Any, ...]:
-        return self.now, apply_to_collection(self.state, torch.Tensor, torch.Tensor.cpu)
+        return self.now, apply_to_collection(self.state, torch.Tensor, torch.Tensor.cpu), self.early
 
-    def load(self, now: Columns, state: Any) -> None:
+    def load(self, now: Columns, state: Any, early: np.ndarray | float = 0.0) -> None:
         self.now, self.state = now, apply_to_collection(state, torch.Tensor, lambda leaf: leaf.to(self.device))
+        self.early[:] = early
 
 
 def _columns(inputs: PolicyInput, privileged: dict[str, Any]) -> Columns:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightrl.collect.collector import RolloutPlan
+from lightrl.collect.collector import DOES_NOT_LOAD, RolloutPlan, failed_to_go_on, lost_path, warn_of_new_episodes
 from lightrl.collect.episodes import Episode
 from lightrl.collect.info import InfoColumns
 from lightrl.collect.source import Placement
@@ -17,20 +17,28 @@ from lightrl.collect.streams import Columns
 from lightrl.collect.table import Table
 from lightrl.envs import snapshots
 from lightrl.envs.access import EnvRequest, with_change
+from lightrl.envs.games import Agent, Game
 from lightrl.envs.info import entries
 from lightrl.envs.layers import all_layers_of, seed_spaces
-from lightrl.envs.teams import open_game
-from lightrl.errors import RunError
+from lightrl.envs.sides import cancels
+from lightrl.envs.teams import open_games
+from lightrl.errors import RunError, UsageError
 from lightrl.fast.batches import batch_of
 from lightrl.functional.sequences import STATE_PIECES, spread_states
 from lightrl.policies.team import TeamPolicy
-from lightrl.runtime import noise, notes
+from lightrl.runtime import noise
+
+Entry = tuple[np.ndarray, Columns]  # rows, and their next steps
+_LATE = ("late",)  # the only key of an entry that adds rewards to the rows' latest steps
+_REWARD = ("next", "reward")
+_EPISODES_THAT_TELL = 3
 
 
 class TeamCollector:
     """Makes [games, T] batches. Under `groups`, each group has a single agent's keys, as [games, T, agents, ...].
 
-    An agent's steps come first in its row, one after another, and the rest has no `weight`.
+    An agent's steps come first in its row, one after another, and the rest has no `weight`. What an agent is paid after
+    its end goes to its last step. In a game that does so, that step is held back until the episode is over.
     """
 
     def __init__(self, policy: TeamPolicy, plan: RolloutPlan, placement: Placement) -> None:
@@ -38,14 +46,26 @@ class TeamCollector:
         self.episodes: list[Episode] = []
         self._sides = list(policy.spaces.sides.values())
         self._info = InfoColumns(plan.info_keys)
-        self.table = Table(policy, [open_game(placement.env) for _ in range(placement.num_envs)], for_training=True)
+        self._unproven = False  # whether its games came out of a checkpoint, and have not yet been stepped
+        self._holds_back = policy.spaces.pays_the_ended
+        self._cancelled: int | None = 0  # episodes so far, or None once the rewards of one have not cancelled
+        self._open()
+
+    def _open(self) -> None:
+        placement = self.placement
+        self.table = Table(self.policy, open_games(placement.env, placement.num_envs), for_training=True)
         self._returns = {name: np.zeros(streams.rows) for name, streams in self.table.streams.items()}
-        for change in placement.changes:
-            self.ask(change)
+        self._held: dict[str, list[Entry]] = {name: [] for name in self.table.streams}
         seeds = range(placement.env_seed, placement.env_seed + placement.num_envs)
-        for game, seed in zip(self.table.games, seeds, strict=True):
-            seed_spaces(game.env.unwrapped, seed)
-        self.table.start(range(placement.num_envs), seeds)
+        try:
+            for change in placement.changes:
+                self.ask(change)
+            for game, seed in zip(self.table.games, seeds, strict=True):
+                seed_spaces(game.env.unwrapped, seed)
+            self.table.start(range(placement.num_envs), seeds)
+        except BaseException:
+            self.close()
+            raise
 
     def ask(self, request: EnvRequest) -> list[Any]:
         answers = request.apply([all_layers_of(game.env) for game in self.table.games])
@@ -54,12 +74,27 @@ class TeamCollector:
         return answers
 
     def rollout(self) -> TensorDict:
+        if self._unproven:
+            self._unproven = False
+            try:
+                return self._rollout()
+            except Exception as error:  # they may have held on to a process or a port that is gone
+                self._start_afresh(failed_to_go_on(error))
+        return self._rollout()
+
+    def _start_afresh(self, reason: str) -> None:
+        warn_of_new_episodes(reason)
+        with suppress(Exception):
+            self.close()
+        self._open()
+
+    def _rollout(self) -> TensorDict:
         policy, table, everyone = self.policy, self.table, range(self.placement.num_envs)
         rival: dict[str, Any] = {}
         if len(policy.pool):  # one snapshot serves a whole rollout, so that rivals act in one batch
             snapshot: Any = policy.pool[int(noise.generator().integers(min(int(policy.snapshots), len(policy.pool))))]
             rival = dict(zip(policy.groups, snapshot, strict=True))
-        finished: dict[str, list[tuple[np.ndarray, Columns]]] = {name: [] for name in policy.groups}
+        finished, self._held = self._held, {name: [] for name in policy.groups}
         self.episodes = []
         with policy.acting():
             for _ in range(self.plan.steps):
@@ -67,9 +102,16 @@ class TeamCollector:
                     for key, values in entries([each.info for each in sightings], self.plan.info_keys).items():
                         steps["next", "info", key] = self._info.stack(key, [values], len(rows))[:, 0]
                     finished[name].append((rows, steps))
+                for number in everyone:
+                    for agent, reward in table.games[number].late.items():
+                        self._holds_back = True
+                        if agent in table.are_out[number]:
+                            name, row = table.row_of(number, agent)
+                            finished[name].append((np.array([row]), {_LATE: np.array([reward])}))
                 if over := [number for number in everyone if table.games[number].is_over]:
                     self.episodes += map(table.episode, over)
                     for number in over:
+                        self._refuse_rivalry(table.games[number])
                         table.rivals[number] = self._draw_rivals()
                     table.start(over)
         self._info.report_unseen(self.plan.steps, has_had_its_chance=bool(self.episodes))
@@ -81,19 +123,34 @@ class TeamCollector:
         groups = {name: self._assemble(name, some) for name, some in finished.items()}
         return batch_of({"weight": np.ones(shape, np.float32), "collector": origin, "groups": groups}, shape)
 
-    def _draw_rivals(self) -> frozenset[Any]:
+    def _refuse_rivalry(self, game: Game) -> None:
+        """Where random play was paid nothing, the first rewards of training show whether self-play was needed."""
+        if self.policy.spaces.is_zero_sum is not None or self._cancelled is None or not any(game.returns.values()):
+            return
+        self._cancelled = self._cancelled + 1 if cancels(game.returns.values()) else None
+        if (self._cancelled or 0) >= _EPISODES_THAT_TELL:
+            raise UsageError(
+                "Random play was paid nothing, but the first rewards of training cancel, as between rivals. Start "
+                "again with self_play=True, or resume with self_play=False to go on scoring the agents together."
+            )
+
+    def _draw_rivals(self) -> frozenset[Agent]:
         rng = noise.generator()
         if not len(self.policy.pool) or rng.random() >= (self.policy.past_share or 0):
             return frozenset()
         return frozenset(self.policy.group_of).difference(self._sides[rng.integers(len(self._sides))])
 
-    def _assemble(self, name: str, finished: list[tuple[np.ndarray, Columns]]) -> dict[str, Any]:
+    def _assemble(self, name: str, finished: list[Entry]) -> dict[str, Any]:
         policy, count, length = self.policy.groups[name], self.table.streams[name].rows, self.plan.steps
         batch = {
             key: np.zeros((count, length, *each.shape[1:]), each.dtype) for key, each in self._layout(name).items()
         }
         filled = np.zeros(count, int)
         for rows, steps in finished:
+            if _LATE in steps:
+                if filled[rows].all():
+                    batch[_REWARD][rows, filled[rows] - 1] += steps[_LATE]
+                continue
             places = rows, filled[rows]
             for key, values in steps.items():
                 if key in batch and len(rows):
@@ -105,11 +162,13 @@ class TeamCollector:
                 raise RunError(
                     f"{self.placement.env} gave a NaN or infinite {what} for {name}. Nothing was learned from it."
                 )
+        if self._holds_back:
+            self._hold_back(name, batch, filled)
         is_real = np.arange(length) < filled[:, None]
         batch["weight",], terminated = is_real.astype(np.float32), batch["next", "terminated"]
         ended = terminated | batch["next", "truncated"]
         if self.plan.return_gamma is not None:
-            batch["next", "running_return"] = self._running_returns(name, batch["next", "reward"], ended, is_real)
+            batch["next", "running_return"] = self._running_returns(name, batch[_REWARD], ended, is_real)
         terminated |= ~is_real
         ended[:, :-1] |= ~is_real[:, 1:]  # a row that is cut short bootstraps, as at a time limit
         batch["next", "done"], batch["next", "truncated"] = ended | terminated, ended & ~terminated
@@ -124,6 +183,15 @@ class TeamCollector:
                 branch = branch.setdefault(part, {})
             branch[last] = values.reshape(self.placement.num_envs, -1, *values.shape[1:]).swapaxes(1, 2).copy()
         return tree
+
+    def _hold_back(self, name: str, batch: Columns, filled: np.ndarray) -> None:
+        """Moves the last steps of the agents that are out, and may yet be paid, to the next rollout."""
+        places = [self.table.row_of(number, agent) for number, some in enumerate(self.table.are_out) for agent in some]
+        rows = np.array(sorted(row for group, row in places if group == name and filled[row]), int)
+        filled[rows] -= 1
+        self._held[name] = [(rows, {key: values[rows, filled[rows]] for key, values in batch.items()})]
+        for values in batch.values():
+            values[rows, filled[rows]] = 0
 
     def _layout(self, name: str) -> Columns:
         """A step of the group, made up, since none of its agents may have appeared yet."""
@@ -156,23 +224,27 @@ class TeamCollector:
         """Empty if the environments cannot be captured."""
         table = self.table
         streams = {name: each.save() for name, each in table.streams.items()}
-        saved = snapshots.dumps(
-            (table.games, table.movers, table.rivals, table.has_acted, streams, self._returns, self._info)
-        )
-        return {} if saved is None else {"pickle": torch.frombuffer(bytearray(saved), dtype=torch.uint8)}
+        at_table = table.games, table.movers, table.rivals, table.has_acted
+        later = table.are_out, self._held, self._holds_back, self._cancelled
+        if (saved := snapshots.dumps((*at_table, streams, self._returns, self._info, *later))) is None:
+            return {}
+        return {"pickle": torch.frombuffer(bytearray(saved), dtype=torch.uint8), "paths": snapshots.paths_in(saved)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """If the saved games cannot be used, it warns and keeps new ones."""
+        if reason := lost_path(state):
+            return warn_of_new_episodes(reason)
+        self.close()  # first, for a game that allows one instance
         try:
-            *at_table, streams, returns, info = pickle.loads(state["pickle"].numpy(force=True))
+            saved = pickle.loads(state["pickle"].numpy(force=True))
         except Exception:  # whatever the environment's own classes raise
-            reason = "their saved state does not load with the packages installed here"
-            return notes.warn(notes.NEW_EPISODES, f"The environments start new episodes, because {reason}.")
-        with suppress(Exception):
-            self.close()
-        table, self._returns, self._info = self.table, returns, info
-        table.games, table.movers, table.rivals, table.has_acted = at_table
-        for name, saved in streams.items():
-            table.streams[name].load(*saved)
+            return self._start_afresh(DOES_NOT_LOAD)
+        table, self._unproven = self.table, True
+        table.games, table.movers, table.rivals, table.has_acted, streams, self._returns, self._info, *later = saved
+        if later:  # format 2 lacks them
+            table.are_out, self._held, self._holds_back, self._cancelled = later
+        for name, each in streams.items():
+            table.streams[name].load(*each)
 
     def close(self) -> None:
         self.table.close()

@@ -1,7 +1,7 @@
 """The policies of several agents, with the past versions that self-play meets."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,13 +9,15 @@ import torch
 from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
-from lightrl.envs.games import Agent
+from lightrl.envs.games import Agent, Sighting, forbids_all, idle_action, is_like_one_of, mask_in, misspelt
+from lightrl.envs.spaces import MASK_KEY, Misfit
 from lightrl.envs.teams import TeamSpaces
 from lightrl.errors import UsageError, suggest
 from lightrl.policies.base import Policy
 
 GLOBAL_STATE = "global_state"  # the privileged key of a critic that sees it
 OWN = "observation"  # beside it, the key of an observation that is not a Dict
+Opponent = Callable[[Agent, Any, Any], Any]  # from an agent, its observation and its mask to its action
 
 
 class TeamPolicy(nn.Module):
@@ -25,6 +27,7 @@ class TeamPolicy(nn.Module):
         groups: by name, the `Policy` that a group of agents shares.
         agents: by group, its agents.
         past_share: in self-play, the share of training episodes that are against a snapshot. Otherwise None.
+        opponent: in self-play, what an evaluation is against. None is random play.
     """
 
     snapshots: Tensor
@@ -44,7 +47,9 @@ class TeamPolicy(nn.Module):
         self.pool = nn.ModuleList(copy.deepcopy(self.present).requires_grad_(False) for _ in range(pool_size))
         self.register_buffer("snapshots", torch.ones((), dtype=torch.int64))  # the first is the untrained policy
         self.group_of = {agent: name for name, some in agents.items() for agent in some}
+        self.opponent: Opponent | None = None
         self._memories: dict[Agent, tuple[Any, bool]] = {}
+        self._earned: dict[Agent, float] = {}  # since each last acted
 
     @property
     def device(self) -> torch.device:
@@ -74,6 +79,7 @@ class TeamPolicy(nn.Module):
     def reset(self) -> None:
         """Call at the start of each episode."""
         self._memories = {agent: (state, True) for agent, (state, _) in self._memories.items()}
+        self._earned = {}
 
     def act(
         self,
@@ -83,20 +89,56 @@ class TeamPolicy(nn.Module):
         action_mask: Mapping[Agent, Any] | None = None,
         greedy: bool = True,
     ) -> dict[Agent, Any]:
-        """`Policy.act` for each agent that is given, with a memory of its own. Keys that are no agents are left out."""
+        """`Policy.act` for each agent that is given, with a memory of its own.
+
+        Args:
+            observation: by agent. A key that is plainly no agent's is left out.
+            reward: by agent. That of an agent that does not act now is kept for its turn.
+            action_mask: by agent, for a game that gives its masks in `info`. An agent with an empty mask waits.
+            greedy: take the likeliest actions; otherwise sample as in training.
+        """
+        masks = {} if action_mask is None else action_mask
+        self._check_names(observation, {} if reward is None else reward, masks)
+        for agent, earned in (reward or {}).items():
+            self._earned[agent] = self._earned.get(agent, 0.0) + earned
+        actions = {}
+        for agent, seen in observation.items():
+            if agent not in self.group_of:
+                continue
+            policy, mask = self.groups[self.group_of[agent]], masks.get(agent)
+            if forbids_all(mask_in(Sighting(seen, {MASK_KEY: mask}, 0.0, False, False))):
+                actions[agent] = idle_action(policy.spaces.actions)
+                continue
+            policy._state, policy._starting = self._memories.get(agent, (None, True))
+            given = () if reward is None and agent not in self._earned else (self._earned.pop(agent, 0.0),)
+            actions[agent] = policy.act(
+                {OWN: seen} if self.nests(agent) else seen, *given, action_mask=mask, greedy=greedy
+            )
+            self._memories[agent] = policy._state, False
+        return actions
+
+    def _check_names(
+        self, observation: Mapping[Agent, Any], reward: Mapping[Agent, float], masks: Mapping[Agent, Any]
+    ) -> None:
         if not isinstance(observation, Mapping) or (observation and not observation.keys() & self.group_of.keys()):
             known = (
                 suggest(str(next(iter(observation), "")), map(str, self.group_of)) if type(observation) is dict else ""
             )
             raise UsageError(f"This policy is for several agents, so act takes {{agent: observation}}. {known}".strip())
-        actions = {}
-        for agent, seen in observation.items():
-            if agent in self.group_of:
-                policy = self.groups[self.group_of[agent]]
-                policy._state, policy._starting = self._memories.get(agent, (None, True))
-                earned, mask = (reward or {}).get(agent, 0.0), (action_mask or {}).get(agent)
-                actions[agent] = policy.act(
-                    {OWN: seen} if self.nests(agent) else seen, earned, action_mask=mask, greedy=greedy
-                )
-                self._memories[agent] = policy._state, False
-        return actions
+        for argument, given in (("reward", reward), ("action_mask", masks)):
+            if not isinstance(given, Mapping):
+                raise UsageError(f"This policy is for several agents, so act takes {argument}={{agent: {argument}}}.")
+            for name in given.keys() - self.group_of.keys():
+                if given[name] is not None:
+                    raise misspelt(argument, name, self.group_of)
+        for name in observation.keys() - self.group_of.keys():  # PettingZoo allows other keys here
+            absent = self.group_of.keys() - observation.keys()
+            if is_like_one_of(name, self.group_of) or any(self._could_see(each, observation[name]) for each in absent):
+                raise misspelt("observation", name, absent or self.group_of)
+
+    def _could_see(self, agent: Agent, observation: Any) -> bool:
+        try:
+            self.spaces.agents[agent].observations.batch([observation], 1, listed=True, strict=True)
+        except Misfit:
+            return False
+        return True
