@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Graph, Sequence, Text, Tuple
-from helpers import Strict, small
+from helpers import Strict, built, small
 
 from lightrl import Dataset, Env, UsageError
 from lightrl.algorithms import BC, DQN, IQL, PPO, SAC, TD3BC
 from lightrl.cli import main
+from lightrl.data.environments import time_limit
 from lightrl.experiments import record_episodes
 
 TINY = {"hidden": (8,), "batch_size": 16}
@@ -96,6 +97,11 @@ def test_arrays_without_timeouts_are_cut_at_a_known_limit_or_refused(engine):
     for method in IQL(**TINY), BC(core="gru"):
         with pytest.raises(UsageError, match="max_episode_steps"):
             engine(16).fit(method, data)
+
+
+@pytest.mark.parametrize(("name", "limit"), [("CartPole-v1", 500), ("Pendulum-v1", 200)])
+def test_a_time_limit_is_found_though_random_play_may_never_reach_it(name, limit):
+    assert time_limit(Env(name), built(small(PPO), name).spaces) == limit
 
 
 def test_only_cloning_goes_without_rewards(engine):

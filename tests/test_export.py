@@ -168,3 +168,23 @@ def test_an_mp4_has_every_frame(tmp_path):
     record_video(built(A2C(), env).policy, env, film, max_frames=9)
     probe = ["ffprobe", "-v", "error", "-show_entries", "stream=nb_frames", "-of", "csv=p=0", film]
     assert subprocess.run(probe, capture_output=True, text=True).stdout.strip() == "9"
+
+
+class ByLength(torch.nn.Linear):
+    def __init__(self, space):
+        super().__init__(3, 8)
+
+    def forward(self, x):
+        return super().forward(x.reshape(len(x), -1))
+
+
+@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
+def test_an_encoder_that_calls_len_takes_any_number_of_rows(tmp_path, suffix):
+    policy, seen = built(small(PPO, encoder=ByLength), SWING).policy, torch.randn(5, 3)
+    runtime = pytest.importorskip("onnxruntime") if suffix == "onnx" else None
+    export(policy, path := tmp_path / f"policy.{suffix}")
+    if runtime is None:
+        actions = torch.export.load(path).module()(seen).detach()
+    else:
+        (actions,) = runtime.InferenceSession(path).run(None, {"observation": seen.numpy()})
+    np.testing.assert_allclose(actions, policy.act_batch(seen.numpy()), atol=1e-6)

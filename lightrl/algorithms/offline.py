@@ -150,8 +150,8 @@ class Offline(OffPolicy):
             if data.log.are_spaces_guessed:
                 notices.append(f"The actions are taken to be {self.policy.spaces.action}, from their values.")
         elif self._eval_env is None and (named := data.log.env):
-            role = "names for evaluation" if named.get("is_for_evaluation") else "came from"
-            notices.append(f"Evaluation is in {named['id']}, as the data set {role}. eval_env gives another.")
+            role = "names for evaluation" if named.get("is_for_evaluation") else "was collected in"
+            notices.append(f"Evaluation is in {named['id']}, which the data set {role}. eval_env gives another.")
         if not self.clock.frames:
             self._logged.track_observations(self, self._slots)
         return notices + self._optimization.try_out()

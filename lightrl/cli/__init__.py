@@ -11,6 +11,7 @@ from lightrl.cli import analyze, check, evaluate, export, fit, recipes, record, 
 from lightrl.cli.parsing import Parser
 from lightrl.errors import RunError, UsageError, on_command_line
 from lightrl.runtime import text
+from lightrl.storage import files
 from lightrl.storage.layout import CHECKPOINTS, CONFIG
 
 _COMMANDS = {
@@ -38,7 +39,9 @@ def make_parser() -> Parser:
 
 
 def _exit(number: int, frame: object) -> None:
-    raise SystemExit(128 + number)
+    """It raises nothing, since an exception would be lost if the signal came during a finaliser."""
+    files.remove_drafts()
+    os._exit(128 + number)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.getcwd() not in sys.path and not (os.path.isfile(CONFIG) and os.path.isdir(CHECKPOINTS)):
             sys.path.append(os.getcwd())
         if argv is None and arguments.handler in (record.run, export.run, evaluate.run, analyze.run, report.run):
-            signal.signal(signal.SIGTERM, _exit)  # so that drafts are removed
+            signal.signal(signal.SIGTERM, _exit)
         return arguments.handler(arguments) or 0
     except (UsageError, RunError) as error:
         lines = " ".join([str(error), *getattr(error, "__notes__", ())]).split("\n")

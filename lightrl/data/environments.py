@@ -14,8 +14,8 @@ from lightrl.envs.spaces import Spaces, follow_path
 from lightrl.errors import UsageError
 from lightrl.runtime.seeding import borrowed_globals
 
-_LIMITS = ("_max_episode_steps", "max_episode_steps", "max_episode_length")
-_LONGEST_PLAY = 5000
+_LIMITS = ("_max_episode_steps", "max_episode_steps", "max_episode_length", "max_steps")
+_LONGEST_PLAY = 2000
 
 
 class LoggedPart(gym.ObservationWrapper):
@@ -51,15 +51,10 @@ def seen_as(env: Env, spaces: Spaces) -> Env:
 
 
 def time_limit(env: Env, spaces: Spaces) -> int | None:
-    """The one that it declares, or else the step at which random play is cut, if it is."""
+    """The step at which random play is cut. If that always ends sooner, the limit that it declares, if any."""
     with borrowed_globals(0), closing(env.probe(spaces)) as envs:
-        declared = [getattr(layer, name, None) for layer in envs.layers() for name in _LIMITS]
-        if limits := [int(each) for each in declared if isinstance(each, int | float) and 1 <= each < np.inf]:
-            return min(limits)
-        if envs.spaces.on_device:
-            return None
         seen, rng, length = envs.reset(0), np.random.default_rng(0), 0
-        for _ in range(_LONGEST_PLAY):
+        for _ in range(0 if envs.spaces.on_device else _LONGEST_PLAY):
             step = envs.step(spaces.actions.to_env(spaces.actions.random(envs.num_envs, seen.mask, rng)))
             seen = step.next_obs
             if step.idle is None or not step.idle[0]:
@@ -68,4 +63,8 @@ def time_limit(env: Env, spaces: Spaces) -> int | None:
                 length = 0
             elif step.truncated[0]:
                 return length
+        for holder in (*envs.layers(), env.target):
+            for limit in (getattr(holder, name, None) for name in _LIMITS):
+                if isinstance(limit, int | float) and 1 <= limit < np.inf:
+                    return int(limit)
     return None

@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import warnings
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -94,10 +94,11 @@ def _exported(module: "Standalone", onnx: bool) -> tuple[bytes, dict[str, Signat
 def _traced(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Any, bool]:
     """The program, and whether it takes any number of rows. torch takes a size of 1 to be fixed."""
     rows, several = torch.export.Dim("batch"), tuple(torch.cat([each] * 3) for each in inputs)
-    try:
-        return torch.export.export(module, several, dynamic_shapes=(({0: rows},) * len(inputs),)), True
-    except Exception:  # such as a user's `len(x)`; any other fault comes again
-        return torch.export.export(module, inputs), False
+    for strict in (False, True):  # only the strict tracer follows a user's `len(x)`
+        with suppress(Exception):  # any fault but a fixed size comes again
+            shapes = (({0: rows},) * len(inputs),)
+            return torch.export.export(module, several, dynamic_shapes=shapes, strict=strict), True
+    return torch.export.export(module, inputs), False
 
 
 def _leaves(tree: Any) -> list[Tensor]:

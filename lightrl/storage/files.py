@@ -18,37 +18,53 @@ from lightrl.errors import RunError, UsageError, option
 from lightrl.storage import layout
 
 _OF_TRAINING = (layout.CONFIG, layout.JOURNAL, layout.METRICS, layout.SUMMARY)
+_DRAFTS: set[Path] = set()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a draft to write. It takes the file's place only when whole."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        with writing(path):
-            yield draft
-            _sync(draft)
-            rename(draft, path)
-    finally:
-        with suppress(OSError):
-            draft.unlink(missing_ok=True)
+    with _draft(path.with_name(f".{path.name}.draft")) as draft, writing(path):
+        yield draft
+        _sync(draft)
+        rename(draft, path)
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Gives a hidden folder to fill. It gets its name only when whole."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
-    try:
-        with writing(path):
-            draft.mkdir(parents=True)
-            yield draft
-            for each in filter(Path.is_file, draft.rglob("*")):
-                _sync(each)
-            rename(draft, path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with _draft(path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")) as draft, writing(path):
+        draft.mkdir(parents=True)
+        yield draft
+        for each in filter(Path.is_file, draft.rglob("*")):
+            _sync(each)
+        rename(draft, path)
     for left_by_a_kill in path.parent.glob(f".{glob.escape(path.name)}.*.draft"):
-        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        _remove(left_by_a_kill)
+
+
+@contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    _DRAFTS.add(path)
+    try:
+        yield path
+    finally:
+        _remove(path)
+        _DRAFTS.discard(path)
+
+
+def remove_drafts() -> None:
+    """For a process that is about to end while it may be writing."""
+    for each in list(_DRAFTS):
+        _remove(each)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def _sync(path: Path) -> None:
