@@ -97,6 +97,8 @@ def shared(key: Any, make: Callable[[], BatchedEnv]) -> BatchedEnv:
     try:
         made = make()
     except Exception as error:
+        if _in_use:
+            error.add_note("A simulator is already open. If it allows no second one, leave out eval_env.")
         if not _earlier or isinstance(error, UsageError):
             raise
         if same := [each for each in _earlier if each[0] == key]:

@@ -18,7 +18,17 @@ import torch
 from torch import Tensor, nn
 
 # Libraries whose functions depend on nothing but their arguments, or whose effects a graph records.
-_TRACEABLE = {"lightrl", "math", "tensordict", "torch", "builtins", "operator", "_operator", "typing"}
+_TRACEABLE = {
+    "lightrl",
+    "math",
+    "tensordict",
+    "torch",
+    "builtins",
+    "operator",
+    "_operator",
+    "typing",
+    "typing_extensions",
+}
 _LIBRARIES = {"lightning", "lightning_utilities", "numpy", "gymnasium", *sys.stdlib_module_names}
 _IMPURE_BUILTINS = {"delattr", "eval", "exec", "globals", "id", "input", "next", "open", "print", "setattr", "vars"}
 _CHANGES_BY_ITSELF = {"clock", "mixture", "replay", "updater"}  # an algorithm's attributes
