@@ -173,6 +173,11 @@ def test_a_simulator_apart_from_trainings_has_its_rows(engine, settings):
     assert (results["episodes"], results["return_mean"]) == (40, 19.5)
 
 
+def test_few_rows_are_scored_by_several_training_episodes_each(engine):
+    engine(256, num_envs=2, eval_every=128, eval_episodes=5, callbacks=[witness := Witness()]).fit(small(A2C), Terrain)
+    assert [(each["episodes"], each["return_mean"]) for _, each in witness.evaluations] == [(6, 0.5)] * 2
+
+
 def test_evolution_is_not_disturbed_either(engine):
     first, second = (CEM(population=4, hidden=4) for _ in range(2))
     engine(200).fit(first, Terrain)
@@ -215,6 +220,21 @@ def test_the_only_simulator_is_refused_to_a_hook_and_serves_later_calls(engine):
     with pytest.warns(UserWarning, match="the earlier one is used"):
         results = trainer.evaluate(algorithm, make, episodes=7)
     assert (results["episodes"], results["return_mean"], results["length_mean"]) == (8, 1.5, 12)
+
+
+def test_a_lone_environment_that_cannot_be_saved_still_ends_its_episodes(engine):
+    class Lone(gym.Wrapper):
+        def __init__(self):
+            assert self.lock.acquire(blocking=False)
+            super().__init__(gym.make("Pendulum-v1", max_episode_steps=20))
+            self.held = self.lock
+
+        def close(self):
+            self.lock.release()
+
+    Lone.lock, witness = threading.Lock(), Witness()
+    summary = engine(80, num_envs=1, eval_every=8, eval_episodes=1, callbacks=[witness]).fit(small(A2C), Lone)
+    assert summary["episodes"] == 3 and [frames for frames, _ in witness.evaluations] == [24, 48, 72, 80]
 
 
 def test_an_episode_that_nothing_can_end_is_cut(engine):

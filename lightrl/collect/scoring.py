@@ -119,7 +119,7 @@ class EpisodeScorer:
                 break
         episodes = [played.get(row) or counter.finish(row, {}) for row in range(rows)]
         if isinstance(envs, TensorEnv):
-            envs.latest = dict(enumerate(episodes))
+            envs.latest = {row: (episode,) for row, episode in enumerate(episodes)}
         returns, lengths = (np.array([each[part] for each in episodes]).reshape(-1, self.episodes) for part in (0, 1))
         scores = {"cost": -returns.mean(1), "frames": lengths.sum(1)}
         scores |= {f"moments{i}": each.reshape(*lengths.shape, 2, -1).sum(1) for i, each in enumerate(sums)}

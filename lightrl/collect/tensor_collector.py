@@ -24,6 +24,7 @@ from lightrl.policies.team import TeamPolicy
 from lightrl.runtime.seeding import derive_seed
 
 _INPUT_KEYS = ("observation", "is_init", "feedback", MASK_KEY)
+_EPISODES_KEPT = 100  # over all rows, for scoring a simulator of which there is only one
 
 
 def open_collector(policy: Policy | TeamPolicy, plan: RolloutPlan, placement: Placement) -> Any:
@@ -149,6 +150,7 @@ class TensorCollector(ArrayCollector):
 
     def _count_episodes(self, reward: np.ndarray, ended: np.ndarray, counted: np.ndarray, reports: Any) -> None:
         counter, latest, self.episodes = self.counter, dict(self.envs.latest), []
+        kept = -(-_EPISODES_KEPT // self.envs.num_envs)
         times = np.flatnonzero(ended.any(0)).tolist()
         names = dict.fromkeys(name for time in times for name in reports[time])
         having = {name: [time for time in times if name in reports[time]] for name in names}
@@ -164,7 +166,7 @@ class TensorCollector(ArrayCollector):
                 episode = counter.finish(row, metrics)
                 if not self._midway[row]:
                     self.episodes.append(episode)
-                    latest[row] = episode
+                    latest[row] = (*latest.get(row, ()), episode)[-kept:]
                 self._midway[row] = False
         self.envs.latest = latest
 

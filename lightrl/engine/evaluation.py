@@ -113,13 +113,16 @@ class Evaluation:
 
     def _watch(self, simulator: TensorEnv) -> dict[str, Any]:
         self._tell(
-            "There is one simulator, so until the run ends its score is that of every row's latest training episode. "
+            "There is one simulator, so until the run ends its score is that of every row's latest training episodes. "
             "If a second can be made, set env.single_instance=False."
         )
-        if len(simulator.latest) < simulator.num_envs or self._clock.episodes == self.record.episodes_scored:
+        rows, ended = simulator.num_envs, self._clock.episodes - self.record.episodes_scored
+        if len(simulator.latest) < rows or not ended:
             return {}
         self.record.episodes_scored = self._clock.episodes
-        return summarize(list(simulator.latest.values()))
+        wanted = math.ceil(min(ended, self._plan.settings.eval_episodes) / rows)
+        share = min(wanted, *map(len, simulator.latest.values()))
+        return summarize([episode for some in simulator.latest.values() for episode in some[-share:]])
 
     def _tell(self, message: str) -> None:
         if message not in self._told:

@@ -92,9 +92,10 @@ def make_plan(
     with devices.torch_threads(1):  # or the first weights would depend on the machine
         algorithm.ensure_built(spaces)
     num_envs = _count_envs(settings, algorithm, env, workers, fixed_size)
-    if getattr(spaces, "on_device", False) and settings.eval_num_envs is None:  # so that evaluation has the same rows
-        settings = replace(settings, eval_num_envs=to_make.num_envs)
-    with simulators.planned(to_make._replace(num_envs=settings.eval_num_envs or to_make.num_envs)):
+    eval_rows = min(settings.eval_num_envs or to_make.num_envs, to_make.num_envs)
+    if getattr(spaces, "on_device", False):  # so that evaluation has the rows of training
+        settings = replace(settings, eval_num_envs=eval_rows)
+    with simulators.planned(to_make._replace(num_envs=eval_rows)):
         eval_env = env if settings.eval_env is None else _fitting_task(algorithm, settings.eval_env)
     if settings.learners > 1 and asynchronous and num_envs % workers:
         raise UsageError(f"Several learners need batches of one size. Make num_envs a multiple of {workers} workers.")
@@ -174,7 +175,7 @@ def _simulator_plan(
 ) -> simulators.Plan:
     """A simulator allocates as it is made, so a rollout that no spaces would let fit is refused first."""
     num_envs = max((settings.num_envs or algorithm.default_num_envs) // max(workers, 1), 1)
-    least = num_envs * getattr(algorithm, "rollout_steps", 1) * _LEAST_STEP_BYTES
+    least = num_envs * getattr(algorithm, "rollout_steps", 0) * _LEAST_STEP_BYTES
     checks.fits_in_memory(f"A rollout of {num_envs:,} environments", least, "Lower num_envs or rollout_steps.")
     return simulators.Plan(num_envs, settings.seed, device, bool(algorithm.privileged_keys))
 

@@ -72,11 +72,11 @@ class TensorEnv(BatchedEnv):
         midway: true for rows whose present episode does not count, since it was not played from its start.
         is_training: whether a collector is in the middle of its episodes.
         is_kept: whether it stays open when it is closed, since it may not be possible to make another.
-        latest: by row, the latest whole episode of training.
+        latest: by row, the latest whole episodes of training, oldest first.
     """
 
     is_training, is_kept = False, True
-    latest: Mapping[int, Any] = {}
+    latest: Mapping[int, tuple[Any, ...]] = {}
     _critic_space: gym.Space | None = None  # of privileged observations that come beside a lone tensor
     _shows_critic = _is_under_way = False
     _patience = np.inf  # the steps after which an episode that has not ended counts from where it is
