@@ -8,10 +8,12 @@ import argparse
 import json
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from lightrl import Recipe
-from lightrl.cli.parsing import parse_assignments
+from lightrl.cli.parsing import parse_values, split_assignments
+from lightrl.engine.signatures import type_in
 
 
 def train_and_score(name: str, seed: int, settings: dict, episodes: int, best: bool, out: Path | None = None) -> dict:
@@ -39,9 +41,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="keep the runs here")
     parser.add_argument("--best", action="store_true", help="score the best checkpoint instead")
     args = parser.parse_args()
-    scores = []
+    scores, settings = [], parse_values(split_assignments(args.set), partial(type_in, Recipe.load(args.recipe)))
     for seed in args.seeds:
-        results = train_and_score(args.recipe, seed, parse_assignments(args.set), args.episodes, args.best, args.out)
+        results = train_and_score(args.recipe, seed, settings, args.episodes, args.best, args.out)
         scores.append(results["score"])
         print(json.dumps({"recipe": args.recipe, "set": args.set, "seed": seed, **results}), flush=True)
     print(f"median score {statistics.median(scores):.4g}, mean {statistics.mean(scores):.4g}")

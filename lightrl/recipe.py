@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from lightrl.algorithms.base import Algorithm
 from lightrl.config.configurable import Configurable
+from lightrl.config.hints import suggest_setting
 from lightrl.config.shipped import find_recipe
 from lightrl.config.user_code import run_file
 from lightrl.engine import Engine
@@ -45,7 +46,13 @@ class Recipe:
             if part not in parts or not dot:
                 known = [f"{name}.{setting}" for name in PARTS for setting in parts[name].settings]
                 same = [candidate for candidate in known if candidate.endswith(f".{key}")]
-                raise UsageError(f"{key!r} must start with algorithm., engine. or env. {suggest(key, same or known)}")
+                undotted = {*self.algorithm.settings, *self.engine.settings}
+                hint = suggest(key, same or known) if same or dot else suggest_setting(key, undotted)
+                raise UsageError(f"{key!r} must start with algorithm., engine. or env. {hint}")
+            name = key.split(".")[1]
+            other = {"algorithm": "engine", "engine": "algorithm"}.get(part)
+            if other and name not in parts[part].settings and name in parts[other].settings:
+                raise UsageError(f"The {part} has no setting {name!r}. Did you mean '{other}.{name}'?")
         parts = _apply(parts, changes)
         if parts["algorithm"] is self.algorithm:  # or a loop over seeds would go on training one set of weights
             parts["algorithm"] = self.algorithm.replace() if self.algorithm.spaces else copy.deepcopy(self.algorithm)
@@ -75,7 +82,7 @@ def _apply(current: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
     result = {**current, **{key: value for key, value in changes.items() if "." not in key}}
     for name in dict.fromkeys(key.partition(".")[0] for key in changes if "." in key):
         if name not in result:
-            raise UsageError(f"There is no setting {name!r}. {suggest(name, result)}")
+            raise UsageError(f"There is no setting {name!r}. {suggest_setting(name, result)}")
         if not isinstance(result[name], Configurable):
             raise UsageError(f"{name} is {result[name]!r}, which has no settings of its own. Set {name} itself.")
         inner = {key.partition(".")[2]: value for key, value in changes.items() if key.startswith(f"{name}.")}

@@ -19,6 +19,7 @@ recipe = Recipe(
         lr=Linear(4e-3, 0, after=0.1),
         betas=(0.9, 0.99),
         max_grad_norm=1.0,
+        normalize_observations=False,
     ),
     env="lightrl/Bandit-v0",
     engine=Engine(frames=18_000_000, workers=0, num_envs=64, eval_episodes=1000),

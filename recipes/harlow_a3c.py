@@ -19,6 +19,7 @@ recipe = Recipe(
         lr=Linear(1e-2, 0, after=0.5),  # a high rate carries it off the plateau at 75 %
         betas=(0.9, 0.99),
         max_grad_norm=1.0,
+        normalize_rewards=False,
     ),
     env="lightrl/Harlow1D-v0",
     engine=Engine(frames=2_200_000, workers=2, num_envs=128, eval_episodes=1000, callbacks=[TrialAccuracyPlot()]),

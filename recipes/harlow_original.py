@@ -30,6 +30,8 @@ recipe = Recipe(
         lr=7.5e-4,
         betas=(0.9, 0.99),
         max_grad_norm=None,
+        normalize_observations=False,
+        normalize_rewards=False,
     ),
     env="lightrl/Harlow1D-v0",
     engine=Engine(

@@ -18,6 +18,7 @@ recipe = Recipe(
         normalize_observations=False,
         target_every=25,
         reward_scale=10,
+        normalize_rewards=False,
     ),
     # Without the direction two corners look alike, and a greedy policy can turn to and fro for ever.
     env=Env("MiniGrid-Empty-8x8-v0", max_episode_steps=100, direction=True),

@@ -16,6 +16,7 @@ recipe = Recipe(
         tau=0.02,
         warmup_frames=5000,
         updates_per_frame=0.125,
+        normalize_rewards=False,
     ),
     env="MountainCarContinuous-v0",
     engine=Engine(frames=20_000, num_envs=4),

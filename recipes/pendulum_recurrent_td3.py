@@ -18,6 +18,7 @@ recipe = Recipe(
         normalize_rewards=True,
         exploration_noise=0.2,
         updates_per_frame=0.25,
+        normalize_observations=False,
     ),
     env="lightrl/PendulumNoVelocity-v0",
     engine=Engine(frames=20_000, num_envs=4),

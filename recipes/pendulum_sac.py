@@ -14,6 +14,8 @@ recipe = Recipe(
         updates_per_frame=0.5,
         temperature=1.0,
         warmup_frames=1000,
+        normalize_observations=False,
+        normalize_rewards=False,
     ),
     env="Pendulum-v1",
     engine=Engine(frames=12_000, num_envs=4),

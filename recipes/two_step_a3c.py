@@ -17,6 +17,8 @@ recipe = Recipe(
         lr=Linear(5e-3, 0, after=0.4),
         betas=(0.9, 0.99),
         max_grad_norm=1.0,
+        normalize_observations=False,
+        normalize_rewards=False,
     ),
     env="lightrl/TwoStep-v0",
     engine=Engine(frames=1_500_000, workers=2, num_envs=128, eval_episodes=200),

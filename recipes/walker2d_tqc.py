@@ -4,7 +4,7 @@ from lightrl import Engine, Recipe
 from lightrl.algorithms import TQC
 
 recipe = Recipe(
-    algorithm=TQC(lr=3e-4, warmup_frames=5000),
+    algorithm=TQC(lr=3e-4, warmup_frames=5000, normalize_observations=False, normalize_rewards=False),
     env="Walker2d-v5",
     engine=Engine(frames=1_000_000),
 )

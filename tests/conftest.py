@@ -40,7 +40,7 @@ def engine(tmp_path):
 
 
 # These start many processes, build graphs or train every method. The rest get the mark `quick`.
-LONG = "actor_learner compiled devices docs endings examples faults learners machines probes recipes resume sweep"
+LONG = "actor_learner compiled devices docs endings examples faults learners machines probes recipes resume sweep zoo"
 
 
 def pytest_itemcollected(item):

@@ -62,7 +62,7 @@ CHANGES = {
     "novelty_scale": 0.01, "novelty_lr": 0.1, "inverse_temperature": 0.0, "rho_max": 0.5, "trace_max": 0.5,
     "replay": "attentive", "feature_size": 1, "policy_cloning_cost": 5.0, "value_cloning_cost": 5.0,
     "trust_region": 1e-6, "clip_rewards": "sign", "desired_kl": 1e-3, "atoms": 5, "v_min": -1.0, "v_max": 1.0,
-    "weight_noise": 0.1, "quantiles": 5, "dropped_quantiles": 0, "q_lambda": 0.1,
+    "weight_noise": 0.1, "quantiles": 5, "dropped_quantiles": 0, "q_lambda": 0.1, "normalize_rewards": True,
 }  # fmt: skip
 TESTED_ELSEWHERE = {
     *("image_layout", "replay_device", "replay_folder", "compress", "info_keys", "privileged_keys", "action_bound"),

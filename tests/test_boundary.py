@@ -148,7 +148,7 @@ def test_any_spaces_train_evaluate_and_reload(engine, observations, actions, ext
         summary = trainer.fit(small(method, **extras), lambda: Strict(observations, actions))
         assert summary["updates"] > 0 and summary["evaluation"]["length_mean"] == 6
         policy = load_policy(trainer.out)
-        assert all(actions.contains(np.asarray(policy.act(observations.sample(), greedy=False))) for _ in range(10))
+        assert all(actions.contains(np.asarray(policy.act(observations.sample(), 0, greedy=False))) for _ in range(10))
 
 
 def test_discrete_spaces_that_start_elsewhere_use_their_whole_range():

@@ -89,6 +89,7 @@ def test_the_main_job_from_fit_to_eval():
         ("fit --algo ppo --env Pendulum-v1 --set env.g=1/2", "It takes a number"),
         ("fit --algo ppo --env FrozenLake-v1 --set env.is_slippery=nope", "It takes true, false, yes, no"),
         ("fit --algo ppo --env FrozenLake-v1 --set env.desc=[SF,FG", "brackets or quotes"),
+        ("fit --recipe harlow_a3c --seed 1 --seed=2", "--seed is given more than once"),
         ("fit --resume nothing", "There is no run at nothing."),
         ("eval .", "is not a run folder"),
         ("fit", "--recipe, --algo and --resume is required"),

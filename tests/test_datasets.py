@@ -1,6 +1,8 @@
 """Data sets as people store them, in any units, and what a stop or a full disk leaves of a written file."""
 
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,13 +15,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Graph, Sequence, Text, Tuple
-from helpers import Strict, built, small
+from helpers import ROOT, Strict, built, small
 
-from lightrl import Dataset, Env, UsageError
+from lightrl import Dataset, Engine, Env, UsageError
 from lightrl.algorithms import BC, DQN, IQL, PPO, SAC, TD3BC
 from lightrl.cli import main
 from lightrl.data.environments import time_limit
-from lightrl.experiments import record_episodes
+from lightrl.experiments import record_episodes, report
 
 TINY = {"hidden": (8,), "batch_size": 16}
 
@@ -236,6 +238,40 @@ def test_a_recording_keeps_spaces_too_long_for_the_archives_comment(engine):
     engine(16, num_envs=1, out="run").fit(small(PPO), lambda: Strict(space, Box(0, 4, (1,))))
     assert main(["record", "run", "--trust", "--episodes", "1", "--out", "log.npz"]) == 0
     assert Dataset("log.npz").spaces.action == Box(0, 4, (1,))
+
+
+@pytest.mark.parametrize("kind", ["npz", "hdf5", "minari", "demonstrations"])
+def test_data_is_known_by_its_contents(kind):
+    def store(name, action):
+        if kind == "minari":
+            shutil.rmtree("minari/me/set-v0", ignore_errors=True)
+            minari_set(lambda _: np.zeros((2, 4), np.float32), None, "CartPole-v1", actions=(action, 1))
+            shutil.copytree("minari/me/set-v0", f"minari/me/{name}-v0", dirs_exist_ok=True)
+            return f"minari:me/{name}-v0"
+        if kind == "hdf5":
+            with pytest.importorskip("h5py").File(f"{name}.h5", "w") as file:
+                file.update(counting(actions=np.full((18, 1), action / 2)))
+            return f"{name}.h5"
+        return saved(f"{name}.npz", actions=np.full((18, 1), action / 2))
+
+    def fit(data, **more):
+        trainer = Engine(frames=16, eval_every=16, eval_episodes=1, console=False, **more)
+        parts = (small(SAC, demonstrations=data), Cut) if kind == "demonstrations" else (BC(**TINY), data)
+        return trainer.fit(*parts, resume="auto")["folder"]
+
+    first = fit(store("old", 0))
+    assert fit(store("new", 0)) == first == fit(store("new", 0), out=first)
+    fit(store("new", 0), seed=1)
+    assert fit(store("old", 1)) != first
+    assert sorted(row["seeds"] for row in report("runs", console=False)["scores"]) == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["bc", "iql", "td3bc", "demonstrations"])
+def test_a_run_of_format_2_still_knows_its_data(name):
+    pytest.importorskip("minari")
+    shutil.unpack_archive(ROOT / "tests/stored/format-2-features.zip", ".")
+    assert main(["fit", "--resume", f"runs/{name}", "--frames", "600", "--trust"]) == 0
+    assert json.loads(Path("runs", name, "config.json").read_text())["experiment"]["changed_at"] == []
 
 
 WITH_LITTLE_ROOM = """

@@ -32,7 +32,7 @@ def test_a_run_folder_holds_what_the_contract_says(engine):
     assert (summary["frames"], summary["updates"], summary["status"]) == (1000, 10, "finished")
     assert summary["episodes"] == len(witness.episodes) > 0 and summary["seconds"] > 0
     config = json.loads((trainer.out / "config.json").read_text())
-    assert config["format_version"] == 2 and config["versions"]["torch"] == torch.__version__
+    assert config["format_version"] == 3 and config["versions"]["torch"] == torch.__version__
     assert config["algorithm"]["settings"]["gamma"] == 0.99 and config["engine"]["settings"]["workers"] == 0
     with (trainer.out / "metrics.csv").open() as file:
         assert [int(row["frames"]) for row in csv.DictReader(file)] == [200, 400, 600, 800, 1000]

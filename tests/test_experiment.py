@@ -108,6 +108,23 @@ def test_what_a_closure_or_a_partial_holds_tells_experiments_apart(task):
     assert [row["seeds"] for row in made["scores"]] == [2, 2] and not made["comparisons"]
 
 
+def test_what_an_eval_env_holds_tells_evaluations_apart():
+    def recipe(g, seed=0, **settings):
+        engine = Engine(frames=16, seed=seed, num_envs=1, eval_episodes=1, eval_every=16, console=False)
+        return Recipe(
+            A2C(hidden=4, **settings), partial(pendulum, 1), engine.replace(eval_env=g and partial(pendulum, g))
+        )
+
+    for each in (recipe(1), recipe(1, seed=1), recipe(30, seed=2), recipe(None, gamma=0.5)):
+        each.fit()
+    made = report("runs", console=False)
+    assert sorted(row["seeds"] for row in made["scores"]) == [1, 1, 2] and len(made["comparisons"]) == 1
+    for _ in range(2):
+        assert sweep(recipe(1), seeds=1, out="sweep", console=False)[0]["status"] == "finished"
+    with pytest.raises(UsageError, match=r"the code of engine\.eval_env, or a value that it uses, differs"):
+        sweep(recipe(30), seeds=1, out="sweep", console=False)
+
+
 def test_a_sweep_refuses_the_folder_of_another_experiment():
     Path("mine.py").write_text(RECIPE.replace("SIGN", "1"))
     sweep("mine.py", seeds=1, out="sweep", console=False)

@@ -45,7 +45,8 @@ def test_a_hook_on_any_module_fires(engine, method, settings, env, hook):
     is_used = {
         name: module
         for name, module in algorithm.named_modules()
-        if name.startswith(("policy", "critic")) and not isinstance(module, nn.ModuleList) and "moments" not in name
+        if name.startswith(("policy", "critic")) and not isinstance(module, nn.ModuleList)
+        if "moments" not in name and "largest_reward" not in name
     }
     if "backward" in hook:  # no gradient passes through the others
         is_used = {name: each for name, each in is_used.items() if name != "policy" and list(each.parameters())}

@@ -236,7 +236,7 @@ def test_the_same_command_with_resume_auto_starts_continues_and_then_does_nothin
     assert main([*FIT_OR_RESUME, "256"]) == 0 and len(learning_columns(run)) == 1
     assert main([*FIT_OR_RESUME, "256", "--seed", "1"]) == 0 and len(list(Path("runs").iterdir())) == 2
     assert (
-        main([*FIT_OR_RESUME, "256", "--out", str(run), "--algo", "ppo"]) == 2
+        main(["fit", "--algo=ppo", "--env=CartPole-v1", "--resume=auto", "--out", str(run)]) == 2
         and "another run" in capsys.readouterr().err
     )
 

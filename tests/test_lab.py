@@ -77,7 +77,7 @@ def test_a_recording_has_whole_episodes_with_their_info_and_nested_actions():
 
 
 def test_each_row_has_a_state_that_can_be_read_set_and_restarted():
-    policy, seen = built(A2C(core="gru"), "Pendulum-v1").policy, np.ones((3, 3))
+    policy, seen = built(A2C(core="gru", core_inputs="action"), "Pendulum-v1").policy, np.ones((3, 3))
     first, state = policy.act_batch(seen), policy.state
     second = policy.act_batch(seen, episode_start=[False, True, False])
     assert np.allclose(second[1], first[1]) and not np.allclose(second[0], first[0])

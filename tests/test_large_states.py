@@ -1,5 +1,7 @@
 """The cores whose state is kept once a sequence learn from just what they would with it kept at every step."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
@@ -24,7 +26,8 @@ def rollouts(algorithm, env, count, large):
     collector = open_collector(
         algorithm.policy, algorithm.rollout_plan(), Placement(env, 0, 3, 0, 0, torch.device("cpu"))
     )
-    return [collector.rollout() for _ in range(count)]
+    with closing(collector):
+        return [collector.rollout() for _ in range(count)]
 
 
 @pytest.mark.parametrize("env", [SHORT, Env(IsaacLab, limit=13)])

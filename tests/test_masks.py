@@ -117,3 +117,16 @@ def test_a_policy_that_was_made_without_masks_still_plays(engine):
     trainer.fit(algorithm := small(A2C), type("Free", (Turns,), {"action_masks": None}))
     with pytest.warns(UserWarning, match=r"action_masks\(\) is unused"):
         assert trainer.evaluate(algorithm, Turns)["return_mean"] < 5
+
+
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_a_mask_that_reset_does_not_give_is_refused(engine, is_vector):
+    class Late(gym.Wrapper):
+        def step(self, action):
+            return *super().step(action)[:4], {"action_mask": np.int8([1, 0])}
+
+    def make():
+        return Late(gym.make("CartPole-v1"))
+
+    with pytest.raises(UsageError, match="after a step but none after reset"):
+        engine(64).fit(A2C(rollout_steps=4), (lambda: gym.vector.SyncVectorEnv([make] * 2)) if is_vector else make)

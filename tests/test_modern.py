@@ -239,7 +239,9 @@ def test_the_defaults_recover_a_two_peaked_distribution(engine, method):
     seen = record_episodes(agent, TwoPeaks, 1)
     if method is C51:
         for probs in seen["atom_probs"][0, 0]:
-            assert probs[[49, 55]] == pytest.approx([0.75, 0.25], abs=0.06)
+            near = [probs[abs(seen["atoms"][0, 0] - peak) < 6].sum() for peak in (-2, 10)]
+            assert near == pytest.approx([0.75, 0.25], abs=0.06)
+            assert probs @ seen["atoms"][0, 0] == pytest.approx(1, abs=0.7)
     else:
         for quantiles in seen["quantiles"][0, 0]:
             assert quantiles[:21] == pytest.approx(-2, abs=0.3) and quantiles[27:] == pytest.approx(10, abs=0.3)
@@ -247,7 +249,7 @@ def test_the_defaults_recover_a_two_peaked_distribution(engine, method):
 
 def test_c51_says_when_returns_leave_its_atoms(engine):
     with pytest.warns(UserWarning, match="Returns reach beyond the atoms"):
-        engine(128).fit(small(C51), TwoPeaks)
+        engine(1024).fit(small(C51), TwoPeaks)
 
 
 @pytest.mark.parametrize("core", [None, "gru"])

@@ -193,7 +193,7 @@ def test_a_policys_own_state_and_extras_reach_rollouts_resumes_and_exports(engin
     for step in range(6):
         action, state = exported(torch.zeros(1, 1), state, torch.tensor([step == 0]), torch.zeros(1))
         actions.append(action.item())
-    assert actions == [0, 0, 1, 0, 0, 1] == [algorithm.policy.act(np.zeros(1)) for _ in range(6)]
+    assert actions == [0, 0, 1, 0, 0, 1] == [algorithm.policy.act(np.zeros(1), 0) for _ in range(6)]
 
 
 @pytest.mark.parametrize(

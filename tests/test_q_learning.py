@@ -130,7 +130,7 @@ def test_masks_hold_in_collection_evaluation_and_a_loaded_policy(engine, algorit
     assert trainer.fit(algorithm, Forbidden)["evaluation"]["return_mean"] == 2
     policy = load_policy(trainer.out)
     for greedy in (True, False) * 10:
-        assert policy.act([0.0], action_mask=[0, 0, 1, 0], greedy=greedy) == 3
+        assert policy.act([0.0], 0, action_mask=[0, 0, 1, 0], greedy=greedy) == 3
 
 
 @pytest.mark.parametrize("method", [DQN, DDQN])

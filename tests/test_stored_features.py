@@ -44,9 +44,10 @@ def test_a_stored_run_acts_as_it_did_and_resumes(project, archive, name, capsys)
     assert main(["eval", str(run), "--episodes", "1", "--trust"]) == 0
 
     budget = 2 * int(rows[-1]["frames"])
-    assert main(["fit", "--resume", str(run), "--frames", str(budget), "--trust"]) == 0
+    assert main(["fit", "--resume", str(run), "--frames", str(budget), "--set", "engine.console=true"]) == 0
     said = " ".join(capsys.readouterr().out.split())
     assert not re.search("starts empty|with changes|start new episodes", said)
+    assert json.loads((run / "config.json").read_text())["experiment"]["changed_at"] == []
     resumed = read_rows(run / "metrics.csv")
     assert resumed[: len(rows)] == rows and resumed[-1]["frames"] >= budget
     assert resumed[-1]["updates"] > rows[-1]["updates"] > 0

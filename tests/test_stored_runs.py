@@ -10,21 +10,22 @@ import pytest
 import torch
 from helpers import ROOT
 
-from lightrl import Convolutions, Data, Engine, Env, Linear, Recipe, load_policy
+from lightrl import Convolutions, Data, Engine, Env, Linear, Recipe, algorithms, load_policy
 from lightrl.algorithms import A2C, DQN, IMPALA, METHODS, PPO, VAE
 from lightrl.cli import main
 from lightrl.experiments import report, sweep
 from lightrl.exploration import RND
 from lightrl.replay import EliteReplay
-from lightrl.storage import FORMAT_VERSION
 from lightrl.storage.folder import name_by_settings
 from lightrl.storage.metrics_file import read_rows
+
+RELEASED_FORMATS = (1, 2)
 
 
 @pytest.mark.parametrize(
     "name", ["ppo", "td3", "sac", "dqn", "lesson", "impala", "cmaes", "cem", "openaies", "convvae"]
 )
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", RELEASED_FORMATS)
 def test_a_stored_run_acts_as_it_did_and_resumes(version, name, tmp_path, capsys):
     shutil.unpack_archive(ROOT / f"tests/stored/format-{version}.zip", tmp_path)
     run = tmp_path / name
@@ -45,7 +46,7 @@ def test_a_stored_run_acts_as_it_did_and_resumes(version, name, tmp_path, capsys
     assert resumed[-1]["updates"] > rows[-1]["updates"] > 0
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=RELEASED_FORMATS)
 def project(request, tmp_path, monkeypatch):
     """tests/stored/record_project.py made it, in another folder."""
     shutil.unpack_archive(ROOT / f"tests/stored/format-{request.param}-project.zip", tmp_path)
@@ -81,7 +82,35 @@ def test_a_requeued_job_finds_its_folder_after_an_upgrade(project):
 def test_a_stored_sweep_goes_on_and_is_reported_with_its_new_seeds(project):
     engine = Engine(frames=48, num_envs=3, eval_every=24, checkpoint_every=None, eval_episodes=2)
     recipe, grid = Recipe(A2C(hidden=(2,), rollout_steps=8), "CartPole-v1", engine), {"algorithm.lr": [0.001, 0.01]}
-    runs = sweep(recipe, seeds=3, grid=grid, out="runs/sweep", console=False)
-    assert all(run["status"] == "finished" and run["score"] for run in runs)
+    for _ in range(2):
+        runs = sweep(recipe, seeds=3, grid=grid, out="runs/sweep", console=False)
+        assert all(run["status"] == "finished" and run["score"] for run in runs)
     assert len(list(Path("runs/sweep").glob("*/*.log"))) == 2  # only the new ones ran
     assert [row["seeds"] for row in report("runs/sweep", console=False)["scores"]] == [3, 3]
+
+
+def test_a_stored_normaliser_keeps_its_epsilon(project):
+    """Earlier formats added 1e-8 to each variance, which matters for a feature that hardly varied."""
+    path = Path("runs/objects/checkpoints/last.ckpt")
+    stored = torch.load(path, weights_only=True)
+    stored["state_dict"]["policy.trunk.scaler.moments.0.var"].zero_()
+    torch.save(stored, path)
+    moments = load_policy("runs/objects", trust=True).trunk.scaler.moments[0]
+    assert moments.rescale(torch.full((4,), 2e-4)).tolist() == pytest.approx([2] * 4)
+
+
+def test_a_subclass_that_hides_its_settings_keeps_the_normalisers_of_its_run(tmp_path):
+    class SAC(algorithms.SAC):
+        def __init__(self):
+            super().__init__(hidden=(4,), batch_size=16, warmup_frames=16)
+
+    shutil.unpack_archive(ROOT / "tests/stored/format-2.zip", tmp_path)
+    stored = torch.load(path := tmp_path / "sac/checkpoints/last.ckpt", weights_only=True)
+    stored["lightrl"]["algorithm"]["settings"] = {}
+    torch.save(stored, path)
+    recorded = json.loads((tmp_path / "sac/acting.json").read_text())
+    loaded = SAC.load_from_checkpoint(path)
+    np.testing.assert_allclose(
+        loaded.policy.act_batch(np.array(recorded["observations"])), recorded["actions"], atol=1e-5
+    )
+    assert loaded.scale_rewards(torch.tensor(7.0)) == 7 and loaded.reward_moments is None

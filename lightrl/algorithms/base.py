@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from textwrap import shorten
 from typing import Any, ClassVar, Self
 
 import torch
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 from lightrl._compat import OldNames
 from lightrl.algorithms.capabilities import Capabilities, methods_that_fit
 from lightrl.algorithms.hooks import Hooks
+from lightrl.algorithms.stored_weights import match_modules
 from lightrl.collect.evaluation import evaluate_policy
 from lightrl.collect.source import Setup, Source
 from lightrl.config import serialization, trust, user_code
@@ -31,6 +33,7 @@ from lightrl.exploration.additions import Additions
 from lightrl.networks.architecture import Architecture
 from lightrl.networks.autoencoders import FrozenCodes
 from lightrl.networks.layers import FirstFeatures
+from lightrl.networks.memory import TensorBudget
 from lightrl.networks.modes import FrozenParts
 from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.optim.loss import Loss
@@ -44,6 +47,8 @@ from lightrl.runtime.seeding import borrowed_globals
 from lightrl.storage import checkpoint as stored
 from lightrl.storage import layout
 from lightrl.storage.replay_files import SavedInParts
+
+_HOW_TO_TRAIN = "Engine(frames=...).fit(algorithm, env) builds and trains it."
 
 
 class Algorithm(Configurable, Hooks, OldNames, LightningModule):
@@ -77,8 +82,17 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         self.frozen_as_built = FrozenParts()
         self.updater = Updater()
         self._additions: Any = None
+        self._first_given = list(self._given)  # a resumed run may be given every setting
         self._optimization = Optimization()
         self._records = MetricAccumulator()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError as error:
+            if vars(self).get("spaces") is None and name in ("policy", "critic", "critics"):
+                raise AttributeError(f"{type(self).__name__} has no {name} yet. {_HOW_TO_TRAIN}") from None
+            raise error from None
 
     # What a method defines.
 
@@ -175,6 +189,8 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
 
         `step` is a method of this algorithm that calls `optimize`, and returns a tensor or None.
         """
+        if self.spaces is None:
+            raise UsageError(f"{type(self).__name__} has no networks yet. {_HOW_TO_TRAIN}")
         return step(batch) if self.updater.graphs is None else self.updater.graphs.run(step, batch)
 
     def _explore_by(self, exploration: Any) -> None:
@@ -182,6 +198,14 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
             self._additions = Additions(exploration, type(self).__name__)
             if self._additions.rnd is not None:
                 self._has_bonus, self._novelty_lr = True, self._additions.rnd.lr
+
+    @property
+    def _explores_little(self) -> bool:
+        """A strategy's default schedule starts with random actions, which trained weights are spared."""
+        if not self.starts_trained or "exploration" not in self.settings:
+            return self.starts_trained
+        is_unset = "exploration" not in self._first_given and serialization.is_default(self, "exploration")
+        return is_unset or isinstance(self.settings["exploration"], str)
 
     def _with_novelty(self, rollout: TensorDict) -> TensorDict:
         return self._additions.with_novelty(rollout) if self._has_bonus else rollout
@@ -256,8 +280,9 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
                 raise UsageError(f"{name} {reason} These fit the environment as it is: {fitting}.")
             self.architecture.require_memory(spaces)
         if self.spaces is None:
-            self.build(spaces)
-            self._build_additions()
+            with TensorBudget(f"The networks of {shorten(Configurable.__repr__(self), 200)}"):
+                self.build(spaces)
+                self._build_additions()
             self.spaces, self.frozen_as_built = spaces, FrozenParts.of(self)
         elif difference := self.spaces.difference(spaces):
             raise UsageError(f"This {name} was built for other spaces: {difference}. Make a new {name}.")
@@ -278,7 +303,8 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
         """Those of these settings whose effect a checkpoint would overwrite, and so cannot change on resuming."""
-        return Optimization.fixed_at_start(settings)
+        normalizers = {name: settings.get(name) for name in ("normalize_observations", "normalize_rewards")}
+        return Optimization.fixed_at_start(settings) | normalizers
 
     def idle_settings(self) -> dict[str, str]:
         """Those that have no effect, given the others and the spaces. Each reason follows the words "has no effect"."""
@@ -369,35 +395,13 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
         if is_new and checkpoint.frozen:
             self.frozen_as_built.changed(checkpoint.frozen["now"]).apply(self)
         self.clock = Clock(**checkpoint.clock)
+        self._first_given = checkpoint.first_given
         self.on_load_checkpoint(checkpoint.lightning)
-
-    def start_from(self, weights: dict[str, Tensor]) -> tuple[list[str], list[str]]:
-        """Takes a module's stored tensors if all fit. Returns the modules that did not, and those left over."""
-
-        def by_module(tensors: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
-            shapes: dict[str, dict[str, Any]] = {}
-            for name, tensor in tensors.items():
-                shapes.setdefault(name.rpartition(".")[0] or name, {})[name] = getattr(tensor, "shape", None)
-            return shapes
-
-        ours, theirs = by_module(self.state_dict()), by_module(weights)
-        fits = [
-            module
-            for module, shapes in ours.items()
-            if all(theirs.get(module, {}).get(n) == s for n, s in shapes.items())
-        ]
-        taken = {name: weights[name] for module in fits for name in ours[module]}
-        if not taken.keys() & dict(self.named_parameters()).keys():
-            raise UsageError("None of the weights in init_from fit. Use that run's method and network settings.")
-        self.load_state_dict(taken, strict=False)
-        # The policy's own buffers are settings of exploration, which a run writes anew.
-        is_setting = hasattr(self, "policy") and not list(self.policy.parameters(recurse=False))
-        unfit = [module for module in ours if module not in fits and not (module == "policy" and is_setting)]
-        return _by_network(unfit, ours), _by_network([module for module in theirs if module not in ours], theirs)
 
     def take_weights(self, spaces: Spaces, state_dict: dict[str, Any]) -> None:
         with borrowed_globals(0):  # loading a policy in the middle of a run must not change the run
             self.ensure_built(spaces)
+        match_modules(self, state_dict, self.settings)
         try:
             self.load_state_dict(state_dict)
         except RuntimeError as error:
@@ -405,9 +409,3 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
             raise UsageError(
                 f"The stored weights do not fit these settings; keep the run's own network. {detail}"
             ) from error
-
-
-def _by_network(some: list[str], modules: Iterable[str]) -> list[str]:
-    """A network's name in place of those of all its modules."""
-    partly = {module.partition(".")[0] for module in modules if module not in some}
-    return list(dict.fromkeys(name if name.partition(".")[0] in partly else name.partition(".")[0] for name in some))

@@ -27,7 +27,10 @@ class BC(Offline):
 
     def build(self, spaces: Spaces) -> None:
         trunk = Trunk(spaces, self.architecture)
-        self.policy = cloning_policy(spaces, trunk, checked(self.make_head, trunk.size, spaces.actions.size))
+        self.policy = self.make_policy(spaces, trunk, checked(self.make_head, trunk.size, spaces.actions.size))
+
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> StochasticPolicy:
+        return cloning_policy(spaces, trunk, head)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         """From [B, T, features] to [B, T, outputs] logits, or means of continuous actions before their tanh."""

@@ -1,6 +1,7 @@
 """Categorical DQN: Bellemare et al. (2017), https://arxiv.org/abs/1707.06887."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import torch
@@ -14,11 +15,16 @@ from lightrl.algorithms.settings import DQNSettings
 from lightrl.config import checks
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
-from lightrl.functional import categorical_projection
+from lightrl.exploration import RND
+from lightrl.functional import categorical_projection, weighted_mean
 from lightrl.networks import PolicyInput
+from lightrl.networks.normalizers import RewardRMS, RunningMax
 from lightrl.networks.values import QNetwork
 from lightrl.optim.loss import Loss
 from lightrl.runtime import notes
+
+_LONGEST_HORIZON = 1000  # steps, for a discount of 1
+_SETTLING_UPDATES = 100  # at first the outermost atoms are as likely as any, and so are clipped
 
 
 class C51(DQN):
@@ -26,24 +32,73 @@ class C51(DQN):
 
     Args:
         atoms: how many.
-        v_min: the lowest. The atoms must span the discounted return, after `reward_scale`.
-        v_max: the highest.
+        v_min: the lowest, as a discounted return in the task's units, times `reward_scale`. None follows the
+            rewards, and widens whenever a rollout shows that returns may reach further.
+        v_max: the highest, likewise.
     """
 
     _without = ("huber",)
 
     def __init__(
-        self, *, atoms: int = 101, v_min: float = -100.0, v_max: float = 100.0, **settings: Unpack[DQNSettings]
+        self,
+        *,
+        atoms: int = 101,
+        v_min: float | None = None,
+        v_max: float | None = None,
+        **settings: Unpack[DQNSettings],
     ) -> None:
         super().__init__(**settings)
         self.outputs_per_action = checks.whole("atoms", atoms, 2)
-        self.v_min, self.v_max = checks.number("v_min", v_min, -math.inf), checks.number("v_max", v_max, -math.inf)
-        if self.v_min >= self.v_max:
+        self.v_min = None if v_min is None else checks.number("v_min", v_min, -math.inf)
+        self.v_max = None if v_max is None else checks.number("v_max", v_max, -math.inf)
+        if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
             raise UsageError(f"v_min ({v_min}) must be below v_max ({v_max}).")
+        self._horizon = 1 / max(1 - self.gamma, 1 / _LONGEST_HORIZON)
+        self.reward_rate = RunningMax() if v_min is None or v_max is None else None
 
     def make_q_network(self, spaces: Spaces) -> QNetwork:
-        network, size = super().make_q_network(spaces), self.outputs_per_action
-        return QNetwork(network.trunk, ReturnsHead(network.head, size, torch.linspace(self.v_min, self.v_max, size)))
+        network = super().make_q_network(spaces)
+        return QNetwork(network.trunk, ReturnsHead(network.head, self.outputs_per_action, self._atoms()))
+
+    def update(self, batch: TensorDict) -> None:
+        self._widen(batch, steps=1)
+        super().update(batch)
+
+    def _draw(self, samples: int, updates: int) -> Sequence[TensorDict]:
+        drawn = super()._draw(samples, updates)
+        if self._hindsight is not None or self._dataset is not None:  # their rewards are in no rollout
+            self._widen(drawn[0], steps=self.sample_plan.n_step)
+        if self.reward_rate is not None or self._range_is_raw:
+            for head in self.policy.head, self.target_network.head:
+                head.get_buffer("support").copy_(self._atoms())
+        return drawn
+
+    def _widen(self, batch: TensorDict, steps: int) -> None:
+        """A return is taken to reach two deviations beyond what these rewards would sum to if they went on."""
+        if self.reward_rate is not None:
+            weight = batch["weight"] > 0
+            reward = batch["next", "reward"].where(weight, 0.0)
+            mean = weighted_mean(reward, weight)
+            variance = weighted_mean((reward - mean).square(), weight)
+            rate = mean.abs() / steps + (2 * variance / (steps * self._horizon)).sqrt()
+            self.reward_rate.update(rate.maximum(reward.abs().max() / self._horizon))
+
+    @property
+    def _range_is_raw(self) -> bool:
+        return isinstance(self.reward_moments, RewardRMS)
+
+    def _atoms(self) -> Tensor:
+        """In the units that are learned in."""
+        unit = 1.0 if self.reward_moments is None else self.reward_moments.unit
+        given_unit = unit if self._range_is_raw else 1.0
+        low = (self.v_min if self.v_min is not None else min(self.v_max or 0.0, 0.0)) / given_unit
+        high = (self.v_max if self.v_max is not None else max(self.v_min or 0.0, 0.0)) / given_unit
+        if self.reward_rate is not None:
+            bonus = self.now(self.exploration.scale) if isinstance(self.exploration, RND) else 0.0
+            reach = self._horizon * (self.reward_scale * self.reward_rate.unit / unit + bonus)
+            low = low - reach if self.v_min is None else low
+            high = high + reach if self.v_max is None else high
+        return torch.linspace(0, 1, self.outputs_per_action, device=self.device) * (high - low) + low
 
     def inspect(self, features: Tensor, inputs: PolicyInput, action: Tensor) -> dict[str, Tensor]:
         return super().inspect(features, inputs, action) | self.policy.head.inspect(features)  # type: ignore[operator]
@@ -55,19 +110,15 @@ class C51(DQN):
         returns = self.reward(batch).unsqueeze(-1) + batch["next", "discount"].unsqueeze(-1) * support
         target = categorical_projection(returns, probs, support)
         cross_entropy = -(target * logits.log_softmax(-1)).sum(-1)
-        self.record(
-            "clipped", (probs * (returns - returns.clamp(self.v_min, self.v_max)).abs()).sum(-1), batch["weight"]
-        )
+        excess = (returns - returns.clamp(support[0], support[-1])).abs() / (support[-1] - support[0])
+        self.record("clipped", (probs * excess).sum(-1), batch["weight"])
         kl = cross_entropy.detach() + torch.xlogy(target, target).sum(-1)
         return Loss({"q": cross_entropy}, {"features": features, "logits": logits, "target": target, "error": kl})
 
     def on_metrics(self, run: Run, row: dict[str, float]) -> None:
-        if self.clock.progress > 0.5 and row.get("stats/clipped", 0) > (self.v_max - self.v_min) / 400:
-            notes.warn(
-                "support",
-                f"Returns reach beyond the atoms, from {self.v_min:g} to {self.v_max:g}, and are clipped. Widen v_min "
-                "and v_max, lower reward_scale, or use QRDQN, which needs no range.",
-            )
+        is_given = self.v_min is not None or self.v_max is not None
+        if is_given and self.clock.updates > _SETTLING_UPDATES and row.get("stats/clipped", 0) > 1 / 400:
+            notes.warn("support", "Returns reach beyond the atoms, and are clipped. Leave v_min and v_max out.")
 
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,9 @@ class ReturnsHead(nn.Module):
 
     def inspect(self, features: Tensor) -> dict[str, Tensor]:
         found = self.distributions(features)
-        return {"quantiles": found} if self.support is None else {"atom_probs": found.softmax(-1)}
+        if self.support is None:
+            return {"quantiles": found}
+        return {"atom_probs": found.softmax(-1), "atoms": self.support.expand(*found.shape[:2], -1)}
 
 
 def taken_and_next(method: Any, batch: TensorDict) -> tuple[Tensor, Tensor, Tensor]:

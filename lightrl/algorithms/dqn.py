@@ -47,16 +47,6 @@ class DQN(QLearning):
     def schedules(self) -> dict[str, Callable[[float], float]]:
         return super().schedules() | ({} if self._explores_little else self.exploration.schedules())
 
-    @property
-    def _explores_little(self) -> bool:
-        """A strategy's default schedule starts with random actions, which trained weights are spared."""
-        return self.starts_trained and isinstance(self._given.get("exploration", ""), str)
-
-    def set_exploration(self) -> None:
-        super().set_exploration()
-        if self._explores_little:
-            self.policy.progress.fill_(1.0)
-
 
 class DDQN(DQN):
     """DQN with the double target: van Hasselt et al. (2016), https://arxiv.org/abs/1509.06461."""

@@ -58,7 +58,7 @@ class Evolution(Algorithm):
         }
     )
     default_frames = 500_000
-    default_settings = {"hidden": (16,), "activation": "tanh", "core_size": 8, "normalize_observations": True}
+    default_settings = {"hidden": (16,), "activation": "tanh", "core_size": 8}
     _parts = (Architecture,)
 
     mean: Tensor
@@ -123,7 +123,8 @@ class Evolution(Algorithm):
     def build(self, spaces: Spaces) -> None:
         if self.start is None:
             trunk = Trunk(spaces, self.architecture, self.hidden, skip_core=False)
-            trunk.scaler.rows, trunk.scaler.row_moments = [], nn.ModuleList()  # scorers do not gather those moments
+            scaler = trunk.scaler  # scorers gather only the moments of whole leaves
+            scaler.rows, scaler.row_moments, scaler.largest_reward = [], nn.ModuleList(), None
             self.policy = GreedyPolicy(spaces, trunk, checked(self.make_head, trunk.size, spaces.actions.size))
         mean = self._weights() if self.start is None else torch.tensor(self.start)
         for name, tensor in (("mean", mean), ("best", mean.clone()), ("best_cost", mean.new_tensor(math.inf))):
@@ -157,6 +158,8 @@ class Evolution(Algorithm):
         self._seed = setup.seed
         if not self.clock.frames:
             self.best_cost.fill_(math.inf)
+        if self.starts_trained and not self.clock.frames:
+            self.mean.copy_(self._weights())
         self.begin_search(setup.seed, self._saved if self.clock.frames else None)
         return super().begin_run(setup) if self.start is None else []
 
@@ -207,13 +210,6 @@ class Evolution(Algorithm):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint["search"]
-
-    def start_from(self, weights: dict[str, Tensor]) -> tuple[list[str], list[str]]:
-        if self.start is not None:
-            raise UsageError("A search of a function begins at start. Leave init_from out.")
-        unfit, left_over = super().start_from(weights)
-        self.mean.copy_(self._weights())
-        return [name for name in unfit if name not in ("mean", "best", "best_cost")], left_over
 
     def _weights(self) -> Tensor:
         return nn.utils.parameters_to_vector(evolved(self.policy).values()).detach().double()

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lightrl.algorithms.bc import cloning_policy, keep_some_spread, log_likelihood
 from lightrl.algorithms.capabilities import Capabilities
-from lightrl.algorithms.offline import NOTHING_TO_COLLECT, OfflineCritic
+from lightrl.algorithms.offline import NOTHING_TO_COLLECT, Offline
 from lightrl.algorithms.q_actor_critic import QActorCritic
 from lightrl.algorithms.settings import IQLSettings
 from lightrl.config import checks
@@ -26,7 +26,7 @@ _MOST_WEIGHT = 100.0
 _LONGEST_EPISODE = 1000  # longer ones count in pieces, or an endless log would make every reward tiny
 
 
-class IQL(OfflineCritic, QActorCritic):
+class IQL(Offline, QActorCritic):
     """Values only the logged actions, and clones those that did better than an optimistic value of their state.
 
     Args:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, Literal, Unpack
 
 import numpy as np
 import torch
@@ -27,7 +27,8 @@ from lightrl.errors import UsageError
 from lightrl.exploration import Exploration
 from lightrl.fast.batches import split_batch
 from lightrl.networks.architecture import Architecture
-from lightrl.networks.normalizers import RewardScaler
+from lightrl.networks.memory import require_batch_fits
+from lightrl.networks.normalizers import RewardRMS, RewardScaler, make_reward_scaler
 from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.optim.loss import Loss
 from lightrl.optim.optimizers import Optimization
@@ -57,7 +58,8 @@ class OffPolicy(Algorithm):
         critic_lr: the critic's, if it should differ.
         gamma: the discount.
         rollout_steps: steps of each environment in a rollout.
-        normalize_rewards: divide rewards by the deviation of the running discounted return. Reported returns stay raw.
+        normalize_rewards: what rewards are divided by for learning. "rms" is the root mean square of those that are
+            not 0, True the deviation of the running discounted return, and False nothing. Reported returns stay raw.
         max_grad_norm: the limit on the gradient's norm, or None.
         buffer_size: the frames that replay holds, shared equally among the environments.
         batch_size: frames in an update. With a core they come as `batch_size / sequence_length` sequences.
@@ -97,7 +99,7 @@ class OffPolicy(Algorithm):
         critic_lr: Rate | None = None,
         gamma: float = 0.99,
         rollout_steps: int = 8,
-        normalize_rewards: bool = False,
+        normalize_rewards: bool | Literal["rms"] = "rms",
         max_grad_norm: float | None = None,
         buffer_size: int = 1_000_000,
         batch_size: int = 256,
@@ -135,7 +137,7 @@ class OffPolicy(Algorithm):
         self.lr = check_rate("lr", lr)
         self.critic_lr = None if critic_lr is None else check_rate("critic_lr", critic_lr)
         self.gamma, self.rollout_steps = checks.fraction("gamma", gamma), checks.whole("rollout_steps", rollout_steps)
-        self.reward_moments = RewardScaler() if checks.flag("normalize_rewards", normalize_rewards) else None
+        self.reward_moments = make_reward_scaler(normalize_rewards)
         self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.batch_size = checks.whole("batch_size", batch_size)
         self.buffer_size = checks.whole("buffer_size", buffer_size)
@@ -237,7 +239,7 @@ class OffPolicy(Algorithm):
         if (warming_up := getattr(self.policy, "warming_up", None)) is not None:
             warming_up.fill_(self.clock.frames < self.warmup_frames and not self.starts_trained)
         if isinstance(self.policy, QPolicy):
-            self.policy.progress.fill_(self.clock.progress)
+            self.policy.progress.fill_(1.0 if self._explores_little else self.clock.progress)
 
     def features(self, batch: TensorDict, trunk: Trunk | None = None, offset: int = 0) -> tuple[Tensor, Tensor]:
         """[B, L, _] features of the sample's steps, and without gradient those of the observations they lead to.
@@ -295,13 +297,17 @@ class OffPolicy(Algorithm):
                 self.replay, self._logged, self.now(self.demonstration_share), samples, updates, exponent
             )
         drawn = self.to_learner(drawn) if self.replay.storage.allocator.device.type == "cpu" else drawn.to(self.device)
+        if self._hindsight is not None and isinstance(size := self.reward_moments, RewardRMS):
+            # Until a real goal is reached, relabelled steps may be the only ones that pay.
+            size.add(drawn["next", "reward"], (drawn["weight"] > 0) & (size.count == 0))
         drawn = self._with_bonus(drawn)
         return split_batch(drawn, samples) if updates > 1 else [drawn]
 
     # What the Engine asks.
 
     def rollout_plan(self) -> RolloutPlan:
-        gamma, every = None if self.reward_moments is None else self.gamma, self.sample_plan.state_every
+        gamma = self.gamma if isinstance(self.reward_moments, RewardScaler) else None
+        every = self.sample_plan.state_every
         return RolloutPlan(self.rollout_steps, gamma, info_keys=self.info_keys, sequence_length=every)
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
@@ -354,6 +360,9 @@ class OffPolicy(Algorithm):
             self._logged = LoggedReplay(self._dataset, self.policy, self.replay.plan, setup.env)
             if not self.clock.frames:
                 self._logged.track_observations(self, np.arange(len(self._logged)))
+            if not self.clock.frames and isinstance(self.reward_moments, RewardRMS):
+                rewards = torch.from_numpy(self._logged.storage.read(("next", "reward"), np.arange(len(self._logged))))
+                self.reward_moments.add(rewards, torch.tensor(True))
         sample_bytes = self.batch_size * self.architecture.observation_size(self.policy.spaces)
         self._updates_at_once = max(_DRAWN_BYTES // sample_bytes, 1)
         self._frames_learned, self._is_asynchronous = self.clock.frames, setup.asynchronous
@@ -387,6 +396,7 @@ class OffPolicy(Algorithm):
         if self.updates_per_frame is None and setup.learners > 1:
             raise UsageError("Several learners must take the same updates. Give updates_per_frame a number.")
         self.architecture.require_memory(self.policy.spaces, max(setup.num_envs * self.rollout_steps, self.batch_size))
+        require_batch_fits(self, self.batch_size, setup.learner_device)
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
         is_weighted = self.replay.sampler.uses_importance if "replay" in vars(self) else self.prioritized

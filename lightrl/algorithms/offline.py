@@ -46,11 +46,27 @@ class Offline(OffPolicy):
     )
     _needs_rewards: ClassVar[bool] = True
     _eval_env: Env | None = None
+    _is_scaled = False
+    scale: Tensor
     _source_name: str | None = None
 
     def ensure_built(self, spaces: Spaces) -> None:
         self.reward_moments = None  # there are no rollouts to track, whatever the online method's default
         super().ensure_built(spaces)
+
+    def _transform_rewards(self, reward_scale: float | None, reward_shift: float) -> None:
+        """For a method with critics. They then learn from `scale * (reward + reward_shift)`, whatever the units."""
+        self.reward_scale = None if reward_scale is None else checks.positive("reward_scale", reward_scale)
+        self.reward_shift = checks.number("reward_shift", reward_shift, -math.inf)
+        self.register_buffer("scale", torch.tensor(self.reward_scale or 1.0))
+        self._is_scaled = True
+
+    def _reward_unit(self) -> float:
+        """What rewards are divided by if `reward_scale` is None. It grows in proportion to them."""
+        return float(np.sqrt(np.square(self._rewards, dtype=float).mean()))
+
+    def scale_rewards(self, reward: Tensor) -> Tensor:
+        return self.scale * reward if self._is_scaled else reward
 
     def update(self, batch: TensorDict) -> None:
         """Takes the samples of several updates."""
@@ -107,7 +123,10 @@ class Offline(OffPolicy):
         return env if self.spaces is None else seen_as(env, self.spaces)
 
     def _load(self, data: Dataset) -> LoggedReplay:
-        return LoggedReplay(data, self.policy, self.sample_plan, self._eval_env, needs_rewards=self._needs_rewards)
+        logged = LoggedReplay(data, self.policy, self.sample_plan, self._eval_env, needs_rewards=self._needs_rewards)
+        if self._is_scaled:
+            logged.storage.fields["next", "reward"] += self.reward_shift  # here, so that a sum has it for each step
+        return logged
 
     def score(self, results: dict[str, Any]) -> float:
         return results["return_mean"] if "return_mean" in results else -results["action_error"]
@@ -154,6 +173,11 @@ class Offline(OffPolicy):
             notices.append(f"Evaluation is in {named['id']}, which the data set {role}. eval_env gives another.")
         if not self.clock.frames:
             self._logged.track_observations(self, self._slots)
+        if self._is_scaled and self.reward_scale is not None:
+            self.scale.fill_(self.reward_scale)
+        elif self._is_scaled and not self.clock.frames:
+            self.scale.fill_(1 / (self._reward_unit() or 1))
+            notices.append(f"Rewards are multiplied by {self.scale:.3g}, to suit their size. See reward_scale.")
         return notices + self._optimization.try_out()
 
     def _require_memory(self) -> None:
@@ -205,40 +229,9 @@ class Offline(OffPolicy):
     def saved_replay(self) -> Any:
         return None
 
-
-class OfflineCritic(Offline):
-    """An offline method with critics. They learn from `scale * (reward + reward_shift)`, so units do not matter."""
-
-    scale: Tensor
-
-    def _transform_rewards(self, reward_scale: float | None, reward_shift: float) -> None:
-        self.reward_scale = None if reward_scale is None else checks.positive("reward_scale", reward_scale)
-        self.reward_shift = checks.number("reward_shift", reward_shift, -math.inf)
-        self.register_buffer("scale", torch.tensor(self.reward_scale or 1.0))
-
-    def _reward_unit(self) -> float:
-        """What rewards are divided by if `reward_scale` is None. It grows in proportion to them."""
-        return float(np.sqrt(np.square(self._rewards, dtype=float).mean()))
-
-    def scale_rewards(self, reward: Tensor) -> Tensor:
-        return self.scale * reward
-
-    def _load(self, data: Dataset) -> LoggedReplay:
-        logged = super()._load(data)
-        logged.storage.fields["next", "reward"] += self.reward_shift  # here, so that a sum has it for each step
-        return logged
-
-    def begin_run(self, setup: Setup) -> list[str]:
-        notices = super().begin_run(setup)
-        if self.reward_scale is not None:
-            self.scale.fill_(self.reward_scale)
-        elif not self.clock.frames:
-            self.scale.fill_(1 / (self._reward_unit() or 1))
-            notices.append(f"Rewards are multiplied by {self.scale:.3g}, to suit their size. See reward_scale.")
-        return notices
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        state_dict.setdefault(f"{prefix}scale", self.scale)  # a TD3BC of format 2 has none, and goes on unscaled
+        if self._is_scaled:  # a TD3BC of format 2 has no scale, and goes on without
+            state_dict.setdefault(f"{prefix}scale", self.scale)
         super()._load_from_state_dict(state_dict, prefix, *others)
 
     @classmethod

@@ -1,7 +1,7 @@
 """The on-policy loop: estimate advantages for a fresh rollout, learn from it, and throw it away."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import torch
 from tensordict import TensorDict
@@ -23,7 +23,8 @@ from lightrl.functional.sequences import STATE_PIECES, first_state
 from lightrl.networks.architecture import Architecture
 from lightrl.networks.distributions import Distribution
 from lightrl.networks.layers import mlp
-from lightrl.networks.normalizers import RewardScaler
+from lightrl.networks.memory import require_batch_fits
+from lightrl.networks.normalizers import RewardScaler, make_reward_scaler
 from lightrl.networks.trunk import PolicyInput, Trunk, checked
 from lightrl.optim.loss import Loss
 from lightrl.optim.optimizers import Optimization
@@ -43,7 +44,8 @@ class OnPolicy(Algorithm):
         critic_lr: the critic's, if it should differ.
         gamma: the discount.
         rollout_steps: steps of each environment in a rollout.
-        normalize_rewards: divide rewards by the deviation of the running discounted return. Reported returns stay raw.
+        normalize_rewards: what rewards are divided by for learning. "rms" is the root mean square of those that are
+            not 0, True the deviation of the running discounted return, and False nothing. Reported returns stay raw.
         max_grad_norm: the limit on the gradient's norm, or None.
         entropy_cost: the weight of the entropy bonus.
         value_cost: the weight of the critic's squared error.
@@ -69,7 +71,7 @@ class OnPolicy(Algorithm):
         critic_lr: Rate | None = None,
         gamma: float = 0.99,
         rollout_steps: int = 16,
-        normalize_rewards: bool = False,
+        normalize_rewards: bool | Literal["rms"] = "rms",
         max_grad_norm: float | None = 0.5,
         entropy_cost: Rate = 0.01,
         value_cost: Rate = 0.5,
@@ -90,7 +92,7 @@ class OnPolicy(Algorithm):
         self.lr = check_rate("lr", lr)
         self.critic_lr = None if critic_lr is None else check_rate("critic_lr", critic_lr)
         self.gamma, self.rollout_steps = checks.fraction("gamma", gamma), checks.whole("rollout_steps", rollout_steps)
-        self.reward_moments = RewardScaler() if checks.flag("normalize_rewards", normalize_rewards) else None
+        self.reward_moments = make_reward_scaler(normalize_rewards)
         self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.entropy_cost = check_rate("entropy_cost", entropy_cost)
         self.value_cost = check_rate("value_cost", value_cost)
@@ -266,7 +268,7 @@ class OnPolicy(Algorithm):
     def rollout_plan(self) -> RolloutPlan:
         return RolloutPlan(
             self.rollout_steps,
-            None if self.reward_moments is None else self.gamma,
+            self.gamma if isinstance(self.reward_moments, RewardScaler) else None,
             needs_log_prob=True,
             info_keys=self.info_keys,
         )
@@ -278,7 +280,9 @@ class OnPolicy(Algorithm):
         return self.clock.budget / (setup.num_envs * self.rollout_steps)
 
     def begin_run(self, setup: Setup) -> list[str]:
-        self.architecture.require_memory(self.policy.spaces, setup.num_envs * self.rollout_steps)
+        frames = setup.num_envs * self.rollout_steps
+        self.architecture.require_memory(self.policy.spaces, frames)
+        require_batch_fits(self, min(frames, getattr(self, "batch_size", frames)), setup.learner_device)
         return super().begin_run(setup)
 
     @classmethod

@@ -48,7 +48,6 @@ class PPO(OnPolicy):
         "value_lambda": None,
         "entropy_cost": 0.0,
         "activation": "tanh",
-        "normalize_observations": True,
         "normalize_rewards": True,
         "normalize_advantages": True,
     }

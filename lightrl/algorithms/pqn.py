@@ -49,7 +49,6 @@ class PQN(OnPolicy):
         "hidden": (128, 128),
         "rollout_steps": 32,
         "max_grad_norm": 10.0,
-        "normalize_observations": True,
         "normalize_rewards": True,
     }
     _without = (
@@ -81,7 +80,10 @@ class PQN(OnPolicy):
 
     def build(self, spaces: Spaces) -> None:
         trunk = Trunk(spaces, self.architecture)
-        self.policy = QPolicy(spaces, trunk, checked(self.make_head, trunk.size, spaces.actions.size), self.exploration)
+        self.policy = self.make_policy(spaces, trunk, checked(self.make_head, trunk.size, spaces.actions.size))
+
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> QPolicy:  # type: ignore[override]
+        return QPolicy(spaces, trunk, head, self.exploration)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         head, widths = nn.Sequential(), (features, *self.hidden)
@@ -100,7 +102,7 @@ class PQN(OnPolicy):
             self.add_targets(batch, self.state_value(self.features(batch), PolicyInput.of(batch)))
         for minibatch in self.shuffled(batch, self.batch_size, self.sequence_length, self.epochs):
             super().learn(minibatch)
-        self.policy.progress.fill_(1.0 if self.starts_trained else self.clock.progress)
+        self.policy.progress.fill_(1.0 if self._explores_little else self.clock.progress)
 
     def loss(self, batch: TensorDict) -> Loss:
         """The term `q`. Outputs `features` and the [B, T] `q`."""
@@ -109,7 +111,7 @@ class PQN(OnPolicy):
         return Loss({"q": value_loss(q, batch["value_target"]) / 2}, {"features": features, "q": q})
 
     def begin_run(self, setup: Setup) -> list[str]:
-        self.policy.progress.fill_(1.0 if self.starts_trained else self.clock.progress)
+        self.policy.progress.fill_(1.0 if self._explores_little else self.clock.progress)
         return super().begin_run(setup)
 
     def rollout_plan(self) -> RolloutPlan:
@@ -119,7 +121,7 @@ class PQN(OnPolicy):
         return self.epochs * self.clock.budget / self.batch_size
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
-        return super().schedules() | self.exploration.schedules()
+        return super().schedules() | ({} if self._explores_little else self.exploration.schedules())
 
     def idle_settings(self) -> dict[str, str]:
         return super().idle_settings() | ({} if self.core else {"sequence_length": "without a core"})

@@ -15,7 +15,6 @@ from lightrl.algorithms.settings import OffPolicySettings
 from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
-from lightrl.envs.actions import ActionCodec
 from lightrl.envs.spaces import Spaces
 from lightrl.functional import td_target
 from lightrl.networks.layers import mlp
@@ -70,14 +69,19 @@ class QActorCritic(OffPolicy):
         bound = self.action_bound or (1.0 if spaces.on_device else None)
         return replace(super()._as_read(spaces, whole=whole), action_bound=bound)
 
+    @property
+    def _has_own_bounds(self) -> bool:
+        return replace(self.policy.spaces, action_bound=None).actions.bounded
+
     def begin_run(self, setup: Setup) -> list[str]:
-        is_assumed = self.action_bound is None and not ActionCodec(self.policy.spaces.action).bounded
+        is_assumed = self.action_bound is None and not self._has_own_bounds
         notice = "The action space has no bounds, so actions run from -1 to 1. action_bound changes that."
         return super().begin_run(setup) + [notice] * is_assumed
 
     def idle_settings(self) -> dict[str, str]:
-        has_bounds = ActionCodec(self.policy.spaces.action).bounded
-        return super().idle_settings() | ({"action_bound": "on actions that have bounds"} if has_bounds else {})
+        return super().idle_settings() | (
+            {"action_bound": "on actions that have bounds"} if self._has_own_bounds else {}
+        )
 
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:

@@ -47,7 +47,6 @@ class QLearning(OffPolicy):
         "batch_size": 64,
         "updates_per_frame": 0.125,
         "n_step": 5,
-        "normalize_observations": True,
     }
     default_frames = 60_000
     default_num_envs = 8

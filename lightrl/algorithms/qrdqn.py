@@ -8,10 +8,12 @@ from torch import Tensor
 from lightrl.algorithms.distributional import ReturnsHead, taken_and_next
 from lightrl.algorithms.dqn import DQN
 from lightrl.algorithms.settings import DQNSettings
+from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.envs.spaces import Spaces
 from lightrl.functional import quantile_loss
 from lightrl.networks import PolicyInput
+from lightrl.networks.memory import require_pairs_fit
 from lightrl.networks.values import QNetwork
 from lightrl.optim.loss import Loss
 
@@ -34,6 +36,10 @@ class QRDQN(DQN):
     def make_q_network(self, spaces: Spaces) -> QNetwork:
         network, size = super().make_q_network(spaces), self.outputs_per_action
         return QNetwork(network.trunk, ReturnsHead(network.head, size, None))
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        require_pairs_fit(self.batch_size * self.outputs_per_action**2, setup.learner_device)
+        return super().begin_run(setup)
 
     def inspect(self, features: Tensor, inputs: PolicyInput, action: Tensor) -> dict[str, Tensor]:
         return super().inspect(features, inputs, action) | self.policy.head.inspect(features)  # type: ignore[operator]

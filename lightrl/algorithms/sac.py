@@ -15,6 +15,7 @@ from lightrl.algorithms.q_actor_critic import QActorCritic
 from lightrl.algorithms.settings import QActorCriticSettings
 from lightrl.config import checks
 from lightrl.envs.spaces import MASK_KEY, Spaces
+from lightrl.errors import UsageError
 from lightrl.networks.trunk import Trunk
 from lightrl.optim.loss import Loss
 from lightrl.policies.base import Policy
@@ -49,6 +50,12 @@ class SAC(QActorCritic):
         self.target_entropy = (
             None if target_entropy is None else checks.number("target_entropy", target_entropy, -math.inf)
         )
+
+    def build(self, spaces: Spaces) -> None:
+        for name in () if spaces.actions.continuous else ("next_value", "action_value"):
+            if getattr(type(self), name) is not getattr(SAC, name):
+                raise UsageError(f"SAC calls {name} only on continuous actions. Override bootstrap or actor_loss.")
+        super().build(spaces)
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> Policy:
         return (SquashedPolicy if spaces.actions.continuous else StochasticPolicy)(spaces, trunk, head)
@@ -92,19 +99,6 @@ class SAC(QActorCritic):
         choice = self.policy.distribution(self.policy.head(features), mask)
         entropy, expected = choice.entropy(), (choice.log_probs.exp() * critics(features).amin(0)).sum(-1)
         return expected + self.log_temperature.detach().exp() * entropy, entropy
-
-    def start_from(self, weights: dict[str, Tensor]) -> tuple[list[str], list[str]]:
-        """A cloned policy's deviation, which is the same in every state, becomes outputs of the head."""
-        weights, names = dict(weights), [f"policy.head.{name}" for name, _ in self.policy.head.named_parameters()][-2:]
-        if (log_std := weights.get("policy.log_std")) is not None and all(
-            len(weights.get(n, ())) == len(log_std) for n in names
-        ):
-            matrix, bias = (weights[name] for name in names)
-            weights[names[0]], weights[names[1]] = (
-                torch.cat([matrix, 0 * matrix]),
-                torch.cat([bias, weights.pop("policy.log_std")]),
-            )
-        return super().start_from(weights)
 
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:

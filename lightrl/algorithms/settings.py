@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from torch import nn
@@ -40,7 +40,7 @@ class LearningSettings(PartSettings, total=False):
     critic_lr: Rate | None
     gamma: float
     rollout_steps: int
-    normalize_rewards: bool
+    normalize_rewards: bool | Literal["rms"]
     max_grad_norm: float | None
     info_keys: Sequence[str]
 
@@ -108,8 +108,8 @@ class DQNSettings(QLearningSettings, total=False):
 
 class C51Settings(DQNSettings, total=False):
     atoms: int
-    v_min: float
-    v_max: float
+    v_min: float | None
+    v_max: float | None
 
 
 class QActorCriticSettings(OffPolicySettings, total=False):

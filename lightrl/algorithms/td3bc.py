@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.algorithms.capabilities import Capabilities
-from lightrl.algorithms.offline import NOTHING_TO_COLLECT, OfflineCritic
+from lightrl.algorithms.offline import NOTHING_TO_COLLECT, Offline
 from lightrl.algorithms.settings import TD3BCSettings
 from lightrl.algorithms.td3 import TD3
 from lightrl.config import checks
@@ -15,7 +15,7 @@ from lightrl.functional import weighted_mean
 from lightrl.optim.loss import Loss
 
 
-class TD3BC(OfflineCritic, TD3):
+class TD3BC(Offline, TD3):
     """TD3 on a data set. Its actor is also pulled towards the logged actions, where the critics can be trusted.
 
     Args:

@@ -9,9 +9,11 @@ from torch import Tensor
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.sac import SAC
 from lightrl.algorithms.settings import SACSettings
+from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.functional import quantile_loss
 from lightrl.networks import PolicyInput
+from lightrl.networks.memory import require_pairs_fit
 from lightrl.optim.loss import Loss
 
 
@@ -29,6 +31,10 @@ class TQC(SAC):
         super().__init__(**settings)
         self.outputs_per_critic = checks.whole("quantiles", quantiles, 2)
         self.dropped_quantiles = checks.whole("dropped_quantiles", dropped_quantiles, 0, self.outputs_per_critic - 1)
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        require_pairs_fit(self.batch_size * (self.critic_count * self.outputs_per_critic) ** 2, setup.learner_device)
+        return super().begin_run(setup)
 
     def loss(self, batch: TensorDict) -> Loss:
         """The term `critic`. Outputs `features`, `quantiles` ([critics, B, L, quantiles]), `target` and `error`."""

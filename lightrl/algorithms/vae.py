@@ -35,6 +35,7 @@ from lightrl.runtime import noise
 from lightrl.runtime.seeding import borrowed_globals
 from lightrl.storage.checkpoint import KEY
 
+_MOST_SAMPLES = 100_000
 _IN_MEMORY = "A {name} has its data in memory. Leave out workers, num_envs and backend."
 
 
@@ -73,7 +74,7 @@ class VAE(Algorithm):
         self.beta, self.lr = check_rate("beta", beta), check_rate("lr", lr)
         self.likelihood = checks.one_of("likelihood", likelihood, LIKELIHOODS)
         self.batch_size, self.epochs = checks.whole("batch_size", batch_size), checks.whole("epochs", epochs)
-        self.importance_samples = checks.whole("importance_samples", importance_samples)
+        self.importance_samples = checks.whole("importance_samples", importance_samples, high=_MOST_SAMPLES)
         self._stored_epochs = self.epochs
 
     def make_encoder(self, shape: tuple[int, ...]) -> nn.Module:

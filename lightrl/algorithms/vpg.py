@@ -15,7 +15,6 @@ class VPG(A2C):
         "critic_lr": 1e-2,
         "rollout_steps": 128,
         "gae_lambda": 0.97,
-        "normalize_observations": True,
         "normalize_rewards": True,
         "normalize_advantages": True,
     }

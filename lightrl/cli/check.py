@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from lightrl.cli.parsing import add_wrapper_argument, parse_assignments, with_wrappers
+from lightrl.cli.parsing import add_wrapper_argument, split_assignments, with_arguments, with_wrappers
 from lightrl.errors import UsageError
 from lightrl.runtime import text
 
@@ -19,9 +19,7 @@ def run(arguments: Namespace) -> None:
     from lightrl.envs.diagnose import diagnose
     from lightrl.envs.factory import Env
 
-    env = Env(
-        arguments.env, **{key.removeprefix("env."): value for key, value in parse_assignments(arguments.set).items()}
-    )
+    env = with_arguments(Env(arguments.env), split_assignments(map(_in_full, arguments.set)))
     report = diagnose(env := with_wrappers(env, arguments.wrapper))
 
     from lightrl.algorithms.capabilities import methods_that_fit
@@ -50,6 +48,10 @@ def run(arguments: Namespace) -> None:
     console.command(f"lightrl fit --algo {'ppo' if 'ppo' in fitting else 'mappo'} --env {words}")
 
 
+def _in_full(assignment: str) -> str:
+    return f"env.{assignment.removeprefix('env.')}"
+
+
 def _sets(arguments: Namespace) -> list[str]:
-    sets = [word for assignment in arguments.set for word in ("--set", f"env.{assignment.removeprefix('env.')}")]
+    sets = [word for assignment in arguments.set for word in ("--set", _in_full(assignment))]
     return sets + [word for wrapper in arguments.wrapper for word in ("--wrapper", wrapper)]

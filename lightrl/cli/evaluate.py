@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 from typing import Any
 
-from lightrl.cli.parsing import add_wrapper_argument, parse_assignments, parse_count, with_wrappers
+from lightrl.cli.parsing import add_wrapper_argument, parse_count, split_assignments, with_arguments, with_wrappers
 from lightrl.config import checks
 from lightrl.errors import UsageError
 from lightrl.runtime import text
@@ -43,21 +43,21 @@ def open_run(arguments: Namespace) -> tuple[Any, Any, Any]:
         layout.find_checkpoint(arguments.run),
     )
     arguments.seed = checks.whole("--seed", arguments.seed, 0)
-    changes: dict[str, dict[str, Any]] = {"env": {}, "algorithm": {}}
-    for key, value in parse_assignments(arguments.set).items():
+    changes: dict[str, dict[str, str]] = {"env": {}, "algorithm": {}}
+    for key, value in split_assignments(arguments.set).items():
         part, _, name = key.partition(".")
         if not (name and (part == "env" or key in ("algorithm.max_elements", "algorithm.max_edges"))):
             raise UsageError(f"Here --set changes only the environment, as in --set env.{name or key}=..., not {key}.")
-        changes[part][name] = value
+        changes[part][key if part == "env" else name] = value
 
     from lightrl.loading import StoredRun
 
     stored = StoredRun(checkpoint, trust=arguments.trust)
     for notice in stored.notices:
         print(text.printable(notice))
-    algorithm = stored.algorithm(**changes["algorithm"])
+    algorithm = stored.algorithm(**{name: parse_count(count) for name, count in changes["algorithm"].items()})
     env = stored.env_to_score() if arguments.env is None else algorithm.task(arguments.env)
-    return stored, algorithm, with_wrappers(env.replace(**changes["env"]) if changes["env"] else env, arguments.wrapper)
+    return stored, algorithm, with_wrappers(with_arguments(env, changes["env"]), arguments.wrapper)
 
 
 def run(arguments: Namespace) -> None:
@@ -79,12 +79,13 @@ def _evaluate(stored: Any, algorithm: Any, env: Any, arguments: Namespace) -> di
     from lightrl.envs import simulators
     from lightrl.experiments import record_video
 
+    if arguments.video is not None and not hasattr(algorithm, "policy"):
+        raise UsageError("This run has no policy to record. Leave out --video.")
+    epsilon = {} if arguments.epsilon is None else {"eval_epsilon": arguments.epsilon}
+    engine = Engine(seed=arguments.seed, **stored.evaluation_settings() | epsilon)
     with simulators.one_of_each():
-        if arguments.video is not None:
-            if not hasattr(algorithm, "policy"):
-                raise UsageError("This run has no policy to record. Leave out --video.")
+        results = engine.evaluate(algorithm, env, episodes=arguments.episodes, greedy=not arguments.sample)
+        if arguments.video is not None:  # afterwards, or a simulator would be made with the video's single row
             record_video(algorithm.policy, env, arguments.video, seed=arguments.seed, greedy=not arguments.sample)
             print(f"Wrote {arguments.video}")
-        epsilon = {} if arguments.epsilon is None else {"eval_epsilon": arguments.epsilon}
-        engine = Engine(seed=arguments.seed, **stored.evaluation_settings() | epsilon)
-        return engine.evaluate(algorithm, env, episodes=arguments.episodes, greedy=not arguments.sample)
+    return results

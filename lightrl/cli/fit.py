@@ -29,7 +29,7 @@ def add_recipe_arguments(parser: ArgumentParser) -> None:
     what.add_argument("--algo", metavar="NAME", help="ppo, sac, ..., file.py:Class or module:Class; needs --env")
     parser.add_argument(
         "--env",
-        help="a Gymnasium id, module:Class, file.py:Class or envpool:Id; or data, such as minari:ID or an .npz file",
+        help="a Gymnasium id, module:Class, file.py:Class or envpool:Id; or data, as minari:ID, .npz or .hdf5",
     )
     add_wrapper_argument(parser)
     parser.add_argument("--eval-env", metavar="ENV", help="evaluate on this one; it gets any --wrapper too")

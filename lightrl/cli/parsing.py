@@ -35,6 +35,8 @@ class Parser(argparse.ArgumentParser):
         for name in names:
             if name not in options:
                 raise UsageError(f"`{parser.prog}` has no option {name}. {suggest(name, options)}")
+            if isinstance(options[name], argparse._StoreAction) and names.count(name) > 1:
+                raise UsageError(f"{name} is given more than once, and only one could count. Leave out the others.")
         return self.parse_args(words)
 
 
@@ -180,11 +182,6 @@ def parse_values(texts: Mapping[str, str], type_of: Callable[[str], SettingType]
         with reading(key, text):
             values[key] = parse_value(text, type_of(key))
     return values
-
-
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Where the settings' types are not known."""
-    return parse_values(split_assignments(assignments), lambda _: ANYTHING)
 
 
 def with_arguments(task: Any, texts: Mapping[str, str]) -> Any:

@@ -67,6 +67,8 @@ class RolloutPlan:
 class ArrayCollector:
     """Makes [B, T] batches; docs/architecture.md lists their keys."""
 
+    logged: Mapping[str, tuple[float, int]] = {}  # only a simulator logs numbers of its own
+
     def __init__(self, policy: Policy, plan: RolloutPlan, placement: Placement, made: Any = None) -> None:
         """`made` is the placement's environments, if they have been made."""
         self.policy, self.plan, self.placement = policy, plan, placement
@@ -115,7 +117,13 @@ class ArrayCollector:
                 return self._rollout()
             except Exception as error:  # they may have held on to a process or a port that is gone
                 self._start_afresh(failed_to_go_on(error))
-        return self._rollout()
+        batch = self._rollout()
+        if self.envs.has_unused_mask and self.policy.spaces.actions.choices:
+            problem = f"info has an {MASK_KEY} after a step but none after reset, so it cannot be used."
+            if not self.version:
+                raise UsageError(f"{problem} Give it in both.")
+            notes.warn("late mask", f"{problem} Give it in both, and start a new run.")  # this one began without
+        return batch
 
     def _start_afresh(self, reason: str) -> None:
         warn_of_new_episodes(reason)

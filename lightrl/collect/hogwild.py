@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightrl.collect.collector import RolloutPlan, count_frames
-from lightrl.collect.source import Delivery, Placement, Setup, Source
+from lightrl.collect.source import Delivery, Placement, Setup, Source, add_totals
 from lightrl.collect.tensor_collector import open_collector
 from lightrl.collect.workers import Workers, answer, speed_up_worker
 from lightrl.distributed.pool import Interrupted
@@ -188,7 +188,7 @@ class _Learning:
         report, due = Delivery(), time.monotonic() + REPORT_SECONDS
         while self._learn(report) and report.frames < self.report_frames and time.monotonic() < due:
             pass
-        report.metrics = self.agent.take_records()
+        add_totals(report.metrics, self.agent.take_records())
         return None, report
 
     def _learn(self, report: Delivery) -> bool:
@@ -210,6 +210,7 @@ class _Learning:
         report.frames += frames
         report.updates += clock.updates - updates_before
         report.episodes += self.collector.episodes
+        add_totals(report.metrics, self.collector.logged)
         return True
 
     def close(self) -> None:

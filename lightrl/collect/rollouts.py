@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
-from lightrl.collect.source import Delivery, Placement, Setup, Source, Totals, add_totals
-from lightrl.collect.tensor_collector import TensorCollector, on_host, open_collector
+from lightrl.collect.source import Delivery, Placement, Setup, Source, add_totals
+from lightrl.collect.tensor_collector import on_host, open_collector
 from lightrl.collect.workers import Workers, answer, speed_up_worker
 from lightrl.distributed.pool import Interrupted
 from lightrl.distributed.protocol import Reply
@@ -46,10 +46,6 @@ def _source_state(collectors: list[dict[str, Any]], setup: Setup) -> dict[str, A
     }
 
 
-def _logged(collector: ArrayCollector) -> Totals:
-    return collector.logged if isinstance(collector, TensorCollector) else {}
-
-
 class LocalRollouts(Source):
     description = "in this process"
 
@@ -79,7 +75,9 @@ class LocalRollouts(Source):
         self._mid_rollout = True
         batch = self.collector.rollout()
         self._mid_rollout = False
-        return Delivery(batch, count_frames(batch), self.collector.episodes, [batch], metrics=_logged(self.collector))
+        return Delivery(
+            batch, count_frames(batch), self.collector.episodes, [batch], metrics=dict(self.collector.logged)
+        )
 
     def ask_envs(self, request: EnvRequest) -> list[Any]:
         assert self.collector is not None
@@ -190,7 +188,7 @@ class _Collecting:
         if request == _SAVE:
             return None, {**collector.state_dict(), "generators": global_state()}
         collector.version = (request or self.shared).copy_into(collector.policy)
-        return on_host(collector.rollout()), (collector.episodes, _logged(collector))
+        return on_host(collector.rollout()), (collector.episodes, dict(collector.logged))
 
     def close(self) -> None:
         self._shortcuts.close()

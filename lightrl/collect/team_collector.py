@@ -9,7 +9,14 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightrl.collect.collector import DOES_NOT_LOAD, RolloutPlan, failed_to_go_on, lost_path, warn_of_new_episodes
+from lightrl.collect.collector import (
+    DOES_NOT_LOAD,
+    ArrayCollector,
+    RolloutPlan,
+    failed_to_go_on,
+    lost_path,
+    warn_of_new_episodes,
+)
 from lightrl.collect.episodes import Episode
 from lightrl.collect.info import InfoColumns
 from lightrl.collect.source import Placement
@@ -40,6 +47,8 @@ class TeamCollector:
     An agent's steps come first in its row, one after another, and the rest has no `weight`. What an agent is paid after
     its end goes to its last step. In a game that does so, that step is held back until the episode is over.
     """
+
+    logged = ArrayCollector.logged
 
     def __init__(self, policy: TeamPolicy, plan: RolloutPlan, placement: Placement) -> None:
         self.policy, self.plan, self.placement, self.version = policy, plan, placement, 0

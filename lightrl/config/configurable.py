@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 from lightrl.config import documentation
-from lightrl.errors import UsageError, suggest
+from lightrl.config.hints import suggest_setting
+from lightrl.errors import UsageError
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -35,7 +36,7 @@ class Configurable:
             named = sorted(known.values(), key=lambda parameter: parameter.kind)
             cls.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
             for name in vars(cls).get("default_settings", {}).keys() - known.keys():
-                raise SettingError(f"{cls.__name__} has no setting {name!r}. {suggest(name, known)}")
+                raise SettingError(f"{cls.__name__} has no setting {name!r}. {suggest_setting(name, known)}")
         _explain_inherited(cls, known)
 
     @classmethod
@@ -47,7 +48,7 @@ class Configurable:
         """Each of `_parts`, from those of the settings that are its own."""
         names = [inspect.signature(part).parameters.keys() for part in self._parts]
         for name in settings.keys() - {name for some in names for name in some}:
-            raise SettingError(f"{type(self).__name__} has no setting {name!r}. {suggest(name, self.settings)}")
+            raise SettingError(f"{type(self).__name__} has no setting {name!r}. {suggest_setting(name, self.settings)}")
         return [
             part(**{n: settings[n] for n in own & settings.keys()})
             for part, own in zip(self._parts, names, strict=True)
@@ -133,10 +134,13 @@ def _recording(declarer: type) -> Callable[..., None]:
         if "_given" not in state:
             known, takes_any = _parameters(cls)
             if len(args) > len(positional):
-                raise SettingError(f"{cls.__name__} takes its settings by name, as in {cls.__name__}(name=value).")
+                hint = suggest_setting("env", ()) if str(args[0]).endswith("Policy") else ""
+                raise SettingError(
+                    f"{cls.__name__} takes its settings by name, as in {cls.__name__}(name=value). {hint}".strip()
+                )
             for name in kwargs:
                 if name not in known and not takes_any:
-                    raise SettingError(f"{cls.__name__} has no setting {name!r}. {suggest(name, known)}")
+                    raise SettingError(f"{cls.__name__} has no setting {name!r}. {suggest_setting(name, known)}")
             defaults = {name: each.default for name, each in known.items() if each.default is not each.empty}
             state.update(_given=passed, _defaults=defaults, _fixed=set(), _declared=set(passed))
         # What a subclass passes up on its own authority is not an argument of the finished object.

@@ -6,22 +6,26 @@ Classes and functions are stored by name. Whatever has no importable name comes 
 import importlib
 import inspect
 import math
+from functools import partial
 from pathlib import PurePath
 from typing import Any, NoReturn
 
 import numpy as np
+from lightning_utilities import apply_to_collection
 
 from lightrl.config import trust, user_code
 from lightrl.config.configurable import Configurable
 from lightrl.config.user_code import FILE_MODULE
 from lightrl.errors import UsageError
 
+_TRUST = "If you trust the run, let lightrl execute its copy of the recipe: add --trust (trust=True in Python)."
+
 
 class Missing:
     """Stands in for the user's own code. It fails only when used, so a policy loads without its lr schedule."""
 
-    def __init__(self, name: str, refusal: str | None = None) -> None:
-        self.name, self.refusal = name, refusal
+    def __init__(self, name: str, refusal: str | None = None, *, is_named: bool = True) -> None:
+        self.name, self.refusal, self.is_named = name, refusal, is_named
 
     def __repr__(self) -> str:
         return self.name
@@ -30,10 +34,7 @@ class Missing:
         if self.refusal is not None:
             raise UsageError(self.refusal)
         name = f"{self.name.partition(':')[2]} from its recipe" if self.name.startswith(FILE_MODULE) else self.name
-        raise UsageError(
-            f"This run uses {name}, which cannot be imported here. Make it importable, or, if you trust the "
-            "run, let lightrl execute its copy of the recipe: add --trust (trust=True in Python)."
-        )
+        raise UsageError(f"This run uses {name}, which cannot be imported here. Make it importable. {_TRUST}")
 
 
 def qualified_name(code: Any) -> str:
@@ -70,7 +71,7 @@ def encode(value: Any) -> Any:
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": str(value)}
-    if isinstance(value, Missing) and value.refusal is not None:
+    if isinstance(value, Missing) and value.refusal is not None and value.is_named:
         return {"$code": value.name}
     if value is None or type(value) in (bool, int, float, str):
         return value
@@ -86,6 +87,8 @@ def encode(value: Any) -> Any:
         return {"$array": encode(value.tolist()), "dtype": value.dtype.name}
     if isinstance(value, Configurable):
         return {"$class": qualified_name(type(value)), "settings": encode(value.settings)}
+    if type(value) is partial:
+        return {"$partial": encode(value.func), "args": encode(list(value.args)), "keywords": encode(value.keywords)}
     if inspect.isclass(value) or inspect.isfunction(value):
         return {"$code": qualified_name(value)}
     return {"$opaque": value.name if isinstance(value, Missing) else f"an instance of {qualified_name(type(value))}"}
@@ -104,7 +107,10 @@ def decode(plain: Any) -> Any:
     if "$array" in plain:
         return np.array(decode(plain["$array"]), dtype=plain["dtype"])
     if "$opaque" in plain:
-        return Missing(plain["$opaque"])
+        refusal = f"This run uses {plain['$opaque']}, which has no name to be found by. {_TRUST}"
+        return Missing(plain["$opaque"], refusal, is_named=False)
+    if "$partial" in plain:
+        return _decode_partial(plain)
     if "$code" in plain:
         return find(plain["$code"])
     if "$class" in plain:
@@ -113,6 +119,19 @@ def decode(plain: Any) -> Any:
             return cls if isinstance(cls, Missing) else Missing(plain["$class"])
         return cls(**decode(plain["settings"]))
     return {key: decode(item) for key, item in plain.items()}
+
+
+def _decode_partial(plain: dict[str, Any]) -> Any:
+    missing: list[Missing] = []
+    code, args, keywords = decoded = [decode(plain[key]) for key in ("$partial", "args", "keywords")]
+    apply_to_collection(decoded, Missing, missing.append)
+    if missing:
+        return Missing(as_text(plain), missing[0].refusal, is_named=False)
+    try:
+        trust.check_arguments(as_text(plain), code)
+    except trust.Untrusted as error:
+        return Missing(as_text(plain), str(error), is_named=False)
+    return partial(code, *args, **keywords)
 
 
 def as_source(plain: Any) -> str:
@@ -134,22 +153,28 @@ def as_source(plain: Any) -> str:
     return "{" + ", ".join(f"{key!r}: {as_source(value)}" for key, value in plain.items()) + "}"
 
 
-def mentions_user_code(plain: Any, *, count_files: bool = True) -> bool:
-    """Whether encoded settings hold anything that lightrl alone could not rebuild.
-
-    Args:
-        count_files: whether what was named as "file.py:Name" counts.
-    """
-    if isinstance(plain, list):
-        return any(mentions_user_code(item, count_files=count_files) for item in plain)
-    if not isinstance(plain, dict):
+def mentions_user_code(plain: Any) -> bool:
+    """Whether encoded settings hold anything that lightrl alone could not rebuild."""
+    if not isinstance(plain, list | dict):
         return False
-    name = plain.get("$class") or plain.get("$code")
-    if "$opaque" in plain or (
-        name and not name.startswith(("lightrl:", "lightrl.")) and (count_files or ".py:" not in name)
-    ):
-        return True
-    return mentions_user_code(list(plain.values()), count_files=count_files)
+    if isinstance(plain, dict):
+        name = plain.get("$class") or plain.get("$code")
+        if "$opaque" in plain or "$partial" in plain or (name and not name.startswith(("lightrl:", "lightrl."))):
+            return True
+    return any(map(mentions_user_code, plain.values() if isinstance(plain, dict) else plain))
+
+
+def needs_trust(plain: Any) -> bool:
+    """Whether another process, which distrusts encoded settings as this one now does, could not rebuild them."""
+    if not isinstance(plain, list | dict):
+        return False
+    if isinstance(plain, dict):
+        name = plain.get("$class") or plain.get("$code")
+        if name and (name.startswith(("__main__:", FILE_MODULE)) or isinstance(find(name), Missing)):
+            return True
+        if "$opaque" in plain or ("$partial" in plain and isinstance(decode(plain), Missing)):
+            return True
+    return any(map(needs_trust, plain.values() if isinstance(plain, dict) else plain))
 
 
 def code_names(plain: Any) -> list[str]:
@@ -167,6 +192,10 @@ def as_text(plain: Any) -> str:
     if isinstance(plain, dict) and "$class" in plain:
         inner = ", ".join(f"{key}={as_text(each)}" for key, each in plain["settings"].items())
         return f"{plain['$class'].rpartition(':')[2]}({inner})"
+    if isinstance(plain, dict) and "$partial" in plain:
+        keywords = (f"{key}={as_text(each)}" for key, each in plain["keywords"].items())
+        code = as_text(plain["$partial"]).rpartition(":")[2]
+        return f"partial({', '.join([code, *map(as_text, plain['args']), *keywords])})"
     if isinstance(plain, dict) and (marked := [key for key in plain if key.startswith("$")]):
         return as_text(plain[marked[0]])
     if isinstance(plain, dict):

@@ -84,6 +84,13 @@ def check_code(name: str, found: Any) -> None:
         )
 
 
+def check_arguments(name: str, found: Any) -> None:
+    """Before code that has passed `check_code` is given stored arguments, with which a function could do anything."""
+    is_harmless = _is_a_part(found) or getattr(found, "__module__", None) in _HARMLESS_MODULES
+    if _opening.get() is not None and not is_harmless:
+        raise Untrusted(name, "would be called with stored arguments")
+
+
 def _is_a_part(found: Any) -> bool:
     import gymnasium as gym
     import numpy as np

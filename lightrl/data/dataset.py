@@ -108,7 +108,7 @@ class Dataset(Task):
         return env
 
     def fingerprinted(self) -> Any:
-        return self.log.earlier_identity()
+        return self.log.identity()
 
 
 def _size(spaces: Spaces) -> int:

@@ -31,6 +31,7 @@ from lightrl.runtime.seeding import borrowed_globals, derive_seed
 from lightrl.storage.description import Origin
 
 _MOST_THREADS = 4096
+_MOST_EPISODES = 10**7  # an evaluation keeps a record of each
 
 
 class Engine(Configurable, Hooks):
@@ -142,7 +143,7 @@ class Engine(Configurable, Hooks):
         self.threads = threads if threads == "auto" else checks.whole("threads", threads, high=_MOST_THREADS)
         self.eval_env = eval_env
         self.eval_every = _check_interval("eval_every", eval_every)
-        self.eval_episodes = checks.whole("eval_episodes", eval_episodes)
+        self.eval_episodes = checks.whole("eval_episodes", eval_episodes, high=_MOST_EPISODES)
         self.eval_max_steps = checks.whole("eval_max_steps", eval_max_steps)
         self.eval_epsilon = None if eval_epsilon is None else checks.fraction("eval_epsilon", eval_epsilon)
         self.eval_num_envs = None if eval_num_envs is None else checks.whole("eval_num_envs", eval_num_envs)
@@ -184,7 +185,7 @@ class Engine(Configurable, Hooks):
         Returns:
             `episodes`, `return_mean`, `return_std`, `length_mean`, and the mean of each of the task's own metrics.
         """
-        episodes = self.eval_episodes if episodes is None else checks.whole("episodes", episodes)
+        episodes = self.eval_episodes if episodes is None else checks.whole("episodes", episodes, high=_MOST_EPISODES)
         seed = derive_seed(self.seed if seed is None else checks.whole("seed", seed, 0), "evaluate")
         options = EvaluationOptions(self.eval_epsilon, self.eval_num_envs)
         if isinstance(algorithm, Policy | TeamPolicy):

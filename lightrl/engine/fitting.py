@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from lightrl.algorithms.base import Algorithm
-from lightrl.config import serialization
+from lightrl.config import serialization, trust
 from lightrl.config.configurable import Configurable
 from lightrl.console.choosing import make_console
 from lightrl.distributed import processes
 from lightrl.engine.learners import other_learners
 from lightrl.engine.lightning_trainer import tamed_lightning
+from lightrl.engine.overrides import refuse_unused_code
 from lightrl.engine.plan import make_plan
 from lightrl.engine.resuming import Resumption
 from lightrl.engine.run import Events, Run
@@ -26,12 +27,13 @@ from lightrl.envs import simulators
 from lightrl.envs.factory import Task
 from lightrl.errors import option
 from lightrl.fast import switch
+from lightrl.policies.base import Policy
 from lightrl.runtime import devices, notes, text
 from lightrl.runtime.seeding import borrowed_globals
 from lightrl.runtime.streams import forgiving_output
 from lightrl.storage import files, folder, layout
 from lightrl.storage.description import Description, Origin, project_for
-from lightrl.storage.experiment import Experiment
+from lightrl.storage.experiment import Experiment, describe_task
 
 
 def fit(
@@ -53,9 +55,14 @@ def fit(
         as_given = experiment = Experiment.of(algorithm, env, project)
         if resumed is not None:
             experiment = resumed.compare(as_given)
+        eval_env = None
+        if settings.eval_env is not None:
+            settings = replace(settings, eval_env=algorithm.task(settings.eval_env))
+            eval_env = describe_task(settings.eval_env, project)
 
         others = _pack_for_other_learners(settings, algorithm, env, experiment, resumed)
         session = _prepare(settings, algorithm, env, experiment, resumed, path.absolute(), stack, owner=owner)
+        refuse_unused_code([algorithm, *_made_by(algorithm), owner, *settings.callbacks])
         setup, run = session.plan.setup, session.run
         if setup.clock.spent and not session.evaluation.is_behind:
             return _report_already_finished(session, path)
@@ -71,7 +78,7 @@ def fit(
         }
         parts, is_changed = {"algorithm": algorithm, "env": env, "engine": owner}, bool(resumed and resumed.differences)
         session.description = Description(
-            run.folder, parts, resolved, experiment, origin, project, is_changed=is_changed
+            run.folder, parts, resolved, experiment, origin, project, is_changed=is_changed, eval_env=eval_env
         )
         session.description.write()
         if checkpoint is not None:
@@ -84,6 +91,12 @@ def fit(
         summary = _conclude(session, path)
     session.signals.pass_on()
     return summary
+
+
+def _made_by(algorithm: Algorithm) -> list[object]:
+    """Its parts that a user may subclass."""
+    policies = [each for each in algorithm.modules() if isinstance(each, Policy)]
+    return [*policies, getattr(getattr(algorithm, "replay", None), "sampler", None)]
 
 
 def _find_run(
@@ -171,8 +184,9 @@ def _conclude(session: Session, shown_path: Path) -> dict[str, Any]:
     session.events.announce("on_finish", summary)
     if session.events.failure is not None:
         raise session.events.failure
-    has_own_code = serialization.mentions_user_code(serialization.encode([run.algorithm, env]), count_files=False)
-    session.console.finish(summary, needs_trust=has_own_code or bool(env.registration))
+    with trust.distrusting(run.folder):
+        needs_trust = serialization.needs_trust(serialization.encode([run.algorithm, env]))
+    session.console.finish(summary, needs_trust=needs_trust or bool(env.registration))
     return summary
 
 

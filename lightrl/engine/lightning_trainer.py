@@ -188,6 +188,9 @@ class _WholeFiles(TorchCheckpointIO):
         super().__init__()
         self._fail = fail
 
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        return stored.read(Path(path)).lightning  # in the present format
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if "://" in str(path):  # a callback's own, in the cloud
             return super().save_checkpoint(checkpoint, path, storage_options)

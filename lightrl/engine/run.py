@@ -1,6 +1,6 @@
 """What hooks are given, and the base class of callbacks that use them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,17 +15,18 @@ class Callback(Hooks, lightning.Callback):
     """A Lightning callback that also has the hooks of `lightrl.algorithms.hooks.Hooks`."""
 
 
+def _hooks_named(name: str, listeners: Sequence[Any]) -> list[Callable[..., None]]:
+    hooks = [getattr(each, name) for each in listeners if hasattr(each, name)]
+    return [hook for hook in hooks if getattr(hook, "__func__", None) is not getattr(Hooks, name)]
+
+
 class Events:
     """Calls the hooks. The first error in the user's code is held back until the run has been saved."""
 
     def __init__(self, run: Run, listeners: Sequence[Any]) -> None:
         self.run = run
         self.failure: BaseException | None = None
-        self._hooks = {
-            name: [getattr(each, name) for each in listeners if getattr(type(each), name, default) is not default]
-            for name, default in vars(Hooks).items()
-            if name.startswith("on_")
-        }
+        self._hooks = {name: _hooks_named(name, listeners) for name in vars(Hooks) if name.startswith("on_")}
 
     @property
     def stop_was_asked(self) -> bool:

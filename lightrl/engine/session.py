@@ -17,6 +17,7 @@ from lightrl.distributed import collectives
 from lightrl.distributed.pool import Interrupted
 from lightrl.engine import lightning_trainer, trackers
 from lightrl.engine.checkpointing import Checkpointer
+from lightrl.engine.converting import network_settings
 from lightrl.engine.environments import EnvRequests
 from lightrl.engine.evaluation import Evaluation
 from lightrl.engine.metrics_log import SHARES, MetricsLog
@@ -311,6 +312,8 @@ class Session(lightning.Callback):
                 "at_start": self._frozen_at_start.changes_from(built),
             },
             experiment=self.experiment.to_plain(),
+            networks=network_settings(algorithm),
+            first_given=algorithm._first_given,
             run={
                 "seed": self.plan.settings.seed,
                 "seconds": self.seconds,

@@ -77,6 +77,7 @@ class BatchedEnv:
 
     size_is_fixed = False  # whether its source makes this many however many are asked for
     info_keys: Sequence[str] = ()
+    has_unused_mask = False  # whether a step's info has had a mask, though the first reset's had none
     bootstraps_success = False  # whether an episode that ends in success counts as truncated
 
     def __init__(self, num_envs: int, observation_space: gym.Space, action_space: gym.Space) -> None:
@@ -230,10 +231,7 @@ class EnvList(BatchedEnv):
         observations, rewards, terminations, truncations, infos = zip(*results, strict=True)
         reward, terminated, truncated = _signals(rewards, terminations, truncations, len(envs))
         if infos[0] and not self.spaces.masked and MASK_KEY in infos[0]:
-            notes.warn(
-                "late mask",
-                f"info has an {MASK_KEY} after a step but none after reset, so it is not used. Give it in both.",
-            )
+            self.has_unused_mask = True
         return Outcome(self._see_listed(observations, infos), reward, terminated, truncated, infos)
 
     def close(self) -> None:
@@ -329,6 +327,7 @@ class GymVector(BatchedEnv):
 
     def step(self, actions: np.ndarray) -> Step:
         observation, reward, terminated, truncated, info = self._step_all(self.spaces.actions.batched(actions))
+        self.has_unused_mask |= MASK_KEY in info and not self.spaces.masked
         reward, terminated, truncated = _signals(reward, terminated, truncated, self.num_envs)
         self.info = info
         obs = reached = self._see(observation, info)

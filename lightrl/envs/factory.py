@@ -308,7 +308,7 @@ class Env(Task):
             return maker
         where, _, name = source.rpartition(":")
         if not where:
-            if source.endswith(".npz"):
+            if source.endswith((".npz", ".hdf5", ".h5")):
                 raise UsageError(f"{source} is a data set. Use BC, IQL or TD3BC, or a replay method's demonstrations.")
             if source.endswith(".py"):
                 raise UsageError(f"Name the class in that file too, as in {source}:MyEnv.")

@@ -60,8 +60,7 @@ class TeamSpaces:
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "TeamSpaces":
         agents = {agent: Spaces.from_plain(spaces) for agent, spaces in plain["agents"]}
-        alone = {str(agent): [agent] for agent in agents}
-        return cls(**{"sides": alone, **plain, "agents": agents})
+        return cls(**{**plain, "agents": agents})
 
 
 def open_game(env: Env) -> Game:

@@ -156,6 +156,7 @@ class TensorEnv(BatchedEnv):
         observation, reward, terminated, truncated, info = self.dialect.step(action)
         reward, terminated, truncated = (each.to(self.device) for each in (reward, terminated, truncated))
         following = final = self._see(observation, info)
+        self.has_unused_mask |= MASK_KEY in info and not self.spaces.masked
         done, idle, mode = terminated | truncated, self._idle, self.dialect.mode
         unseen, log = self._nowhere, _numbers_in(info.get("log"))  # the rows whose last observation was not given
         names = [

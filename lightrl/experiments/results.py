@@ -178,6 +178,7 @@ def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
         except (ValueError, KeyError, TypeError, OSError) as error:
             cause = str(error).rstrip(".") if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
             notes.append(f"{folder} cannot be read, and is left out ({cause}).")
+    _name_same_data_alike(runs)
     _place_older_eval_envs(runs)
     notes += _place_older_runs(runs)
     for run in runs:
@@ -196,6 +197,14 @@ def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
             name = f"{setting.parent.name}/{name}"
         group.name = f"{name} ({number + 1})" if any(name == other.name for other in groups) else name
     return groups, notes
+
+
+def _name_same_data_alike(runs: list[Result]) -> None:
+    names: dict[tuple[str, str], str] = {}
+    for run in runs:
+        for setting, digest in run.experiment.contents.items():
+            if setting in run.settings:
+                run.settings[setting] = names.setdefault((setting, digest), run.settings[setting])
 
 
 def _place_older_eval_envs(runs: list[Result]) -> None:

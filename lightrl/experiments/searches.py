@@ -13,7 +13,7 @@ from lightrl.engine.signatures import type_in
 from lightrl.errors import UsageError, option
 from lightrl.experiments.board import Board, Entry
 from lightrl.experiments.results import EVALUATION_SETTINGS
-from lightrl.experiments.sweeps import MOST_RUNS, listed, make_entry, refuse_own_settings
+from lightrl.experiments.sweeps import MOST_RUNS, listed, make_entry, refuse_own_settings, with_stored_defaults
 from lightrl.recipe import Recipe
 from lightrl.storage import layout
 from lightrl.storage.files import writing
@@ -59,7 +59,7 @@ def search(
         raise UsageError(
             "A search needs Optuna, as in lightrl's search extra. Install it with: pip install optuna"
         ) from error
-    base = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    base = with_stored_defaults(recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), Path(out))
     board = Board(parallel, backend, ray_address, console)
     refuse_own_settings(ranges)
     _refuse_unlike_trials(base, ranges)

@@ -24,7 +24,7 @@ class Estimate(NamedTuple):
 
 
 def interquartile_mean(scores: ArrayLike, *, resamples: int | None = None) -> Estimate:
-    """The mean of the middle half of the seeds' scores, with Yuen's (1974) t interval."""
+    """The mean of the middle half of the seeds' scores, with Yuen's (1974) t interval. That needs no `resamples`."""
     scores = np.sort(_checked(scores), axis=0)
     seeds, value = len(scores), scipy.stats.trim_mean(scores, 0.25, axis=0)
     if seeds == 1:
@@ -49,7 +49,7 @@ def probability_of_improvement(scores: ArrayLike, others: ArrayLike, *, resample
     """The chance that a run of the first setting scores above a run of the second. A tie counts a half.
 
     The two may differ in their numbers of seeds. The interval is Newcombe's (2006) score interval, with a continuity
-    correction, so it keeps its width when every run of one beats every run of the other.
+    correction, so it keeps its width when every run of one beats every run of the other. It needs no `resamples`.
     """
     ours, theirs = _checked(scores), _checked(others)
     if ours.shape[1:] != theirs.shape[1:]:

@@ -49,7 +49,7 @@ def sweep(
     Returns:
         For each run its `setting`, `changes`, `seed`, `folder`, `status`, `score` and `error`.
     """
-    base = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    base = with_stored_defaults(recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), Path(out))
     board = Board(parallel, backend, ray_address, console)
     is_count = isinstance(seeds, str) or not isinstance(seeds, Iterable)
     chosen = listed("seeds", range(checks.whole("seeds", seeds, high=MOST_RUNS)) if is_count else seeds)
@@ -81,6 +81,22 @@ def listed(name: str, values: Any) -> list[Any]:
 def refuse_own_settings(keys: Iterable[str]) -> None:
     if taken := set(keys) & {"engine.seed", "engine.out"}:
         raise UsageError(f"A sweep sets {taken.pop()} itself. Use its seeds and its out.")
+
+
+def with_stored_defaults(base: Recipe, out: Path) -> Recipe:
+    """Where a default has changed since the folder's first runs, further ones keep theirs, so that all compare."""
+    algorithm, kept = base.algorithm, {}
+    defaults = {name: each for name, each in algorithm._defaults.items() if name not in algorithm._given}
+    defaults = serialization.encode(defaults)
+    for path in out.expanduser().glob(f"*/*/{layout.CONFIG}"):
+        config = layout.read_config(path.parent)
+        if config["algorithm"]["$class"].rpartition(":")[2] == type(algorithm).__qualname__:
+            unset = Experiment.in_config(config).defaults
+            for name, value in config["algorithm"]["settings"].items():
+                is_ours = f"algorithm.{name}" in unset and not serialization.mentions_user_code(value)
+                if is_ours and serialization.as_text(value) != serialization.as_text(defaults.get(name, value)):
+                    kept[f"algorithm.{name}"] = serialization.decode(value)
+    return base.override(kept) if kept else base
 
 
 def make_entry(

@@ -84,7 +84,7 @@ def _film_of_team(
         game = open_game(Env(**env.settings | {"render_mode": "rgb_array"}))
     except TypeError as error:
         raise UsageError(f"{env} has no pictures for a video. Give it render_mode='rgb_array'.") from error
-    steps: Any = play(policy, [game], episodes, seed, greedy=greedy, max_steps=2**62, opponent=None)
+    steps: Any = play(policy, [game], episodes, seed, greedy=greedy, max_steps=2**62, opponent=policy.opponent)
     with closing(steps):
         yield (_rendered(game.env) for _ in steps), game.env.metadata.get("render_fps") or 10
 

@@ -10,7 +10,6 @@ from lightrl.errors import UsageError
 from lightrl.exploration.novelty import Novelty
 from lightrl.exploration.strategies import RND, CorrelatedNoise, as_strategy
 from lightrl.networks.architecture import Architecture
-from lightrl.networks.normalizers import EPSILON
 from lightrl.networks.trunk import PolicyInput
 
 
@@ -48,7 +47,7 @@ class Additions(nn.Module):
 
     def with_bonus(self, batch: TensorDict, scale: float, reward_moments: Any) -> TensorDict:
         """The bonus is sized to be `scale` once rewards have been normalised."""
-        unit = 1.0 if reward_moments is None else (reward_moments.var + EPSILON).sqrt()
+        unit = 1.0 if reward_moments is None else reward_moments.unit
         return batch.copy().set(("next", "reward"), batch["next", "reward"] + scale * unit * batch["next", "novelty"])
 
     def loss(self, batch: TensorDict) -> Tensor:

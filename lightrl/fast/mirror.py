@@ -186,10 +186,13 @@ def _memory(trunk: Trunk) -> Callable[[np.ndarray, PolicyInput, np.ndarray], tup
     layer, body, skip = _stock(_stock(trunk.core, LSTM).rnn, nn.LSTM), _stack(trunk.body), trunk.skip_core
     from_input, from_hidden, *biases = map(_view, layer.all_weights[0])
     weight, bias, units = np.concatenate([from_input.T, from_hidden.T]), np.add(*biases), from_hidden.shape[1]
+    reward_unit = 1.0 if trunk.scaler.largest_reward is None else trunk.scaler.largest_reward.unit.item()
 
     def run(encoded: np.ndarray, inputs: PolicyInput, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         state = state * ~inputs.is_init[:, None]
         x = np.concatenate([body(encoded), inputs.feedback, state[:, :units]], 1)
+        if reward_unit != 1:
+            x[:, -units - 1] = np.arcsinh(np.sinh(x[:, -units - 1]) / reward_unit)
         gates = OnArrays.product(x, weight, bias)
         admit, keep, _, emit = (0.5 * np.tanh(0.5 * gates) + 0.5).reshape(-1, 4, units).swapaxes(0, 1)  # sigmoid
         cell = keep * state[:, units:] + admit * np.tanh(gates[:, 2 * units : 3 * units])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from lightrl.config import checks
@@ -43,7 +44,7 @@ class Architecture:
             The default convolves images, makes indices one-hot and flattens the rest. "simba" or a `SimBa` adds a
             residual network to that.
         normalize_observations: standardise by running moments, which are saved with the policy. 8-bit images are
-            only scaled to 0..1.
+            only scaled to 0..1. The reward that a core reads is divided by the largest so far.
         frame_stack: how many of the latest observations the policy sees.
         time_aware: add the episode's step count to the observation.
         image_layout: "chw" or "hwc" for three-dimensional observations, "auto" to take the shorter end as the
@@ -58,7 +59,7 @@ class Architecture:
     core_size: int = 64
     core_inputs: Sequence[str] = ("action", "reward")
     encoder: str | Callable[[Any], nn.Module] | None = None
-    normalize_observations: bool = False
+    normalize_observations: bool = True
     frame_stack: int = 1
     time_aware: bool = False
     image_layout: str = "auto"
@@ -104,11 +105,13 @@ class Architecture:
         seen = self.observation_size(spaces)
         is_flat = self.encoder is None and not _has_three_dimensions(spaces)
         widths = (seen if is_flat else 1, *self.hidden, spaces.actions.size)
-        weights = sum(a * b for a, b in pairwise(widths)) + isinstance(self.core, str) * 4 * self.core_size**2
+        weights = sum(a * b for a, b in pairwise(widths)) + (0 if self.core is None else 4 * self.core_size**2)
         remedy = "Lower hidden, core_size or frame_stack, or the size of the observation or of the action."
         checks.fits_in_memory("The network", 16 * weights + seen, remedy)  # with gradients and Adam's moments
         remedy = "Lower num_envs, rollout_steps or batch_size."
-        checks.fits_in_memory(f"A batch of {batch_frames:,} frames", batch_frames * (2 * seen + 40), remedy)
+        leaves = spaces.observations.leaves.values()
+        step = self.frame_stack * sum(math.prod(leaf.shape or ()) * np.dtype(leaf.dtype).itemsize for leaf in leaves)
+        checks.fits_in_memory(f"A batch of {batch_frames:,} frames", batch_frames * (2 * step + 40), remedy)
 
     def idle_settings(self, spaces: Spaces) -> dict[str, str]:
         idle = {} if self.core else dict.fromkeys(("core_size", "core_inputs"), "without a core")

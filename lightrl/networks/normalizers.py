@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from lightrl.distributed import collectives
 from lightrl.envs.padding import Padded
 from lightrl.envs.spaces import Tree, named_leaves
+from lightrl.errors import UsageError
 
 CLIP = 10.0
-EPSILON = 1e-8  # added to the variance
+EPSILON = 1e-20  # added to the variance; any larger, and it would hide what is measured in large units
+_ROUNDING = 1e-6  # a deviation below this share of the mean is float32's own
 
 
 class RunningMoments(nn.Module):
@@ -42,8 +44,9 @@ class RunningMoments(nn.Module):
 
     def merge(self, count: Tensor, mean: Tensor, var: Tensor) -> None:
         share, shift = count / (self.count + count).clamp(min=1), mean - self.mean
-        self.var.copy_(self.var.lerp(var, share) + share * (1 - share) * shift.square())
+        merged = self.var.lerp(var, share) + share * (1 - share) * shift.square()
         self.mean.add_(share * shift)
+        self.var.copy_(merged.maximum((_ROUNDING * self.mean).square()))
         self.count.add_(count)
 
     def standardize(self, x: Tensor) -> Tensor:
@@ -54,10 +57,58 @@ class RunningMoments(nn.Module):
 
 
 class RewardScaler(RunningMoments):
-    """`rescale` divides rewards by the deviation of the running discounted return."""
+    """`rescale` divides rewards by `unit`, the deviation of the running discounted return, and clips them."""
+
+    @property
+    def unit(self) -> Tensor:
+        return (self.var + EPSILON).sqrt()
 
     def track(self, rollout: Any) -> None:
         self.update(rollout["next", "running_return"].flatten(), rollout["weight"].flatten() > 0)
+
+
+class RewardRMS(RunningMoments):
+    """`rescale` divides rewards by `unit`, the root mean square of those that are not 0. So ±1 stays ±1."""
+
+    @property
+    def unit(self) -> Tensor:
+        return self.var.addcmul(self.mean, self.mean).sqrt()
+
+    def track(self, rollout: Any) -> None:
+        self.add(rollout["next", "reward"], rollout["weight"] > 0)
+
+    def add(self, reward: Tensor, counted: Tensor) -> None:
+        self.update(reward.flatten(), (counted & (reward != 0)).flatten())
+
+    def rescale(self, x: Tensor) -> Tensor:
+        return x / self.unit
+
+
+def make_reward_scaler(normalize_rewards: bool | str) -> RewardScaler | RewardRMS | None:
+    if normalize_rewards == "rms":
+        return RewardRMS()
+    if normalize_rewards not in (True, False):
+        raise UsageError(f"normalize_rewards must be 'rms', True or False, got {normalize_rewards!r}.")
+    return RewardScaler() if normalize_rewards else None
+
+
+class RunningMax(nn.Module):
+    """The largest size that any learner has seen. `unit` is that, or 1 while all has been 0."""
+
+    largest: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("largest", torch.zeros(()))
+
+    @property
+    def unit(self) -> Tensor:
+        return self.largest.where(self.largest > 0, 1.0)
+
+    @torch.no_grad()
+    def update(self, values: Tensor) -> None:
+        for largest in collectives.gather_tensor(values.abs().max().to(self.largest)):
+            self.largest.clamp_(min=largest)
 
 
 def _moments(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,6 +130,9 @@ class ObservationScaler(nn.Module):
     """Makes every Box leaf a float: 8-bit images run from 0 to 1, and the rest is standardised if `normalize`.
 
     All the rows of a set or a graph share their moments, in which padding has no part.
+
+    Attributes:
+        largest_reward: for a core that reads the previous reward, which is then measured against it.
     """
 
     def __init__(
@@ -93,6 +147,7 @@ class ObservationScaler(nn.Module):
         self.bytes = {name for name, space in boxes.items() if space.dtype == np.uint8}
         self.tracked = [name for name in boxes if normalize and name not in self.pixel_range]
         self.moments = nn.ModuleList(RunningMoments(boxes[name].shape) for name in self.tracked)
+        self.largest_reward: RunningMax | None = None
 
     def forward(self, observation: Tree) -> Tree:
         if isinstance(observation, Tensor) and not (self.bytes or self.tracked):
@@ -106,9 +161,21 @@ class ObservationScaler(nn.Module):
             leaves[rows.name] = moments.standardize(leaves[rows.name]) * leaves[rows.valid].unsqueeze(-1)
         return leaves.get("", leaves)
 
+    def scale_feedback(self, feedback: Tensor) -> Tensor:
+        """Its last column is the inverse hyperbolic sine of the reward, in the task's own units."""
+        if self.largest_reward is None:
+            return feedback
+        reward = feedback[..., -1:].sinh() / self.largest_reward.unit
+        return torch.cat([feedback[..., :-1], reward.asinh()], -1)
+
     def track(self, rollout: Any) -> None:
         if self.tracked or self.rows:
             self.update(rollout["observation"], rollout["weight"] > 0)
+        if self.largest_reward is not None:
+            self.largest_reward.update(rollout["next", "reward"].where(rollout["weight"] > 0, 0.0))
+
+    def stop_standardizing(self) -> None:
+        self.tracked, self.rows, self.moments, self.row_moments = [], [], nn.ModuleList(), ()
 
     def update(self, observation: Tree, counted: Tensor) -> None:
         """Takes raw [B, T, ...] leaves, and [B, T] booleans for the steps to count."""

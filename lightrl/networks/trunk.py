@@ -19,7 +19,7 @@ from lightrl.networks.cores import Core, CoreInput, CoreSizes
 from lightrl.networks.encoders import SpaceEncoder
 from lightrl.networks.layers import hidden_layers
 from lightrl.networks.modes import eval_mode
-from lightrl.networks.normalizers import ObservationScaler
+from lightrl.networks.normalizers import ObservationScaler, RunningMax
 
 __getattr__ = partial(_compat.old_name_in, __name__)
 CUE_KEY = "cue"
@@ -84,6 +84,8 @@ class Trunk(nn.Module):
             self.skip_core, before_core = skip_core, (plan.core_size,) if before_core is None else before_core
             self.body = hidden_layers(self.size, before_core, plan.activation)
             self.feedback_size = spaces.actions.size * ("action" in plan.core_inputs) + ("reward" in plan.core_inputs)
+            if plan.normalize_observations and "reward" in plan.core_inputs:
+                self.scaler.largest_reward = RunningMax()
             features = (self.size, *before_core)[-1]
             self.has_cue = CUE_KEY in leaves
             cue = int(np.prod(leaves[CUE_KEY].shape or ())) if self.has_cue else features
@@ -111,7 +113,8 @@ class Trunk(nn.Module):
         cue = features = self.body(encoded)
         if self.has_cue:
             cue = inputs.observation[CUE_KEY].reshape(*features.shape[:2], -1).float()
-        outputs, state = self.core(CoreInput(features, inputs.feedback, inputs.is_init, cue, needs_state), state)
+        feedback = self.scaler.scale_feedback(inputs.feedback)
+        outputs, state = self.core(CoreInput(features, feedback, inputs.is_init, cue, needs_state), state)
         return torch.cat([outputs, encoded], -1) if self.skip_core else outputs, state
 
     @property

@@ -41,7 +41,8 @@ class Optimization:
 
     @staticmethod
     def fixed_at_start(settings: dict[str, Any]) -> dict[str, Any]:
-        name = serialization.as_text(serialization.encode(settings.get("optimizer"))).rpartition(":")[2]
+        text = serialization.as_text(serialization.encode(settings.get("optimizer")))
+        name = "partial" if text.startswith("partial(") else text.rpartition(":")[2]  # its class is compared on loading
         betas, eps = checks.several(settings.get("betas")), settings.get("optimizer_eps")
         has_two_rates = settings.get("critic_lr") is not None
         return {"optimizer": name, "betas": betas, "optimizer_eps": eps, "Whether there is a critic_lr": has_two_rates}

@@ -162,17 +162,19 @@ class Policy(nn.Module):
         self._state = (self._state if fits and self._state else self.initial_state(len(core))) | {"core": core}
         self._starting = False
 
-    def act(self, observation: Any, reward: float = 0.0, *, action_mask: Any = None, greedy: bool = True) -> Any:
+    def act(
+        self, observation: Any, reward: float | None = None, *, action_mask: Any = None, greedy: bool = True
+    ) -> Any:
         """The action for one observation, both in the environment's own spaces.
 
         Args:
             observation: as the environment gave it.
-            reward: the one that came with it. A recurrent policy reads it.
+            reward: the one that came with it. A core that reads rewards needs it, but for an episode's first step.
             action_mask: `info["action_mask"]`, for an environment that gives its masks there.
             greedy: take the likeliest action; otherwise sample as in training.
         """
         try:
-            return self._act([observation], [reward], None, None if action_mask is None else [action_mask], greedy)[0]
+            return self._act([observation], reward, None, None if action_mask is None else [action_mask], greedy)[0]
         except Misfit as error:
             raise UsageError(
                 f"{error.finding} act takes one observation, not a batch, of the environment as it was trained on."
@@ -210,7 +212,7 @@ class Policy(nn.Module):
         if masks is None and spaces.masked:
             raise UsageError('This policy was trained with action masks. Pass action_mask=info["action_mask"].')
         mask = None if masks is None else spaces.actions.mask(masks, count, listed=isinstance(masks, list))
-        starts, reward = _one_each("episode_start", starts, count) != 0, _one_each("reward", reward, count)
+        starts = _one_each("episode_start", starts, count) != 0
         if self._state is None or self._state["core"].device != device or len(self._state["core"]) != count:
             if (
                 self._state is not None
@@ -220,7 +222,14 @@ class Policy(nn.Module):
                 held = len(self._state["core"])
                 raise UsageError(f"The policy has the states of {held} episodes, not of {count}. Call reset() first.")
             self._state, self._starting = self.initial_state(count), True
-        inputs = step_input(seen, starts | self._starting, reward, mask, device)
+        starts = starts | self._starting
+        reads_rewards = self.trunk.core is not None and "reward" in self.trunk.core_inputs
+        if reward is None and reads_rewards and not starts.all():
+            raise UsageError(
+                "This policy's core reads the previous reward. Pass the one that came with the observation, as "
+                "reward=, or call reset() if an episode starts."
+            )
+        inputs = step_input(seen, starts, _one_each("reward", reward, count), mask, device)
         with self.acting(), torch.inference_mode():
             action, _, self._state = self.step(inputs, self._state, not greedy)
         self._starting = False

@@ -30,6 +30,8 @@ class Checkpoint:
     frozen: what has been frozen or thawed since building: by `now`, and by when the optimisers were made (`at_start`).
     experiment: an `Experiment` as plain values, which format 1 lacked.
     run: what only resuming needs: the `seed`, the `seconds` so far, each part's state, and each learner's.
+    networks: the network settings that were in force, encoded.
+    first_given: the names of the method's settings that were given when the run began.
     lightning: the whole dictionary, with the weights and the optimisers.
     """
 
@@ -41,6 +43,8 @@ class Checkpoint:
     frozen: dict[str, Any]
     experiment: dict[str, Any] | None
     run: dict[str, Any]
+    networks: dict[str, Any] = field(default_factory=dict)
+    first_given: list[str] = field(default_factory=list)
     lightning: dict[str, Any] = field(default_factory=dict)
     path: Path = Path()
 
@@ -67,10 +71,9 @@ def read(path: Path) -> Checkpoint:
     if not isinstance(content, dict) or KEY not in content:
         raise UsageError(f"{path} was not written by lightrl. Give a run folder or one of its .ckpt files.")
     layout.check_version(content[KEY], path)
-    ours = migrations.upgrade_checkpoint(content[KEY])
-    return Checkpoint(
-        **{name: value for name, value in ours.items() if name != "format_version"}, lightning=content, path=path
-    )
+    migrations.upgrade_checkpoint(content)
+    ours = {name: value for name, value in content[KEY].items() if name != "format_version"}
+    return Checkpoint(**ours, lightning=content, path=path)
 
 
 def _cause(path: Path, error: Exception) -> str:

@@ -48,6 +48,7 @@ class Description:
     parts: the `algorithm`, the `env` and the `engine`.
     resolved: the Engine's settings that the run has filled in.
     is_changed: whether a resumed run goes on as another experiment.
+    eval_env: from `describe_task`, or None if the run has none.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Description:
         project: Path,
         *,
         is_changed: bool,
+        eval_env: dict[str, str] | None,
     ) -> None:
         self._folder = folder
         encoded = {name: serialization.encode(part) for name, part in parts.items()}
@@ -93,6 +95,7 @@ class Description:
             "project": str(project),
             "automatic": automatic,
             "experiment": experiment.to_plain(),
+            "eval_env": eval_env,
         }
         self._outdated = {layout.OBJECTS} - self._code.keys()
 

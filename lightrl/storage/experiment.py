@@ -20,6 +20,7 @@ ENGINE_SETTINGS = (
 )
 _SHAPES_OF_STEPS = ("algorithm.max_elements", "algorithm.max_edges")
 _DIGEST = " #"
+_SHOWN = "algorithm.demonstrations.contents"
 # A run can change values that its own code holds, such as a counter. In this process, that is no edit.
 _LEFT_BY_RUNS: dict[tuple[str, str], str] = {}
 
@@ -39,6 +40,8 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         before, after = (each.partition(_DIGEST)[0] if each else "not set" for each in (self.before, self.after))
+        if self.name.endswith(".contents"):
+            return f"the data of {self.name.removesuffix('.contents')} differs"
         if self.name == "env.code":
             return "the environment's code, or a value that it uses, differs"
         if before == after or FILE_MODULE in before:
@@ -54,6 +57,7 @@ class Experiment:
     changed_at: the frame counts at which the run went on as another experiment.
     given: the names of those that were given, whatever their values. It is not stored.
     without_code: the same as format 1 knew it, which had no digests. None if this is one of those.
+    earlier_code: the `env.code` by which format 2 knew its data set. It is not stored.
     """
 
     values: dict[str, str]
@@ -61,17 +65,23 @@ class Experiment:
     changed_at: tuple[int, ...] = ()
     given: frozenset[str] = frozenset()
     without_code: dict[str, str] | None = field(default_factory=dict)
+    earlier_code: str | None = None
 
     @classmethod
     def of(cls, algorithm: Configurable, task: Any, project: Path | None) -> Self:
         """`project` is the folder that paths among the settings are taken relative to."""
+        from lightrl.config.fingerprint import fingerprint
+
         values: dict[str, str] = {}
         defaults: set[str] = set()
         _describe("algorithm", algorithm, project, values, defaults)
         values |= describe_task(task, project, defaults)
+        if (demonstrations := getattr(algorithm, "_dataset", None)) is not None:
+            values[_SHOWN] = fingerprint(demonstrations.fingerprinted())
+        earlier = f"code{_DIGEST}{fingerprint(task.log.earlier_identity())}" if values["env"] == "Dataset" else None
         blind = cls._of_encoded({"algorithm": serialization.encode(algorithm), "env": serialization.encode(task)})
         given = frozenset(f"algorithm.{name}" for name in algorithm._given)
-        return cls(values, frozenset(defaults), given=given, without_code=blind.values)
+        return cls(values, frozenset(defaults), given=given, without_code=blind.values, earlier_code=earlier)
 
     @classmethod
     def stored(cls, experiment: Mapping[str, Any] | None, algorithm: Any, env: Any) -> Self:
@@ -96,6 +106,21 @@ class Experiment:
     def knows_code(self) -> bool:
         return self.without_code is not None
 
+    @property
+    def contents(self) -> dict[str, str]:
+        """The digest of each data set, by the settings that only say where it lies."""
+        found = {}
+        if self.values["env"] in ("Dataset", "Data") and "env.code" in self.values:
+            found["env.source"] = self.values["env.code"]
+        if _SHOWN in self.values:
+            found |= dict.fromkeys(("algorithm.demonstrations", "algorithm.demonstrations.source"), self.values[_SHOWN])
+        return found
+
+    def has_data_of(self, earlier: "Experiment") -> bool:
+        """Whether both tasks are the same data, under whatever names."""
+        theirs = earlier.contents.get("env.source")
+        return theirs is not None and theirs in (self.contents.get("env.source"), self.earlier_code)
+
     def to_plain(self) -> dict[str, Any]:
         return {"values": self.values, "defaults": sorted(self.defaults), "changed_at": list(self.changed_at)}
 
@@ -103,12 +128,18 @@ class Experiment:
         """A setting that both left at its default is no difference, whatever the default has become."""
         now = self.values if earlier.knows_code else self.without_code or {}
         found = []
+        same = {name for name, _ in self.contents.items() & earlier.contents.items()}
+        same |= {"env.source", "env.code"} if self.has_data_of(earlier) else set()
+        same |= {_SHOWN} - earlier.values.keys()  # which format 2 did not record
         for name in dict.fromkeys([*now, *earlier.values]):
+            if name in same:
+                continue
             before, after = earlier.values.get(name), now.get(name)
             unset = (before is None or name in earlier.defaults) and (after is None or name in self.defaults)
             unset &= before is None or name not in self.given
             if before not in (after, _LEFT_BY_RUNS.get((name, after or ""), after)) and not unset:
-                found.append(Difference(name, before, after))
+                is_data = name == "env.code" and "env.source" in self.contents
+                found.append(Difference("env.contents" if is_data else name, before, after))
         changed = {each.name for each in found if each.name not in ("algorithm", "env")}
         return [each for each in found if not any(each.name.startswith(f"{outer}.") for outer in changed)]
 
@@ -124,7 +155,7 @@ class Experiment:
         chosen = {
             name: _LEFT_BY_RUNS.get((name, text), text)
             for name, text in self.values.items()
-            if name not in self.defaults
+            if name not in self.defaults and name not in self.contents
         }
         return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:6]
 
@@ -209,6 +240,8 @@ def _describe_encoded(name: str, encoded: Any, values: dict[str, str], defaults:
         values[name] = f"{len(items)} parts"
         for place, each in enumerate(items):
             _describe_encoded(f"{name}.{place}", each, values, defaults)
+    elif isinstance(encoded, dict) and "$partial" in encoded:
+        values[name] = "an instance of functools:partial"  # all that format 1 knew of one
     else:
         values[name] = (
             _without_folder(encoded) if name.endswith(".source") and isinstance(encoded, str) else _text(encoded)

@@ -48,12 +48,14 @@ def name_by_settings(name: str, algorithm: Any, task: Any, seed: int, project: P
     """A folder that the same experiment finds again, after an upgrade too, and that no other does."""
     experiment = Experiment.of(algorithm, task, project)
     has_own_code = task.has_own_code or serialization.mentions_user_code(serialization.encode([algorithm, task]))
-    digest = experiment.digest() if has_own_code else migrations.first_digest([algorithm, task])
+    has_data = experiment.contents and not (experiment.values["env"] == "Data" and task.environment)
+    digest = experiment.digest() if has_own_code or has_data else migrations.first_digest([algorithm, task])
     path = _default_path(name, f"seed{seed}-{digest}")
     # It may have begun under an earlier release's name, or while the project was elsewhere.
-    for other in (
-        () if path.exists() else sorted(path.parent.glob(glob.escape(path.name[: -len(digest)]) + "?" * len(digest)))
-    ):
+    stem = glob.escape(path.name[: -len(digest)])
+    if "env.source" in experiment.contents and name.endswith(f"-{task}"):  # or while its data had another name
+        stem = f"{stem.partition('-')[0]}-*-seed{seed}-"
+    for other in () if path.exists() else sorted(path.parent.glob(stem + "?" * len(digest))):
         with suppress(UsageError):
             if not experiment.differences(Experiment.in_config(layout.read_config(other))):
                 return other
@@ -68,6 +70,8 @@ def find_own_run(path: Path, algorithm: Any, task: Any) -> Path | None:
     config = layout.read_config(path)
     kind, source = config["algorithm"]["$class"].rpartition(":")[2], config["env"]["settings"]["source"]
     is_other_task = isinstance(source, str) and _last_name(source) != _last_name(str(task.source))
+    if is_other_task and (stored := Experiment.in_config(config)).contents:
+        is_other_task = not Experiment.of(algorithm, task, None).has_data_of(stored)
     if kind != type(algorithm).__qualname__ or is_other_task:
         raise UsageError(f"{path} holds another run, of {kind} on {source}. Choose another {option('out')}.")
     return layout.find_checkpoint(path) if any((path / layout.CHECKPOINTS).glob("[!.]*.ckpt")) else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightrl.errors import UsageError, option, suggest
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG, METRICS, SUMMARY, CHECKPOINTS = "config.json", "metrics.csv", "summary.json", "checkpoints"
 RECIPE, OBJECTS, JOURNAL = "recipe.py", "objects.pkl", ".metrics.jsonl"
 LAST, BEST = "last.ckpt", "best.ckpt"

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,34 @@ from lightrl.config import serialization
 from lightrl.config.configurable import Configurable
 
 
-def upgrade_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
-    """Takes lightrl's entry. Renamed weights are found as they are loaded."""
-    if stored["format_version"] > 1:
-        return stored
+def upgrade_checkpoint(content: dict[str, Any]) -> None:
+    """Takes Lightning's whole dictionary, and changes it in place."""
+    version = content["lightrl"]["format_version"]
+    if version < 2:
+        content["lightrl"] = _from_format_1(content["lightrl"])
+    if version < 3:
+        _keep_epsilon(content["state_dict"])
+        _keep_sides(content["lightrl"]["spaces"])
+
+
+def _keep_epsilon(weights: dict[str, Any]) -> None:
+    """Normalisers added 1e-8 to the variance whenever they used it."""
+    for name in weights:
+        if re.search(r"moments(\.\d+)?\.var$", name):
+            weights[name] = weights[name] + 1e-8
+
+
+def _keep_sides(spaces: dict[str, Any]) -> None:
+    """A game's sides came from its agents' names, as in red_0 and blue_0. With one such name, each was its own."""
+    if "is_zero_sum" not in spaces:
+        return
+    sides: dict[str, list[Any]] = {}
+    for agent, _ in spaces["agents"]:
+        sides.setdefault(str(agent).rpartition("_")[0] or str(agent), []).append(agent)
+    spaces["sides"] = sides if len(sides) > 1 else {str(agent): [agent] for agent, _ in spaces["agents"]}
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     run, last = stored["run"], stored["run"]["milestones"]
     evaluation = {
         "begun_at": last.get("submitted", last["evaluated"]),

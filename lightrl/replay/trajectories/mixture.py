@@ -12,6 +12,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from lightrl.config import checks
 from lightrl.errors import UsageError
 from lightrl.replay.trajectories import records
 from lightrl.replay.trajectories.sampling import Stored, UniformReplay
@@ -65,6 +66,7 @@ class Mixture:
         self.rings = []
         for rule in buffers:
             capacity = max(rule.buffer_size // steps, 1)
+            checks.fits_in_memory("The index of replay", 64 * capacity, "Lower buffer_size.")
             needed = max(capacity // 5, 10 * trajectories) if warmup_frames is None else warmup_frames // steps
             count = round(rule.share * trajectories)
             self.rings.append(_Ring(rule, count, min(max(needed, 1), capacity), np.zeros(capacity, np.int64)))
