@@ -18,11 +18,11 @@ from lightrl import Callback, Engine, Env
 from lightrl.algorithms import DDQN
 from lightrl.collect.collector import ArrayCollector
 from lightrl.collect.source import Setup
-from lightrl.replay.buffer import Replay
+from lightrl.replay import ReplayBuffer
 from lightrl.runtime.clock import Clock
 
 
-def sampling_seconds(replay: Replay) -> float:
+def sampling_seconds(replay: ReplayBuffer) -> float:
     started = time.process_time()
     for _ in range(200):
         replay.sample(32)

@@ -6,7 +6,6 @@ Names load on first use, so that importing the package (and `lightrl --help`) do
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lightrl import _compat
 from lightrl.envs.registry import register_environments
 from lightrl.runtime.version import __version__ as __version__
 
@@ -61,12 +60,11 @@ def __getattr__(name: str) -> Any:
         return getattr(import_module(_HOMES[name]), name)
     if name in _PACKAGES:
         return import_module(f"lightrl.{name}")
-    return _compat.old_name_in(__name__, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__", *_PACKAGES]
 
 
-_compat.serve_old_modules()
 register_environments()

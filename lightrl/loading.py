@@ -3,7 +3,6 @@
 import inspect
 import json
 import os
-import pickle
 import warnings
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
@@ -13,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 
 from lightrl.algorithms.base import Algorithm
-from lightrl.config import serialization, trust
+from lightrl.config import serialization, trust, unpickling
 from lightrl.data.dataset import Dataset
 from lightrl.envs.factory import Env, Task
 from lightrl.envs.objective import Objective
@@ -164,7 +163,7 @@ class StoredRun:
             return recipe
         if (self.folder / layout.OBJECTS).is_file():
             try:
-                pickled = pickle.loads((self.folder / layout.OBJECTS).read_bytes())
+                pickled = unpickling.loads((self.folder / layout.OBJECTS).read_bytes())
             except Exception as error:
                 raise UsageError(
                     f"The run's own classes cannot be loaded here ({error}). Open it from the script that made it."

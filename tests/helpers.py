@@ -35,7 +35,7 @@ from lightrl.algorithms import (
 )
 from lightrl.collect.collector import ArrayCollector, RolloutPlan
 from lightrl.collect.source import Placement
-from lightrl.replay.buffer import Replay
+from lightrl.replay import PrioritizedSampler, ReplayBuffer, Storage, UniformSampler
 from lightrl.storage.metrics_file import read_rows
 
 ROOT = Path(__file__).parent.parent
@@ -95,12 +95,19 @@ def collector_for(algorithm, env, num_envs, steps, seed=0, **plan):
     return ArrayCollector(built(algorithm, env).policy, RolloutPlan(steps, **plan), placement)
 
 
+def replay_buffer(capacity, num_envs, plan, priority_exponent=None, depths=None, allocator=None):
+    sampler = UniformSampler() if priority_exponent is None else PrioritizedSampler(priority_exponent)
+    replay = ReplayBuffer(Storage(capacity, num_envs, depths, allocator), sampler, plan)
+    replay.seed(0)
+    return replay
+
+
 def replayed(algorithm, env, count):
     """A sample of its own exploring play. Its weights are then shaken, so that no two networks are equal."""
     torch.manual_seed(0)
     np.random.seed(0)
     rollout = collector_for(algorithm, env, 4, 40, sequence_length=algorithm.sample_plan.state_every).rollout()
-    replay = Replay(160, 4, algorithm.sample_plan, None, 0)
+    replay = replay_buffer(160, 4, algorithm.sample_plan)
     replay.add(algorithm.annotate(rollout))
     for parameter in algorithm.parameters():
         parameter.data.add_(0.3 * torch.randn_like(parameter))

@@ -188,7 +188,7 @@ def test_reward_scaling_follows_the_running_discounted_return():
     algorithm = A2C(normalize_rewards=True, gamma=0.99)
     collector, scaled = collector_for(algorithm, Env(Counting, lengths=(2,)), 1, 1, return_gamma=0.99), []
     for _ in range(2):
-        algorithm.track_rewards(collector.rollout())
+        algorithm.reward_moments.track(collector.rollout())
         scaled.append(algorithm.scale_rewards(torch.ones(())).item())
     assert scaled == pytest.approx([10, 2.0202], abs=1e-4)
     assert collector.rollout()["next", "running_return"].item() == 1

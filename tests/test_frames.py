@@ -8,14 +8,14 @@ import psutil
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
-from helpers import StopAt, Strict, collector_for, same_weights, small
+from helpers import StopAt, Strict, collector_for, replay_buffer, same_weights, small
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lightrl import Env, UsageError
 from lightrl.algorithms import DQN, DRQN
+from lightrl.replay import SamplePlan
 from lightrl.replay.allocator import Allocator
-from lightrl.replay.buffer import Replay, SamplePlan
 
 
 class Film(gym.Env):
@@ -44,7 +44,7 @@ class Film(gym.Env):
 
 def film_replay(capacity, plan, depth, allocator=None):
     depths = {("observation", name): depth for name in Film.observation_space}
-    return Replay(capacity, 2, plan, None, 0, depths, allocator)
+    return replay_buffer(capacity, 2, plan, None, depths, allocator)
 
 
 @given(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from helpers import Strict, Witness, built, collector_for, replayed, small
+from helpers import Strict, Witness, built, collector_for, replay_buffer, replayed, small
 from torch import tensor
 from torch.testing import assert_close
 
@@ -11,7 +11,6 @@ from lightrl.algorithms import LESSON
 from lightrl.functional.options import option_probabilities, termination_loss, value_on_arrival
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.q import OPTIONS
-from lightrl.replay.buffer import Replay
 
 
 @pytest.mark.parametrize(
@@ -100,7 +99,7 @@ def test_the_recurrent_novelty_network_replays_from_its_own_state():
     rollout = collector_for(agent, "CartPole-v1", 4, 40).rollout()
     trunk = agent.policy.novelty_q.trunk
     acted = trunk.unroll(PolicyInput.of(rollout), torch.zeros(4, trunk.state_size))
-    replay = Replay(160, 4, agent.sample_plan, None, 0)
+    replay = replay_buffer(160, 4, agent.sample_plan)
     replay.add(rollout)
     assert_close(agent.features(replay.gather(np.arange(160)), trunk, trunk.state_size)[0][:, 0], acted.flatten(0, 1))
 

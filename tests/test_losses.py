@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import collector_for
+from helpers import collector_for, replay_buffer
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import distributions as D
@@ -16,7 +16,6 @@ from torchrl.modules import IndependentNormal, ProbabilisticActor, TanhNormal
 
 from lightrl import Env
 from lightrl.algorithms import A2C, A3C, DDPG, PPO, SAC, TD3, VPG
-from lightrl.replay.buffer import Replay
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 RAW = {"normalize_observations": False, "normalize_rewards": False, "hidden": (8, 8), "gamma": 0.9}
@@ -122,7 +121,7 @@ def test_off_policy_losses(method, monkeypatch):
     ours = method(**RAW, n_step=1, **({"target_noise": 0.4} if method is TD3 else {}))
     rollout = rollout_of(ours, Env("Pendulum-v1", max_episode_steps=15))
     rollout["next", "terminated"] = rollout["next", "done"] & (torch.arange(4)[:, None] < 2)
-    replay = Replay(160, 4, ours.sample_plan, None, 0)
+    replay = replay_buffer(160, 4, ours.sample_plan)
     replay.add(rollout)
     batch, data = replay.gather(torch.arange(160).numpy()), in_torchrl_form(rollout).reshape(-1)
     noise = torch.randn(160)  # both sides draw this, in whatever order they sample

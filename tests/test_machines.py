@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
-from helpers import Counting, Strict, Witness, collector_for, same_weights, small
+from helpers import Counting, Strict, Witness, collector_for, replay_buffer, same_weights, small
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -21,7 +21,7 @@ from torch import nn
 from lightrl import Callback, Engine, Recipe, UsageError
 from lightrl.algorithms import A2C, A3C, CMAES, DQN, IMPALA, PPO
 from lightrl.experiments.launching import gpus_for
-from lightrl.replay.buffer import Replay, SamplePlan
+from lightrl.replay import SamplePlan
 from lightrl.runtime import devices, machine
 from lightrl.storage import files
 from lightrl.storage.folder import locked
@@ -180,7 +180,7 @@ def test_replay_saved_in_parts_gives_the_same_samples(data):
     collector = collector_for(small(DQN, frame_stack=depth), lambda: Counting((2, 5, 7)), 3, 4)
 
     def new(num_envs=3):
-        return Replay(36, num_envs, SamplePlan(0.9, 2), exponent, 0, {("observation",): depth})
+        return replay_buffer(36, num_envs, SamplePlan(0.9, 2), exponent, {("observation",): depth})
 
     replay, parts, waiting = new(), {}, [[], [], []]
     for number in range(data.draw(st.integers(1, 12))):

@@ -80,7 +80,7 @@ def test_dueling_values_average_to_the_state_value():
 @pytest.mark.parametrize(("tau", "every", "moved"), [(1.0, 2, [0, 1, 0, 1]), (0.25, 1, [0.25] * 4)])
 def test_hard_and_soft_targets(tau, every, moved):
     algorithm = DQN(hidden=(4,), tau=tau, target_every=every)
-    assert same_weights(built(algorithm, Counting).lagged.head, algorithm.policy.head)
+    assert same_weights(built(algorithm, Counting).target_network.head, algorithm.policy.head)
     batch = replayed(algorithm, Counting, 8)
     for share in moved:
         before = algorithm.target_network.head[0].weight.clone()

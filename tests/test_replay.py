@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import Counting, collector_for
+from helpers import Counting, collector_for, replay_buffer
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from lightrl import Env
 from lightrl.algorithms import TD3
 from lightrl.networks.trunk import PolicyInput
-from lightrl.replay.buffer import Replay, SamplePlan
+from lightrl.replay import SamplePlan
 from lightrl.replay.sum_tree import SumTree
 
 
@@ -18,7 +18,7 @@ def filled(plan, capacity, rollouts, *, truncate=True, core=None, exponent=None)
     agent = TD3(hidden=(4,), core=core, core_size=3, burn_in=plan.burn_in)
     collector = collector_for(agent, Env(Counting, lengths=(2, 5, 9), truncate=truncate, continuous=True), 3, 4)
     agent.policy.warming_up.fill_(True)  # random actions, by which a test can tell the steps apart
-    replay, added = Replay(capacity, 3, plan, exponent, 0), []
+    replay, added = replay_buffer(capacity, 3, plan, exponent), []
     for _ in range(rollouts):
         added.append(collector.rollout())
         added[-1]["next", "reward"] = torch.randn(3, 4)

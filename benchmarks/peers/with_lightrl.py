@@ -62,7 +62,7 @@ def run(work: Work, seed: int, threads: int, log: Log, **settings) -> dict[str, 
         engine = Engine(eval_every=None, checkpoint_every=None, callbacks=[Reporting()], **settings)
         engine.fit(algorithm, env)
     if work.method == "ddqn":
-        store = algorithm.replay.store  # a name that every release has
+        store = algorithm.replay.storage
         arrays = [part for leaf in store.frames.values() for part in (leaf.ring, leaf.pool, leaf.start)]
         log.figures["replay_megabytes"] = sum(each.nbytes for each in (*arrays, *store.fields.values())) / 1e6
     return log.conclude(None if work.method == "collect" else evaluate)

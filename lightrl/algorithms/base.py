@@ -14,7 +14,6 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightrl._compat import OldNames
 from lightrl.algorithms.capabilities import Capabilities, methods_that_fit
 from lightrl.algorithms.hooks import Hooks
 from lightrl.algorithms.stored_weights import match_modules
@@ -51,7 +50,7 @@ from lightrl.storage.replay_files import SavedInParts
 _HOW_TO_TRAIN = "Engine(frames=...).fit(algorithm, env) builds and trains it."
 
 
-class Algorithm(Configurable, Hooks, OldNames, LightningModule):
+class Algorithm(Configurable, Hooks, LightningModule):
     """A LightningModule fed by a stream of TensorDict batches. One Trainer step is one batch and all its updates."""
 
     capabilities: ClassVar[Capabilities] = Capabilities()
@@ -93,6 +92,12 @@ class Algorithm(Configurable, Hooks, OldNames, LightningModule):
             if vars(self).get("spaces") is None and name in ("policy", "critic", "critics"):
                 raise AttributeError(f"{type(self).__name__} has no {name} yet. {_HOW_TO_TRAIN}") from None
             raise error from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":  # Lightning sets it around every hook, and a module's own checks are slow
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
 
     # What a method defines.
 

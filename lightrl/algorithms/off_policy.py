@@ -12,7 +12,6 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightrl import _compat
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.settings import PartSettings
 from lightrl.collect.collector import RolloutPlan
@@ -45,7 +44,6 @@ from lightrl.replay.storage import Key, Storage
 from lightrl.runtime import devices, text
 from lightrl.runtime.seeding import derive_seed
 
-__getattr__ = partial(_compat.old_name_in, __name__)
 _SIZE_WORTH_SAYING = 10**8
 _DRAWN_BYTES = 2**18  # of observations, at once: small samples share the cost of a draw
 

@@ -16,6 +16,7 @@ from lightrl.collect.actor import Actor
 from lightrl.collect.episodes import Episode, EpisodeCounter
 from lightrl.collect.info import InfoColumns
 from lightrl.collect.source import Placement
+from lightrl.config import unpickling
 from lightrl.config.fingerprint import fingerprint
 from lightrl.envs import snapshots
 from lightrl.envs.access import EnvRequest, with_change
@@ -260,7 +261,7 @@ class ArrayCollector:
         """If the saved environments cannot be used, it warns and keeps new ones."""
         if reason := lost_path(state):
             return warn_of_new_episodes(reason)
-        envs, acting, counter, running_return, steps_taken, *own = pickle.loads(state["pickle"].numpy(force=True))
+        envs, acting, counter, running_return, steps_taken, *own = unpickling.loads(state["pickle"].numpy(force=True))
         # Format 1 kept no digest of the code, so the classes in its pickles are compared with today's.
         code = None if "paths" in state else self._code()
         self.close()  # first, for a simulator that allows one instance

@@ -1,6 +1,5 @@
 """Rollouts of several agents."""
 
-import pickle
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -22,6 +21,7 @@ from lightrl.collect.info import InfoColumns
 from lightrl.collect.source import Placement
 from lightrl.collect.streams import Columns
 from lightrl.collect.table import Table
+from lightrl.config import unpickling
 from lightrl.envs import snapshots
 from lightrl.envs.access import EnvRequest, with_change
 from lightrl.envs.games import Agent, Game
@@ -245,7 +245,7 @@ class TeamCollector:
             return warn_of_new_episodes(reason)
         self.close()  # first, for a game that allows one instance
         try:
-            saved = pickle.loads(state["pickle"].numpy(force=True))
+            saved = unpickling.loads(state["pickle"].numpy(force=True))
         except Exception:  # whatever the environment's own classes raise
             return self._start_afresh(DOES_NOT_LOAD)
         table, self._unproven = self.table, True

@@ -1,6 +1,5 @@
 """Every kind of environment behind one way of stepping: as arrays, with ended episodes restarted in the same step."""
 
-import pickle
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from lightrl.config import unpickling
 from lightrl.envs import layers, masks, snapshots
 from lightrl.envs.access import EnvRequest
 from lightrl.envs.info import SUCCESS_KEYS, entries, episode_metrics, info_of
@@ -101,7 +101,7 @@ class BatchedEnv:
 
     def restored(self, snapshot: bytes) -> "BatchedEnv":
         """What takes its place, once it is closed."""
-        return pickle.loads(snapshot)
+        return unpickling.loads(snapshot)
 
     def layers(self) -> list[Any]:
         """The wrappers and the environment of its first row, as far as they can be seen."""

@@ -1,7 +1,6 @@
 """A simulator that gives tensors, which stay on its device."""
 
 import copy
-import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +14,7 @@ from gymnasium.vector import AutoresetMode
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
+from lightrl.config import unpickling
 from lightrl.envs import layers, masks
 from lightrl.envs.access import EnvRequest
 from lightrl.envs.batched import BatchedEnv, Observation, Step
@@ -326,7 +326,7 @@ class TensorEnv(BatchedEnv):
         return super().snapshot() if self.device.type == "cpu" else None
 
     def restored(self, snapshot: bytes) -> "TensorEnv":
-        saved = pickle.loads(snapshot)
+        saved = unpickling.loads(snapshot)
         self.shut_down()
         vars(self).update(vars(saved))
         return self

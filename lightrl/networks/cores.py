@@ -1,17 +1,14 @@
 """Recurrent cores. Each keeps its whole state in one [B, state_size] tensor, which is zero before the first episode."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightrl import _compat
 from lightrl.runtime import tracing
 from lightrl.runtime.tracing import is_free_to_read
 
-__getattr__ = partial(_compat.old_name_in, __name__)
 Parts = Sequence[Tensor]
 FEEDBACK_GAIN = 8.0  # the few inputs for the previous action and reward would drown among the features
 

@@ -2,15 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import pairwise
 from typing import TypeAlias
 
 from torch import Tensor, nn
 
-from lightrl import _compat
-
-__getattr__ = partial(_compat.old_name_in, __name__)
 Activation: TypeAlias = str | Callable[[], nn.Module]
 ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh, "elu": nn.ELU, "silu": nn.SiLU}
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -10,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightrl import _compat
 from lightrl.envs.history import History
 from lightrl.envs.spaces import MASK_KEY, Spaces, Tree, map_leaves
 from lightrl.errors import UsageError
@@ -21,7 +19,6 @@ from lightrl.networks.layers import hidden_layers
 from lightrl.networks.modes import eval_mode
 from lightrl.networks.normalizers import ObservationScaler, RunningMax
 
-__getattr__ = partial(_compat.old_name_in, __name__)
 CUE_KEY = "cue"
 
 

@@ -1,14 +1,12 @@
 """The replay buffer of the off-policy methods: a storage, a sampler, and what turns stored steps into samples."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightrl import _compat
 from lightrl.errors import UsageError
 from lightrl.fast import switch
 from lightrl.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
@@ -16,10 +14,8 @@ from lightrl.replay.samples import LOST, OWN_KEYS, SamplePlan, gather
 from lightrl.replay.storage import Storage, arrays_of
 from lightrl.runtime import machine
 
-__getattr__ = partial(_compat.old_name_in, __name__)
 
-
-class ReplayBuffer(_compat.OldReplayNames):
+class ReplayBuffer:
     """A sample is L = `sequence_length` steps from a drawn one, padded with weight 0 past its episode's end.
 
     B samples have every key of the rollouts as [B, L, ...]. Those under `next` are from `n_step` steps on, or from

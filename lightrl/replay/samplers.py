@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightrl.config import checks
+from lightrl.config import checks, unpickling
 from lightrl.replay.storage import Storage
 from lightrl.replay.sum_tree import SumTree
 
@@ -65,7 +65,7 @@ class Sampler:
     def load(self, parts: Sequence[dict[str, Any]]) -> bool:
         """Takes them oldest first, once the storage is loaded. Returns whether they held its state."""
         if is_own := parts[-1].get("sampler") == type(self).__name__:
-            vars(self).update(pickle.loads(parts[-1]["sampler_state"].numpy()))
+            vars(self).update(unpickling.loads(parts[-1]["sampler_state"].numpy()))
         return is_own
 
     def _values(self) -> dict[str, Any]:

@@ -1,20 +1,17 @@
 """The storage under replay: a ring of steps for each environment."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightrl import _compat
 from lightrl.errors import UsageError
 from lightrl.functional.sequences import STATE_PIECES
 from lightrl.replay.allocator import Allocator
 from lightrl.replay.frames import Frames
 
-__getattr__ = partial(_compat.old_name_in, __name__)
 Key = tuple[str, ...]
 
 

@@ -10,15 +10,23 @@ from typing import Any
 from lightrl.config import serialization
 from lightrl.config.configurable import Configurable
 
+_TARGET_NETWORKS = {r"^lagged\.": "target_network.", r"^lagged_(critics|head|novelty_q|option_net)\.": r"target_\1."}
+
 
 def upgrade_checkpoint(content: dict[str, Any]) -> None:
     """Takes Lightning's whole dictionary, and changes it in place."""
     version = content["lightrl"]["format_version"]
     if version < 2:
         content["lightrl"] = _from_format_1(content["lightrl"])
+        _rename_weights(content, _TARGET_NETWORKS)
     if version < 3:
         _keep_epsilon(content["state_dict"])
         _keep_sides(content["lightrl"]["spaces"])
+
+
+def _rename_weights(content: dict[str, Any], patterns: dict[str, str]) -> None:
+    for old, new in patterns.items():
+        content["state_dict"] = {re.sub(old, new, name): each for name, each in content["state_dict"].items()}
 
 
 def _keep_epsilon(weights: dict[str, Any]) -> None:

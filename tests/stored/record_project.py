@@ -110,7 +110,7 @@ NAMES = """
 import json
 from lightrl import Convolutions, Data, Env, Linear
 from lightrl.algorithms import DQN, IMPALA, METHODS, PPO, VAE
-from lightrl.engine.folder import name_by_settings
+from lightrl.storage.folder import name_by_settings
 from lightrl.exploration import RND
 from lightrl.replay import EliteReplay
 

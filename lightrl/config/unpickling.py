@@ -1,0 +1,24 @@
+"""Reads pickles that earlier releases stored, which name classes by the modules that they were in then."""
+
+import io
+import pickle
+from typing import Any
+
+# A class that a run may pickle adds a row here when it moves.
+_MOVED_MODULES = {
+    "lightrl.envs.classic": "lightrl.fast.classic",
+    "lightrl.hooks": "lightrl.algorithms.hooks",
+    "lightrl.replay.sampling": "lightrl.replay.trajectories.sampling",
+    "lightrl.schedules": "lightrl.config.schedules",
+    "lightrl.settings": "lightrl.config.configurable",
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_MOVED_MODULES.get(module, module), name)
+
+
+def loads(stored: Any) -> Any:
+    """Takes bytes, or an array of them. It executes what they say, as `pickle.loads` does."""
+    return _Unpickler(io.BytesIO(stored)).load()
