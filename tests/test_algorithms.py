@@ -184,16 +184,6 @@ def test_warm_up_is_uniform_and_sac_then_starts_wide(engine):
     assert policy.gaussian(torch.zeros(1, 1, 3)).log_std.exp().item() == pytest.approx(1, abs=0.2)
 
 
-def test_reward_scaling_follows_the_running_discounted_return():
-    algorithm = A2C(normalize_rewards=True, gamma=0.99)
-    collector, scaled = collector_for(algorithm, Env(Counting, lengths=(2,)), 1, 1, return_gamma=0.99), []
-    for _ in range(2):
-        algorithm.reward_moments.track(collector.rollout())
-        scaled.append(algorithm.scale_rewards(torch.ones(())).item())
-    assert scaled == pytest.approx([10, 2.0202], abs=1e-4)
-    assert collector.rollout()["next", "running_return"].item() == 1
-
-
 def test_normalisers_are_saved_and_frozen_in_evaluation_and_returns_stay_raw(engine):
     algorithm, witness, trainer = small(PPO), Witness(), engine(512)
     trainer.replace(callbacks=[witness]).fit(algorithm, Counting)

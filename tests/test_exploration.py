@@ -52,7 +52,7 @@ def test_epsilon_z_holds_an_action_for_a_zeta_distributed_time_within_one_episod
 
 @given(st.lists(st.lists(st.integers(0, 1000), max_size=6), max_size=6))
 def test_novelty_is_standardised_as_if_one_step_at_a_time(batches):
-    novelty, seen = built(DQN(hidden=(2,), exploration="rnd"), Counting).novelty, []
+    novelty, seen = built(DQN(hidden=(2,), exploration="rnd"), Counting).reward_pipeline.novelty, []
     for batch in batches:
         expected = []
         for error in batch:
@@ -63,10 +63,10 @@ def test_novelty_is_standardised_as_if_one_step_at_a_time(batches):
 
 def test_rnd_trains_only_its_predictor_and_finds_the_unseen_novel(engine):
     algorithm = built(small(DQN, exploration=RND(0.5, lr=1e-2), n_step=1), Counting)
-    frozen = {name: value.clone() for name, value in algorithm.novelty.target.state_dict().items()}
+    frozen = {name: value.clone() for name, value in algorithm.reward_pipeline.novelty.target.state_dict().items()}
     engine(400).fit(algorithm, Counting)
-    assert same_weights(frozen, algorithm.novelty.target)
-    seen, unseen = algorithm.novelty.error(PolicyInput(torch.tensor([[[3.0], [30.0]]])))[0]
+    assert same_weights(frozen, algorithm.reward_pipeline.novelty.target)
+    seen, unseen = algorithm.reward_pipeline.novelty.error(PolicyInput(torch.tensor([[[3.0], [30.0]]])))[0]
     assert unseen > 30 * seen
     batch = algorithm.replay.sample(16)
     assert batch["next", "novelty"].any()

@@ -67,7 +67,7 @@ def test_the_losses_equal_a_sample_by_sample_reference():
 
 def test_the_networks_have_the_originals_sizes():
     agent = built(LESSON(hidden=(73, 36, 64, 64)), lambda: Strict(Box(0, 255, (7, 7, 3), np.uint8), Discrete(7)))
-    parts = (agent.policy.head, agent.novelty.body, agent.novelty.predictor)
+    parts = (agent.policy.head, agent.reward_pipeline.novelty.body, agent.reward_pipeline.novelty.predictor)
     assert [sum(parameter.numel() for parameter in part.parameters()) for part in parts] == [20_451, 15_836, 5200]
 
 

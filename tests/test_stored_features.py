@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 from helpers import ROOT
 
-from lightrl import Engine, Recipe, load_policy
+from lightrl import Callback, Engine, Recipe, load_policy
 from lightrl.algorithms import A2C, METHODS
 from lightrl.cli import main
 from lightrl.config.user_code import run_file
 from lightrl.experiments import report, search
+from lightrl.loading import StoredRun
+from lightrl.rewards.pipeline import returns_in
 from lightrl.storage.metrics_file import read_rows
 
 ARCHIVES = sorted((ROOT / "tests/stored").glob("format-*-features.zip"))
@@ -75,3 +77,24 @@ def test_every_method_has_a_stored_run():
         configs = (json.loads(archive.read(name)) for name in archive.namelist() if name.endswith("/config.json"))
         stored |= {config["algorithm"]["$class"].rpartition(":")[2].lower() for config in configs}
     assert stored >= METHODS.keys()
+
+
+@pytest.mark.parametrize("archive", ARCHIVES[:1], ids=lambda each: each.stem)
+@pytest.mark.parametrize("name", ["rnd-ppo", "rnd-sac", "rnd-dqn", "lesson", "team"])
+def test_a_run_of_format_2_keeps_its_predictors_moments_and_its_running_returns(project, archive, name):
+    pytest.importorskip(NEEDS.get(name, "lightrl"))
+    found = {}
+
+    class Look(Callback):
+        def on_train_start(self, trainer, algorithm):
+            found["steps"] = {int(each["step"]) for each in algorithm.all_optimizers()[-1].state.values()}
+            found["returns"] = [each.clone() for each in returns_in(algorithm).values() if len(each)]
+            found["updates"] = algorithm.clock.updates
+
+    stored = StoredRun(Path("runs", name), trust=True)
+    stored.recipe().override({"engine.frames": 80, "engine.callbacks": [Look()]}).fit(resume=stored.path)
+    assert name == "team" or found["steps"] == {found["updates"]}
+    if name == "rnd-ppo":  # 32 steps of each environment, in episodes of at most 11
+        for each in found["returns"][0].tolist():
+            assert any(each == pytest.approx((1 - 0.99**steps) / 0.01) for steps in range(1, 11))
+    assert len(found["returns"]) == {"rnd-ppo": 1, "team": 2}.get(name, 0)

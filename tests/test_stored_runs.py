@@ -113,4 +113,4 @@ def test_a_subclass_that_hides_its_settings_keeps_the_normalisers_of_its_run(tmp
     np.testing.assert_allclose(
         loaded.policy.act_batch(np.array(recorded["observations"])), recorded["actions"], atol=1e-5
     )
-    assert loaded.scale_rewards(torch.tensor(7.0)) == 7 and loaded.reward_moments is None
+    assert loaded.scale_rewards(torch.tensor(7.0)) == 7 and loaded.reward_pipeline.scaler is None

@@ -29,7 +29,7 @@ def test_agents_that_die_or_come_late_have_exactly_their_own_steps(engine):
     assert pair["next", "info", "cost"][:4].T.tolist() == [[1, 2, 1, 2], [3, 4, 3, 4]]
     assert (pair["next", "reward"] == (pair["action"] == pair["observation"]))[:4].all()
     assert steady["next", "observation"][:, 0, 1].tolist() == [1, 2, 3, 4] * 2
-    assert team.members["early_and_late"].reward_moments.count == 8  # the absent are in no statistic
+    assert team.members["early_and_late"].reward_pipeline.scaler.count == 8  # the absent are in no statistic
     assert [episode.length for episode in seen.episodes] == [4, 4]
 
 

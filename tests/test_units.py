@@ -11,7 +11,8 @@ from lightrl import Env, UsageError
 from lightrl.algorithms import C51, DQN, DRQN, PPO, SAC, TD3
 from lightrl.envs import probes
 from lightrl.exploration import RND
-from lightrl.networks.normalizers import RewardRMS, RunningMoments
+from lightrl.networks.normalizers import RunningMoments
+from lightrl.rewards.scalers import RewardRMS
 
 
 class Drift(gym.Env):
@@ -107,13 +108,13 @@ def test_c51s_atoms_reach_the_return_in_the_tasks_units(engine, settings, ends):
     env = Env(lambda: gym.wrappers.TransformReward(probes.TimeLimited(), lambda _: 100.0))
     engine(128, num_envs=2).fit(algorithm := C51(hidden=(8,), warmup_frames=32, batch_size=8, **settings), env)
     for head in algorithm.policy.head, algorithm.target_network.head:
-        assert (head.support[[0, -1]] * algorithm.reward_moments.unit).tolist() == pytest.approx(ends, rel=1e-4)
+        assert (head.support[[0, -1]] * algorithm.reward_pipeline.unit).tolist() == pytest.approx(ends, rel=1e-4)
 
 
 def test_a_given_range_of_atoms_stays_in_the_tasks_units(engine):
     engine(128, num_envs=2).fit(algorithm := small(C51, v_min=-9000, v_max=500), Env(Drift, reward=1000))
-    ends = algorithm.policy.head.support[[0, -1]] * algorithm.reward_moments.unit
-    assert ends.tolist() == pytest.approx([-9000, 500], rel=1e-4) and algorithm.reward_moments.unit > 100
+    ends = algorithm.policy.head.support[[0, -1]] * algorithm.reward_pipeline.unit
+    assert ends.tolist() == pytest.approx([-9000, 500], rel=1e-4) and algorithm.reward_pipeline.unit > 100
 
 
 def test_the_rewards_of_demonstrations_count_towards_the_unit(engine, tmp_path):
@@ -123,7 +124,7 @@ def test_the_rewards_of_demonstrations_count_towards_the_unit(engine, tmp_path):
     np.savez(tmp_path / "logs.npz", **logs, rewards=[0, 500, 0, 500])
     algorithm = small(SAC, demonstrations=tmp_path / "logs.npz")
     engine(8).fit(algorithm, Env(Drift, reward=0.0, continuous=True))
-    assert algorithm.reward_moments.unit == 500
+    assert algorithm.reward_pipeline.unit == 500
 
 
 def test_a_resumed_run_cannot_change_what_rewards_are_divided_by(engine):

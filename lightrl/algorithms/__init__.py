@@ -10,7 +10,7 @@ from lightrl.algorithms.cem import CEM
 from lightrl.algorithms.cmaes import CMAES
 from lightrl.algorithms.crossq import CrossQ
 from lightrl.algorithms.ddpg import DDPG
-from lightrl.algorithms.dqn import DDQN, DQN, DRQN
+from lightrl.algorithms.dqn import DDQN, DQN, DRQN, QLearning
 from lightrl.algorithms.evolution import Evolution
 from lightrl.algorithms.impala import IMPALA
 from lightrl.algorithms.ippo import IPPO, MAPPO
@@ -24,7 +24,6 @@ from lightrl.algorithms.openai_es import OpenAIES
 from lightrl.algorithms.ppo import PPO
 from lightrl.algorithms.pqn import PQN
 from lightrl.algorithms.q_actor_critic import QActorCritic
-from lightrl.algorithms.q_learning import QLearning
 from lightrl.algorithms.qrdqn import QRDQN
 from lightrl.algorithms.rainbow import Rainbow
 from lightrl.algorithms.sac import SAC

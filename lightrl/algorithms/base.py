@@ -28,7 +28,7 @@ from lightrl.envs.factory import Env
 from lightrl.envs.layers import statistics_notices
 from lightrl.envs.spaces import MASK_KEY, Spaces, is_under
 from lightrl.errors import UsageError, suggest
-from lightrl.exploration.additions import Additions
+from lightrl.exploration.strategies import RND, CorrelatedNoise, beside_sampling
 from lightrl.networks.architecture import Architecture
 from lightrl.networks.autoencoders import FrozenCodes
 from lightrl.networks.layers import FirstFeatures
@@ -38,8 +38,10 @@ from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.optim.loss import Loss
 from lightrl.optim.metrics import MetricAccumulator
 from lightrl.optim.optimizers import Optimization
-from lightrl.optim.updater import Updater
+from lightrl.optim.updater import NOVELTY_OPTIMIZER, Updater
 from lightrl.policies.base import Policy
+from lightrl.rewards.novelty import Novelty
+from lightrl.rewards.pipeline import RewardPipeline, predictors_in
 from lightrl.runtime import notes, tracing
 from lightrl.runtime.clock import Clock
 from lightrl.runtime.seeding import borrowed_globals
@@ -68,7 +70,11 @@ class Algorithm(Configurable, Hooks, LightningModule):
     # One with a critic may have these.
     privileged_keys: tuple[str, ...] = ()
     privileged_trunk: Trunk
-    _has_bonus = False
+    # One that learns from rewards by gradients has these.
+    reward_pipeline: RewardPipeline
+    _novelty_lr: Rate | None = None  # with one, rollouts get `next.novelty`
+    _rnd: RND | None = None  # whose bonus joins the rewards
+    _correlated_noise: CorrelatedNoise | None = None
     starts_trained = False  # whether the run took its first weights from another
 
     __repr__ = LightningModule.__repr__  # the networks, not the settings
@@ -80,7 +86,6 @@ class Algorithm(Configurable, Hooks, LightningModule):
         self.spaces: Spaces | None = None
         self.frozen_as_built = FrozenParts()
         self.updater = Updater()
-        self._additions: Any = None
         self._first_given = list(self._given)  # a resumed run may be given every setting
         self._optimization = Optimization()
         self._records = MetricAccumulator()
@@ -141,12 +146,9 @@ class Algorithm(Configurable, Hooks, LightningModule):
     def make_optimizer(self, actor: Iterable[Tensor] = (), critic: Iterable[Tensor] = ()) -> Optimizer:
         """The kind that the settings name, which follows `lr` for the `actor`'s parameters and any `critic_lr`."""
         rates = (list(actor), "lr"), (list(critic), "lr" if getattr(self, "critic_lr", None) is None else "critic_lr")
-        predictors = (each.novelty.predictor for each in self.modules() if isinstance(each, Additions) and each.rnd)
-        own: dict[Tensor, str] = {each: "_novelty_lr" for predictor in predictors for each in predictor.parameters()}
-        groups = []
-        for parameters, usual in rates:
-            for name in dict.fromkeys(own.get(each, usual) for each in parameters):
-                some = [each for each in parameters if own.get(each, usual) == name]
+        predictors, groups = set(predictors_in(self)), []
+        for parameters, name in rates:
+            if some := [each for each in parameters if each not in predictors]:
                 groups.append({"params": some, "rate": name, "lr": self.now(getattr(self, name))})
         return self._optimization.make(groups)
 
@@ -163,9 +165,11 @@ class Algorithm(Configurable, Hooks, LightningModule):
 
         `lr_scale` is a tensor of one number, by which this step's rates are multiplied.
         """
-        if self._has_bonus and optimizer == 0:
-            loss = Loss(loss.terms | {"rnd": self._additions.loss(batch)}, loss.outputs)
-        self.updater.step(self, loss, batch.get("weight", None), optimizer, max_grad_norm, lr_scale)
+        weight = batch.get("weight", None)
+        self.updater.step(self, loss, weight, optimizer, max_grad_norm, lr_scale)
+        if optimizer == 0 and self._novelty_lr is not None and (novelty := self.reward_pipeline.novelty) is not None:
+            error = novelty.error(PolicyInput.of(batch["next"]))
+            self.updater.step(self, Loss({"rnd": error}), weight, NOVELTY_OPTIMIZER, None)
 
     def add_privileged_trunk(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> tuple[nn.Module, int]:
         """Returns the head for the policy, and the number of features that critics get.
@@ -200,9 +204,8 @@ class Algorithm(Configurable, Hooks, LightningModule):
 
     def _explore_by(self, exploration: Any) -> None:
         if exploration is not None:
-            self._additions = Additions(exploration, type(self).__name__)
-            if self._additions.rnd is not None:
-                self._has_bonus, self._novelty_lr = True, self._additions.rnd.lr
+            self._rnd, self._correlated_noise = beside_sampling(exploration, type(self).__name__)
+            self._novelty_lr = None if self._rnd is None else self._rnd.lr
 
     @property
     def _explores_little(self) -> bool:
@@ -212,13 +215,10 @@ class Algorithm(Configurable, Hooks, LightningModule):
         is_unset = "exploration" not in self._first_given and serialization.is_default(self, "exploration")
         return is_unset or isinstance(self.settings["exploration"], str)
 
-    def _with_novelty(self, rollout: TensorDict) -> TensorDict:
-        return self._additions.with_novelty(rollout) if self._has_bonus else rollout
-
-    def _with_bonus(self, batch: TensorDict) -> TensorDict:
-        if not self._has_bonus:
-            return batch
-        return self._additions.with_bonus(batch, self.now(self._additions.rnd.scale), self.reward_moments)
+    @property
+    def _bonus(self) -> float | None:
+        """The present weight of novelty, beside what `scale_rewards` gives."""
+        return None if self._rnd is None else self.now(self._rnd.scale)
 
     # What the Engine asks.
 
@@ -287,14 +287,19 @@ class Algorithm(Configurable, Hooks, LightningModule):
         if self.spaces is None:
             with TensorBudget(f"The networks of {shorten(Configurable.__repr__(self), 200)}"):
                 self.build(spaces)
-                self._build_additions()
+                self._build_exploration()
             self.spaces, self.frozen_as_built = spaces, FrozenParts.of(self)
         elif difference := self.spaces.difference(spaces):
             raise UsageError(f"This {name} was built for other spaces: {difference}. Make a new {name}.")
 
-    def _build_additions(self) -> None:
-        if self._additions is not None:
-            self._additions.build(self.policy, self.architecture)
+    def _build_exploration(self) -> None:
+        if self._correlated_noise is not None:
+            if not (spaces := self.policy.spaces).actions.floats:
+                raise UsageError(f"CorrelatedNoise needs continuous actions, and these are {spaces.action}.")
+            self.policy.noise_correlation = self._correlated_noise.correlation
+        if self._novelty_lr is not None:
+            self.reward_pipeline.novelty = Novelty(self.policy.spaces, self.architecture)
+            self.reward_pipeline.novelty.trunk.scaler = self.policy.trunk.scaler
 
     def begin_run(self, setup: Setup) -> list[str]:
         """Readies whatever lasts for one run, or refuses the setup. Returns anything the user should be told."""
@@ -317,7 +322,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
         """The settings that are annotated as a `Rate` and that are schedules."""
-        rates = self._additions.rnd.schedules() if self._has_bonus else {}
+        rates = {} if self._rnd is None else self._rnd.schedules()
         return schedules_in(self, self.settings) | {
             name: each for name, each in rates.items() if name.startswith("rnd_")
         }

@@ -15,12 +15,12 @@ from lightrl.algorithms.settings import DQNSettings
 from lightrl.config import checks
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
-from lightrl.exploration import RND
 from lightrl.functional import categorical_projection, weighted_mean
 from lightrl.networks import PolicyInput
-from lightrl.networks.normalizers import RewardRMS, RunningMax
+from lightrl.networks.normalizers import RunningMax
 from lightrl.networks.values import QNetwork
 from lightrl.optim.loss import Loss
+from lightrl.rewards.scalers import RewardRMS
 from lightrl.runtime import notes
 
 _LONGEST_HORIZON = 1000  # steps, for a discount of 1
@@ -60,9 +60,9 @@ class C51(DQN):
         network = super().make_q_network(spaces)
         return QNetwork(network.trunk, ReturnsHead(network.head, self.outputs_per_action, self._atoms()))
 
-    def update(self, batch: TensorDict) -> None:
-        self._widen(batch, steps=1)
-        super().update(batch)
+    def _take_in(self, rollout: TensorDict) -> TensorDict:
+        self._widen(rollout, steps=1)
+        return super()._take_in(rollout)
 
     def _draw(self, samples: int, updates: int) -> Sequence[TensorDict]:
         drawn = super()._draw(samples, updates)
@@ -85,17 +85,16 @@ class C51(DQN):
 
     @property
     def _range_is_raw(self) -> bool:
-        return isinstance(self.reward_moments, RewardRMS)
+        return isinstance(self.reward_pipeline.scaler, RewardRMS)
 
     def _atoms(self) -> Tensor:
         """In the units that are learned in."""
-        unit = 1.0 if self.reward_moments is None else self.reward_moments.unit
+        unit = self.reward_pipeline.unit
         given_unit = unit if self._range_is_raw else 1.0
         low = (self.v_min if self.v_min is not None else min(self.v_max or 0.0, 0.0)) / given_unit
         high = (self.v_max if self.v_max is not None else max(self.v_min or 0.0, 0.0)) / given_unit
         if self.reward_rate is not None:
-            bonus = self.now(self.exploration.scale) if isinstance(self.exploration, RND) else 0.0
-            reach = self._horizon * (self.reward_scale * self.reward_rate.unit / unit + bonus)
+            reach = self._horizon * self.reward_scale * (self.reward_rate.unit / unit + (self._bonus or 0.0))
             low = low - reach if self.v_min is None else low
             high = high + reach if self.v_max is None else high
         return torch.linspace(0, 1, self.outputs_per_action, device=self.device) * (high - low) + low

@@ -40,10 +40,10 @@ class ReturnsHead(nn.Module):
 def taken_and_next(method: Any, batch: TensorDict) -> tuple[Tensor, Tensor, Tensor]:
     """The features, the [B, L, size] outputs for the taken actions, and the target network's for the best next ones."""
     online, target = method.policy.head, method.target_network.head
-    features, next_features = method.online_features(batch, method.policy.trunk)
+    features = method.online_features(batch)
     with torch.no_grad():
         following = target.distributions(method.next_features(batch, method.target_network.trunk))
-        chooser = online(next_features) if method.double_q else target.mean(following)
+        chooser = method.next_values(batch, method.policy) if method.double_q else target.mean(following)
         best = greedy_action(chooser, batch.get(("next", MASK_KEY), None))
     taken = _of_action(online.distributions(features), batch["action"])
     method.record("q", online.mean(taken.detach()), batch["weight"])

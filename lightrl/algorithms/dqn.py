@@ -3,18 +3,156 @@
 from collections.abc import Callable
 from typing import Unpack
 
+import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightrl.algorithms.q_learning import QLearning
-from lightrl.algorithms.settings import QLearningSettings
+from lightrl.algorithms.capabilities import Capabilities
+from lightrl.algorithms.off_policy import OffPolicy
+from lightrl.algorithms.settings import OffPolicySettings, QLearningSettings
+from lightrl.config import checks
+from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.config.serialization import Missing
-from lightrl.envs.spaces import Spaces
+from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.exploration.strategies import RND, EpsilonGreedy, Exploration, over_values
-from lightrl.networks.trunk import Trunk
+from lightrl.functional import greedy_action, huber_loss, value_loss, value_of
+from lightrl.functional.shapes import same_shape
+from lightrl.networks.layers import mlp
+from lightrl.networks.trunk import PolicyInput, Trunk, checked
+from lightrl.networks.values import Dueling, QNetwork
+from lightrl.optim.loss import Loss
+from lightrl.optim.targets import soft_update, target_copy
 from lightrl.policies.q import QPolicy
 
 _EPSILON_GREEDY = EpsilonGreedy()
+
+
+class QLearning(OffPolicy):
+    """Moves Q(s, a) towards R + g max Q'(s', a'), where Q' is the target network.
+
+    R sums `n_step` rewards, and g is the discount over them. A subclass defines `make_policy`.
+    The `hidden` layers follow the core.
+
+    Args:
+        double: the online network picks the next action, and the target network values it.
+        dueling: values are a state's value plus each action's advantage.
+        huber: the error beyond which the loss grows linearly, or None for the squared error.
+        target_every: updates between moves of the target network.
+        tau: the share of the way that it moves: 1 is a copy, and a small one with `target_every=1` a soft target.
+        reward_scale: multiplies the rewards that are learned from.
+    """
+
+    capabilities = Capabilities(actions="discrete")
+    default_settings = {
+        "lr": Linear(2e-3, 0.0, after=0.3),
+        "hidden": (128, 128),
+        "batch_size": 64,
+        "updates_per_frame": 0.125,
+        "n_step": 5,
+    }
+    default_frames = 60_000
+    default_num_envs = 8
+    policy: QPolicy
+    outputs_per_action = 1  # of the head
+
+    def loss(self, batch: TensorDict) -> Loss:
+        """The term `q`. Outputs `features`, `values` ([B, L, actions]), and the [B, L] `q`, `target` and `error`."""
+        features = self.online_features(batch)
+        values = self.policy.head(features)
+        q = value_of(values, batch["action"])
+        with torch.no_grad():
+            target = self.td_target(batch)
+        same_shape(q=q, target=target)
+        self.record("q", q, batch["weight"])
+        error = (q.detach() - target).abs()
+        outputs = {"features": features, "values": values, "q": q, "target": target, "error": error}
+        return Loss({"q": self.td_loss(q, target)}, outputs)
+
+    def td_target(self, batch: TensorDict) -> Tensor:
+        """[B, L], what the values of the taken actions move towards."""
+        next_values = self.next_values(batch, self.target_network)
+        ranking = self.next_values(batch, self.policy) if self.double_q else next_values
+        best = greedy_action(ranking, batch.get(("next", MASK_KEY), None))
+        return self.reward(batch) + batch["next", "discount"] * value_of(next_values, best)
+
+    def reward(self, batch: TensorDict) -> Tensor:
+        """[B, L], what the task's values are to predict."""
+        return self.reward_scale * self.scale_rewards(batch["next", "reward"])
+
+    def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """[B, L], the cost of each error."""
+        return value_loss(q, target) if self.huber is None else huber_loss(q, target, delta=self.huber)
+
+    def learn(self, batch: TensorDict) -> None:
+        super().learn(batch)  # the loss, one gradient step, and new priorities
+        if self.clock.updates % self.target_every == 0:
+            self.update_targets(self.now(self.tau))
+
+    def online_features(self, batch: TensorDict) -> Tensor:
+        """[B, L, _]. A core passes the next observations on its way, and `next_values` may want them."""
+        if not self.core:
+            return self.policy.trunk.unroll(PolicyInput.of(batch), torch.empty(0))
+        features, batch["next", "features"] = self.features(batch)
+        return features
+
+    def next_values(self, batch: TensorDict, network: QPolicy | QNetwork) -> Tensor:
+        """[B, L, actions], what the `policy` or the `target_network` makes of the next observations."""
+        features = batch.get(("next", "features"), None) if network is self.policy else None
+        return network.head(self.next_features(batch, network.trunk) if features is None else features)
+
+    def __init__(
+        self,
+        *,
+        double: bool = False,
+        dueling: bool = False,
+        huber: float | None = None,
+        target_every: int = 50,
+        tau: Rate = 1.0,
+        reward_scale: float = 1.0,
+        **settings: Unpack[OffPolicySettings],
+    ) -> None:
+        super().__init__(**settings)
+        self.double_q = checks.flag("double", double)  # `double` is a method of torch's modules
+        self.dueling = checks.flag("dueling", dueling)
+        self.huber = None if huber is None else checks.positive("huber", huber)
+        self.target_every = checks.whole("target_every", target_every)
+        self.tau = check_rate("tau", tau, 1.0)
+        self.reward_scale = checks.positive("reward_scale", reward_scale)
+
+    def build(self, spaces: Spaces) -> None:
+        network = self.make_q_network(spaces)
+        self.policy = self.make_policy(spaces, network.trunk, network.head)
+        self.target_network = target_copy(network)
+
+    def make_q_network(self, spaces: Spaces) -> QNetwork:
+        trunk = Trunk(spaces, self.architecture)
+        return QNetwork(trunk, checked(self.make_head, trunk.size, self.outputs_per_action * spaces.actions.size))
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        """From [B, T, features] to the [B, T, outputs] values of the actions."""
+        if self.dueling:
+            return Dueling(features, self.hidden, outputs, self.architecture.activation, self.outputs_per_action)
+        return mlp(features, self.hidden, outputs, self.architecture.activation)
+
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> QPolicy:
+        raise NotImplementedError
+
+    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        return [(self.target_network.trunk, self.policy.trunk), (self.target_network.head, self.policy.head)]
+
+    def update_targets(self, tau: float) -> None:
+        for target, online in self.target_pairs():
+            soft_update(target, online, tau)
+
+    @property
+    def _bonus(self) -> float | None:
+        return None if self._rnd is None else self.now(self._rnd.scale) / self.reward_scale  # which `reward` undoes
+
+    def idle_settings(self) -> dict[str, str]:
+        idle = {} if self.critic_lr is None else {"lr": "beside critic_lr, since all is critic"}
+        if not any(isinstance(each, Dueling) for each in self.policy.head.modules()):
+            idle["dueling"] = "with this head"
+        return super().idle_settings() | idle
 
 
 class DQN(QLearning):
@@ -32,17 +170,13 @@ class DQN(QLearning):
     ) -> None:
         super().__init__(**settings, exploration=None)
         self.exploration = over_values(exploration)
-        self.novelty_lr = self.exploration.lr if isinstance(self.exploration, RND) else None
+        if isinstance(self.exploration, RND):
+            self._rnd, self._novelty_lr = self.exploration, self.exploration.lr
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> QPolicy:
         if isinstance(self.exploration, Missing):  # it may be an RND, whose networks the stored weights then hold
             self.exploration()
         return QPolicy(spaces, trunk, head, self.exploration)
-
-    def reward(self, batch: TensorDict) -> Tensor:
-        if isinstance(self.exploration, RND):
-            return super().reward(batch) + self.now(self.exploration.scale) * batch["next", "novelty"]
-        return super().reward(batch)
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
         return super().schedules() | ({} if self._explores_little else self.exploration.schedules())

@@ -1,7 +1,6 @@
 """IMPALA: Espeholt et al. (2018), https://arxiv.org/abs/1802.01561, with the mixed replay of CLEAR and LASER."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Unpack
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 
 from lightrl.algorithms.on_policy import OnPolicy
 from lightrl.algorithms.settings import ActorCriticSettings
-from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate, schedules_in
@@ -87,6 +85,7 @@ class IMPALA(OnPolicy):
             raise UsageError("value_cloning_cost needs actors to record values, and they lack the privileged_keys.")
         self.trust_region = None if trust_region is None else checks.positive("trust_region", trust_region)
         self.clip_rewards = None if clip_rewards is None else checks.one_of("clip_rewards", clip_rewards, REWARD_CLIPS)
+        self.reward_pipeline.clip = None if self.clip_rewards is None else REWARD_CLIPS[self.clip_rewards]
         self.sum_losses = checks.flag("sum_losses", sum_losses)
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> RecordingPolicy:
@@ -103,11 +102,9 @@ class IMPALA(OnPolicy):
         return self.policy.critic
 
     def update(self, batch: TensorDict) -> None:
-        if self.reward_moments is not None:
-            self.reward_moments.track(batch)
-        self.mixture.add(self._with_novelty(batch), self.present_features)
+        self.mixture.add(self.reward_pipeline.take_in(batch, self.gamma), self.present_features)
         for sample in self.mixture.batches(self.present_features):
-            self.learn(self._with_bonus(self.to_learner(sample)))
+            self.learn(self.reward_pipeline.finish(self.to_learner(sample), self._bonus))
         self.track_observations(batch)
 
     def learn(self, batch: TensorDict) -> None:
@@ -148,9 +145,8 @@ class IMPALA(OnPolicy):
     def targets(self, batch: TensorDict, log_ratio: Tensor, value: Tensor, trusted: Tensor) -> tuple[Tensor, Tensor]:
         """The [B, T] value targets and advantages."""
         after, weight = batch["next"], batch["weight"]
-        reward = after["reward"] if self.clip_rewards is None else REWARD_CLIPS[self.clip_rewards](after["reward"])
         steps = (
-            self.scale_rewards(reward),
+            self.scale_rewards(after["reward"]),
             self.gamma * ~after["terminated"],
             value,
             self.bootstrap_values(batch, value),
@@ -202,10 +198,6 @@ class IMPALA(OnPolicy):
         compares = any(buffer.needs_features for buffer in self.replays)
         unused = {} if compares else {"feature_size": "unless replay compares features"}
         return super().idle_settings() | dict.fromkeys(idle, "without replay") | unused
-
-    def rollout_plan(self) -> RolloutPlan:
-        clip = None if self.clip_rewards is None else REWARD_CLIPS[self.clip_rewards]
-        return replace(super().rollout_plan(), reward_transform=clip)
 
     def saved_replay(self) -> "IMPALA":
         return self

@@ -8,13 +8,13 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightrl.algorithms.q_learning import QLearning
+from lightrl.algorithms.dqn import QLearning
 from lightrl.algorithms.settings import QLearningSettings
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
-from lightrl.envs.spaces import Spaces
+from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.errors import UsageError
-from lightrl.functional import td_target, value_loss, value_of
+from lightrl.functional import greedy_value, td_target, value_loss, value_of
 from lightrl.functional.options import end_probability, termination_loss, value_on_arrival
 from lightrl.networks.layers import mlp
 from lightrl.networks.trunk import PolicyInput, Trunk
@@ -57,7 +57,7 @@ class LESSON(QLearning):
             raise UsageError(f"options must name one or more of {', '.join(OPTIONS)}, each once.")
         self.rnd_scale = check_rate("rnd_scale", rnd_scale)
         self.novelty_scale = checks.positive("novelty_scale", novelty_scale)
-        self.novelty_lr = check_rate("novelty_lr", novelty_lr)
+        self.novelty_lr = self._novelty_lr = check_rate("novelty_lr", novelty_lr)
         self.inverse_temperature = checks.number("inverse_temperature", inverse_temperature)
 
     @classmethod
@@ -90,14 +90,24 @@ class LESSON(QLearning):
             active = (rollout["option"] == index).float()
             self.record(f"share/{name}", active, rollout["weight"])
             self.record(f"termination/{name}", ends[..., index], active * rollout["weight"])
-        return super().annotate(rollout)
+        return rollout
 
     def loss(self, batch: TensorDict) -> Loss:
         """Adds the terms `novelty_q`, `option_value` and `termination`."""
-        loss, reward = super().loss(batch), self.novelty_scale * batch["next", "novelty"]
-        novel = self.backup(batch, reward, self.policy.novelty_q, self.target_novelty_q, self.policy.trunk.state_size)
-        loss.terms |= {"novelty_q": self.td_loss(novel["q"], novel["target"]), **self.option_terms(batch)}
+        loss = super().loss(batch)
+        loss.terms |= {"novelty_q": self.novelty_term(batch), **self.option_terms(batch)}
         return loss
+
+    def novelty_term(self, batch: TensorDict) -> Tensor:
+        """Q-learning on novelty alone. Its network's recurrent state follows the task network's."""
+        online, target, offset = self.policy.novelty_q, self.target_novelty_q, self.policy.trunk.state_size
+        features, next_features = self.features(batch, online.trunk, offset)
+        with torch.no_grad():
+            next_values = target.head(self.next_features(batch, target.trunk, offset))
+            ranking = online.head(next_features) if self.double_q else next_values
+            next_value = greedy_value(next_values, ranking, batch.get(("next", MASK_KEY), None))
+            wanted = td_target(self.novelty_scale * batch["next", "novelty"], batch["next", "discount"], next_value)
+        return self.td_loss(value_of(online.head(features), batch["action"]), wanted)
 
     def option_terms(self, batch: TensorDict) -> dict[str, Tensor]:
         online, target = self.policy.option_net, self.target_option_net

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 import numpy as np
+import torch
 from gymnasium import Space
 from tensordict import TensorDict
 from torch import nn
@@ -112,7 +113,6 @@ class MultiAgent(OnPolicy):
         else:
             self.policy = TeamPolicy(spaces, agents, policies)
         self.policy.opponent = self.eval_opponent
-        self._additions, self._has_bonus = None, False  # each member has its own
         self.learners = nn.ModuleList(self.members.values())
         self.critic = nn.ModuleList(member.critic for member in self.members.values())
         self.spaces, self.frozen_as_built = spaces, FrozenParts.of(self)
@@ -127,7 +127,7 @@ class MultiAgent(OnPolicy):
             f"The critics of {text.plural(groups, 'group')}", _BYTES_TO_TRAIN * groups * first_layer, remedy
         )
         member.build(spaces)
-        member._build_additions()
+        member._build_exploration()
         weights = sum(each.numel() for each in member.parameters())
         checks.fits_in_memory(
             f"The networks of {text.plural(groups, 'group')}", _BYTES_TO_TRAIN * groups * weights, remedy
@@ -147,6 +147,9 @@ class MultiAgent(OnPolicy):
             group = batch["groups", name]
             rows = [group["weight"].shape[0] * group["weight"].shape[2], batch.shape[1]]
             own = group.apply(lambda leaf: leaf.transpose(1, 2).flatten(0, 1), batch_size=rows)
+            agents = torch.arange(group["weight"].shape[2], device=own["weight"].device)
+            streams = batch["collector", "traj_ids"][:, :1] * len(agents) + agents
+            own["collector", "traj_ids"] = streams.reshape(-1, 1).expand(rows)
             if own["weight"].any():
                 with self._lent_to(member):
                     member.update(own)
@@ -209,7 +212,8 @@ class MultiAgent(OnPolicy):
         shares = (f"{name} ({text.plural(len(some), 'agent')})" for name, some in self.policy.agents.items())
         notices = [f"There is a policy for each of: {', '.join(shares)}."]
         self._require_memory(setup.num_envs * self.rollout_steps)
-        for member in self.members.values():
+        for name, member in self.members.items():
+            member.reward_pipeline.begin_run(setup.num_envs * len(self.policy.agents[name]))
             notices += member.architecture.notices(member.spaces, is_atari=False)
         return list(dict.fromkeys(notices + self._describe_play())) + self._optimization.try_out()
 

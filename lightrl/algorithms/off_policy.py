@@ -27,7 +27,6 @@ from lightrl.exploration import Exploration
 from lightrl.fast.batches import split_batch
 from lightrl.networks.architecture import Architecture
 from lightrl.networks.memory import require_batch_fits
-from lightrl.networks.normalizers import RewardRMS, RewardScaler, make_reward_scaler
 from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.optim.loss import Loss
 from lightrl.optim.optimizers import Optimization
@@ -41,6 +40,8 @@ from lightrl.replay.logged import LoggedReplay
 from lightrl.replay.samplers import PrioritizedSampler, UniformSampler
 from lightrl.replay.samples import SamplePlan
 from lightrl.replay.storage import Key, Storage
+from lightrl.rewards.pipeline import RewardPipeline
+from lightrl.rewards.scalers import RewardRMS
 from lightrl.runtime import devices, text
 from lightrl.runtime.seeding import derive_seed
 
@@ -135,7 +136,7 @@ class OffPolicy(Algorithm):
         self.lr = check_rate("lr", lr)
         self.critic_lr = None if critic_lr is None else check_rate("critic_lr", critic_lr)
         self.gamma, self.rollout_steps = checks.fraction("gamma", gamma), checks.whole("rollout_steps", rollout_steps)
-        self.reward_moments = make_reward_scaler(normalize_rewards)
+        self.reward_pipeline = RewardPipeline(normalize_rewards)
         self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.batch_size = checks.whole("batch_size", batch_size)
         self.buffer_size = checks.whole("buffer_size", buffer_size)
@@ -175,13 +176,11 @@ class OffPolicy(Algorithm):
     # Learning from a rollout.
 
     def update(self, batch: TensorDict) -> None:
-        if self.reward_moments is not None:
-            self.reward_moments.track(batch)
         self.track_observations(batch)
         if self._hindsight is not None:
             self._hindsight.study(batch, self._first_env_layers())
             self.track_observations(self._hindsight.with_goals_swapped(batch))  # so that both are scaled alike
-        self.replay.add(self.annotate(self._with_novelty(batch)))
+        self.replay.add(self.annotate(self._take_in(batch)))
         samples = max(self.batch_size // self.replay.plan.sequence_length, 1)
         for updates in self._updates_due():
             for sample in self._draw(samples, updates):
@@ -193,6 +192,9 @@ class OffPolicy(Algorithm):
             self.record("samples_per_frame", self.clock.updates * samples * self.replay.plan.sequence_length / frames)
         self._frames_learned, self._was_trained = self.clock.frames, True
         self.set_exploration()
+
+    def _take_in(self, rollout: TensorDict) -> TensorDict:
+        return self.reward_pipeline.take_in(rollout, self.gamma)
 
     def _first_env_layers(self) -> list[Any]:
         source = self._local_source and self._local_source()
@@ -273,7 +275,7 @@ class OffPolicy(Algorithm):
 
     def scale_rewards(self, reward: Tensor) -> Tensor:
         """As `normalize_rewards` asks."""
-        return reward if self.reward_moments is None else self.reward_moments.rescale(reward)
+        return self.reward_pipeline.rescale(reward)
 
     def _updates_due(self) -> Iterator[int]:
         """In groups to draw together. Counters pace them, not clocks, so the ratio holds whichever side is slower."""
@@ -295,18 +297,16 @@ class OffPolicy(Algorithm):
                 self.replay, self._logged, self.now(self.demonstration_share), samples, updates, exponent
             )
         drawn = self.to_learner(drawn) if self.replay.storage.allocator.device.type == "cpu" else drawn.to(self.device)
-        if self._hindsight is not None and isinstance(size := self.reward_moments, RewardRMS):
+        if self._hindsight is not None and isinstance(size := self.reward_pipeline.scaler, RewardRMS):
             # Until a real goal is reached, relabelled steps may be the only ones that pay.
             size.add(drawn["next", "reward"], (drawn["weight"] > 0) & (size.count == 0))
-        drawn = self._with_bonus(drawn)
+        drawn = self.reward_pipeline.finish(drawn, self._bonus)
         return split_batch(drawn, samples) if updates > 1 else [drawn]
 
     # What the Engine asks.
 
     def rollout_plan(self) -> RolloutPlan:
-        gamma = self.gamma if isinstance(self.reward_moments, RewardScaler) else None
-        every = self.sample_plan.state_every
-        return RolloutPlan(self.rollout_steps, gamma, info_keys=self.info_keys, sequence_length=every)
+        return RolloutPlan(self.rollout_steps, info_keys=self.info_keys, sequence_length=self.sample_plan.state_every)
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
         return self.to_learner(batch) if self._works_on_rollouts or batch.device is not None else batch
@@ -314,8 +314,8 @@ class OffPolicy(Algorithm):
     @property
     def _works_on_rollouts(self) -> bool:
         """Otherwise a rollout is only stored, and a copy on the learner's device would come straight back."""
-        own = type(self).update, type(self).annotate, type(self).training_step
-        return not all(each.__module__.startswith("lightrl.") for each in own)
+        names = "update", "annotate", "training_step"
+        return any(getattr(type(self), name) is not getattr(OffPolicy, name) for name in names)
 
     def make_source(self, setup: Setup) -> Source:
         source = rollout_source(self.policy, self.rollout_plan(), setup)
@@ -330,6 +330,7 @@ class OffPolicy(Algorithm):
 
     def begin_run(self, setup: Setup) -> list[str]:
         self._refuse_misfit(setup)
+        self.reward_pipeline.begin_run(setup.num_envs)
         place = devices.find_near(self.replay_device or "cpu", setup.learner_device)
         if (
             not (self.replay_device or self.replay_folder or setup.workers)
@@ -358,9 +359,9 @@ class OffPolicy(Algorithm):
             self._logged = LoggedReplay(self._dataset, self.policy, self.replay.plan, setup.env)
             if not self.clock.frames:
                 self._logged.track_observations(self, np.arange(len(self._logged)))
-            if not self.clock.frames and isinstance(self.reward_moments, RewardRMS):
+            if not self.clock.frames and isinstance(size := self.reward_pipeline.scaler, RewardRMS):
                 rewards = torch.from_numpy(self._logged.storage.read(("next", "reward"), np.arange(len(self._logged))))
-                self.reward_moments.add(rewards, torch.tensor(True))
+                size.add(rewards, torch.tensor(True))
         sample_bytes = self.batch_size * self.architecture.observation_size(self.policy.spaces)
         self._updates_at_once = max(_DRAWN_BYTES // sample_bytes, 1)
         self._frames_learned, self._is_asynchronous = self.clock.frames, setup.asynchronous

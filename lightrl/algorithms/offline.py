@@ -51,7 +51,7 @@ class Offline(OffPolicy):
     _source_name: str | None = None
 
     def ensure_built(self, spaces: Spaces) -> None:
-        self.reward_moments = None  # there are no rollouts to track, whatever the online method's default
+        self.reward_pipeline.scaler = None  # there are no rollouts to track, whatever the online method's default
         super().ensure_built(spaces)
 
     def _transform_rewards(self, reward_scale: float | None, reward_shift: float) -> None:

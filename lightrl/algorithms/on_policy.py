@@ -24,11 +24,11 @@ from lightrl.networks.architecture import Architecture
 from lightrl.networks.distributions import Distribution
 from lightrl.networks.layers import mlp
 from lightrl.networks.memory import require_batch_fits
-from lightrl.networks.normalizers import RewardScaler, make_reward_scaler
 from lightrl.networks.trunk import PolicyInput, Trunk, checked
 from lightrl.optim.loss import Loss
 from lightrl.optim.optimizers import Optimization
 from lightrl.policies.heads import StochasticPolicy
+from lightrl.rewards.pipeline import RewardPipeline
 from lightrl.runtime import noise
 from lightrl.runtime.tracing import is_free_to_read
 
@@ -92,7 +92,7 @@ class OnPolicy(Algorithm):
         self.lr = check_rate("lr", lr)
         self.critic_lr = None if critic_lr is None else check_rate("critic_lr", critic_lr)
         self.gamma, self.rollout_steps = checks.fraction("gamma", gamma), checks.whole("rollout_steps", rollout_steps)
-        self.reward_moments = make_reward_scaler(normalize_rewards)
+        self.reward_pipeline = RewardPipeline(normalize_rewards)
         self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.entropy_cost = check_rate("entropy_cost", entropy_cost)
         self.value_cost = check_rate("value_cost", value_cost)
@@ -143,9 +143,8 @@ class OnPolicy(Algorithm):
     # Learning from a rollout.
 
     def update(self, batch: TensorDict) -> None:
-        if self.reward_moments is not None:
-            self.reward_moments.track(batch)
-        self.learn(self._with_bonus(self._with_novelty(batch)))
+        rollout = self.reward_pipeline.take_in(batch, self.gamma)
+        self.learn(self.reward_pipeline.finish(rollout, self._bonus))
         self.track_observations(batch)  # last, so that the loss scales observations as the acting policy did
 
     def learn(self, batch: TensorDict) -> None:
@@ -261,17 +260,12 @@ class OnPolicy(Algorithm):
 
     def scale_rewards(self, reward: Tensor) -> Tensor:
         """As `normalize_rewards` asks."""
-        return reward if self.reward_moments is None else self.reward_moments.rescale(reward)
+        return self.reward_pipeline.rescale(reward)
 
     # What the Engine asks.
 
     def rollout_plan(self) -> RolloutPlan:
-        return RolloutPlan(
-            self.rollout_steps,
-            self.gamma if isinstance(self.reward_moments, RewardScaler) else None,
-            needs_log_prob=True,
-            info_keys=self.info_keys,
-        )
+        return RolloutPlan(self.rollout_steps, needs_log_prob=True, info_keys=self.info_keys)
 
     def make_source(self, setup: Setup) -> Source:
         return rollout_source(self.policy, self.rollout_plan(), setup)
@@ -283,6 +277,7 @@ class OnPolicy(Algorithm):
         frames = setup.num_envs * self.rollout_steps
         self.architecture.require_memory(self.policy.spaces, frames)
         require_batch_fits(self, min(frames, getattr(self, "batch_size", frames)), setup.learner_device)
+        self.reward_pipeline.begin_run(setup.num_envs)
         return super().begin_run(setup)
 
     @classmethod

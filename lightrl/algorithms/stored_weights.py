@@ -5,9 +5,10 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from lightrl.networks.normalizers import ObservationScaler, RewardRMS, RunningMax
+from lightrl.networks.normalizers import ObservationScaler, RunningMax
 from lightrl.networks.remapping import RemappedLinear
 from lightrl.policies.base import Policy
+from lightrl.rewards.scalers import RewardRMS
 
 
 def match_modules(algorithm: nn.Module, weights: Mapping[str, Tensor], settings: Collection[str]) -> None:

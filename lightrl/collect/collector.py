@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +28,7 @@ from lightrl.functional.sequences import STATE_PIECES, spread_states
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.base import LOG_PROB, Policy
 from lightrl.runtime import notes
+from lightrl.storage import migrations
 
 _OWN_KEYS = {
     "observation",
@@ -48,18 +49,14 @@ DOES_NOT_LOAD = "their saved state does not load with the packages installed her
 class RolloutPlan:
     """Args:
     steps: for each environment.
-    return_gamma: if given, rollouts carry the running discounted return by which rewards are scaled.
     stop_at_episode_end: cut the rollout short when any episode ends.
-    reward_transform: what the learner does to rewards before it scales them, which that return must see.
     needs_log_prob: whether the policy must give `action_log_prob`, which is otherwise 0 where it gives none.
     sequence_length: the steps for which a large state is kept once. It divides `steps`, which is the default.
     info_keys: the entries of `info` that rollouts carry.
     """
 
     steps: int
-    return_gamma: float | None = None
     stop_at_episode_end: bool = False
-    reward_transform: Callable[[torch.Tensor], torch.Tensor] | None = None
     needs_log_prob: bool = False
     info_keys: tuple[str, ...] = ()
     sequence_length: int | None = None
@@ -97,7 +94,6 @@ class ArrayCollector:
             self.close()
             raise
         self.counter = EpisodeCounter(count)
-        self.running_return = np.zeros(count)
 
     def _begin(self, seed: int) -> None:
         first = self.envs.reset(seed)
@@ -184,8 +180,6 @@ class ArrayCollector:
         self._warn_outside_bounds(now["observation"], after["observation"])
         self.steps_taken += shape[1]
         self._info.report_unseen(self.steps_taken, has_had_its_chance=bool(self.episodes))
-        if self.plan.return_gamma is not None:
-            after["running_return"] = self._running_returns(reward, done, self.plan.return_gamma)
         if self.policy.state_size:
             on_arrays = isinstance(states[0], np.ndarray)
             state = torch.from_numpy(_stack(*states)) if on_arrays else torch.stack(states, 1).cpu()
@@ -197,15 +191,6 @@ class ArrayCollector:
         env_ids = np.arange(shape[0])[:, None].repeat(shape[1], 1) + self.placement.first_env
         origin = {"traj_ids": env_ids, "policy_version": np.full(shape, self.version)}
         return batch_of({**now, "next": after, "collector": origin}, shape)
-
-    def _running_returns(self, reward: np.ndarray, done: np.ndarray, gamma: float) -> np.ndarray:
-        if self.plan.reward_transform is not None:
-            reward = self.plan.reward_transform(torch.from_numpy(reward)).numpy()
-        returns = np.empty(reward.shape, np.float32)
-        for step in range(reward.shape[1]):
-            returns[:, step] = self.running_return = reward[:, step] + gamma * self.running_return
-            self.running_return[done[:, step]] = 0.0
-        return returns
 
     def _refuse_non_finite(self, observation: Any, next_observation: Any, reward: np.ndarray) -> None:
         checked = [
@@ -241,7 +226,7 @@ class ArrayCollector:
         if envs is None:
             return {}
         acting, own = self._save_acting(), {"_observation": self._observation, "_info": self._info}
-        mid_episode = (envs, acting, vars(self.counter), self.running_return, self.steps_taken, own)
+        mid_episode = (envs, acting, vars(self.counter), self.steps_taken, own)
         return {
             "pickle": torch.frombuffer(bytearray(pickle.dumps(mid_episode)), dtype=torch.uint8),
             "paths": snapshots.paths_in(envs),
@@ -261,7 +246,8 @@ class ArrayCollector:
         """If the saved environments cannot be used, it warns and keeps new ones."""
         if reason := lost_path(state):
             return warn_of_new_episodes(reason)
-        envs, acting, counter, running_return, steps_taken, *own = unpickling.loads(state["pickle"].numpy(force=True))
+        saved = unpickling.loads(state["pickle"].numpy(force=True))
+        envs, acting, counter, steps_taken, *own = migrations.split_returns(saved)[0]
         # Format 1 kept no digest of the code, so the classes in its pickles are compared with today's.
         code = None if "paths" in state else self._code()
         self.close()  # first, for a simulator that allows one instance
@@ -273,7 +259,7 @@ class ArrayCollector:
         self._is_closed = False
         if code is not None and code != self._code():
             return self._start_afresh("their code has changed")
-        self.running_return, self.steps_taken, self._unproven = running_return, steps_taken, True
+        self.steps_taken, self._unproven = steps_taken, True
         self._load_acting(state["recurrent_state"], acting)
         vars(self).update(*own)
         vars(self.counter).update(counter)

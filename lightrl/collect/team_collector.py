@@ -34,6 +34,7 @@ from lightrl.fast.batches import batch_of
 from lightrl.functional.sequences import STATE_PIECES, spread_states
 from lightrl.policies.team import TeamPolicy
 from lightrl.runtime import noise
+from lightrl.storage import migrations
 
 Entry = tuple[np.ndarray, Columns]  # rows, and their next steps
 _LATE = ("late",)  # the only key of an entry that adds rewards to the rows' latest steps
@@ -63,7 +64,6 @@ class TeamCollector:
     def _open(self) -> None:
         placement = self.placement
         self.table = Table(self.policy, open_games(placement.env, placement.num_envs), for_training=True)
-        self._returns = {name: np.zeros(streams.rows) for name, streams in self.table.streams.items()}
         self._held: dict[str, list[Entry]] = {name: [] for name in self.table.streams}
         seeds = range(placement.env_seed, placement.env_seed + placement.num_envs)
         try:
@@ -176,8 +176,6 @@ class TeamCollector:
         is_real = np.arange(length) < filled[:, None]
         batch["weight",], terminated = is_real.astype(np.float32), batch["next", "terminated"]
         ended = terminated | batch["next", "truncated"]
-        if self.plan.return_gamma is not None:
-            batch["next", "running_return"] = self._running_returns(name, batch[_REWARD], ended, is_real)
         terminated |= ~is_real
         ended[:, :-1] |= ~is_real[:, 1:]  # a row that is cut short bootstraps, as at a time limit
         batch["next", "done"], batch["next", "truncated"] = ended | terminated, ended & ~terminated
@@ -221,21 +219,13 @@ class TeamCollector:
         own = {("action",): action, ("action_log_prob",): number} | seen | self.table.streams[name].now
         return own | {("next", *key): each for key, each in after.items()}
 
-    def _running_returns(self, name: str, reward: np.ndarray, ended: np.ndarray, is_real: np.ndarray) -> np.ndarray:
-        running, returns = self._returns[name], np.zeros_like(reward)
-        for time in range(reward.shape[1]):
-            np.copyto(running, reward[:, time] + (self.plan.return_gamma or 0) * running, where=is_real[:, time])
-            returns[:, time] = running
-            running[ended[:, time]] = 0
-        return returns
-
     def state_dict(self) -> dict[str, Any]:
         """Empty if the environments cannot be captured."""
         table = self.table
         streams = {name: each.save() for name, each in table.streams.items()}
         at_table = table.games, table.movers, table.rivals, table.has_acted
         later = table.are_out, self._held, self._holds_back, self._cancelled
-        if (saved := snapshots.dumps((*at_table, streams, self._returns, self._info, *later))) is None:
+        if (saved := snapshots.dumps((*at_table, streams, self._info, *later))) is None:
             return {}
         return {"pickle": torch.frombuffer(bytearray(saved), dtype=torch.uint8), "paths": snapshots.paths_in(saved)}
 
@@ -245,11 +235,11 @@ class TeamCollector:
             return warn_of_new_episodes(reason)
         self.close()  # first, for a game that allows one instance
         try:
-            saved = unpickling.loads(state["pickle"].numpy(force=True))
+            saved = migrations.split_returns(unpickling.loads(state["pickle"].numpy(force=True)))[0]
         except Exception:  # whatever the environment's own classes raise
             return self._start_afresh(DOES_NOT_LOAD)
         table, self._unproven = self.table, True
-        table.games, table.movers, table.rivals, table.has_acted, streams, self._returns, self._info, *later = saved
+        table.games, table.movers, table.rivals, table.has_acted, streams, self._info, *later = saved
         if later:  # format 2 lacks them
             table.are_out, self._held, self._holds_back, self._cancelled = later
         for name, each in streams.items():

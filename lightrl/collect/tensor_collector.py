@@ -99,7 +99,7 @@ class TensorCollector(ArrayCollector):
     def _rollout(self) -> TensorDict:
         if self._resets != self.envs.resets:  # it was saved after an evaluation had played on it
             self._begin(derive_seed(self._seed, "again", self.envs.resets))
-            self.counter, self.running_return = EpisodeCounter(self.envs.num_envs), np.zeros(self.envs.num_envs)
+            self.counter = EpisodeCounter(self.envs.num_envs)
         self._stepping.reports = []
         self._acting.begin_rollout(self._steps_between_states)
         with self.policy.acting():
@@ -143,9 +143,6 @@ class TensorCollector(ArrayCollector):
                 raise RunError(
                     "action_mask forbids every action in an episode that has not ended. End it, or allow one."
                 )
-        if self.plan.return_gamma is not None:
-            returns = self._running_returns(reward.astype(float), done > 0, self.plan.return_gamma)
-            after["running_return"] = torch.from_numpy(returns).to(self.envs.device)
         self._count_episodes(reward, (done > 0) & (weight > 0), weight > 0, reports)
 
     def _count_episodes(self, reward: np.ndarray, ended: np.ndarray, counted: np.ndarray, reports: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 # A class that a run may pickle adds a row here when it moves.
 _MOVED_MODULES = {
+    "lightrl.algorithms.q_learning": "lightrl.algorithms.dqn",
     "lightrl.envs.classic": "lightrl.fast.classic",
     "lightrl.hooks": "lightrl.algorithms.hooks",
     "lightrl.replay.sampling": "lightrl.replay.trajectories.sampling",

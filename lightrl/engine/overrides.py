@@ -14,8 +14,17 @@ from lightrl.errors import UsageError
 # Only their own class calls these, so its code shows whether it does.
 _OVERRIDES = (
     *("loss", "policy_loss", "value_loss", "actor_loss", "td_loss", "reward", "annotate", "learn"),
-    *("add_targets", "bootstrap_values", "targets", "td_target", "next_value", "next_action", "action_value"),
-    *("bootstrap", "backup", "update_targets", "actor_parameters"),
+    *(
+        "add_targets",
+        "bootstrap_values",
+        "targets",
+        "td_target",
+        "next_values",
+        "next_value",
+        "next_action",
+        "action_value",
+    ),
+    *("bootstrap", "update_targets", "actor_parameters"),
     *("make_head", "make_critic", "make_policy", "make_replay", "values", "explore", "best", "squash"),
 )
 _ENTRIES = ("build", "update", "inspect", "configure_optimizers", "training_step", "choose", "initial_state", "draw")
@@ -32,6 +41,7 @@ _MEANT = {
     "on_log": "on_metrics",
     "on_save": "on_checkpoint",
     "compute_loss": "loss",
+    "next_value": "td_target",
     "critic_loss": "loss",
     "train_step": "learn",
     "setup_model": "build",
@@ -99,12 +109,13 @@ def _reached(kind: type, called: set[str]) -> set[str]:
     names = {name for cls in kind.__mro__ for name in vars(cls)}
     is_private = {name for name in names if name.startswith("_") and not name.endswith("__")}
     waiting = {name for name in names - is_private if not _may_be_unused(kind, name)} | (called & names)
+    shipped = {name for cls in kind.__mro__ if not origins.is_own(cls) for name in vars(cls)}
     reached: set[str] = set()
     while waiting:
         reached.add(name := waiting.pop())
         for cls in (cls for cls in kind.__mro__ if name in vars(cls)):
             mentioned = set(_names_in(vars(cls)[name]))
-            waiting |= (mentioned & names) - reached
+            waiting |= (mentioned & (names if origins.is_own(cls) else shipped)) - reached
             if name not in mentioned:  # it does not call super()
                 break
     return reached

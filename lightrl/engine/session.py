@@ -30,10 +30,11 @@ from lightrl.fast.networks import sped_up
 from lightrl.networks.modes import FrozenParts
 from lightrl.optim.compiled import CompiledUpdates
 from lightrl.optim.schedulers import Schedulers
+from lightrl.rewards.pipeline import returns_in
 from lightrl.runtime.seeding import global_state, restore_globals
 from lightrl.runtime.signals import Aborted, StopSignals
 from lightrl.runtime.stopwatch import shares
-from lightrl.storage import layout
+from lightrl.storage import layout, migrations
 from lightrl.storage.checkpoint import Checkpoint
 from lightrl.storage.description import Description
 from lightrl.storage.experiment import Experiment
@@ -113,6 +114,9 @@ class Session(lightning.Callback):
         algorithm.updater.schedulers = Schedulers([(each.scheduler, each.interval, each.frequency) for each in configs])
         if self.resumed is not None:
             algorithm.updater.schedulers.load_state_dict(self.resumed.checkpoint.run["schedulers"])
+            for optimizer in algorithm.updater.of_novelty(algorithm):
+                moments = self.resumed.checkpoint.run.get("novelty_moments", {})
+                optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
         self._stack.enter_context(lightning_trainer.full_precision_outputs(algorithm, settings.precision))
         if self.plan.setup.compiled and algorithm.updater.through_lightning:
             self.run.say("The update runs eagerly, because several learners, a precision or a hook have a part in it.")
@@ -299,7 +303,9 @@ class Session(lightning.Callback):
         algorithm, env, built = self.algorithm, self.plan.setup.env, self.algorithm.frozen_as_built
         assert algorithm.spaces is not None
         source = self._last_source_state or self.source.state_dict()
-        learners = collectives.gather({"source": source, "generators": global_state()})
+        returns = {name: each.cpu() for name, each in returns_in(algorithm).items()}
+        learners = collectives.gather({"source": source, "generators": global_state(), "returns": returns})
+        of_novelty = algorithm.updater.of_novelty(algorithm)
         self.checkpoints.weigh_environments([each["source"] for each in learners])
         Checkpoint(
             algorithm=serialization.encode(algorithm),
@@ -321,6 +327,7 @@ class Session(lightning.Callback):
                 "log": self.metrics.state_dict(),
                 "checkpoints": self.checkpoints.state_dict(),
                 "schedulers": algorithm.updater.schedulers.state_dict(),
+                "novelty_moments": of_novelty[0].state_dict()["state"] if of_novelty else {},
                 "eager_because": algorithm.updater.graphs and algorithm.updater.graphs.changed,
                 "learners": learners,
                 "env_changes": self._envs.state_dict(),
@@ -354,7 +361,15 @@ class Session(lightning.Callback):
             self._stored_learner["source"] = None
         elif lost := self.checkpoints.restore_replay(resumed.checkpoint):
             notices.append(lost)
+        self._restore_returns()
         return notices
+
+    def _restore_returns(self) -> None:
+        """Any that belong to episodes which cannot go on are dropped by the first step of the new ones."""
+        own = returns_in(self.algorithm)
+        for name, returns in migrations.stored_returns(self._stored_learner).items() if own else ():
+            if name in own and own[name].shape == returns.shape:
+                own[name].copy_(returns)
 
     def summary(self) -> dict[str, Any]:
         record = self.evaluation.record

@@ -136,7 +136,7 @@ def _started_by_given_settings(algorithm: Algorithm, stored: Checkpoint) -> re.P
         _STARTED_BY.get(name, rf"^(log_)?{name}$") for name in names if name in (*algorithm.settings, *algorithm._fixed)
     ]
     if algorithm.settings.get("normalize_rewards") != stored.algorithm["settings"].get("normalize_rewards"):
-        patterns.append(r"(^|\.)reward_moments\.")
+        patterns.append(r"(^|\.)reward_pipeline\.scaler\.")
     return re.compile("|".join(patterns) or "^$")
 
 

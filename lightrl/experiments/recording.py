@@ -24,8 +24,8 @@ from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
 from lightrl.errors import UsageError, suggest
 from lightrl.loading import StoredRun, to_play
 from lightrl.networks.modes import eval_mode
-from lightrl.networks.normalizers import RewardRMS
 from lightrl.policies.base import Policy, on_device
+from lightrl.rewards.scalers import RewardRMS
 from lightrl.runtime.devices import torch_threads
 from lightrl.runtime.seeding import borrowed_globals, derive_seed
 
@@ -144,7 +144,7 @@ def _steps(
             inside = (
                 algorithm.inspect(features, given, chosen) if has_all else policy.probabilities(features, given.mask)
             )
-        if isinstance(size := getattr(algorithm, "reward_moments", None), RewardRMS):
+        if hasattr(algorithm, "reward_pipeline") and isinstance(size := algorithm.reward_pipeline.scaler, RewardRMS):
             inside |= {key: inside[key] * size.unit for key in inside.keys() & _IN_REWARD_UNITS}
         inside = {key: each[:, 0] for key, each in inside.items()} | watcher.take(envs.num_envs)
         inside |= {"state": actor.core_state} if policy.state_size else {}

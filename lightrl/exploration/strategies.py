@@ -8,7 +8,7 @@ import numpy as np
 from lightrl.config import checks, user_code
 from lightrl.config.configurable import Configurable
 from lightrl.config.schedules import Linear, Rate, check_rate, schedules_in, value_at
-from lightrl.config.serialization import Missing
+from lightrl.config.serialization import Missing, is_default
 from lightrl.errors import UsageError
 from lightrl.exploration.state import ExplorationState
 from lightrl.runtime import noise
@@ -179,3 +179,19 @@ def over_values(value: Any) -> Any:
     if isinstance(getattr(strategy, "acting", strategy), CorrelatedNoise):
         raise UsageError("CorrelatedNoise is for continuous actions. For discrete ones, EpsilonZ repeats an action.")
     return strategy
+
+
+def beside_sampling(value: Any, method: str) -> tuple[RND | None, CorrelatedNoise | None]:
+    """What `exploration` adds to a method that samples its own actions: a bonus for novelty, and correlated noise."""
+    strategy = as_strategy("exploration", value)
+    if isinstance(strategy, Missing):
+        strategy()
+    rnd = strategy if isinstance(strategy, RND) else None
+    if rnd is not None:
+        strategy = None if is_default(rnd, "acting") else rnd.acting
+    if not isinstance(strategy, CorrelatedNoise | None):
+        raise UsageError(
+            f"{type(strategy).__name__} is for methods such as DQN. {method} takes RND, CorrelatedNoise, or "
+            "RND(acting=CorrelatedNoise())."
+        )
+    return rnd, strategy

@@ -79,6 +79,21 @@ def vtrace(
     return value + surplus, rho * error
 
 
+def running_returns(reward: Tensor, is_init: Tensor, counted: Tensor, before: Tensor, *, gamma: float) -> Tensor:
+    """[B, T], each episode's rewards so far, of which the earlier ones are discounted more.
+
+    Args:
+        reward: [B, T].
+        is_init: [B, T] booleans, true on an episode's first step.
+        counted: [B, T] booleans. A step that does not count leaves the return as it is.
+        before: [B], the returns before the first step.
+    """
+    same_shape(reward=reward, is_init=is_init, counted=counted)
+    term, carry = reward.where(counted, 0.0), torch.where(counted, torch.where(is_init, 0.0, gamma), 1.0)
+    term[:, 0] += carry[:, 0] * before
+    return _sum_backwards(term.flip(1), carry.flip(1)).flip(1)
+
+
 def _sum_backwards(term: Tensor, carry: Tensor) -> Tensor:
     """Solves total[t] = term[t] + carry[t] * total[t + 1] in log2(T) passes, by doubling the span summed."""
     total, carry, span = term.clone(), carry.clone(), 1

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from lightrl.distributed import collectives
 from lightrl.envs.padding import Padded
 from lightrl.envs.spaces import Tree, named_leaves
-from lightrl.errors import UsageError
 
 CLIP = 10.0
 EPSILON = 1e-20  # added to the variance; any larger, and it would hide what is measured in large units
@@ -54,42 +53,6 @@ class RunningMoments(nn.Module):
 
     def rescale(self, x: Tensor) -> Tensor:
         return (x * (self.var + EPSILON).rsqrt()).clamp(-CLIP, CLIP)
-
-
-class RewardScaler(RunningMoments):
-    """`rescale` divides rewards by `unit`, the deviation of the running discounted return, and clips them."""
-
-    @property
-    def unit(self) -> Tensor:
-        return (self.var + EPSILON).sqrt()
-
-    def track(self, rollout: Any) -> None:
-        self.update(rollout["next", "running_return"].flatten(), rollout["weight"].flatten() > 0)
-
-
-class RewardRMS(RunningMoments):
-    """`rescale` divides rewards by `unit`, the root mean square of those that are not 0. So ±1 stays ±1."""
-
-    @property
-    def unit(self) -> Tensor:
-        return self.var.addcmul(self.mean, self.mean).sqrt()
-
-    def track(self, rollout: Any) -> None:
-        self.add(rollout["next", "reward"], rollout["weight"] > 0)
-
-    def add(self, reward: Tensor, counted: Tensor) -> None:
-        self.update(reward.flatten(), (counted & (reward != 0)).flatten())
-
-    def rescale(self, x: Tensor) -> Tensor:
-        return x / self.unit
-
-
-def make_reward_scaler(normalize_rewards: bool | str) -> RewardScaler | RewardRMS | None:
-    if normalize_rewards == "rms":
-        return RewardRMS()
-    if normalize_rewards not in (True, False):
-        raise UsageError(f"normalize_rewards must be 'rms', True or False, got {normalize_rewards!r}.")
-    return RewardScaler() if normalize_rewards else None
 
 
 class RunningMax(nn.Module):

@@ -11,9 +11,12 @@ from torch.optim import Optimizer
 from lightrl.errors import NotFinite
 from lightrl.fast import updates
 from lightrl.optim.loss import Loss
-from lightrl.optim.optimizers import optimizers_in
+from lightrl.optim.optimizers import Optimization, optimizers_in
 from lightrl.optim.schedulers import Schedulers, schedulers_in
+from lightrl.rewards.pipeline import predictors_in
 from lightrl.runtime import tracing
+
+NOVELTY_OPTIMIZER = -1  # its index
 
 
 class CheckedStep(NamedTuple):
@@ -40,19 +43,27 @@ class Updater:
         self.graphs: Any = None
         self.schedulers = Schedulers()
         self._own_optimizers: list[Optimizer] = []
+        self._of_novelty: list[Optimizer] | None = None
         self._unchecked: list[CheckedStep] = []
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Updater, ()  # a worker's copy of an algorithm makes optimisers of its own
 
     def optimizers(self, algorithm: Any) -> Sequence[Optimizer]:
-        """The Trainer's; or, in a worker or a plain loop, those that `configure_optimizers` makes on first use."""
+        """The Trainer's, or in a worker or a plain loop those that `configure_optimizers` makes. RND's comes last."""
         if algorithm._trainer is not None:
-            return algorithm.trainer.optimizers
+            return [*algorithm.trainer.optimizers, *self.of_novelty(algorithm.trainer.lightning_module)]
         if not self._own_optimizers:
             configured = algorithm.configure_optimizers()
             self._own_optimizers, self.schedulers = optimizers_in(configured), Schedulers(schedulers_in(configured))
-        return self._own_optimizers
+        return [*self._own_optimizers, *self.of_novelty(algorithm)]
+
+    def of_novelty(self, algorithm: nn.Module) -> list[Optimizer]:
+        """One, or none without RND. Lightning is not told of it, so a user's `configure_optimizers` need not be."""
+        if self._of_novelty is None:
+            group = {"params": predictors_in(algorithm), "rate": "_novelty_lr"}
+            self._of_novelty = [Optimization().make([group])] if group["params"] else []
+        return self._of_novelty
 
     def set_rates(self, algorithm: Any, optimizer: Optimizer) -> None:
         self.schedulers.before_update(optimizer)
@@ -99,8 +110,9 @@ class Updater:
         stepper = optimizer
         if algorithm._trainer is not None and self.through_lightning:
             algorithm.manual_backward(total, inputs=parameters)
-            wrapped = algorithm.optimizers()
-            stepper = wrapped[index] if isinstance(wrapped, list) else wrapped
+            if index != NOVELTY_OPTIMIZER:
+                wrapped = algorithm.optimizers()
+                stepper = wrapped[index] if isinstance(wrapped, list) else wrapped
         else:
             total.backward(inputs=parameters)
 

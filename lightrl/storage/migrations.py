@@ -7,7 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lightrl.config import serialization
+import numpy as np
+import torch
+
+from lightrl.config import serialization, unpickling
 from lightrl.config.configurable import Configurable
 
 _TARGET_NETWORKS = {r"^lagged\.": "target_network.", r"^lagged_(critics|head|novelty_q|option_net)\.": r"target_\1."}
@@ -22,6 +25,7 @@ def upgrade_checkpoint(content: dict[str, Any]) -> None:
     if version < 3:
         _keep_epsilon(content["state_dict"])
         _keep_sides(content["lightrl"]["spaces"])
+        _move_to_reward_pipeline(content)
 
 
 def _rename_weights(content: dict[str, Any], patterns: dict[str, str]) -> None:
@@ -34,6 +38,47 @@ def _keep_epsilon(weights: dict[str, Any]) -> None:
     for name in weights:
         if re.search(r"moments(\.\d+)?\.var$", name):
             weights[name] = weights[name] + 1e-8
+
+
+def _move_to_reward_pipeline(content: dict[str, Any]) -> None:
+    """RND's predictor was Q-learning's last optimiser, or else a parameter group of another method's."""
+    member = r"^(learners\.\d+\.)?"
+    moves = {member + r"reward_moments\.": r"\1reward_pipeline.scaler."}
+    for name in ("_additions.novelty", "novelty"):
+        if any(key.endswith(f"{name}._extra_state") for key in content["state_dict"]):  # not a user's own of that name
+            moves[member + re.escape(f"{name}.")] = r"\1reward_pipeline.novelty."
+    _rename_weights(content, moves)
+    for optimizer in [each for each in content.get("optimizer_states", ()) if "param_groups" in each]:
+        for group in [each for each in optimizer["param_groups"] if each.get("rate", "").endswith("novelty_lr")]:
+            optimizer["param_groups"].remove(group)
+            states = [optimizer["state"].pop(number, {}) for number in group["params"]]
+            if all("exp_avg" in each for each in states):  # it is always Adam now
+                content["lightrl"]["run"]["novelty_moments"] = dict(enumerate(states))
+        if not optimizer["param_groups"]:
+            content["optimizer_states"].pop()
+
+
+def split_returns(saved: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
+    """Before format 3, a collector's unpickled state held its running returns. Gives it without them, and those."""
+    for place, kind in ((3, np.ndarray), (5, dict)):  # a single agent's, and a team's by group
+        if len(saved) > place + 1 and isinstance(saved[place], kind):
+            return (*saved[:place], *saved[place + 1 :]), saved[place]
+    return saved, None
+
+
+def stored_returns(learner: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """A learner's running returns, by the names of their scalers. It may unpickle, so it is only for resuming."""
+    if "returns" in learner or not (collectors := (learner.get("source") or {}).get("collectors")):
+        return learner.get("returns", {})
+    try:
+        found = [split_returns(unpickling.loads(each["pickle"].numpy()))[1] for each in collectors]
+    except Exception:  # the collectors will say why they start new episodes
+        return {}
+    if isinstance(found[0], dict):
+        owners = {f"learners.{place}.": [each[name] for each in found] for place, name in enumerate(found[0])}
+    else:
+        owners = {"": found}
+    return {f"{name}reward_pipeline.scaler": torch.tensor(np.concatenate(parts)) for name, parts in owners.items()}
 
 
 def _keep_sides(spaces: dict[str, Any]) -> None:

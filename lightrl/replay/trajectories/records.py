@@ -36,7 +36,7 @@ class Codec:
         arrays = _arrays(rollout)
         ends = _ends(arrays["next", "done"])
         steps, after = np.zeros(ends.shape, self._step_type), np.zeros(ends.sum(), self._end_type)
-        for key in self._own:
+        for key in set(self._own) - {("next", "running_return")}:  # records of formats 1 and 2 have room for it
             steps[self._fields[key]] = arrays[key]
         for key in self._following:
             after[self._fields[key]] = arrays[key][ends]

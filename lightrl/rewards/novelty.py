@@ -1,10 +1,10 @@
 """How new an observation is: the error of a trained network in predicting a frozen random one."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightrl.envs.spaces import Spaces
@@ -36,12 +36,14 @@ class Novelty(nn.Module):
         return (self.predictor(encoded) - self.target(encoded)).square().mean(-1)
 
     @torch.no_grad()
-    def score(self, rollout: Any) -> Tensor:
-        """[B, T] on the CPU, the standardised errors of what a rollout's steps led to."""
-        errors = self.error(PolicyInput.of(rollout["next"])).cpu().T  # in the order that they happened
+    def score(self, rollout: TensorDict) -> Tensor:
+        """[B, T], the standardised errors of what a rollout's steps led to."""
+        device = next(self.parameters()).device
+        reached = PolicyInput.of(rollout["next"]).map(lambda leaf: leaf.to(device))
+        errors = self.error(reached).cpu().T  # in the order that they happened
         counted, bonus = rollout["weight"].cpu().T > 0, torch.zeros_like(errors)
         bonus[counted] = torch.from_numpy(self.standardize(errors[counted].numpy())).float()
-        return bonus.T
+        return bonus.T.to(rollout["weight"].device)
 
     def standardize(self, errors: np.ndarray) -> np.ndarray:
         """Each of [N] errors in turn joins the whole run's mean and sample deviation, and is then scaled by them."""
