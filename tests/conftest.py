@@ -42,7 +42,7 @@ def engine(tmp_path):
 # These start many processes, build graphs or train every method. The rest get the mark `quick`.
 LONG = (
     "actor_learner compiled devices docs endings examples faults learners machines matrix probes recipes resume sweep "
-    "stored_features zoo"
+    "stored_features team_methods zoo"
 )
 
 

@@ -182,3 +182,26 @@ class Round(AECEnv):
     def add_up(self, mover):
         self._cumulative_rewards[mover] = 0
         self._accumulate_rewards()
+
+
+class Steer(ParallelEnv):
+    """One step, in which `left` is best off with the action -0.5 and `right` with 0.5."""
+
+    metadata = {}
+    possible_agents = ["left", "right"]
+
+    def observation_space(self, agent):
+        return Discrete(2)
+
+    def action_space(self, agent):
+        return Box(-1, 1, (1,))
+
+    def reset(self, seed=None, options=None):
+        self.agents = self.possible_agents[:]
+        return dict.fromkeys(self.agents, 0), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        rewards = {"left": -abs(actions["left"].item() + 0.5), "right": -abs(actions["right"].item() - 0.5)}
+        self.agents = []
+        seen, ended, cut = (dict.fromkeys(rewards, each) for each in (1, True, False))
+        return seen, rewards, ended, cut, {agent: {} for agent in rewards}

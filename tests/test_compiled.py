@@ -19,7 +19,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lightrl import Callback, Engine, Env, Linear, RunError, UsageError
-from lightrl.algorithms import A2C, A3C, CEM, DQN, IMPALA, PPO, SAC, TD3, VAE
+from lightrl.algorithms import A2C, A3C, CEM, DQN, IMPALA, PPO, SAC, TD3, VAE, MultiAgent
 from lightrl.engine.plan import make_plan
 from lightrl.fast import compiling, kernels
 from lightrl.runtime import machine
@@ -63,6 +63,19 @@ def test_every_method_agrees_under_schedules(compare, calls, method):
     settings = {name: rate for name, rate in rates.items() if name in method().settings}
     make = partial(small, method, core=None, lr=Linear(3e-3), max_grad_norm=0.3, normalize_rewards=True, **settings)
     algorithm, _ = compare(make, task_for(method))
+    assert len(calls) == algorithm.clock.updates > 0
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [(PPO, {"batch_size": 24}), (PPO, {"core": "gru", "sequence_length": 4}), (DQN, {"exploration": "rnd"}), (SAC, {})],
+)
+def test_a_team_agrees_as_its_agents_come_and_go(compare, calls, method, settings):
+    games = pytest.importorskip("games")
+    team = type("Team", (MultiAgent, method), {})
+    algorithm, _ = compare(
+        partial(team, **{"hidden": (8,), "lr": Linear(3e-3), **SMALL[method], **settings}), games.Relay
+    )
     assert len(calls) == algorithm.clock.updates > 0
 
 

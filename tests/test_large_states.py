@@ -89,3 +89,16 @@ def test_the_scan_is_the_recurrence():
     for step in range(11):
         hidden = decay[:, step] * hidden + drive[:, step]
         assert np.allclose(found[:, step], hidden, atol=1e-5)
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_next_features_are_those_of_the_following_step_or_of_an_episodes_last_observation(core):
+    algorithm, found = small(PPO, core=core, rollout_steps=24, sequence_length=6), []
+    for large in (False, True):
+        batch = rollouts(algorithm, SHORT, 2, large)[1]
+        found.append(algorithm.next_features(batch))
+        goes_on = ~batch["next", "done"][:, :-1]
+        following = algorithm.features(batch)[:, 1:]
+        torch.testing.assert_close(found[-1][:, :-1][goes_on], following[goes_on], atol=1e-4, rtol=1e-4)
+        assert not torch.allclose(found[-1][:, :-1][~goes_on], following[~goes_on], atol=1e-2)
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)

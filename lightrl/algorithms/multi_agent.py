@@ -1,4 +1,4 @@
-"""Turns an on-policy method into one for several agents: a learner for each group, and self-play."""
+"""Turns a method into one for several agents: a learner for each group, and self-play."""
 
 import copy
 import math
@@ -13,8 +13,11 @@ from gymnasium import Space
 from tensordict import TensorDict
 from torch import nn
 
+from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.grouping import Groups, check_groups, check_sides, choose_sides, group_agents
+from lightrl.algorithms.impala import IMPALA
+from lightrl.algorithms.off_policy import OffPolicy
 from lightrl.algorithms.on_policy import OnPolicy
 from lightrl.algorithms.settings import PPOSettings
 from lightrl.collect.matches import evaluate_team
@@ -26,19 +29,38 @@ from lightrl.envs.spaces import Spaces
 from lightrl.envs.teams import TeamSpaces, listed, survey
 from lightrl.errors import UsageError
 from lightrl.networks.modes import FrozenParts
+from lightrl.optim.optimizers import optimizers_in
 from lightrl.policies.team import Opponent, TeamPolicy
+from lightrl.replay.teams import TeamReplay
 from lightrl.runtime import text
 from lightrl.runtime.seeding import borrowed_globals
 from lightrl.storage.checkpoint import Checkpoint
 
-_LENT = ("clock", "updater", "_records", "_trainer", "_current_fx_name")
+_LENT = ("clock", "updater", "_records", "_trainer", "_current_fx_name", "_first_given", "starts_trained")
 _LARGEST_POOL = 10_000
 _BYTES_TO_TRAIN = 16  # a weight, with its gradient and Adam's moments
+_FOR_ONE_AGENT = {
+    "hindsight": "an agent's reward does not follow from its own goal alone",
+    "demonstrations": "a data set holds the steps of a single agent",
+}
 
 
-class MultiAgent(OnPolicy):
-    """Each group of agents has a learner in `members`: another instance of this class, built for one agent's spaces.
+class _UpdateCount(nn.Module):
+    """A group's own, by which its target networks and its actor take their turns."""
 
+    taken = 0
+
+    def get_extra_state(self) -> torch.Tensor:
+        return torch.tensor(self.taken)
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        self.taken = int(state)
+
+
+class MultiAgent(Algorithm):
+    """Comes before a method among a class's bases, as in `class IDQN(MultiAgent, DQN)`, to train several agents.
+
+    Each group of agents has a learner in `members`: another instance of the class, built for one agent's spaces.
     So a subclass's `build`, `loss` and `update` are written as for a single agent, and are called for each group.
 
     Args:
@@ -57,11 +79,18 @@ class MultiAgent(OnPolicy):
     capabilities = Capabilities(
         refuses={
             "learners": "{name}'s batches differ in size from learner to learner. Set learners to 1, and use workers.",
-            "compile": "{name}'s batches change in size as agents come and go. Leave out compile.",
         }
     )
     policy: Any
     spaces: Any
+    critic: Any
+    rollout_steps: int
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.capabilities is MultiAgent.capabilities:
+            own = super().capabilities
+            cls.capabilities = replace(own, refuses={**own.refuses, **MultiAgent.capabilities.refuses})
 
     def __init__(
         self,
@@ -75,6 +104,7 @@ class MultiAgent(OnPolicy):
         **settings: Unpack[PPOSettings],
     ) -> None:
         super().__init__(**settings)  # type: ignore[misc]
+        self._refuse_misfit_method()
         self.groups = check_groups(groups)
         self.self_play = self_play if self_play == "auto" else checks.flag("self_play", self_play)
         self.sides = check_sides(sides)
@@ -88,6 +118,19 @@ class MultiAgent(OnPolicy):
         if eval_opponent is not None:
             checks.maker("eval_opponent", eval_opponent, "an agent, its observation and its action mask")
         self.eval_opponent: Any = eval_opponent
+
+    def _refuse_misfit_method(self) -> None:
+        name = type(self).__name__
+        if not isinstance(self, OnPolicy | OffPolicy) or isinstance(self, IMPALA) or self.capabilities.is_offline:
+            raise UsageError(
+                f"{name} needs a method after MultiAgent among its bases: PPO, A2C, VPG, PQN, or one that learns from "
+                "replay as DQN and SAC do."
+            )
+        for setting, reason in _FOR_ONE_AGENT.items():
+            if self.settings.get(setting):
+                raise UsageError(f"{name} is a team, and {reason}. Leave out {setting}.")
+        if isinstance(self, OffPolicy) and self.updates_per_frame is None:
+            raise UsageError("The first group would take all the spare time. Give updates_per_frame a number.")
 
     def member_spaces(self, member: Any, own: Spaces, team: TeamSpaces) -> Spaces:
         """What a group's learner is built for, given the spaces of its agents."""
@@ -114,12 +157,15 @@ class MultiAgent(OnPolicy):
             self.policy = TeamPolicy(spaces, agents, policies)
         self.policy.opponent = self.eval_opponent
         self.learners = nn.ModuleList(self.members.values())
-        self.critic = nn.ModuleList(member.critic for member in self.members.values())
+        if all(hasattr(member, "critic") for member in self.learners):
+            self.critic = nn.ModuleList(member.critic for member in self.members.values())
         self.spaces, self.frozen_as_built = spaces, FrozenParts.of(self)
 
     def _make_member(self, own: Spaces, team: TeamSpaces, groups: int) -> "MultiAgent":
-        member = self.replace()
+        member: Any = self.replace()
         spaces = member.spaces = member._as_read(self.member_spaces(member, own, team))
+        if reason := super(MultiAgent, member).unsupported_reason(spaces):
+            raise UsageError(f"{type(self).__name__} {reason} IPPO and MAPPO take any actions.")
         member.architecture.require_memory(spaces)
         first_layer = _privileged_bytes(spaces) // 4 * (*member.hidden, 1)[0]
         remedy = "Let more agents share a policy, or lower hidden. IPPO's critics are smaller than MAPPO's."
@@ -128,11 +174,26 @@ class MultiAgent(OnPolicy):
         )
         member.build(spaces)
         member._build_exploration()
+        if isinstance(member, OffPolicy):
+            member.update_count = _UpdateCount()
+            for core in (each for each in member.modules() if getattr(each, "has_large_state", False)):
+                vars(core)["has_large_state"] = False  # an agent's steps do not come in whole sequences
         weights = sum(each.numel() for each in member.parameters())
         checks.fits_in_memory(
             f"The networks of {text.plural(groups, 'group')}", _BYTES_TO_TRAIN * groups * weights, remedy
         )
         return member
+
+    def configure_optimizers(self) -> Any:
+        """Each serves all members. A step moves only the parameters that its loss has used."""
+        if "members" not in vars(self) or isinstance(self, OnPolicy):
+            return super().configure_optimizers()
+        first, *others = (optimizers_in(member.configure_optimizers()) for member in self.members.values())
+        for optimizers in others:
+            for joint, own in zip(first, optimizers, strict=True):
+                for group in own.param_groups:
+                    joint.add_param_group(group)
+        return first
 
     def restore(self, checkpoint: Checkpoint) -> None:
         had_self_play = any(name.startswith("policy.pool.") for name in checkpoint.weights)
@@ -150,7 +211,9 @@ class MultiAgent(OnPolicy):
             agents = torch.arange(group["weight"].shape[2], device=own["weight"].device)
             streams = batch["collector", "traj_ids"][:, :1] * len(agents) + agents
             own["collector", "traj_ids"] = streams.reshape(-1, 1).expand(rows)
-            if own["weight"].any():
+            if isinstance(member, OffPolicy):
+                self._update_from_replay(member, own)
+            elif own["weight"].any():
                 with self._lent_to(member):
                     member.update(own)
         if len(self.policy.pool) and self.clock.crossed(
@@ -158,11 +221,21 @@ class MultiAgent(OnPolicy):
         ):
             self.policy.take_snapshot()
 
+    def _update_from_replay(self, member: Any, rollout: TensorDict) -> None:
+        of_others = self.clock.updates - member.update_count.taken
+        self.clock.updates -= of_others
+        try:
+            with self._lent_to(member):
+                member.update(rollout)
+        finally:
+            member.update_count.taken = self.clock.updates
+            self.clock.updates += of_others
+
     @contextmanager
     def _lent_to(self, member: Any) -> Iterator[None]:
-        """One optimiser serves all members. A step moves only the parameters that its loss has used."""
-        own = {name: vars(member)[name] for name in _LENT}
-        vars(member).update({name: vars(self)[name] for name in _LENT})
+        """Gives it the team's part in the run."""
+        own = {name: getattr(member, name) for name in _LENT}
+        vars(member).update({name: getattr(self, name) for name in _LENT})
         try:
             yield
         finally:
@@ -172,7 +245,12 @@ class MultiAgent(OnPolicy):
         sequences = rollout.reshape(-1, sequence_length)
         present = sequences[sequences["weight"].any(1)]
         parts = -(-present.numel() // batch_size)  # of equal size, or the last might be a few steps
-        return super().shuffled(present, -(-len(present) // parts) * sequence_length, sequence_length, epochs)
+        size = -(-len(present) // parts) * sequence_length
+        minibatches = super().shuffled(present, size, sequence_length, epochs)  # type: ignore[misc]
+        if self.updater.graphs is None:
+            return minibatches
+        rows = min(math.ceil(batch_size / sequence_length), len(sequences))  # a graph takes one size
+        return (_padded(each, rows) for each in minibatches)
 
     def evaluate(self, env: Any, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
         self.policy.opponent = self.eval_opponent
@@ -213,9 +291,18 @@ class MultiAgent(OnPolicy):
         notices = [f"There is a policy for each of: {', '.join(shares)}."]
         self._require_memory(setup.num_envs * self.rollout_steps)
         for name, member in self.members.items():
-            member.reward_pipeline.begin_run(setup.num_envs * len(self.policy.agents[name]))
-            notices += member.architecture.notices(member.spaces, is_atari=False)
-        return list(dict.fromkeys(notices + self._describe_play())) + self._optimization.try_out()
+            rows = setup.num_envs * len(self.policy.agents[name])
+            with self._lent_to(member):
+                notices += super(MultiAgent, member).begin_run(replace(setup, num_envs=rows))
+            if isinstance(member, OffPolicy):
+                member.replay.drops_padding = True
+        return list(dict.fromkeys(notices + self._describe_play()))
+
+    def expected_updates(self, setup: Setup) -> float:
+        return 0  # each group's graph takes as long to build, so only compile=True compiles
+
+    def saved_replay(self) -> TeamReplay | None:
+        return TeamReplay([each.replay for each in self.members.values()]) if isinstance(self, OffPolicy) else None
 
     def _require_memory(self, frames: int) -> None:
         """A rollout has a row for each agent, with what it saw before and after each step, and is copied once."""
@@ -258,6 +345,14 @@ class MultiAgent(OnPolicy):
     @classmethod
     def _load_named(cls, settings: dict[str, Any]) -> dict[str, Any]:
         return user_code.load_parts(super()._load_named(settings), ("eval_opponent",))
+
+
+def _padded(batch: TensorDict, rows: int) -> TensorDict:
+    """Filled up with repeats that have no weight."""
+    places = torch.arange(rows, device=batch["weight"].device)
+    filled = batch[places % len(batch)]
+    filled["weight"] = filled["weight"] * (places < len(batch)).unsqueeze(-1)
+    return filled
 
 
 def _bytes_of(leaves: Mapping[str, Space]) -> int:

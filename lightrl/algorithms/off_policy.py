@@ -267,8 +267,9 @@ class OffPolicy(Algorithm):
         return window[:, : index.shape[1]], window.detach().take_along_dim(index.unsqueeze(-1), 1)
 
     @torch.no_grad()
-    def next_features(self, batch: TensorDict, trunk: Trunk, offset: int = 0) -> Tensor:
+    def next_features(self, batch: TensorDict, trunk: Trunk | None = None, offset: int = 0) -> Tensor:
         """The second of `features`, which costs less alone."""
+        trunk = trunk or self.policy.trunk
         if trunk.core is None:
             return self.with_privileged(_memoryless_next(batch, trunk), batch["next"])
         return self.features(batch, trunk, offset)[1]
@@ -279,6 +280,8 @@ class OffPolicy(Algorithm):
 
     def _updates_due(self) -> Iterator[int]:
         """In groups to draw together. Counters pace them, not clocks, so the ratio holds whichever side is slower."""
+        if not len(self.replay):  # none of a group's agents has acted yet
+            return
         if (ratio := self.updates_per_frame) is not None:
             done, due = (int(max(n - self.warmup_frames, 0) * ratio) for n in (self._frames_learned, self.clock.frames))
             most = self._updates_at_once if self.replay.draws_are_independent else 1
@@ -306,7 +309,8 @@ class OffPolicy(Algorithm):
     # What the Engine asks.
 
     def rollout_plan(self) -> RolloutPlan:
-        return RolloutPlan(self.rollout_steps, info_keys=self.info_keys, sequence_length=self.sample_plan.state_every)
+        every = self.sample_plan.state_every
+        return RolloutPlan(self.rollout_steps, info_keys=self.info_keys, sequence_length=every, is_for_replay=True)
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
         return self.to_learner(batch) if self._works_on_rollouts or batch.device is not None else batch

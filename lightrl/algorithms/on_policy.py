@@ -189,7 +189,24 @@ class OnPolicy(Algorithm):
         self.record("explained_variance", explained_variance(value, rollout["value_target"], weight))
 
     def features(self, batch: TensorDict) -> Tensor:
+        """[B, T, _], what the head and the critic read."""
         return self.with_privileged(self.policy.trunk.unroll(PolicyInput.of(batch), self._first_state(batch)), batch)
+
+    @torch.no_grad()
+    def next_features(self, batch: TensorDict) -> Tensor:
+        """[B, T, _], those of the observation that each step led to. At an episode's end that is its last one."""
+        trunk, reached = self.policy.trunk, PolicyInput.of(batch["next"])
+        if trunk.has_large_state:  # the batch lacks the state at each step, so the core is run again
+            inputs, state, steps = PolicyInput.of(batch), self._first_state(batch), []
+            for time in range(batch.shape[1]):
+                state = trunk(inputs.between(time, time + 1), state)[1]
+                steps.append(trunk.unroll(reached.between(time, time + 1), state))
+            features = torch.cat(steps, 1)
+        else:
+            state = batch["next", "state"].flatten(0, 1) if self.core else torch.empty(0)
+            one_step_each = reached.map(lambda tensor: tensor.flatten(0, 1).unsqueeze(1))
+            features = trunk.unroll(one_step_each, state).reshape(*batch.shape, -1)
+        return self.with_privileged(features, reached)
 
     def _first_state(self, batch: TensorDict) -> Tensor:
         if self.policy.trunk.has_large_state:

@@ -26,6 +26,9 @@ _UNMOVED = 1e-7  # a KL that is only rounding, as on a rollout's first minibatch
 class PPO(OnPolicy):
     """Several epochs of minibatches on each rollout, with the probability ratio clipped.
 
+    The loss is `policy_loss + value_cost * value_loss - entropy_cost * entropy`, which `OnPolicy.loss` sums. Before the
+    epochs, `add_targets` gives each step GAE's `advantage`, and the lambda-return as its `value_target`.
+
     Args:
         epochs: passes over each rollout.
         batch_size: frames in a minibatch.
@@ -51,6 +54,29 @@ class PPO(OnPolicy):
         "normalize_rewards": True,
         "normalize_advantages": True,
     }
+
+    def policy_loss(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
+        """-min(r A, clip(r, 1 - clip, 1 + clip) A), for the advantage A and the ratio r of new to old probability."""
+        return clipped_policy_loss(log_prob, batch["action_log_prob"], batch["advantage"], clip=self.now(self.clip))
+
+    def value_loss(self, batch: TensorDict, value: Tensor) -> Tensor:
+        """The squared error, or with `value_clip` the larger of that and the clipped value's."""
+        clip = None if self.value_clip is None else self.now(self.value_clip)
+        return value_loss(value, batch["value_target"], old_value=batch["state_value"], clip=clip)
+
+    def learn(self, batch: TensorDict) -> None:
+        with torch.no_grad():
+            features = self.features(batch)
+            value = self.critic(features).squeeze(-1)
+            if self.center_values:
+                value = value + self._center(batch, value)
+            self.add_targets(batch, value)
+            if self.desired_kl is not None:
+                batch["behaviour"] = self.policy.behaviour(self.policy.head(features))
+        for minibatch in self.minibatches(batch):
+            has_moved_too_far = self.run_update(self._descend, minibatch)
+            if has_moved_too_far:
+                return
 
     def __init__(
         self,
@@ -81,16 +107,6 @@ class PPO(OnPolicy):
         self.sequence_length = length if self.core else 1
         if self.rollout_steps % self.sequence_length:
             raise UsageError(f"sequence_length ({length}) must divide rollout_steps ({self.rollout_steps}).")
-
-    def learn(self, batch: TensorDict) -> None:
-        with torch.no_grad():
-            value = self.critic(features := self.features(batch)).squeeze(-1)
-            self.add_targets(batch, value + self._center(batch, value) if self.center_values else value)
-            if self.desired_kl is not None:
-                batch["behaviour"] = self.policy.behaviour(self.policy.head(features))
-        for minibatch in self.minibatches(batch):
-            if self.run_update(self._descend, minibatch):
-                return
 
     def _center(self, batch: TensorDict, value: Tensor) -> Tensor | float:
         """Adding c to all values lowers a step's error by c (1 - discount). Returns the c that it has added."""
@@ -144,13 +160,6 @@ class PPO(OnPolicy):
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
         return super().fixed_at_start(settings) | {"Whether there is a desired_kl": bool(settings.get("desired_kl"))}
-
-    def policy_loss(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
-        return clipped_policy_loss(log_prob, batch["action_log_prob"], batch["advantage"], clip=self.now(self.clip))
-
-    def value_loss(self, batch: TensorDict, value: Tensor) -> Tensor:
-        clip = None if self.value_clip is None else self.now(self.value_clip)
-        return value_loss(value, batch["value_target"], old_value=batch["state_value"], clip=clip)
 
     def minibatches(self, rollout: TensorDict) -> Iterator[TensorDict]:
         """Shuffled sequences, each of which starts from the recurrent state that the actor had there."""

@@ -25,6 +25,10 @@ from lightrl.policies.heads import SquashedPolicy, StochasticPolicy
 class SAC(QActorCritic):
     """Maximises the return plus the policy's entropy, weighted by a temperature.
 
+    Each of two critics takes the squared error to R + g `next_value`, where R sums `n_step` rewards and g is the
+    discount over them. The actor then takes a step on `actor_loss`, and the target critics move by `tau`.
+    `QActorCritic.loss` and `QActorCritic.learn` do that.
+
     Args:
         temperature: its first value.
         learn_temperature: move it so that the entropy meets `target_entropy`.
@@ -35,6 +39,48 @@ class SAC(QActorCritic):
     capabilities = Capabilities(actions="discrete or bounded")
     default_settings = {"lr": 1e-3, "n_step": 3, "warmup_frames": 500}
     outputs_per_action = 2
+
+    def bootstrap(self, batch: TensorDict, next_features: Tensor) -> Tensor:
+        if self.policy.spaces.actions.continuous:
+            return self.next_value(next_features)
+        return self._soft_value(self.target_critics, next_features, batch.get(("next", MASK_KEY), None))[0]
+
+    def next_value(self, next_features: Tensor) -> Tensor:
+        """min Q'(s', a') - temperature log pi(a' | s'), for a sampled a' and the target critics Q'."""
+        action, log_prob = self.policy.gaussian(next_features).sample_squashed()
+        return self.target_critics(next_features, action).amin(0) - self.log_temperature.exp() * log_prob
+
+    def actor_loss(self, batch: TensorDict, features: Tensor) -> Loss:
+        """Terms `actor` and `temperature`. For continuous actions, outputs `action` and `log_prob`."""
+        temperature = self.log_temperature.detach().exp()
+        actions, mask = self.policy.spaces.actions, batch.get(MASK_KEY, None)
+        if actions.continuous:
+            action, log_prob = self.policy.gaussian(features).sample_squashed()
+            entropy = -log_prob
+            value = self.action_value(features, action) - temperature * log_prob
+            outputs = {"action": action, "log_prob": log_prob}
+            default_entropy = -actions.size
+        else:
+            value, entropy = self._soft_value(self.critics, features, mask)
+            outputs = {}
+            default_entropy = 0.3 * (math.log(actions.size) if mask is None else mask.sum(-1).clamp(min=1).log())
+        terms = {"actor": -value}
+        if self.log_temperature.requires_grad:
+            target = default_entropy if self.target_entropy is None else self.target_entropy
+            terms["temperature"] = self.log_temperature * (entropy.detach() - target)
+        self.record("entropy", entropy.detach(), batch["weight"])
+        self.record("temperature", temperature)
+        return Loss(terms, outputs)
+
+    def action_value(self, features: Tensor, action: Tensor) -> Tensor:
+        """[B, L], the value of continuous actions that the actor climbs."""
+        return self.critics(features, action).amin(0)
+
+    def _soft_value(self, critics: nn.Module, features: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Over discrete actions, the expected value with the entropy's bonus, and that entropy."""
+        choice = self.policy.distribution(self.policy.head(features), mask)
+        entropy, expected = choice.entropy(), (choice.log_probs.exp() * critics(features).amin(0)).sum(-1)
+        return expected + self.log_temperature.detach().exp() * entropy, entropy
 
     def __init__(
         self,
@@ -62,43 +108,6 @@ class SAC(QActorCritic):
 
     def actor_parameters(self) -> list[Tensor]:
         return [*super().actor_parameters(), self.log_temperature]
-
-    def bootstrap(self, batch: TensorDict, next_features: Tensor) -> Tensor:
-        if self.policy.spaces.actions.continuous:
-            return self.next_value(next_features)
-        return self._soft_value(self.target_critics, next_features, batch.get(("next", MASK_KEY), None))[0]
-
-    def next_value(self, next_features: Tensor) -> Tensor:
-        action, log_prob = self.policy.gaussian(next_features).sample_squashed()
-        return self.target_critics(next_features, action).amin(0) - self.log_temperature.exp() * log_prob
-
-    def actor_loss(self, batch: TensorDict, features: Tensor) -> Loss:
-        """Terms `actor` and `temperature`. For continuous actions, outputs `action` and `log_prob`."""
-        temperature, actions = self.log_temperature.detach().exp(), self.policy.spaces.actions
-        if actions.continuous:
-            action, log_prob = self.policy.gaussian(features).sample_squashed()
-            value, entropy = self.action_value(features, action) - temperature * log_prob, -log_prob
-            outputs, usual = {"action": action, "log_prob": log_prob}, -actions.size
-        else:
-            value, entropy = self._soft_value(self.critics, features, mask := batch.get(MASK_KEY, None))
-            outputs, usual = {}, 0.3 * (math.log(actions.size) if mask is None else mask.sum(-1).clamp(min=1).log())
-        terms = {"actor": -value}
-        if self.log_temperature.requires_grad:
-            target = usual if self.target_entropy is None else self.target_entropy
-            terms["temperature"] = self.log_temperature * (entropy.detach() - target)
-        self.record("entropy", entropy.detach(), batch["weight"])
-        self.record("temperature", temperature)
-        return Loss(terms, outputs)
-
-    def action_value(self, features: Tensor, action: Tensor) -> Tensor:
-        """[B, L], the value of continuous actions that the actor climbs."""
-        return self.critics(features, action).amin(0)
-
-    def _soft_value(self, critics: nn.Module, features: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Over discrete actions, the expected value with the entropy's bonus, and that entropy."""
-        choice = self.policy.distribution(self.policy.head(features), mask)
-        entropy, expected = choice.entropy(), (choice.log_probs.exp() * critics(features).amin(0)).sum(-1)
-        return expected + self.log_temperature.detach().exp() * entropy, entropy
 
     @classmethod
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ def run(arguments: Namespace) -> None:
     if is_minari and arguments.layers:
         raise UsageError("A Minari data set has no place for --layers. Record those to an .npz file.")
 
+    from lightrl.algorithms import MultiAgent
     from lightrl.console.choosing import make_console
     from lightrl.data import array_log, minari_log
     from lightrl.envs.spaces import Spaces
@@ -37,17 +38,18 @@ def run(arguments: Namespace) -> None:
         files.require_writable(path.parent)
     _, algorithm, task = evaluate.open_run(arguments)
     env, wanted = to_play(task), (arguments.episodes, arguments.layers, arguments.info_keys)
+    is_team = isinstance(algorithm, MultiAgent)
+    if is_minari and is_team:
+        raise UsageError("A Minari data set holds a single agent's steps. Record a team to an .npz file.")
     if is_minari and isinstance(algorithm.spaces, Spaces):
         minari_log.require_storable(algorithm.spaces)
     arrays = record_episodes(algorithm, env, *wanted, greedy=not arguments.sample, seed=arguments.seed)
-    spaces, spec = algorithm.infer_spaces(env)[0], env.plain_spec()
-    returns = arrays["reward"].sum(1)
-    lines = [
-        (
-            "episodes",
-            f"{len(returns):,}, with {arrays['valid'].sum():,} steps in all and a mean return of {returns.mean():.4g}",
-        )
-    ]
+    prefixes = [f"{agent}/" for agent in algorithm.spaces.agents] if is_team else [""]
+    prefixes = [each for each in prefixes if f"{each}valid" in arrays]
+    steps = sum(arrays[f"{each}valid"].sum() for each in prefixes)
+    mean = sum(arrays[f"{each}reward"].sum(1).mean() for each in prefixes) / len(prefixes)
+    lines = [("episodes", f"{arguments.episodes:,}, with {steps:,} steps in all and a mean return of {mean:.4g}")]
+    spaces, spec = algorithm.spaces if is_team else algorithm.infer_spaces(env)[0], env.plain_spec()
     if is_minari:
         lines.append(("folder", str(minari_log.write_minari(name, arrays, spaces, spec, type(algorithm).__name__))))
     else:

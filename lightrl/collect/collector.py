@@ -53,6 +53,7 @@ class RolloutPlan:
     needs_log_prob: whether the policy must give `action_log_prob`, which is otherwise 0 where it gives none.
     sequence_length: the steps for which a large state is kept once. It divides `steps`, which is the default.
     info_keys: the entries of `info` that rollouts carry.
+    is_for_replay: whether each row is joined to that of the next rollout, so that its last step is no end.
     """
 
     steps: int
@@ -60,6 +61,7 @@ class RolloutPlan:
     needs_log_prob: bool = False
     info_keys: tuple[str, ...] = ()
     sequence_length: int | None = None
+    is_for_replay: bool = False
 
 
 class ArrayCollector:

@@ -8,7 +8,7 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from lightrl.envs.games import Sighting, mask_in
-from lightrl.envs.spaces import MASK_KEY, Misfit, map_leaves, named_leaves
+from lightrl.envs.spaces import MASK_KEY, Misfit, named_leaves
 from lightrl.errors import RunError, UsageError
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.base import Policy
@@ -54,7 +54,7 @@ class Streams:
             action, extras, later = policy(tensors, state, explore)
             action, extras = policy.without_time(action, extras, len(rows))
             if has_state:
-                _write_rows(self.state, places, later)
+                _write_rows(self.state, self.rows, places, later)
         taken = extras | {"action": action} | ({"state": state["core"]} if policy.state_size else {})
         self._put(rows, {(name,): each.numpy(force=True) for name, each in taken.items()})
         if epsilon:
@@ -124,6 +124,8 @@ class Streams:
 
     def load(self, now: Columns, state: Any, early: np.ndarray | float = 0.0) -> None:
         self.now, self.state = now, apply_to_collection(state, torch.Tensor, lambda leaf: leaf.to(self.device))
+        if "rank" in state.get("exploration", ()):  # Q-learning's strategies work on the CPU
+            self.state["exploration"] = state["exploration"]
         self.early[:] = early
 
 
@@ -135,8 +137,14 @@ def _columns(inputs: PolicyInput, privileged: dict[str, Any]) -> Columns:
     return leaves | {(name,): each for name, each in others if each is not None}
 
 
-def _write_rows(whole: Any, rows: torch.Tensor, part: Any) -> None:
-    if isinstance(whole, dict):
-        map_leaves(lambda own, new: _write_rows(own, rows, new), whole, part)
-    elif isinstance(whole, torch.Tensor):
-        whole[rows] = part.to(whole)
+def _write_rows(whole: dict[str, Any], count: int, rows: torch.Tensor, part: dict[str, Any]) -> None:
+    """`whole` has `count` rows. An exploration strategy may have added to `part`."""
+    for key, new in part.items():
+        if isinstance(new, dict):
+            _write_rows(whole.setdefault(key, {}), count, rows, new)
+        elif isinstance(new, torch.Tensor):
+            if key not in whole:
+                whole[key] = new.new_zeros(count, *new.shape[1:])
+            whole[key][rows] = new.to(whole[key])
+        else:
+            whole[key] = new

@@ -177,7 +177,8 @@ class TeamCollector:
         batch["weight",], terminated = is_real.astype(np.float32), batch["next", "terminated"]
         ended = terminated | batch["next", "truncated"]
         terminated |= ~is_real
-        ended[:, :-1] |= ~is_real[:, 1:]  # a row that is cut short bootstraps, as at a time limit
+        if not self.plan.is_for_replay:
+            ended[:, :-1] |= ~is_real[:, 1:]  # a row that is cut short bootstraps, as at a time limit
         batch["next", "done"], batch["next", "truncated"] = ended | terminated, ended & ~terminated
         if policy.trunk.has_large_state:
             every, _ = self.plan.sequence_length or length, batch.pop(("next", "state"))

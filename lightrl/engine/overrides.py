@@ -14,17 +14,8 @@ from lightrl.errors import UsageError
 # Only their own class calls these, so its code shows whether it does.
 _OVERRIDES = (
     *("loss", "policy_loss", "value_loss", "actor_loss", "td_loss", "reward", "annotate", "learn"),
-    *(
-        "add_targets",
-        "bootstrap_values",
-        "targets",
-        "td_target",
-        "next_values",
-        "next_value",
-        "next_action",
-        "action_value",
-    ),
-    *("bootstrap", "update_targets", "actor_parameters"),
+    *("add_targets", "bootstrap_values", "targets", "td_target", "next_values", "next_value", "next_action"),
+    *("action_value", "bootstrap", "update_targets", "actor_parameters"),
     *("make_head", "make_critic", "make_policy", "make_replay", "values", "explore", "best", "squash"),
 )
 _ENTRIES = ("build", "update", "inspect", "configure_optimizers", "training_step", "choose", "initial_state", "draw")

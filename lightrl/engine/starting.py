@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.multi_agent import MultiAgent
 from lightrl.algorithms.stored_weights import match_modules
 from lightrl.config import serialization, trust
 from lightrl.engine.converting import ARCHITECTURE, convert_policy, network_settings, stored_settings
@@ -74,8 +75,9 @@ def start_from(run: Path, algorithm: Algorithm) -> list[str]:
     is_given = _started_by_given_settings(algorithm, stored)
     taken = {name: weights[name] for module in fitting for name in ours[module] if not is_given.search(name)}
     algorithm.load_state_dict(taken, strict=False)
-    if hasattr(algorithm, "update_targets"):
-        algorithm.update_targets(1.0)
+    for learner in algorithm.members.values() if isinstance(algorithm, MultiAgent) else [algorithm]:
+        if hasattr(learner, "update_targets"):
+            learner.update_targets(1.0)
 
     if unfit:
         notices.append(f"These did not fit, and start afresh: {_by_network(unfit, trained)}.")
@@ -132,9 +134,8 @@ def _started_by_given_settings(algorithm: Algorithm, stored: Checkpoint) -> re.P
     """A setting that is not given counts too, where it is a tensor that does not learn."""
     frozen = [name for name, each in algorithm.named_parameters(recurse=False) if not each.requires_grad]
     names = [*algorithm._given, *algorithm._fixed, *(name.removeprefix("log_") for name in frozen)]
-    patterns = [
-        _STARTED_BY.get(name, rf"^(log_)?{name}$") for name in names if name in (*algorithm.settings, *algorithm._fixed)
-    ]
+    settings = [name for name in names if name in (*algorithm.settings, *algorithm._fixed)]
+    patterns = [_STARTED_BY.get(name, rf"^(learners\.\d+\.)?(log_)?{name}$") for name in settings]
     if algorithm.settings.get("normalize_rewards") != stored.algorithm["settings"].get("normalize_rewards"):
         patterns.append(r"(^|\.)reward_pipeline\.scaler\.")
     return re.compile("|".join(patterns) or "^$")

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.multi_agent import MultiAgent
 from lightrl.envs.bandits import Bandit, TwoStep
 from lightrl.envs.harlow import Harlow
 from lightrl.errors import UsageError
-from lightrl.experiments.recording import Arrays, opened, record_episodes
+from lightrl.experiments.recording import opened, record_episodes
+from lightrl.experiments.watching import Arrays
 from lightrl.storage.files import replacing
 
 Results = dict[str, Any]
@@ -42,6 +44,8 @@ def analyze(
     from matplotlib.figure import Figure
 
     algorithm, env = opened(run, env, trust)
+    if isinstance(algorithm, MultiAgent):
+        raise UsageError("The analyses are of a single agent. `lightrl record` gives a team's episodes.")
     if (kind := getattr(env.target, "entry_point", env.target)) not in _ANALYSES:
         raise UsageError(
             f"There are figures for lightrl's Harlow, Bandit and TwoStep, not for {env}. Use `lightrl record`."

@@ -4,34 +4,31 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.multi_agent import MultiAgent
 from lightrl.algorithms.offline import Offline
 from lightrl.collect.actor import Actor
 from lightrl.collect.info import InfoColumns
 from lightrl.config import checks
 from lightrl.envs import simulators
 from lightrl.envs.batched import BatchedEnv, Observation, Step
-from lightrl.envs.dialects import first_tensor
 from lightrl.envs.factory import Env
-from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
-from lightrl.errors import UsageError, suggest
+from lightrl.envs.spaces import MASK_KEY, map_leaves
+from lightrl.errors import UsageError
+from lightrl.experiments.team_recording import record_team
+from lightrl.experiments.watching import Arrays, Watcher, action_arrays, in_task_units, observation_arrays, padded
 from lightrl.loading import StoredRun, to_play
 from lightrl.networks.modes import eval_mode
-from lightrl.policies.base import Policy, on_device
-from lightrl.rewards.scalers import RewardRMS
+from lightrl.policies.base import on_device
 from lightrl.runtime.devices import torch_threads
 from lightrl.runtime.seeding import borrowed_globals, derive_seed
 
-Arrays = dict[str, np.ndarray]
 _MOST_ENVS = 64
-_IN_REWARD_UNITS = {"value", "q", "quantiles", "atoms"}
 
 
 def record_episodes(
@@ -51,6 +48,7 @@ def record_episodes(
     They are `observation`, `action`, `reward`, `terminated`, `truncated`, `next_observation` and `valid`; `state` with
     a core, once it has read the step's observation; `value` with a critic; `probs` for discrete actions; any
     `action_mask` and `next_action_mask`; `info/KEY` and `layer/NAME`. A Dict's parts are named as in `observation/KEY`.
+    A team has all of these for each agent, as in `AGENT/reward`, and an agent's steps are its own moves.
 
     Args:
         run: a run folder, a checkpoint, or a trained algorithm.
@@ -64,10 +62,13 @@ def record_episodes(
     algorithm, env = opened(run, env, trust)
     episodes, max_steps = checks.whole("episodes", episodes), checks.whole("max_steps", max_steps)
     policy, keys, played = algorithm.policy, checks.names("info_keys", info_keys), list[Arrays]()
+    layers = checks.names("layers", layers)
     with ExitStack() as stack:
         for context in (borrowed_globals(seed), simulators.one_of_each(), torch_threads(1), eval_mode(algorithm)):
             stack.enter_context(context)
-        watcher = _Watcher(algorithm, checks.names("layers", layers), stack)
+        if isinstance(algorithm, MultiAgent):
+            return record_team(algorithm, env, episodes, layers, keys, greedy=greedy, seed=seed, max_steps=max_steps)
+        watcher = Watcher(algorithm, layers, stack)
         made = env.make(min(episodes, _MOST_ENVS), seed, like=policy.spaces, or_fewer=True, device=policy.device)
         envs, columns = stack.enter_context(closing(made)), InfoColumns(keys)
         stack.enter_context(envs.as_made())
@@ -76,12 +77,7 @@ def record_episodes(
             steps = _steps(algorithm, envs, str(env), derive_seed(seed, "recording", len(played)), greedy, watcher)
             played += _cut_into_episodes(steps, envs.num_envs, episodes - len(played), max_steps, columns)
     columns.report_unseen(sum(len(each["reward"]) for each in played), has_had_its_chance=True)
-    longest = max(len(each["reward"]) for each in played)
-    arrays = {name: np.zeros((episodes, longest, *each.shape[1:]), each.dtype) for name, each in played[0].items()}
-    for number, episode in enumerate(played):
-        for name, values in episode.items():
-            arrays[name][number, : len(values)] = values
-    return arrays
+    return padded(played)
 
 
 def opened(run: Any, env: Any, trust: bool) -> tuple[Any, Env]:
@@ -89,44 +85,14 @@ def opened(run: Any, env: Any, trust: bool) -> tuple[Any, Env]:
     algorithm = run if stored is None else stored.algorithm()
     if not hasattr(algorithm, "policy"):
         raise UsageError(f"This {type(algorithm).__name__} has no trained policy to record.")
-    if not isinstance(algorithm.policy, Policy):
-        raise UsageError("A recording is of a single agent. For several, step the environment with policy.act.")
     if env is None and stored is None:
         raise UsageError("An algorithm does not know its environment. Pass env, or a run folder.")
     played = to_play(stored.env_to_score() if env is None and stored else env)
     return algorithm, algorithm.as_logged(played) if isinstance(algorithm, Offline) else played
 
 
-class _Watcher:
-    """Keeps the first output of each watched module in a step."""
-
-    def __init__(self, algorithm: Any, layers: Sequence[str], stack: ExitStack) -> None:
-        self.layers, self.outputs = layers, dict[str, Any]()
-        known: dict[str, nn.Module] = {}
-        for owner in (algorithm, algorithm.policy.trunk, algorithm.policy):
-            known |= {name: module for name, module in owner.named_modules() if name}
-        for name in set(layers) - known.keys():
-            raise UsageError(f"The agent has no layer {name!r}. {suggest(name, known)}")
-        for name in ("trunk", *layers):
-            stack.enter_context(known[name].register_forward_hook(partial(self._keep, name)))
-
-    def _keep(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        if name not in self.outputs and (tensor := first_tensor(output)) is not None:
-            self.outputs[name] = tensor.detach().clone()  # a later layer may work in place
-
-    def take(self, rows: int) -> dict[str, Tensor]:
-        outputs, self.outputs, found = self.outputs, {}, {}
-        for name in self.layers:
-            if (output := outputs.get(name)) is None or rows not in output.shape[:2]:
-                raise UsageError(f"The layer {name!r} gives no tensor for each step as the agent acts. Name another.")
-            is_ensemble = name.startswith("critics") and output.ndim == 3
-            output = output.transpose(0, 1) if is_ensemble or len(output) != rows else output
-            found[f"layer/{name}"] = output[:, 0] if output.ndim == 3 and output.shape[1] == 1 else output
-        return found
-
-
 def _steps(
-    algorithm: Any, envs: BatchedEnv, name: str, seed: int, greedy: bool, watcher: _Watcher
+    algorithm: Any, envs: BatchedEnv, name: str, seed: int, greedy: bool, watcher: Watcher
 ) -> Iterator[tuple[Arrays, Step]]:
     policy, obs = algorithm.policy, envs.reset(seed)
     policy.require_fit(envs.spaces, name)
@@ -144,16 +110,15 @@ def _steps(
             inside = (
                 algorithm.inspect(features, given, chosen) if has_all else policy.probabilities(features, given.mask)
             )
-        if hasattr(algorithm, "reward_pipeline") and isinstance(size := algorithm.reward_pipeline.scaler, RewardRMS):
-            inside |= {key: inside[key] * size.unit for key in inside.keys() & _IN_REWARD_UNITS}
-        inside = {key: each[:, 0] for key, each in inside.items()} | watcher.take(envs.num_envs)
+        inside = {key: each[:, 0] for key, each in in_task_units(inside, algorithm).items()}
+        inside |= watcher.take(envs.num_envs)
         inside |= {"state": actor.core_state} if policy.state_size else {}
         step = envs.step(actions.to_env(action))
-        parts = zip(actions.parts, actions.split(action), strict=True)
-        row = {f"action/{key}": part.to_env(own) for key, (part, own) in parts} or {"action": actions.to_env(action)}
-        row |= _as_given("observation", obs, envs) | _as_given("next_observation", step.final_obs, envs)
+        row = action_arrays(action, policy.spaces) | observation_arrays("observation", obs.observation, envs.spaces)
+        row |= observation_arrays("next_observation", step.final_obs.observation, envs.spaces)
         row |= {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
-        row |= {} if obs.mask is None else {MASK_KEY: obs.mask, f"next_{MASK_KEY}": step.final_obs.mask}
+        masks = {MASK_KEY: obs.mask, f"next_{MASK_KEY}": step.final_obs.mask}
+        row |= {key: mask for key, mask in masks.items() if mask is not None}
         yield row | {key: each.numpy(force=True).copy() for key, each in inside.items()}, step
         actor.observe(step._replace(final_obs=_as_read(step.final_obs), next_obs=_as_read(step.next_obs)))
         obs = step.next_obs
@@ -162,12 +127,6 @@ def _steps(
 def _as_read(obs: Observation) -> Observation:
     rounded = map_leaves(lambda leaf: leaf.astype(np.float32) if leaf.dtype == np.float64 else leaf, obs.observation)
     return obs._replace(observation=rounded)
-
-
-def _as_given(prefix: str, obs: Observation, envs: BatchedEnv) -> Arrays:
-    starts = envs.spaces.observations.starts
-    leaves = named_leaves(obs.observation).items()
-    return {f"{prefix}/{name}".rstrip("/"): leaf + starts[name] if name in starts else leaf for name, leaf in leaves}
 
 
 def _cut_into_episodes(

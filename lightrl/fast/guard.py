@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 # Libraries whose functions depend on nothing but their arguments, or whose effects a graph records.
 _TRACEABLE = {
@@ -92,6 +93,11 @@ class Guard:
         for key in keys:
             self._entry(mapping, key, set())
 
+    def hold_state(self, optimizer: Optimizer) -> None:
+        """Guards the state that it has now. It may gain more, for the parameters of another graph."""
+        self._entry(vars(optimizer), "state", {id(optimizer.state)})
+        self.hold(optimizer.state, list(optimizer.state))
+
     def settle(self) -> None:
         self._views = [view for view, _, _ in self._containers]
         self._items = [item for _, items, _ in self._containers for item in items]
@@ -113,7 +119,7 @@ class Guard:
             for place, (get, key, before) in enumerate(zip(self._getters, self._keys, self._values, strict=True)):
                 now = self._values[place] = get(key)
                 if now is not before and not (type(now) is type(before) and np.isscalar(now) and now == before):
-                    return "a variable of a closure" if key == "cell_contents" else str(key)
+                    return "a variable of a closure" if key == "cell_contents" else _name(key)
         items = list(chain.from_iterable(self._views))
         if len(items) != len(self._items) or not all(map(is_, items, self._items)):
             for view, before, name in self._containers:
@@ -195,7 +201,7 @@ class Guard:
             self._getters.append(get)
             self._keys.append(key)
             self._values.append(value)
-        self._follow(value, str(key), seen)
+        self._follow(value, _name(key), seen)
 
     def _follow(self, value: Any, name: str, seen: set[int]) -> None:
         if isinstance(value, _CONSTANT) or id(value) in seen:
@@ -261,6 +267,10 @@ class Guard:
             else:
                 self._entry(own, key, seen)
         self._follow(type(value), "", seen)
+
+
+def _name(key: object) -> str:
+    return "state" if isinstance(key, Tensor) else str(key)
 
 
 def _package(module: str) -> str:

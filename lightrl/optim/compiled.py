@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDict
@@ -34,17 +34,18 @@ class CompiledUpdates:
     def __init__(self, algorithm: Any, say: Callable[[str], None], changed: str | None = None) -> None:
         self._algorithm, self._say, self.changed = algorithm, say, changed
         self._graphs: dict[Any, _Graph | None] = {}
+        self._owners = [each for each in algorithm.modules() if type(each) is type(algorithm)]  # a team's members too
         self._said: set[str] = set()
         # A shipped method changes nothing between the updates of a batch, so one look a batch is enough.
         self._is_stock = type(algorithm).__module__.startswith("lightrl.")
         self._guarded: set[_Graph] = set()
 
     def run(self, step: Step, batch: TensorDict) -> Any:
-        is_own_method = type(step) is MethodType and step.__self__ is self._algorithm
+        is_own_method = type(step) is MethodType and any(step.__self__ is each for each in self._owners)
         if self.changed or not (is_own_method and type(batch) is TensorDict and switch.nothing_watches_all()):
             return step(batch)
-        if (key := (step.__func__, batch.batch_size)) not in self._graphs:  # type: ignore[attr-defined]
-            if sum(each[0] is key[0] for each in self._graphs) < _MOST_SIZES:
+        if (key := (step, batch.batch_size)) not in self._graphs:
+            if sum(each[0] == step for each in self._graphs) < _MOST_SIZES:
                 return self._first_time(key, step, batch)
             self._graphs[key] = None
         if (graph := self._graphs[key]) is None or not graph.take(batch):
@@ -60,7 +61,8 @@ class CompiledUpdates:
         return graph.run(batch)
 
     def _first_time(self, key: Any, step: Step, batch: TensorDict) -> Any:
-        algorithm, tried, records = self._algorithm, _copy_of(batch), MetricAccumulator()
+        algorithm: Any = cast(MethodType, step).__self__
+        tried, records = _copy_of(batch), MetricAccumulator()
         unwatched = [type(algorithm).now, Updater.set_rates, MetricAccumulator.add, Updater.move]
         guard, before = Guard(algorithm, [each.__code__ for each in unwatched]), _Snapshot(algorithm)
         with switch.fast_paths(False), _recording_to(algorithm, records):
@@ -129,7 +131,8 @@ class _Graph:
         self._scalars = [(_setter(tensor), value) for tensor, value in self.tracer.scalars.values()]
         self.optimizers = [algorithm.all_optimizers()[index] for index in self.tracer.optimizers]
         for optimizer in self.optimizers:
-            guard.hold(vars(optimizer), ["state", *updates.HOOKS])
+            guard.hold(vars(optimizer), updates.HOOKS)
+            guard.hold_state(optimizer)
             for group in optimizer.param_groups:
                 guard.hold(group, group.keys() & {"params", "betas", "alpha", "eps", "weight_decay"})
         guard.settle()

@@ -11,7 +11,7 @@ from lightrl.errors import UsageError
 from lightrl.fast import switch
 from lightrl.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
 from lightrl.replay.samples import LOST, OWN_KEYS, SamplePlan, gather
-from lightrl.replay.storage import Storage, arrays_of
+from lightrl.replay.storage import Key, Storage, arrays_of
 from lightrl.runtime import machine
 
 
@@ -32,6 +32,8 @@ class ReplayBuffer:
         plan: how a drawn step becomes a sample.
         transforms: functions from a batch of samples and the storage to the batch that is learned from, in order.
     """
+
+    drops_padding = False  # for a team, whose rows end in steps of no weight where an agent did not act
 
     def __init__(
         self,
@@ -78,6 +80,14 @@ class ReplayBuffer:
         for key in steps.keys() - self.storage.fields.keys():
             if key[:1] in OWN_KEYS or key[:2] in OWN_KEYS:
                 raise UsageError(f"Replay's samples have a {'.'.join(key)} of their own. Give yours another name.")
+        if not self.drops_padding:
+            return self._store(steps)
+        lengths = np.count_nonzero(steps["weight",], axis=1)
+        for length in set(lengths.tolist()) - {0}:
+            rows = np.flatnonzero(lengths == length)
+            self._store({key: values[rows, :length] for key, values in steps.items()})
+
+    def _store(self, steps: dict[Key, Any]) -> None:
         self.sampler.on_add(self.storage.add(steps["collector", "traj_ids"][:, 0], steps).ravel())
 
     def sample(self, count: int, importance_exponent: float = 1.0) -> TensorDict:

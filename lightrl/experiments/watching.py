@@ -1,0 +1,76 @@
+"""What a recording keeps of a step: the observation and the action as the task has them, and the agent's insides."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from lightrl.envs.dialects import first_tensor
+from lightrl.envs.spaces import Spaces, named_leaves
+from lightrl.errors import UsageError, suggest
+from lightrl.rewards.scalers import RewardRMS
+
+Arrays = dict[str, np.ndarray]
+_IN_REWARD_UNITS = {"value", "q", "quantiles", "atoms"}
+
+
+class Watcher:
+    """Keeps the first output of each watched module in a step."""
+
+    def __init__(self, algorithm: Any, layers: Sequence[str], stack: ExitStack) -> None:
+        self.layers, self.outputs = layers, dict[str, Any]()
+        known: dict[str, nn.Module] = {}
+        for owner in (algorithm, algorithm.policy.trunk, algorithm.policy):
+            known |= {name: module for name, module in owner.named_modules() if name}
+        for name in set(layers) - known.keys():
+            raise UsageError(f"The agent has no layer {name!r}. {suggest(name, known)}")
+        for name in ("trunk", *layers):
+            stack.enter_context(known[name].register_forward_hook(partial(self._keep, name)))
+
+    def _keep(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        if name not in self.outputs and (tensor := first_tensor(output)) is not None:
+            self.outputs[name] = tensor.detach().clone()  # a later layer may work in place
+
+    def take(self, rows: int) -> dict[str, Tensor]:
+        outputs, self.outputs, found = self.outputs, {}, {}
+        for name in self.layers:
+            if (output := outputs.get(name)) is None or rows not in output.shape[:2]:
+                raise UsageError(f"The layer {name!r} gives no tensor for each step as the agent acts. Name another.")
+            is_ensemble = name.startswith("critics") and output.ndim == 3
+            output = output.transpose(0, 1) if is_ensemble or len(output) != rows else output
+            found[f"layer/{name}"] = output[:, 0] if output.ndim == 3 and output.shape[1] == 1 else output
+        return found
+
+
+def in_task_units(inside: dict[str, Tensor], algorithm: nn.Module) -> dict[str, Tensor]:
+    """What `inspect` gave, as it would be without `normalize_rewards="rms"`."""
+    scaler = getattr(getattr(algorithm, "reward_pipeline", None), "scaler", None)
+    if not isinstance(scaler, RewardRMS):
+        return inside
+    return inside | {key: inside[key] * scaler.unit for key in inside.keys() & _IN_REWARD_UNITS}
+
+
+def observation_arrays(prefix: str, observation: Any, spaces: Spaces) -> Arrays:
+    starts, leaves = spaces.observations.starts, named_leaves(observation).items()
+    return {f"{prefix}/{name}".rstrip("/"): leaf + starts[name] if name in starts else leaf for name, leaf in leaves}
+
+
+def action_arrays(action: np.ndarray, spaces: Spaces) -> Arrays:
+    parts = zip(spaces.actions.parts, spaces.actions.split(action), strict=True)
+    named = {f"action/{key}": part.to_env(own) for key, (part, own) in parts}
+    return named or {"action": spaces.actions.to_env(action)}
+
+
+def padded(episodes: Sequence[Arrays]) -> Arrays:
+    """[episodes, steps, ...], with zeros after each one's end, and for an array that it lacks."""
+    longest = max((len(values) for episode in episodes for values in episode.values()), default=0)
+    arrays: Arrays = {}
+    for number, episode in enumerate(episodes):
+        for name, values in episode.items():
+            if name not in arrays:
+                arrays[name] = np.zeros((len(episodes), longest, *values.shape[1:]), values.dtype)
+            arrays[name][number, : len(values)] = values
+    return arrays
