@@ -33,7 +33,7 @@ def without_calls_of(*kinds):
 SHORTCUTS = {
     "dense layers as one step": (lambda: without_calls_of(Layers, QEnsemble), "ppo dqn sac"),
     "oneDNN products": (lambda: patch.object(kernels, "MKL_IS_SLOW", False), "sac"),
-    "the mirror": (lambda: patch("lightrl.collect.actor.mirror_of", lambda *_: None), "ppo"),
+    "the NumPy policy": (lambda: patch("lightrl.collect.actor.numpy_policy_of", lambda *_: None), "ppo"),
     "CartPole as arrays": (lambda: patch.object(classic, "_FEWEST_WORTH_ARRAYS", 10**9), "ppo"),
     "Adam's kernel": (lambda: patch.object(updates, "_adams_work", lambda _: None), "dqn"),
     "the norm in NumPy": (lambda: patch.object(updates, "norm_on_host", lambda _: None), "dqn"),

@@ -16,7 +16,7 @@ import torch
 
 from lightrl import Callback, Recipe
 from lightrl.collect.collector import ArrayCollector
-from lightrl.collect.source import Placement
+from lightrl.collect.source import WorkerSpec
 from lightrl.runtime.clock import Clock
 
 
@@ -46,7 +46,7 @@ def bare_rate(recipe: Recipe) -> float:
     algorithm, engine = recipe.algorithm.replace(), recipe.engine
     algorithm.ensure_built(recipe.env.make(1).spaces)
     algorithm.clock = clock = Clock(engine.frames)
-    placement = Placement(recipe.env, 0, engine.num_envs, 0, 0, torch.device("cpu"))
+    placement = WorkerSpec(recipe.env, 0, engine.num_envs, 0, 0, torch.device("cpu"))
     collector = ArrayCollector(algorithm.policy, algorithm.rollout_plan(), placement)
     algorithm.update(collector.rollout())
     started = time.perf_counter()

@@ -10,7 +10,7 @@ import torch
 
 from lightrl import Env
 from lightrl.algorithms import IPPO
-from lightrl.collect.source import Placement
+from lightrl.collect.source import WorkerSpec
 from lightrl.collect.team_collector import TeamCollector
 from lightrl.envs.games import Game
 from lightrl.envs.teams import open_game
@@ -46,7 +46,7 @@ def alone(env, log: list[dict], is_turn_based: bool) -> None:
 def ratios(name: str) -> list[float]:
     team, env, found = IPPO(past_share=0), Env(name), []
     team.ensure_built(team.infer_spaces(env)[0])
-    collector = TeamCollector(team.policy, team.rollout_plan(), Placement(env, 0, 32, 0, 0, torch.device("cpu")))
+    collector = TeamCollector(team.policy, team.rollout_plan(), WorkerSpec(env, 0, 32, 0, 0, torch.device("cpu")))
     games, twins = collector.table.games, [open_game(env) for _ in range(32)]
     for seed, (game, twin) in enumerate(zip(games, twins, strict=True)):
         game.__class__ = Logged

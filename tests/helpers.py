@@ -34,7 +34,7 @@ from lightrl.algorithms import (
     Rainbow,
 )
 from lightrl.collect.collector import ArrayCollector, RolloutPlan
-from lightrl.collect.source import Placement
+from lightrl.collect.source import WorkerSpec
 from lightrl.replay import PrioritizedSampler, ReplayBuffer, Storage, UniformSampler
 from lightrl.storage.metrics_file import read_rows
 
@@ -91,7 +91,7 @@ def built(algorithm, env):
 
 
 def collector_for(algorithm, env, num_envs, steps, seed=0, **plan):
-    placement = Placement(Env.of(env), 0, num_envs, seed, seed, torch.device("cpu"))
+    placement = WorkerSpec(Env.of(env), 0, num_envs, seed, seed, torch.device("cpu"))
     return ArrayCollector(built(algorithm, env).policy, RolloutPlan(steps, **plan), placement)
 
 

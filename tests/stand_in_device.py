@@ -24,7 +24,7 @@ from lightrl import Callback, Data, Engine, Env
 from lightrl.algorithms import BC, CEM, CMAES, DQN, IQL, PPO, SAC, TD3, TD3BC, VAE, OpenAIES, Rainbow
 from lightrl.collect.actor import Actor
 from lightrl.collect.collector import RolloutPlan
-from lightrl.collect.source import Placement
+from lightrl.collect.source import WorkerSpec
 from lightrl.collect.tensor_collector import open_collector
 from lightrl.envs import simulators
 from lightrl.optim.updater import Updater
@@ -190,7 +190,7 @@ def reads_in_collection(dialect, steps):
     with Creating():
         algorithm, env = small(PPO, core="gru"), Env(dialect, device=DEVICE, limit=3)
         policy, plan = built(algorithm, env).policy, RolloutPlan(steps, 0.9, info_keys=("cost",))
-        collector = open_collector(policy, plan, Placement(env, 0, 4, 0, 0, DEVICE))
+        collector = open_collector(policy, plan, WorkerSpec(env, 0, 4, 0, 0, DEVICE))
         READS.clear()
         assert collector.rollout()["observation"].device == DEVICE
     simulators.close_all()

@@ -157,6 +157,6 @@ def test_the_rate_adapts_to_the_analytic_kl(lr, factor):
     (adam,), bias = algorithm.all_optimizers(), algorithm.critic[-1].bias
     adam.state.clear()
     before = bias.item()
-    algorithm._descend(batch)
+    algorithm._gradient_step(batch)
     assert abs(bias.item() - before) == pytest.approx(lr * factor, rel=1e-2)  # Adam's first step is its rate
     assert torch.isclose(algorithm.lr_scale, torch.tensor(factor)) and adam.param_groups[0]["lr"] == lr

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lightrl import Callback, Env, RunError
 from lightrl.algorithms import A2C, CEM, DQN, PPO, SAC, Loss
 from lightrl.fast import switch
-from lightrl.fast.networks import sped_up
+from lightrl.fast.networks import with_fast_paths
 
 PICTURES = Env(Strict, observation_space=Box(0, 255, (8, 8, 3), "uint8"), action_space=Discrete(2))
 HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
@@ -60,7 +60,7 @@ def test_a_hook_on_any_module_fires(engine, method, settings, env, hook):
 def test_a_lone_hook_sees_every_step_of_acting(name):
     algorithm, calls = built(small(A2C, core="lstm"), "CartPole-v1"), []
     algorithm.get_submodule(name).register_forward_pre_hook(lambda *_: calls.append(name))
-    with switch.fast_paths(True), sped_up(algorithm):
+    with switch.fast_paths(True), with_fast_paths(algorithm):
         collector_for(algorithm, "CartPole-v1", 2, 5).rollout()
     assert len(calls) == 5
 
@@ -68,7 +68,7 @@ def test_a_lone_hook_sees_every_step_of_acting(name):
 def test_global_hooks_flop_counters_and_transforms_see_a_sped_up_network():
     algorithm, x, kinds = built(small(PPO), "CartPole-v1"), torch.randn(6, 1, 4), set()
     critic, plain = algorithm.critic, nn.Sequential(*copy.deepcopy(algorithm.critic))
-    with switch.fast_paths(True), sped_up(algorithm):
+    with switch.fast_paths(True), with_fast_paths(algorithm):
         assert "Stack" in critic(x).grad_fn.name()
         with modules.register_module_forward_hook(lambda module, *_: kinds.add(type(module))):
             critic(x)

@@ -10,7 +10,7 @@ from simulators import IsaacLab
 
 from lightrl import Env
 from lightrl.algorithms import A3C, DQN, IMPALA, LESSON, PPO, SAC
-from lightrl.collect.source import Placement
+from lightrl.collect.source import WorkerSpec
 from lightrl.collect.tensor_collector import open_collector
 from lightrl.networks import CoreInput, CoreSizes, Transformer
 from lightrl.networks.mingru import linear_recurrence
@@ -24,7 +24,7 @@ def rollouts(algorithm, env, count, large):
     built(algorithm, env).policy.trunk.core.has_large_state = large
     noise.seed(0)
     collector = open_collector(
-        algorithm.policy, algorithm.rollout_plan(), Placement(env, 0, 3, 0, 0, torch.device("cpu"))
+        algorithm.policy, algorithm.rollout_plan(), WorkerSpec(env, 0, 3, 0, 0, torch.device("cpu"))
     )
     with closing(collector):
         return [collector.rollout() for _ in range(count)]

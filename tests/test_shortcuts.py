@@ -19,19 +19,19 @@ from lightrl.envs.batched import EnvList
 from lightrl.fast import kernels, switch
 from lightrl.fast.batches import split_batch
 from lightrl.fast.classic import fastest_form
-from lightrl.fast.mirror import draw_categorical, draw_gaussian, mirror_of
-from lightrl.fast.networks import sped_up
+from lightrl.fast.networks import with_fast_paths
+from lightrl.fast.numpy_policy import draw_categorical, draw_gaussian, numpy_policy_of
 from lightrl.fast.updates import norm_on_host, step_on_host
 from lightrl.networks import Categorical, Gaussian, mlp
 from lightrl.networks.modes import frozen
 from lightrl.networks.values import QEnsemble
 from lightrl.runtime import noise
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.seeding import fork_rng
 
 
 @pytest.fixture(autouse=True)
 def fast_paths():
-    with switch.fast_paths(True), borrowed_globals(0):
+    with switch.fast_paths(True), fork_rng(0):
         yield
 
 
@@ -45,7 +45,7 @@ def either_library(request, monkeypatch):
 def derivatives(network, x):
     """The output, its gradients, and those of a gradient penalty."""
     given = [x, *(each for each in network.parameters() if each.requires_grad)]
-    with sped_up(network):
+    with with_fast_paths(network):
         output, again = network(x).mul_(2), network(x)  # a caller may write to it
     first = torch.autograd.grad(output.square().mean(), given)
     (slope,) = torch.autograd.grad(again.square().sum(), x, create_graph=True)
@@ -87,7 +87,7 @@ def test_large_critics_agree_with_the_batched_product(first):
 def test_a_hook_on_a_layer_is_called_in_acting_and_in_learning():
     algorithm, rows = built(small(PPO), "CartPole-v1"), []
     algorithm.policy.head[0].register_forward_hook(lambda _, given, output: rows.append(len(output)))
-    with sped_up(algorithm):
+    with with_fast_paths(algorithm):
         algorithm.loss(collector_for(algorithm, "CartPole-v1", 3, 2).rollout())
     assert rows == [3, 3, 6]
 
@@ -102,7 +102,7 @@ def test_a_hook_on_a_layer_is_called_in_acting_and_in_learning():
         (IMPALA, {"normalize_observations": True}),
     ],
 )
-def test_the_mirror_computes_what_the_policy_does(method, settings):
+def test_the_numpy_policy_computes_what_the_policy_does(method, settings):
     torch.manual_seed(0)
     collector = collector_for(small(method, **settings), "CartPole-v1", 6, 1)
     policy, actor = collector.policy, collector.actor
@@ -114,12 +114,12 @@ def test_the_mirror_computes_what_the_policy_does(method, settings):
         noise.seed(step := int(restarts))
         action, extras, state = policy(actor.inputs.map(lambda array: torch.tensor(array[:, None])), actor.state, True)
         noise.seed(step)
-        mirror = mirror_of(policy, actor.state)
-        mirrored, its_extras = mirror.explore(actor.inputs)
-        assert mirrored.tolist() == action[:, 0].tolist() and extras.keys() == its_extras.keys()
+        fast = numpy_policy_of(policy, actor.state)
+        its_action, its_extras = fast.explore(actor.inputs)
+        assert its_action.tolist() == action[:, 0].tolist() and extras.keys() == its_extras.keys()
         for name in extras:
             np.testing.assert_allclose(its_extras[name], extras[name][:, 0].detach(), atol=1e-5)
-        np.testing.assert_allclose(mirror.core, state["core"].detach(), atol=1e-5)
+        np.testing.assert_allclose(fast.core, state["core"].detach(), atol=1e-5)
     assert restarts
 
 

@@ -28,7 +28,7 @@ from torchrl.envs import InitTracker, TransformedEnv
 from lightrl import Callback, Env, RunError, UsageError, load_policy
 from lightrl.algorithms import A2C, CEM, DQN, IMPALA, PPO, SAC, TD3
 from lightrl.collect.collector import ArrayCollector, RolloutPlan
-from lightrl.collect.source import Placement
+from lightrl.collect.source import WorkerSpec
 from lightrl.collect.tensor_collector import open_collector
 from lightrl.envs import simulators
 from lightrl.envs.diagnose import diagnose
@@ -55,7 +55,7 @@ class Scripted(PPO):
 
 
 def collect(algorithm, env, steps, kind=open_collector):
-    policy, placement = built(algorithm, env).policy, Placement(env, 0, 1, 3, 3, torch.device("cpu"))
+    policy, placement = built(algorithm, env).policy, WorkerSpec(env, 0, 1, 3, 3, torch.device("cpu"))
     noise.seed(0)
     collector = kind(policy, RolloutPlan(steps, 0.9, info_keys=("cost",)), placement)
     with closing(collector):

@@ -44,7 +44,7 @@ from lightrl.rewards.novelty import Novelty
 from lightrl.rewards.pipeline import RewardPipeline, predictors_in
 from lightrl.runtime import notes, tracing
 from lightrl.runtime.clock import Clock
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.seeding import fork_rng
 from lightrl.storage import checkpoint as stored
 from lightrl.storage import layout
 from lightrl.storage.replay_files import SavedInParts
@@ -232,7 +232,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
 
     def infer_spaces(self, env: Any) -> tuple[Any, int | None]:
         """What `build` is to be given, and the number of environments if `env` makes that many whatever it is asked."""
-        with borrowed_globals(0), closing(env.probe(self.spaces)) as envs:
+        with fork_rng(0), closing(env.probe(self.spaces)) as envs:
             envs.read_like(self._as_read(envs.spaces, whole=True) if self._acts else None).reset(0)
             for notice in statistics_notices(envs.layers()):
                 notes.warn(notice, notice)
@@ -316,9 +316,9 @@ class Algorithm(Configurable, Hooks, LightningModule):
         normalizers = {name: settings.get(name) for name in ("normalize_observations", "normalize_rewards")}
         return Optimization.fixed_at_start(settings) | normalizers
 
-    def idle_settings(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         """Those that have no effect, given the others and the spaces. Each reason follows the words "has no effect"."""
-        return self.architecture.idle_settings(self.spaces) if self._acts and self.spaces else {}
+        return self.architecture.unused_settings(self.spaces) if self._acts and self.spaces else {}
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
         """The settings that are annotated as a `Rate` and that are schedules."""
@@ -409,7 +409,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
         self.on_load_checkpoint(checkpoint.lightning)
 
     def take_weights(self, spaces: Spaces, state_dict: dict[str, Any]) -> None:
-        with borrowed_globals(0):  # loading a policy in the middle of a run must not change the run
+        with fork_rng(0):  # loading a policy in the middle of a run must not change the run
             self.ensure_built(spaces)
         match_modules(self, state_dict, self.settings)
         try:

@@ -57,7 +57,7 @@ class Capabilities:
         if self.actions == "discrete or bounded" and isinstance(spaces.action, Discrete):
             return None
         if self.actions.endswith("bounded") and not spaces.actions.continuous:
-            kinds = "Discrete or " * (self.actions != "bounded")
+            kinds = "" if self.actions == "bounded" else "Discrete or "
             return f"needs {kinds}continuous (Box) actions, and this environment's are {spaces.action}."
         if self.actions.endswith("bounded") and not (spaces.actions.bounded or spaces.on_device):
             return (

@@ -148,11 +148,11 @@ class QLearning(OffPolicy):
     def _bonus(self) -> float | None:
         return None if self._rnd is None else self.now(self._rnd.scale) / self.reward_scale  # which `reward` undoes
 
-    def idle_settings(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         idle = {} if self.critic_lr is None else {"lr": "beside critic_lr, since all is critic"}
         if not any(isinstance(each, Dueling) for each in self.policy.head.modules()):
             idle["dueling"] = "with this head"
-        return super().idle_settings() | idle
+        return super().unused_settings() | idle
 
 
 class DQN(QLearning):

@@ -29,7 +29,7 @@ from lightrl.networks.layers import mlp
 from lightrl.networks.trunk import Trunk, checked
 from lightrl.policies.heads import GreedyPolicy
 from lightrl.policies.population import evolved
-from lightrl.runtime.seeding import borrowed_globals, derive_seed
+from lightrl.runtime.seeding import derive_seed, fork_rng
 
 _NO_GRADIENTS = "{name} takes no gradient steps. Leave compile, asynchronous, learners and precision out."
 
@@ -142,9 +142,9 @@ class Evolution(Algorithm):
     def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
         return {"start": np.asarray(settings.get("start")).tolist()}
 
-    def idle_settings(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         of_policies = [*inspect.signature(Architecture).parameters, "episodes", "max_episode_steps"]
-        return super().idle_settings() | dict.fromkeys(() if self.start is None else of_policies, "on a function")
+        return super().unused_settings() | dict.fromkeys(() if self.start is None else of_policies, "on a function")
 
     def begin_run(self, setup: Setup) -> list[str]:
         name, needed = type(self).__name__, self.default_num_envs
@@ -193,7 +193,7 @@ class Evolution(Algorithm):
         """For a function, the `cost` at the mean, and the `best_cost` so far."""
         if not isinstance(env, Objective):
             return super().evaluate(env, episodes, seed, greedy=greedy, max_steps=max_steps)
-        with borrowed_globals(seed):
+        with fork_rng(seed):
             return {"cost": cost_of(env.function, self.mean.numpy(force=True)), "best_cost": self.best_cost.item()}
 
     def score(self, results: dict[str, Any]) -> float:

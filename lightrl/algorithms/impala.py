@@ -189,15 +189,15 @@ class IMPALA(OnPolicy):
     def schedules(self) -> dict[str, Callable[[float], float]]:
         rates = super().schedules()
         for number, buffer in enumerate(self.replays, 1):
-            suffix = f"_{number}" * (len(self.replays) > 1)
+            suffix = f"_{number}" if len(self.replays) > 1 else ""
             rates |= {name + suffix: rate for name, rate in schedules_in(buffer, buffer.settings).items()}
         return rates
 
-    def idle_settings(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         idle = () if self.replays else ("policy_cloning_cost", "value_cloning_cost", "warmup_frames", "compress")
         compares = any(buffer.needs_features for buffer in self.replays)
         unused = {} if compares else {"feature_size": "unless replay compares features"}
-        return super().idle_settings() | dict.fromkeys(idle, "without replay") | unused
+        return super().unused_settings() | dict.fromkeys(idle, "without replay") | unused
 
     def saved_replay(self) -> "IMPALA":
         return self

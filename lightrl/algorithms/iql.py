@@ -87,11 +87,11 @@ class IQL(Offline, QActorCritic):
         return Loss(terms, {"features": features, "value": value, "advantage": advantage, "q": q, "target": target})
 
     def learn(self, batch: TensorDict) -> None:
-        self.run_update(self._descend_and_follow, batch)
+        self.run_update(self._step_and_move_targets, batch)
         keep_some_spread(self.policy)
 
-    def _descend_and_follow(self, batch: TensorDict) -> None:
-        self._descend(batch)
+    def _step_and_move_targets(self, batch: TensorDict) -> None:
+        self._gradient_step(batch)
         self.update_targets(self.now(self.tau))
 
     def _reward_unit(self) -> float:

@@ -33,7 +33,7 @@ from lightrl.optim.optimizers import optimizers_in
 from lightrl.policies.team import Opponent, TeamPolicy
 from lightrl.replay.teams import TeamReplay
 from lightrl.runtime import text
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.seeding import fork_rng
 from lightrl.storage.checkpoint import Checkpoint
 
 _LENT = ("clock", "updater", "_records", "_trainer", "_current_fx_name", "_first_given", "starts_trained")
@@ -267,7 +267,7 @@ class MultiAgent(Algorithm):
 
     def infer_spaces(self, env: Any) -> tuple[TeamSpaces, None]:
         """Only a new method weighs the evidence. One that has been built keeps what it found."""
-        with borrowed_globals(0):
+        with fork_rng(0):
             spaces = survey(env, plays=self.spaces is None)
         if spaces.payoffs is None:
             return spaces, None
@@ -309,7 +309,7 @@ class MultiAgent(Algorithm):
         size = 0
         for name, member in self.members.items():
             policy = member.policy
-            seen = _bytes_of(policy.perception.history.leaves) + _privileged_bytes(member.spaces)
+            seen = _bytes_of(policy.preprocessor.history.leaves) + _privileged_bytes(member.spaces)
             step = seen + member.spaces.actions.size + 4 * policy.state_size + 20
             size += 4 * frames * len(self.policy.agents[name]) * step
         remedy = "Lower num_envs or rollout_steps."
@@ -328,8 +328,8 @@ class MultiAgent(Algorithm):
         found = "was paid nothing" if self.spaces.is_zero_sum is None else "earned rewards that do not cancel"
         return [f"Random play {found}, so the agents are scored together. If they compete, set self_play=True."]
 
-    def idle_settings(self) -> dict[str, str]:
-        first, *others = (super(MultiAgent, member).idle_settings() for member in self.members.values())
+    def unused_settings(self) -> dict[str, str]:
+        first, *others = (super(MultiAgent, member).unused_settings() for member in self.members.values())
         idle = {name: reason for name, reason in first.items() if all(name in each for each in others)}
         unused = ("pool_size", "past_share", "eval_opponent") if self.policy.past_share is None else ()
         return idle | dict.fromkeys(unused, "without self-play")

@@ -206,9 +206,9 @@ class OffPolicy(Algorithm):
 
     def learn(self, batch: TensorDict) -> None:
         """One update on a sample; `ReplayBuffer` lists its keys."""
-        self.prioritize(batch, self.run_update(self._descend, batch))
+        self.prioritize(batch, self.run_update(self._gradient_step, batch))
 
-    def _descend(self, batch: TensorDict) -> Tensor | None:
+    def _gradient_step(self, batch: TensorDict) -> Tensor | None:
         loss = self.loss(batch)
         self.optimize(loss, batch, max_grad_norm=self.max_grad_norm)
         return loss.outputs.get("error")
@@ -407,8 +407,8 @@ class OffPolicy(Algorithm):
             name: rate for name, rate in super().schedules().items() if is_weighted or name != "importance_exponent"
         }
 
-    def idle_settings(self) -> dict[str, str]:
-        idle, sampler = super().idle_settings(), self.replay.sampler
+    def unused_settings(self) -> dict[str, str]:
+        idle, sampler = super().unused_settings(), self.replay.sampler
         reason = f"with a {type(sampler).__name__}" if self.prioritized else "without prioritized=True"
         if not isinstance(sampler, PrioritizedSampler):
             idle |= dict.fromkeys(("prioritized", "priority_exponent"), reason)
@@ -438,7 +438,7 @@ def _memoryless_next(batch: TensorDict, trunk: Trunk) -> Tensor:
 def _bytes_per_step(policy: Policy, steps_between_states: int = 1) -> int:
     """What replay holds of a step, but for the first frame of each episode and any keys of the user's."""
     history, actions = policy.trunk.history, policy.spaces.actions
-    leaves = (history.leaves | policy.perception.privileged.leaves).items()
+    leaves = (history.leaves | policy.preprocessor.privileged.leaves).items()
     frames = sum(np.zeros(s.shape or (), s.dtype).nbytes // history.depths.get(name, 1) + 4 for name, s in leaves)
     action = 4 * actions.size if actions.continuous else 8 + 2 * actions.size * policy.spaces.masked
     state = policy.state_size // (steps_between_states if policy.trunk.has_large_state else 1)

@@ -25,7 +25,7 @@ from lightrl.functional import weighted_mean
 from lightrl.networks.modes import eval_mode
 from lightrl.optim.metrics import MetricAccumulator
 from lightrl.replay.logged import LoggedReplay
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.seeding import fork_rng
 
 NOTHING_TO_COLLECT = dict.fromkeys(
     ("workers", "num_envs"), "{name} learns from a data set, and collects nothing. Leave out workers and num_envs."
@@ -98,7 +98,7 @@ class Offline(OffPolicy):
         slots = _split(logged, env.held_out)[1]
         records, self._records = self._records, MetricAccumulator()
         try:
-            with borrowed_globals(seed), eval_mode(self), torch.no_grad():
+            with fork_rng(seed), eval_mode(self), torch.no_grad():
                 sums = torch.stack(
                     list(
                         self._held_out_sums(
@@ -222,9 +222,9 @@ class Offline(OffPolicy):
     def expected_updates(self, setup: Setup) -> float:
         return self.clock.budget / self.batch_size
 
-    def idle_settings(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         idle = {} if self.core else dict.fromkeys(("sequence_length", "burn_in"), "without a core")
-        return Algorithm.idle_settings(self) | idle
+        return Algorithm.unused_settings(self) | idle
 
     def saved_replay(self) -> Any:
         return None

@@ -148,9 +148,9 @@ class OnPolicy(Algorithm):
         self.track_observations(batch)  # last, so that the loss scales observations as the acting policy did
 
     def learn(self, batch: TensorDict) -> None:
-        self.run_update(self._descend, batch)
+        self.run_update(self._gradient_step, batch)
 
-    def _descend(self, batch: TensorDict) -> Any:
+    def _gradient_step(self, batch: TensorDict) -> Any:
         self.optimize(self.loss(batch), batch, max_grad_norm=self.max_grad_norm)
 
     def loss(self, batch: TensorDict) -> Loss:
@@ -305,10 +305,10 @@ class OnPolicy(Algorithm):
             "privileged_keys": checks.several(settings.get("privileged_keys", ())),
         }
 
-    def idle_settings(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         idle = (
             {}
             if self.policy.spaces.actions.floats
             else dict.fromkeys(("initial_std", "squash_mean"), "on discrete actions")
         )
-        return super().idle_settings() | idle
+        return super().unused_settings() | idle

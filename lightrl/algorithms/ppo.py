@@ -74,7 +74,7 @@ class PPO(OnPolicy):
             if self.desired_kl is not None:
                 batch["behaviour"] = self.policy.behaviour(self.policy.head(features))
         for minibatch in self.minibatches(batch):
-            has_moved_too_far = self.run_update(self._descend, minibatch)
+            has_moved_too_far = self.run_update(self._gradient_step, minibatch)
             if has_moved_too_far:
                 return
 
@@ -131,7 +131,7 @@ class PPO(OnPolicy):
         last = self.critic[-1] if isinstance(self.critic, nn.Sequential) else self.critic
         return last.bias if isinstance(last, nn.Linear) else None
 
-    def _descend(self, batch: TensorDict) -> bool | None:
+    def _gradient_step(self, batch: TensorDict) -> bool | None:
         """Returns True, and takes no step, if the policy has moved too far."""
         loss = self.loss(batch)
         kl = self._record_drift(batch, loss.outputs["log_prob"].detach())
@@ -171,9 +171,9 @@ class PPO(OnPolicy):
     def expected_updates(self, setup: Setup) -> float:
         return self.epochs * max(self.clock.budget / self.batch_size, super().expected_updates(setup))
 
-    def idle_settings(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         idle = {"center_values": "unless the critic ends in a Linear layer"} if self._critic_bias() is None else {}
-        return super().idle_settings() | idle | ({} if self.core else {"sequence_length": "without a core"})
+        return super().unused_settings() | idle | ({} if self.core else {"sequence_length": "without a core"})
 
     def _record_drift(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
         log_ratio, weight = log_prob - batch["action_log_prob"], batch["weight"]

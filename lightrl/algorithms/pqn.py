@@ -123,5 +123,5 @@ class PQN(OnPolicy):
     def schedules(self) -> dict[str, Callable[[float], float]]:
         return super().schedules() | ({} if self._explores_little else self.exploration.schedules())
 
-    def idle_settings(self) -> dict[str, str]:
-        return super().idle_settings() | ({} if self.core else {"sequence_length": "without a core"})
+    def unused_settings(self) -> dict[str, str]:
+        return super().unused_settings() | ({} if self.core else {"sequence_length": "without a core"})

@@ -76,10 +76,10 @@ class QActorCritic(OffPolicy):
     def begin_run(self, setup: Setup) -> list[str]:
         is_assumed = self.action_bound is None and not self._has_own_bounds
         notice = "The action space has no bounds, so actions run from -1 to 1. action_bound changes that."
-        return super().begin_run(setup) + [notice] * is_assumed
+        return super().begin_run(setup) + ([notice] if is_assumed else [])
 
-    def idle_settings(self) -> dict[str, str]:
-        return super().idle_settings() | (
+    def unused_settings(self) -> dict[str, str]:
+        return super().unused_settings() | (
             {"action_bound": "on actions that have bounds"} if self._has_own_bounds else {}
         )
 
@@ -130,9 +130,10 @@ class QActorCritic(OffPolicy):
 
     def learn(self, batch: TensorDict) -> None:
         is_actors_turn = (self.clock.updates + 1) % self.policy_delay == 0
-        self.prioritize(batch, self.run_update(self._descend_both if is_actors_turn else self._descend, batch))
+        step = self._step_critics_and_actor if is_actors_turn else self._gradient_step
+        self.prioritize(batch, self.run_update(step, batch))
 
-    def _descend_both(self, batch: TensorDict) -> Tensor | None:
+    def _step_critics_and_actor(self, batch: TensorDict) -> Tensor | None:
         loss = self.loss(batch)
         self.optimize(loss, batch, CRITIC, max_grad_norm=self.max_grad_norm)
         with frozen(self.critics):

@@ -32,7 +32,7 @@ from lightrl.networks import autoencoders
 from lightrl.networks.modes import eval_mode
 from lightrl.optim.loss import Loss
 from lightrl.runtime import noise
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.seeding import fork_rng
 from lightrl.storage.checkpoint import KEY
 
 _MOST_SAMPLES = 100_000
@@ -95,9 +95,9 @@ class VAE(Algorithm):
         return self.make_optimizer(self.parameters())
 
     def update(self, batch: TensorDict) -> None:
-        self.run_update(self._descend, batch)
+        self.run_update(self._gradient_step, batch)
 
-    def _descend(self, batch: TensorDict) -> None:
+    def _gradient_step(self, batch: TensorDict) -> None:
         self.optimize(self.loss(batch), batch)
 
     def loss(self, batch: TensorDict) -> Loss:
@@ -131,7 +131,7 @@ class VAE(Algorithm):
         """On all test examples: the `elbo`, its `reconstruction` and `kl` costs, and Burda et al.'s (2016) `iwae`."""
         self.ensure_built(self.infer_spaces(env)[0])
         test = env.examples.test
-        with borrowed_globals(seed), eval_mode(self):
+        with fork_rng(seed), eval_mode(self):
             parts = [self._bounds(as_floats(some.to(self.device))) for some in test.split(256)]
         reconstruction, kl, iwae = torch.cat(parts).mean(0).tolist()
         return {

@@ -10,7 +10,7 @@ import torch
 from lightrl.envs.batched import Observation, Step
 from lightrl.errors import RunError
 from lightrl.fast import switch
-from lightrl.fast.mirror import Mirror, mirror_of
+from lightrl.fast.numpy_policy import NumpyPolicy, numpy_policy_of
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.base import Policy, on_device, step_input
 
@@ -32,14 +32,14 @@ class Actor:
         self, policy: Policy, obs: Observation, num_envs: int, first: int = 0, total: int | None = None
     ) -> None:
         self.policy, self.num_envs, self.device = policy, num_envs, policy.device
-        self._perception = perception = policy.perception
+        self._preprocessor = preprocessor = policy.preprocessor
         self.state = _without_memory(policy.initial_state(num_envs))
         if "exploration" in self.state:
             self.state["exploration"] |= {"rank": first + torch.arange(num_envs), "total": total or num_envs}
         self._calls_step = not switch.is_on() or getattr(policy.step, "__func__", None) is not Policy.step
-        self._mirror: Mirror | None = None
-        observation = perception.own(obs.observation)
-        self.inputs = perception.begin(observation, obs.mask, np.ones(num_envs, bool))
+        self._numpy_policy: NumpyPolicy | None = None
+        observation = preprocessor.own(obs.observation)
+        self.inputs = preprocessor.begin(observation, obs.mask, np.ones(num_envs, bool))
         no_action = np.zeros((num_envs, policy.spaces.actions.size), np.float32)
         # What `inputs` were made from: the observation, the reward, and the previous view and action.
         self._sources: tuple[Any, ...] | None = observation, np.zeros(num_envs), self.inputs.observation, no_action
@@ -47,29 +47,32 @@ class Actor:
     @property
     def core_state(self) -> Any:
         """[N, state_size], as an array or a tensor."""
-        return self.state["core"] if self._mirror is None else self._mirror.core
+        return self.state["core"] if self._numpy_policy is None else self._numpy_policy.core
 
     @contextmanager
     def exploring(self) -> Iterator[None]:
         """For steps of training between which the weights do not change."""
-        self._mirror = mirror_of(self.policy, self.state)
+        self._numpy_policy = numpy_policy_of(self.policy, self.state)
         try:
             with self.policy.acting():
                 yield
         finally:
-            if self._mirror is not None:
-                self.state, self._mirror = self._mirror.state(), None
+            if self._numpy_policy is not None:
+                self.state, self._numpy_policy = self._numpy_policy.state(), None
 
     def act(self, *, explore: bool) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """[N, ...] actions in the policy's form, and its extras. Call it in `exploring` or `policy.acting`."""
-        self._action, extras = self._act(explore) if self._mirror is None else self._mirror.explore(self.inputs)
+        if self._numpy_policy is None:
+            self._action, extras = self._act(explore)
+        else:
+            self._action, extras = self._numpy_policy.explore(self.inputs)
         return self._action, extras
 
     @torch.inference_mode()
     def _act(self, explore: bool) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         if self._calls_step and self._sources is not None:
             observation, reward, *previous = self._sources
-            memory = {key: on_device(each, self.device) for key, each in self._perception.memory(*previous).items()}
+            memory = {key: on_device(each, self.device) for key, each in self._preprocessor.memory(*previous).items()}
             inputs = step_input(observation, self.inputs.is_init, reward, self.inputs.mask, self.device)
             action, extras, state = self.policy.step(inputs, self.state | memory, explore)
             self.state = _without_memory(state)
@@ -90,14 +93,14 @@ class Actor:
 
     def observe(self, step: Step) -> PolicyInput:
         """Takes in a step of the environments. Returns what the action led to, before any reset."""
-        perception, final, following = self._perception, step.final_obs, step.next_obs
-        view, action = self.inputs.observation, perception.encode(self._action) if perception.is_recurrent else None
-        led_to, first = perception.own(final.observation), perception.own(following.observation)
+        preprocessor, final, following = self._preprocessor, step.final_obs, step.next_obs
+        view, action = self.inputs.observation, preprocessor.encode(self._action) if preprocessor.is_recurrent else None
+        led_to, first = preprocessor.own(final.observation), preprocessor.own(following.observation)
         self._sources = first, step.reward, view, action
         nowhere, ended = np.zeros(self.num_envs, bool), step.terminated | step.truncated
-        self.inputs = reached = perception.advance(led_to, final.mask, nowhere, view, action, step.reward)
+        self.inputs = reached = preprocessor.advance(led_to, final.mask, nowhere, view, action, step.reward)
         if np.count_nonzero(starts := ended if step.idle is None else ended | step.idle):
-            self.inputs = perception.restart(perception.begin(first, following.mask, starts), reached)
+            self.inputs = preprocessor.restart(preprocessor.begin(first, following.mask, starts), reached)
         if following.mask is not None:
             # An environment that resets on its next step still shows the last mask, which may well be empty.
             self._check_mask(following.mask if step.idle is None else following.mask[~ended])

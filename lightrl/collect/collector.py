@@ -15,7 +15,7 @@ from tensordict import TensorDict
 from lightrl.collect.actor import Actor
 from lightrl.collect.episodes import Episode, EpisodeCounter
 from lightrl.collect.info import InfoColumns
-from lightrl.collect.source import Placement
+from lightrl.collect.source import WorkerSpec
 from lightrl.config import unpickling
 from lightrl.config.fingerprint import fingerprint
 from lightrl.envs import snapshots
@@ -69,7 +69,7 @@ class ArrayCollector:
 
     logged: Mapping[str, tuple[float, int]] = {}  # only a simulator logs numbers of its own
 
-    def __init__(self, policy: Policy, plan: RolloutPlan, placement: Placement, made: Any = None) -> None:
+    def __init__(self, policy: Policy, plan: RolloutPlan, placement: WorkerSpec, made: Any = None) -> None:
         """`made` is the placement's environments, if they have been made."""
         self.policy, self.plan, self.placement = policy, plan, placement
         self.version = 0  # the learner's count of updates when these weights were made
@@ -167,7 +167,7 @@ class ArrayCollector:
         if self.policy.spaces.privileged:
             *acted_on, self._observation = self._observation, *(step.next_obs.observation for step in steps)
             for keys, seen in ((now, acted_on), (after, [step.final_obs.observation for step in steps])):
-                keys["observation"] |= map_leaves(_stack, *map(self.policy.perception.for_critics, seen))
+                keys["observation"] |= map_leaves(_stack, *map(self.policy.preprocessor.for_critics, seen))
         if self.plan.info_keys:
             after["info"] = {
                 key: self._info.stack(key, [step.info[key] if step.info else () for step in steps], shape[0])

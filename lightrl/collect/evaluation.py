@@ -16,10 +16,10 @@ from lightrl.envs.factory import Env
 from lightrl.envs.spaces import named_leaves
 from lightrl.errors import RunError
 from lightrl.fast.classic import fastest_form
-from lightrl.fast.networks import sped_up
+from lightrl.fast.networks import with_fast_paths
 from lightrl.policies.base import Policy
 from lightrl.runtime import noise
-from lightrl.runtime.seeding import borrowed_globals, derive_seed
+from lightrl.runtime.seeding import derive_seed, fork_rng
 
 CANNOT_OPEN = "This environment was being made for an evaluation. Engine(eval_every=None) trains without any."
 _MOST_ROWS = 4096  # of a simulator that is made for an evaluation
@@ -70,11 +70,11 @@ def evaluate_policy(
     options.on_step()
     epsilon = EVALUATION_EPSILON * env.is_atari if options.epsilon is None else options.epsilon
     with (
-        borrowed_globals(seed),
+        fork_rng(seed),
         closing(_open(env, width, seed, policy)) as envs,
         envs.as_made(),
         policy.acting(),
-        sped_up(policy),
+        with_fast_paths(policy),
     ):
         count, owed = envs.num_envs, _shares(episodes, envs)
         played: list[Episode] = []

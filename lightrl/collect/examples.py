@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightrl.collect.source import Delivery, Setup, Source
+from lightrl.collect.source import CollectedBatch, Setup, Source
 from lightrl.distributed import collectives
 from lightrl.runtime.seeding import derive_seed
 
@@ -26,7 +26,7 @@ class ShuffledExamples(Source):
     def start(self, state: Any = None) -> None:
         self.seed = collectives.gather(self.seed)[0]
 
-    def fetch(self) -> Delivery:
+    def fetch(self) -> CollectedBatch:
         epoch, position = divmod(self.clock.frames, len(self.examples))
         if epoch != self._epoch:
             rng = np.random.default_rng(derive_seed(self.seed, "order", epoch))
@@ -34,7 +34,7 @@ class ShuffledExamples(Source):
         step = self._order[position : position + self.batch_size * collectives.world_size]
         own = step[collectives.rank :: collectives.world_size]
         rows = own if len(own) else step  # every learner must take the step
-        return Delivery(TensorDict({"example": self.examples[rows]}, [len(rows)]), len(own))
+        return CollectedBatch(TensorDict({"example": self.examples[rows]}, [len(rows)]), len(own))
 
     def close(self) -> None:
         pass
@@ -59,13 +59,13 @@ class Draws(Source):
     def start(self, state: Any = None) -> None:
         pass
 
-    def fetch(self) -> Delivery:
+    def fetch(self) -> CollectedBatch:
         clock, each = self.setup.clock, self.frames * self.setup.learners
         first = clock.frames // each
         updates = min(self.at_once - first % self.at_once, -(-(clock.budget - clock.frames) // each))
         # A generator for each update, so that its sample is the same wherever a budget cuts the group.
         rngs = [np.random.default_rng([self.setup.seed, first + n]) for n in range(max(updates, 1))]
-        return Delivery(self.draw(rngs), len(rngs) * self.frames)
+        return CollectedBatch(self.draw(rngs), len(rngs) * self.frames)
 
     def close(self) -> None:
         pass

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightrl.collect.scoring import Generation
-from lightrl.collect.source import Delivery, Placement, Setup, Source
+from lightrl.collect.source import CollectedBatch, Setup, Source, WorkerSpec
 from lightrl.collect.workers import Workers
 from lightrl.distributed.protocol import Job
 from lightrl.envs.access import EnvRequest
@@ -53,10 +53,10 @@ class Generations(Source):
         for change in self.setup.env_changes:
             self.ask_envs(change)
 
-    def _make_job(self, index: int, placement: Placement, replacing: bool) -> Callable[[Any], Job]:
+    def _make_job(self, index: int, placement: WorkerSpec, replacing: bool) -> Callable[[Any], Job]:
         return self.job(self.shares[index], placement.device)
 
-    def fetch(self) -> Delivery:
+    def fetch(self) -> CollectedBatch:
         candidates, seed = self.ask(), derive_seed(self.setup.seed, "generation", self.setup.clock.updates)
         scaler = {name: tensor.numpy(force=True) for name, tensor in self.scaler.state_dict().items()}
         requests = [
@@ -68,7 +68,9 @@ class Generations(Source):
         batch: Any = torch.cat(scores)
         batch["candidate"] = torch.from_numpy(candidates)
         metrics = self._demote_non_finite(batch["cost"])
-        return Delivery(batch, int(batch["frames"].sum()), [each for some in played for each in some], metrics=metrics)
+        return CollectedBatch(
+            batch, int(batch["frames"].sum()), [each for some in played for each in some], metrics=metrics
+        )
 
     def ask_envs(self, request: EnvRequest) -> list[Any]:
         if isinstance(self.setup.env, Objective):

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightrl.collect.collector import RolloutPlan, count_frames
-from lightrl.collect.source import Delivery, Placement, Setup, Source, add_totals
+from lightrl.collect.source import CollectedBatch, Setup, Source, WorkerSpec, add_totals
 from lightrl.collect.tensor_collector import open_collector
 from lightrl.collect.workers import Workers, answer, speed_up_worker
 from lightrl.distributed.pool import Interrupted
@@ -38,7 +38,7 @@ class Hogwild(Source):
         # Tensors stay shared only as arguments of the process; through cloudpickle, workers would train copies.
         self._shared: dict[str, Any] = {}
         self.pool = Workers(setup, self._make_job, self._shared)
-        self._arrived: list[Delivery] = []
+        self._arrived: list[CollectedBatch] = []
 
     def start(self, state: Any = None) -> str | None:
         """Call after restoring: loading an optimiser's state replaces shared tensors with private ones."""
@@ -66,12 +66,12 @@ class Hogwild(Source):
         self.pool.start_all()
         return None if state is None else "The environments start new episodes, because A3C's workers are not in step."
 
-    def _make_job(self, index: int, placement: Placement, replacing: bool) -> Any:
+    def _make_job(self, index: int, placement: WorkerSpec, replacing: bool) -> Any:
         self._counts[index] = self._reported[index]  # or the budget would look spent to the workers alone
         reporting = (max(self.setup.report_frames // self.setup.workers, 1), self.setup.rollouts_wanted)
         return partial(_Learning, index, self.agent, self.plan, placement, self._start, *reporting)
 
-    def fetch(self) -> Delivery:
+    def fetch(self) -> CollectedBatch:
         if self._arrived:
             return self._arrived.pop(0)
         self.pool.send_to_idle(None)
@@ -79,7 +79,7 @@ class Hogwild(Source):
         self.pool.send(index, None)
         return report
 
-    def pause(self) -> list[Delivery]:
+    def pause(self) -> list[CollectedBatch]:
         reports, self._arrived = self._arrived, []
         with suppress(Interrupted):
             while self.pool.busy:
@@ -90,7 +90,7 @@ class Hogwild(Source):
         self._arrived = self.pause()
         return self.pool.ask_envs(request)
 
-    def _next_report(self) -> tuple[int, Delivery]:
+    def _next_report(self) -> tuple[int, CollectedBatch]:
         index, (_, report) = self.pool.next_reply()
         self._reported[index] += torch.tensor([report.frames, report.updates])
         return index, report
@@ -164,7 +164,7 @@ class _Learning:
         index: int,
         agent: Agent,
         plan: RolloutPlan,
-        placement: Placement,
+        placement: WorkerSpec,
         start: Clock,
         report_frames: int,
         keep_rollouts: bool,
@@ -185,13 +185,13 @@ class _Learning:
     def work(self, request: EnvRequest | None) -> Reply:
         if request is not None:
             return answer(self.collector.ask, request)
-        report, due = Delivery(), time.monotonic() + REPORT_SECONDS
+        report, due = CollectedBatch(), time.monotonic() + REPORT_SECONDS
         while self._learn(report) and report.frames < self.report_frames and time.monotonic() < due:
             pass
         add_totals(report.metrics, self.agent.take_records())
         return None, report
 
-    def _learn(self, report: Delivery) -> bool:
+    def _learn(self, report: CollectedBatch) -> bool:
         """One rollout and its update, unless the workers have spent the budget between them."""
         agent, clock = self.agent, self.agent.clock
         clock.frames, clock.updates = (self.counts.sum(0) + self.start).tolist()

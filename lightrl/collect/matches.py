@@ -8,14 +8,14 @@ import numpy as np
 
 from lightrl.collect.episodes import Episode, summarize
 from lightrl.collect.evaluation import CANNOT_OPEN, options_in_force
-from lightrl.collect.table import Table
+from lightrl.collect.pettingzoo_batch import PettingZooBatch
 from lightrl.envs.factory import Env
 from lightrl.envs.games import Agent, Game, Sighting, mask_in
 from lightrl.envs.teams import open_games, random_action, survey
 from lightrl.errors import RunError
 from lightrl.policies.team import Opponent, TeamPolicy
 from lightrl.runtime import noise
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.seeding import fork_rng
 
 
 def evaluate_team(
@@ -29,7 +29,7 @@ def evaluate_team(
 ) -> dict[str, Any]:
     """Plays exactly `episodes` whole episodes, and leaves the generators as they were."""
     options = options_in_force()
-    with borrowed_globals(seed):
+    with fork_rng(seed):
         try:
             policy.require_fit(survey(env, plays=False), str(env))
             games = open_games(env, min(episodes, options.num_envs or 32), or_fewer=True)
@@ -70,7 +70,7 @@ def play(
             return random_action(policy.spaces.agents[agent], seen, noise.generator())
         return opponent(agent, seen.observation, mask_in(seen))
 
-    with closing(Table(policy, games, for_training=False)) as table, policy.acting():
+    with closing(PettingZooBatch(policy, games, for_training=False)) as table, policy.acting():
         for first in range(0, episodes, len(games)):
             playing = list(range(min(len(games), episodes - first)))
             for number in playing if sides else ():

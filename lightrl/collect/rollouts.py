@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
-from lightrl.collect.source import Delivery, Placement, Setup, Source, add_totals
+from lightrl.collect.source import CollectedBatch, Setup, Source, WorkerSpec, add_totals
 from lightrl.collect.tensor_collector import on_host, open_collector
 from lightrl.collect.workers import Workers, answer, speed_up_worker
 from lightrl.distributed.pool import Interrupted
@@ -17,7 +17,7 @@ from lightrl.distributed.protocol import Reply
 from lightrl.distributed.weights import CopiedWeights, SharedTensors, SharedWeights, tensors_of
 from lightrl.envs import simulators
 from lightrl.envs.access import EnvRequest
-from lightrl.fast.networks import sped_up
+from lightrl.fast.networks import with_fast_paths
 from lightrl.policies.base import Policy
 from lightrl.runtime.seeding import global_state, restore_globals
 
@@ -59,14 +59,14 @@ class LocalRollouts(Source):
         (placement,) = self.setup.placements()
         shares_device = next(self.policy.parameters()).device == placement.device
         acting = self.policy if shares_device else copy.deepcopy(self.policy).to(placement.device)
-        self._shortcuts.enter_context(sped_up(acting))
+        self._shortcuts.enter_context(with_fast_paths(acting))
         self.collector = open_collector(acting, self.plan, placement)
         lost = None if state is None else _why_not_restored(state, self.setup)
         if state is not None and not lost:
             self.collector.load_state_dict(state["collectors"][0])
         return lost
 
-    def fetch(self) -> Delivery:
+    def fetch(self) -> CollectedBatch:
         assert self.collector is not None
         acting = self.collector.policy
         if acting is not self.policy:
@@ -75,7 +75,7 @@ class LocalRollouts(Source):
         self._mid_rollout = True
         batch = self.collector.rollout()
         self._mid_rollout = False
-        return Delivery(
+        return CollectedBatch(
             batch, count_frames(batch), self.collector.episodes, [batch], metrics=dict(self.collector.logged)
         )
 
@@ -117,11 +117,11 @@ class WorkerRollouts(Source):
         self.pool.start_all()
         return lost
 
-    def _make_job(self, index: int, placement: Placement, replacing: bool) -> Any:
+    def _make_job(self, index: int, placement: WorkerSpec, replacing: bool) -> Any:
         state = None if replacing or self._states is None else self._states[index]
         return partial(_Collecting, copy.deepcopy(self.policy).cpu(), self.plan, placement, state)
 
-    def fetch(self) -> Delivery:
+    def fetch(self) -> CollectedBatch:
         self._publish()
         if self.setup.asynchronous:
             batch, (episodes, metrics) = self._arrived.popleft() if self._arrived else self._next_rollout()
@@ -134,7 +134,7 @@ class WorkerRollouts(Source):
             for some, logged in info:
                 episodes += some
                 add_totals(metrics, logged)
-        return Delivery(batch, count_frames(batch), episodes, [batch], metrics=metrics)
+        return CollectedBatch(batch, count_frames(batch), episodes, [batch], metrics=metrics)
 
     def _next_rollout(self) -> Reply:
         self.pool.send_to_idle(self._request)
@@ -174,7 +174,7 @@ class WorkerRollouts(Source):
 class _Collecting:
     """A worker's job. A request is the weights to use, None for those in shared memory, or `_SAVE`."""
 
-    def __init__(self, policy: Policy, plan: RolloutPlan, placement: Placement, state: Any, shared: Any) -> None:
+    def __init__(self, policy: Policy, plan: RolloutPlan, placement: WorkerSpec, state: Any, shared: Any) -> None:
         self._shortcuts = speed_up_worker(placement, policy)
         self.collector, self.shared = open_collector(policy.to(placement.device), plan, placement), shared
         if state is not None:

@@ -20,10 +20,10 @@ from lightrl.envs.tensor_env import TensorEnv
 from lightrl.errors import UsageError
 from lightrl.fast import switch
 from lightrl.fast.classic import fastest_form
-from lightrl.fast.networks import sped_up
+from lightrl.fast.networks import with_fast_paths
 from lightrl.policies.base import Policy
 from lightrl.policies.population import Population
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.seeding import fork_rng
 
 
 class Generation(NamedTuple):
@@ -65,10 +65,10 @@ class EpisodeScorer:
         policy.trunk.scaler.load_state_dict({name: torch.tensor(each) for name, each in request.scaler.items()})
         self.population.load(torch.tensor(request.candidates))
         with (
-            borrowed_globals(request.seed + self.share.start),
+            fork_rng(request.seed + self.share.start),
             policy.acting(),
             switch.fast_paths(self.fast_paths),
-            sped_up(policy),
+            with_fast_paths(policy),
         ):
             # Single environments give every candidate the same starts. Others can only be seeded row by row.
             first_row = request.seed + self.share.start * self.episodes
@@ -137,7 +137,7 @@ class FunctionScorer:
         self.function, self.share = function, share
 
     def work(self, request: Generation) -> Reply:
-        with borrowed_globals(request.seed + self.share.start):
+        with fork_rng(request.seed + self.share.start):
             costs = [cost_of(self.function, candidate) for candidate in request.candidates]
         return TensorDict({"cost": np.array(costs), "frames": np.ones(len(costs), np.int64)}, [len(costs)]), []
 

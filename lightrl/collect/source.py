@@ -27,7 +27,7 @@ def add_totals(totals: Totals, more: Mapping[str, tuple[float, int]]) -> None:
 
 
 @dataclass(frozen=True)
-class Placement:
+class WorkerSpec:
     """One collector's share of the environments."""
 
     env: Env
@@ -70,14 +70,15 @@ class Setup:
 
     def describe_workers(self, kind: str = "") -> str:
         noun = "Ray actor" if self.backend == "ray" else "worker"
-        return " ".join(filter(None, ("in", str(self.workers), kind, noun + "s" * (self.workers > 1))))
+        return " ".join(filter(None, ("in", str(self.workers), kind, f"{noun}s" if self.workers > 1 else noun)))
 
-    def placements(self, attempt: int = 0) -> list[Placement]:
+    def placements(self, attempt: int = 0) -> list[WorkerSpec]:
         """One for each worker, or one for this process. Seeds move on with the clock, so a restart repeats nothing."""
-        count, when = max(self.workers, 1), (self.clock.frames, *[attempt] * bool(attempt))
+        count = max(self.workers, 1)
+        when = (self.clock.frames, attempt) if attempt else (self.clock.frames,)
         edges = [self.num_envs * index // count for index in range(count + 1)]
         return [
-            Placement(
+            WorkerSpec(
                 self.env,
                 first_env=edges[index],
                 num_envs=edges[index + 1] - edges[index],
@@ -93,7 +94,7 @@ class Setup:
 
 
 @dataclass
-class Delivery:
+class CollectedBatch:
     """A batch, and what happened while it was made."""
 
     batch: TensorDict = field(default_factory=TensorDict)
@@ -112,14 +113,15 @@ class Source:
     def describe(self, setup: Setup) -> tuple[str, str]:
         """A label and a line, for the console."""
         envs = f"{setup.num_envs} environment{'s' * (setup.num_envs > 1)}"
-        acting, each = ", ".join(dict.fromkeys(map(str, setup.devices))), ", for each learner" * (setup.learners > 1)
+        acting = ", ".join(dict.fromkeys(map(str, setup.devices)))
+        each = ", for each learner" if setup.learners > 1 else ""
         return "collection", f"{envs} {self.description}, on {acting}{each}"
 
     def start(self, state: Any = None) -> str | None:
         """Begins, from a `state_dict` if given. Returns what of that could not be restored, as a sentence."""
         raise NotImplementedError
 
-    def fetch(self) -> Delivery:
+    def fetch(self) -> CollectedBatch:
         """The next batch, made with the newest weights that the mode allows."""
         raise NotImplementedError
 
@@ -127,7 +129,7 @@ class Source:
         """False while `fetch` would only wait for work that is going on elsewhere."""
         return True
 
-    def pause(self) -> list[Delivery]:
+    def pause(self) -> list[CollectedBatch]:
         """Leaves the weights alone until the next `fetch`. Returns any work that was done but not yet delivered."""
         return []
 

@@ -28,7 +28,7 @@ class Streams:
     """
 
     def __init__(self, policy: Policy, rows: int, nests: bool) -> None:
-        self.perception, self.spaces, self.rows, self.nests = policy.perception, policy.spaces, rows, nests
+        self.preprocessor, self.spaces, self.rows, self.nests = policy.preprocessor, policy.spaces, rows, nests
         self.now: Columns = {}
         self.state = {key: each for key, each in policy.initial_state(rows).items() if key not in ("frames", "action")}
         self.device, self.early = policy.device, np.zeros(rows, np.float32)
@@ -36,7 +36,7 @@ class Streams:
     def begin(self, rows: np.ndarray, sightings: Sequence[Sighting], states: Sequence[np.ndarray]) -> None:
         """For agents that have just appeared. `states` are the global ones, or empty where no critic will look."""
         observation, mask, privileged = self._read(sightings, states)
-        self._put(rows, _columns(self.perception.begin(observation, mask, np.ones(len(rows), bool)), privileged))
+        self._put(rows, _columns(self.preprocessor.begin(observation, mask, np.ones(len(rows), bool)), privileged))
         self.early[rows] = [each.reward for each in sightings]
 
     def act(self, policy: Policy, rows: np.ndarray, *, explore: bool, epsilon: float) -> np.ndarray:
@@ -65,13 +65,13 @@ class Streams:
 
     def advance(self, rows: np.ndarray, sightings: Sequence[Sighting], states: Sequence[np.ndarray]) -> Columns:
         """For agents that have acted. Returns their finished steps."""
-        perception, (observation, mask, privileged) = self.perception, self._read(sightings, states)
+        preprocessor, (observation, mask, privileged) = self.preprocessor, self._read(sightings, states)
         steps = {key: each[rows] for key, each in self.now.items()}
         reward, terminated, truncated = np.array([each[2:] for each in sightings], np.float32).T
-        action = perception.encode(steps["action",]) if perception.is_recurrent else None
-        view = self._inputs(rows).observation if perception.kept else observation
+        action = preprocessor.encode(steps["action",]) if preprocessor.is_recurrent else None
+        view = self._inputs(rows).observation if preprocessor.kept else observation
         reached = _columns(
-            perception.advance(observation, mask, np.zeros(len(rows), bool), view, action, reward), privileged
+            preprocessor.advance(observation, mask, np.zeros(len(rows), bool), view, action, reward), privileged
         )
         self._put(rows, reached)
         reward, self.early[rows] = reward + self.early[rows], 0
@@ -104,12 +104,12 @@ class Streams:
             )
         if spaces.privileged and len(states):
             whole = [{**own, GLOBAL_STATE: state} for own, state in zip(seen, states, strict=True)]
-            privileged = self.perception.for_critics(spaces.privileged.batch(whole, count, listed=True))
+            privileged = self.preprocessor.for_critics(spaces.privileged.batch(whole, count, listed=True))
         return spaces.observations.batch(seen, count, listed=True), mask, privileged
 
     def _inputs(self, rows: np.ndarray) -> PolicyInput:
         now = self.now
-        leaves = {name: now["observation", name][rows] for name in self.perception.history.leaves}
+        leaves = {name: now["observation", name][rows] for name in self.preprocessor.history.leaves}
         others = (now[name,][rows] if (name,) in now else None for name in ("is_init", "feedback", MASK_KEY))
         return PolicyInput(leaves.get("", leaves), *others)
 

@@ -18,9 +18,9 @@ from lightrl.collect.collector import (
 )
 from lightrl.collect.episodes import Episode
 from lightrl.collect.info import InfoColumns
-from lightrl.collect.source import Placement
+from lightrl.collect.pettingzoo_batch import PettingZooBatch
+from lightrl.collect.source import WorkerSpec
 from lightrl.collect.streams import Columns
-from lightrl.collect.table import Table
 from lightrl.config import unpickling
 from lightrl.envs import snapshots
 from lightrl.envs.access import EnvRequest, with_change
@@ -51,7 +51,7 @@ class TeamCollector:
 
     logged = ArrayCollector.logged
 
-    def __init__(self, policy: TeamPolicy, plan: RolloutPlan, placement: Placement) -> None:
+    def __init__(self, policy: TeamPolicy, plan: RolloutPlan, placement: WorkerSpec) -> None:
         self.policy, self.plan, self.placement, self.version = policy, plan, placement, 0
         self.episodes: list[Episode] = []
         self._sides = list(policy.spaces.sides.values())
@@ -63,7 +63,7 @@ class TeamCollector:
 
     def _open(self) -> None:
         placement = self.placement
-        self.table = Table(self.policy, open_games(placement.env, placement.num_envs), for_training=True)
+        self.table = PettingZooBatch(self.policy, open_games(placement.env, placement.num_envs), for_training=True)
         self._held: dict[str, list[Entry]] = {name: [] for name in self.table.streams}
         seeds = range(placement.env_seed, placement.env_seed + placement.num_envs)
         try:
@@ -204,14 +204,14 @@ class TeamCollector:
     def _layout(self, name: str) -> Columns:
         """A step of the group, made up, since none of its agents may have appeared yet."""
         policy = self.policy.groups[name]
-        perception, spaces = policy.perception, policy.spaces
-        leaves = perception.history.leaves | perception.privileged.leaves
+        preprocessor, spaces = policy.preprocessor, policy.spaces
+        leaves = preprocessor.history.leaves | preprocessor.privileged.leaves
         seen: Columns = {("observation", key): np.zeros((1, *(s.shape or ())), s.dtype) for key, s in leaves.items()}
         seen["is_init",] = flag = np.zeros(1, bool)
         if spaces.masked:
             seen["action_mask",] = np.zeros((1, spaces.actions.options), bool)
-        if perception.is_recurrent:
-            seen["feedback",] = np.zeros((1, perception.feedback_size), np.float32)
+        if preprocessor.is_recurrent:
+            seen["feedback",] = np.zeros((1, preprocessor.feedback_size), np.float32)
             seen["state",] = np.zeros((1, policy.state_size), np.float32)
         number = np.zeros(1, np.float32)
         after = seen | {("reward",): number, ("terminated",): flag, ("truncated",): flag}

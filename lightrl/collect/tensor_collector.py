@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, refuse_own_keys
 from lightrl.collect.episodes import EpisodeCounter
-from lightrl.collect.source import Placement, Totals, add_totals
+from lightrl.collect.source import Totals, WorkerSpec, add_totals
 from lightrl.collect.team_collector import TeamCollector
 from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
 from lightrl.envs.tensor_env import TensorEnv, where_rows
@@ -27,7 +27,7 @@ _INPUT_KEYS = ("observation", "is_init", "feedback", MASK_KEY)
 _EPISODES_KEPT = 100  # over all rows, for scoring a simulator of which there is only one
 
 
-def open_collector(policy: Policy | TeamPolicy, plan: RolloutPlan, placement: Placement) -> Any:
+def open_collector(policy: Policy | TeamPolicy, plan: RolloutPlan, placement: WorkerSpec) -> Any:
     """For a simulator on another device than the policy, the collector's `policy` is a copy."""
     if isinstance(policy, TeamPolicy):
         return TeamCollector(policy, plan, placement)
@@ -174,20 +174,20 @@ class TensorCollector(ArrayCollector):
 
     def _perceive(self, now: dict[str, Any], after: dict[str, Any]) -> None:
         """Replaces the observations by what the policy's networks read of them."""
-        perception, shape, lost = self.policy.perception, now["is_init"].shape, after["lost"]
+        preprocessor, shape, lost = self.policy.preprocessor, now["is_init"].shape, after["lost"]
         given = [PolicyInput(each["observation"], now["is_init"], None, each.get(MASK_KEY)) for each in (now, after)]
-        if perception.is_recurrent or perception.kept:
+        if preprocessor.is_recurrent or preprocessor.kept:
             seen, reached = self._unroll(given[0], given[1], now["action"], after["reward"])
             reached = seen.map(lambda *pair: where_rows(lost, *pair), reached)
         else:
             flat = (each.map(lambda leaf: leaf.flatten(0, 1)) for each in given)
-            views = (perception.begin(perception.own(each.observation), each.mask, each.is_init) for each in flat)
+            views = (preprocessor.begin(preprocessor.own(each.observation), each.mask, each.is_init) for each in flat)
             seen, reached = (each.map(lambda leaf: leaf.unflatten(0, shape)) for each in views)
             reached = reached._replace(is_init=torch.zeros_like(lost))
         for keys, inputs, raw in zip((now, after), (seen, reached), given, strict=True):
             keys |= {key: each for key, each in zip(_INPUT_KEYS, inputs, strict=True) if each is not None}
             if self.policy.spaces.privileged:
-                hidden = perception.for_critics(map_leaves(lambda leaf: leaf.flatten(0, 1), raw.observation))
+                hidden = preprocessor.for_critics(map_leaves(lambda leaf: leaf.flatten(0, 1), raw.observation))
                 keys["observation"] |= map_leaves(lambda leaf: leaf.unflatten(0, shape), hidden)
         if self.policy.trunk.has_large_state:
             now[STATE_PIECES] = spread_states(torch.stack(self._acting.states, 1), self._steps_between_states)
@@ -197,14 +197,14 @@ class TensorCollector(ArrayCollector):
             after["state"] = where_rows(lost, now["state"], later)
 
     def _unroll(self, now: PolicyInput, after: PolicyInput, action: Tensor, reward: Tensor) -> list[PolicyInput]:
-        perception, steps = self.policy.perception, []
+        preprocessor, steps = self.policy.preprocessor, []
         for time in range(action.shape[1]):
             given, final = (each.map(lambda leaf: leaf[:, time]) for each in (now, after))  # noqa: B023
-            seen = perception.begin(perception.own(given.observation), given.mask, given.is_init)
-            seen = seen if self._reached is None else perception.restart(seen, self._reached)
-            chosen = perception.encode(action[:, time]) if perception.is_recurrent else None
-            self._reached = perception.advance(
-                perception.own(final.observation),
+            seen = preprocessor.begin(preprocessor.own(given.observation), given.mask, given.is_init)
+            seen = seen if self._reached is None else preprocessor.restart(seen, self._reached)
+            chosen = preprocessor.encode(action[:, time]) if preprocessor.is_recurrent else None
+            self._reached = preprocessor.advance(
+                preprocessor.own(final.observation),
                 final.mask,
                 torch.zeros_like(given.is_init),
                 seen.observation,

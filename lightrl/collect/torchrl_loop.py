@@ -27,7 +27,9 @@ class Acting(PolicyModule):
         policy, observation = self.module, tensordict.get("observation")
         if policy.state_size and self.state is not None and next(self._due):
             self.states.append(self.state["core"])
-        observation = policy.perception.own(observation if torch.is_tensor(observation) else dict(observation.items()))
+        observation = policy.preprocessor.own(
+            observation if torch.is_tensor(observation) else dict(observation.items())
+        )
         return tensordict.set("action", self.step(tensordict, observation))
 
 

@@ -8,20 +8,20 @@ from typing import Any
 import cloudpickle
 import torch
 
-from lightrl.collect.source import Placement, Setup
+from lightrl.collect.source import Setup, WorkerSpec
 from lightrl.distributed import processes
 from lightrl.distributed.pool import WorkerPool
 from lightrl.distributed.protocol import Assignment, Job, Reply, Transport
 from lightrl.envs.access import EnvRequest
 from lightrl.fast import switch
-from lightrl.fast.networks import sped_up
+from lightrl.fast.networks import with_fast_paths
 
 
-def speed_up_worker(placement: Placement, networks: torch.nn.Module) -> ExitStack:
+def speed_up_worker(placement: WorkerSpec, networks: torch.nn.Module) -> ExitStack:
     """Takes the run's choice of fast paths, until what it returns is closed."""
     stack = ExitStack()
     stack.enter_context(switch.fast_paths(placement.fast_paths))
-    stack.enter_context(sped_up(networks))
+    stack.enter_context(with_fast_paths(networks))
     return stack
 
 
@@ -44,7 +44,7 @@ class Workers(WorkerPool):
     """
 
     def __init__(
-        self, setup: Setup, make_job: Callable[[int, Placement, bool], Callable[[Any], Job]], shared: Any = None
+        self, setup: Setup, make_job: Callable[[int, WorkerSpec, bool], Callable[[Any], Job]], shared: Any = None
     ) -> None:
         self.setup, self.make_job = setup, make_job
         transport: Transport

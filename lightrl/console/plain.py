@@ -34,7 +34,7 @@ class Console:
         }
         given = ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in chosen.items())
         weights = sum(parameter.numel() for parameter in algorithm.parameters() if parameter.requires_grad)
-        mixed = f", {setup.precision}" * (setup.precision != "32-true")
+        mixed = "" if setup.precision == "32-true" else f", {setup.precision}"
         resuming = f", resuming at {clock.frames:,}" if clock.frames else ""
         lines = [
             ("spaces", algorithm.describe_spaces()),
@@ -94,7 +94,7 @@ class Console:
     def finish(self, summary: Mapping[str, Any], *, needs_trust: bool) -> None:
         folder, seconds = text.quoted(summary["folder"]), summary["seconds"]
         work = f"{summary['frames']:,} frames, {summary['updates']:,} updates"
-        work += f", {summary['episodes']:,} episodes" * bool(summary["episodes"])
+        work += f", {summary['episodes']:,} episodes" if summary["episodes"] else ""
         lines = [
             ("trained", work),
             ("time", f"{text.duration(seconds)}, {text.count(summary['frames'] / seconds)} frames/s in all"),

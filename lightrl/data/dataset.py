@@ -17,7 +17,7 @@ from lightrl.data.minari_log import PREFIX, MinariLog
 from lightrl.envs.factory import Env, Task
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.seeding import fork_rng
 
 _MADE_HERE = ("MinAtar/", "MiniGrid-")  # ids that lightrl finds before their packages are imported
 
@@ -94,7 +94,7 @@ class Dataset(Task):
             return f"its {named['id']} is not registered here"
         try:
             env = seen_as(env, self.spaces)
-            with borrowed_globals(0), closing(env.make(1)) as envs:
+            with fork_rng(0), closing(env.make(1)) as envs:
                 envs.reset(0)
                 difference = self.spaces.difference(envs.spaces)
         except (UsageError, TypeError, OSError) as error:

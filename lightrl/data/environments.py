@@ -12,7 +12,7 @@ from lightrl.envs.factory import Env
 from lightrl.envs.minigrid import make_minigrid
 from lightrl.envs.spaces import Spaces, follow_path
 from lightrl.errors import UsageError
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.seeding import fork_rng
 
 _LIMITS = ("_max_episode_steps", "max_episode_steps", "max_episode_length", "max_steps")
 _LONGEST_PLAY = 2000
@@ -44,7 +44,7 @@ def seen_as(env: Env, spaces: Spaces) -> Env:
     if spaces.on_device or not isinstance(spaces.observation, Dict | Tuple):
         return env
     for candidate in env, env.wrap(LoggedPart, like=spaces.observation):
-        with suppress(UsageError), borrowed_globals(0), closing(candidate.probe(spaces)) as envs:
+        with suppress(UsageError), fork_rng(0), closing(candidate.probe(spaces)) as envs:
             if list(envs.spaces.read_like(spaces).observations.leaves) == list(spaces.observations.leaves):
                 return candidate
     return env
@@ -52,7 +52,7 @@ def seen_as(env: Env, spaces: Spaces) -> Env:
 
 def time_limit(env: Env, spaces: Spaces) -> int | None:
     """The step at which random play is cut. If that always ends sooner, the limit that it declares, if any."""
-    with borrowed_globals(0), closing(env.probe(spaces)) as envs:
+    with fork_rng(0), closing(env.probe(spaces)) as envs:
         seen, rng, length = envs.reset(0), np.random.default_rng(0), 0
         for _ in range(0 if envs.spaces.on_device else _LONGEST_PLAY):
             step = envs.step(spaces.actions.to_env(spaces.actions.random(envs.num_envs, seen.mask, rng)))

@@ -48,7 +48,7 @@ class Checkpointer:
     def save(self, *, is_best: bool = False) -> None:
         """last.ckpt comes last, so that it never lacks a file that it speaks of."""
         frames, staged = self._clock.frames, self.folder / ".next.draft"
-        copies = [self.folder / layout.BEST] * is_best
+        copies = [self.folder / layout.BEST] if is_best else []
         if self.is_due():
             self.numbered_at = frames
             copies.append(self.folder / f"frames-{frames:010d}.ckpt")

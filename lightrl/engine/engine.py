@@ -27,7 +27,7 @@ from lightrl.policies.base import Policy
 from lightrl.policies.team import TeamPolicy
 from lightrl.runtime import devices
 from lightrl.runtime.devices import torch_threads
-from lightrl.runtime.seeding import borrowed_globals, derive_seed
+from lightrl.runtime.seeding import derive_seed, fork_rng
 from lightrl.storage.description import Origin
 
 _MOST_THREADS = 4096
@@ -195,7 +195,7 @@ class Engine(Configurable, Hooks):
         _check_algorithm(algorithm)
         env = algorithm.task(env)
         if algorithm.spaces is None:  # an untrained baseline, with the weights that `fit` would start from
-            with borrowed_globals(derive_seed(self.seed, "weights")):
+            with fork_rng(derive_seed(self.seed, "weights")):
                 algorithm.ensure_built(algorithm.infer_spaces(env)[0])
         with self._evaluating(algorithm, options):
             return algorithm.evaluate(env, episodes, seed, greedy=greedy, max_steps=self.eval_max_steps)

@@ -29,7 +29,7 @@ from lightrl.errors import option
 from lightrl.fast import switch
 from lightrl.policies.base import Policy
 from lightrl.runtime import devices, notes, text
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.seeding import fork_rng
 from lightrl.runtime.streams import forgiving_output
 from lightrl.storage import files, folder, layout
 from lightrl.storage.description import Description, Origin, project_for
@@ -41,7 +41,7 @@ def fit(
 ) -> dict[str, Any]:
     """`owner` is where the settings came from. It has hooks, and is recorded in the config."""
     with ExitStack() as stack:
-        stack.enter_context(borrowed_globals(0))
+        stack.enter_context(fork_rng(0))
         stack.enter_context(forgiving_output())
         stack.enter_context(simulators.one_of_each())
         stack.enter_context(_made_in(os.getcwd(), env))

@@ -135,11 +135,11 @@ def make_plan(
         setup = replace(setup, compiled=compiling.has_compiler())
         if not setup.compiled:
             notices.append(f"A run this long would be faster with a C++ compiler. Install {compiling.COMPILER}.")
-    for owner, idle in ((algorithm, algorithm.idle_settings()), (env, env.idle_settings())):
+    for owner, idle in ((algorithm, algorithm.unused_settings()), (env, env.unused_settings())):
         for name, reason in idle.items():
             if name in owner.settings and not serialization.is_default(owner, name):
                 notices.append(f"{name} has no effect {reason}.")
-    notices += [f"{name} has no effect {reason}." for name, reason in _idle_settings(settings, workers).items()]
+    notices += [f"{name} has no effect {reason}." for name, reason in _unused_settings(settings, workers).items()]
     if settings.fast_paths and (missing := switch.missing_name()):
         notices.append(f"The fast paths are off, since the installed torch or tensordict has no {missing}.")
     evaluators = evaluators[: 0 if eval_every is None else settings.evaluators]
@@ -180,7 +180,7 @@ def _simulator_plan(
     return simulators.Plan(num_envs, settings.seed, device, bool(algorithm.privileged_keys))
 
 
-def _idle_settings(settings: EngineSettings, workers: int) -> dict[str, str]:
+def _unused_settings(settings: EngineSettings, workers: int) -> dict[str, str]:
     idle: dict[str, str] = {}
     if settings.eval_every is None:
         used = {"evaluators": settings.evaluators, "eval_epsilon": settings.eval_epsilon, "eval_env": settings.eval_env}

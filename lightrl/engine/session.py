@@ -10,7 +10,7 @@ import lightning
 from lightning import LightningModule, Trainer
 from tensordict import TensorDict
 
-from lightrl.collect.source import Delivery, Source
+from lightrl.collect.source import CollectedBatch, Source
 from lightrl.config import serialization
 from lightrl.console.plain import Console
 from lightrl.distributed import collectives
@@ -26,7 +26,7 @@ from lightrl.engine.resuming import Resumption
 from lightrl.engine.run import Events
 from lightrl.envs import simulators
 from lightrl.errors import NotFinite, RunError
-from lightrl.fast.networks import sped_up
+from lightrl.fast.networks import with_fast_paths
 from lightrl.networks.modes import FrozenParts
 from lightrl.optim.compiled import CompiledUpdates
 from lightrl.optim.schedulers import Schedulers
@@ -124,7 +124,7 @@ class Session(lightning.Callback):
             is_same = self.resumed is not None and not self.resumed.differences
             changed = self.resumed.checkpoint.run.get("eager_because") if self.resumed and is_same else None
             algorithm.updater.graphs = CompiledUpdates(algorithm, self.run.say, changed)
-        self._stack.enter_context(sped_up(algorithm))
+        self._stack.enter_context(with_fast_paths(algorithm))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.resumed is not None and not self.resumed.scores_compare:
@@ -258,7 +258,7 @@ class Session(lightning.Callback):
             self.description.write()
             self.run.say(f"{self.run.folder} had been moved or emptied, and is being written anew.")
 
-    def _absorb(self, delivery: Delivery) -> None:
+    def _absorb(self, delivery: CollectedBatch) -> None:
         self.clock.frames += delivery.frames
         self.clock.updates += delivery.updates
         self.metrics.add(delivery.episodes, delivery.metrics)

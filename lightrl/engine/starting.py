@@ -100,7 +100,7 @@ def _refuse_acting_otherwise(algorithm: Algorithm, stored: Checkpoint, *, is_who
     ours, theirs = serialization.encode(algorithm.settings) | network_settings(algorithm), stored_settings(stored)
     unused = {"max_elements", "max_edges"}
     for policy in (each for each in algorithm.modules() if isinstance(each, Policy)):
-        unused |= algorithm.architecture.idle_settings(policy.spaces).keys()
+        unused |= algorithm.architecture.unused_settings(policy.spaces).keys()
     changed = [
         name
         for name in (*ARCHITECTURE, *_HEADS)

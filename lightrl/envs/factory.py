@@ -44,7 +44,7 @@ class Task(Configurable):
         """The code or the data behind its name, for telling experiments apart."""
         return None
 
-    def idle_settings(self) -> dict[str, str]:
+    def unused_settings(self) -> dict[str, str]:
         """Those that have no effect here, each with the reason."""
         return {}
 

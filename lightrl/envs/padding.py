@@ -57,7 +57,7 @@ class Padded:
     """
 
     def __init__(self, name: str, space: Sequence | Graph, limits: Limits, codec_of: Callable[[Any], Any]) -> None:
-        prefix, self.links = f"{name}." * bool(name), None
+        prefix, self.links = f"{name}." if name else "", None
         if isinstance(space, Sequence):
             self._is_stacked = space.stack
             kinds: list[Any] = [("elements", "valid", space.feature_space, "max_elements")]

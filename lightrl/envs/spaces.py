@@ -303,9 +303,8 @@ class Spaces:
             raise UsageError(f"The environment gives an {MASK_KEY}, but masks need discrete actions, not a Box.")
 
     def __str__(self) -> str:
-        return (
-            f"observations {_brief(self.observation)} and actions {_brief(self.action)}" + " with masks" * self.masked
-        )
+        masks = " with masks" if self.masked else ""
+        return f"observations {_brief(self.observation)} and actions {_brief(self.action)}{masks}"
 
     @cached_property
     def privileged(self) -> ObservationCodec | None:

@@ -75,7 +75,7 @@ def _curves(groups: Sequence[Group], kind: str, measure: str, title: str) -> Fig
             style: Any = {
                 "color": colour,
                 "linestyle": ("-", "--", ":")[number // 10 % 3],
-                "marker": "o" * (len(frames) == 1),
+                "marker": "o" if len(frames) == 1 else "",
             }
             lines += axes.plot(frames, estimate.value, **style)
             axes.fill_between(frames, estimate.low, estimate.high, color=colour, alpha=0.2, linewidth=0)

@@ -26,7 +26,7 @@ from lightrl.loading import StoredRun, to_play
 from lightrl.networks.modes import eval_mode
 from lightrl.policies.base import on_device
 from lightrl.runtime.devices import torch_threads
-from lightrl.runtime.seeding import borrowed_globals, derive_seed
+from lightrl.runtime.seeding import derive_seed, fork_rng
 
 _MOST_ENVS = 64
 
@@ -64,7 +64,7 @@ def record_episodes(
     policy, keys, played = algorithm.policy, checks.names("info_keys", info_keys), list[Arrays]()
     layers = checks.names("layers", layers)
     with ExitStack() as stack:
-        for context in (borrowed_globals(seed), simulators.one_of_each(), torch_threads(1), eval_mode(algorithm)):
+        for context in (fork_rng(seed), simulators.one_of_each(), torch_threads(1), eval_mode(algorithm)):
             stack.enter_context(context)
         if isinstance(algorithm, MultiAgent):
             return record_team(algorithm, env, episodes, layers, keys, greedy=greedy, seed=seed, max_steps=max_steps)
@@ -97,12 +97,12 @@ def _steps(
     policy, obs = algorithm.policy, envs.reset(seed)
     policy.require_fit(envs.spaces, name)
     actor, actions = Actor(policy, _as_read(obs), envs.num_envs), policy.spaces.actions
-    has_all = set(policy.perception.privileged.leaves) <= set(envs.spaces.observations.leaves)
+    has_all = set(policy.preprocessor.privileged.leaves) <= set(envs.spaces.observations.leaves)
     while True:
         inputs, action = actor.inputs, actor.act(explore=not greedy)[0]
         if has_all and policy.spaces.privileged:
             inputs = inputs._replace(
-                observation=inputs.observation | policy.perception.for_critics(_as_read(obs).observation)
+                observation=inputs.observation | policy.preprocessor.for_critics(_as_read(obs).observation)
             )
         with torch.inference_mode():
             given = inputs.map(lambda leaf: on_device(leaf[:, None], policy.device))

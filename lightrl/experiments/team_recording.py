@@ -11,8 +11,8 @@ import torch
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.multi_agent import MultiAgent
 from lightrl.collect.info import InfoColumns
+from lightrl.collect.pettingzoo_batch import PettingZooBatch
 from lightrl.collect.streams import Columns
-from lightrl.collect.table import Table
 from lightrl.envs.factory import Env
 from lightrl.envs.games import Agent, Sighting
 from lightrl.envs.info import entries
@@ -42,7 +42,7 @@ def record_team(
 ) -> Arrays:
     team.policy.require_fit(survey(env, plays=False), str(env))
     columns, played = InfoColumns(info_keys), list[Arrays]()
-    with closing(Table(team.policy, open_games(env, 1), for_training=True)) as table, team.policy.acting():
+    with closing(PettingZooBatch(team.policy, open_games(env, 1), for_training=True)) as table, team.policy.acting():
         for number in range(episodes):
             played.append({})
             for agent, moves in _play(table, seed + number, greedy, max_steps).items():
@@ -56,7 +56,7 @@ def record_team(
     return padded(played)
 
 
-def _play(table: Table, seed: int, greedy: bool, max_steps: int) -> dict[Agent, list[_Move]]:
+def _play(table: PettingZooBatch, seed: int, greedy: bool, max_steps: int) -> dict[Agent, list[_Move]]:
     table.start([0], [seed])
     game, moves, acted_on = table.games[0], dict[Agent, list[_Move]](), dict[Agent, Sighting]()
     while not game.is_over and game.steps < max_steps:

@@ -25,7 +25,7 @@ from lightrl.errors import RunError, UsageError
 from lightrl.loading import to_play
 from lightrl.policies.base import Policy
 from lightrl.policies.team import TeamPolicy
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.seeding import fork_rng
 from lightrl.storage.files import replacing, require_writable
 
 _SMALLEST_SIDE = 160
@@ -56,7 +56,7 @@ def record_video(
         raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
     require_writable(path.parent)
     film = _film_of_team if isinstance(policy, TeamPolicy) else _film
-    with borrowed_globals(seed), film(policy, env, episodes, seed, greedy) as (arrays, rate):
+    with fork_rng(seed), film(policy, env, episodes, seed, greedy) as (arrays, rate):
         pictures = map(_enlarged, islice(arrays, max_frames))
         first = next(pictures)
         with replacing(path) as draft:

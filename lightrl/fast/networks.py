@@ -20,7 +20,7 @@ _SIMPLE: dict[type, str] = {nn.Tanh: "tanh", nn.ReLU: "relu"}
 
 
 @contextmanager
-def sped_up(root: nn.Module) -> Iterator[None]:
+def with_fast_paths(root: nn.Module) -> Iterator[None]:
     """It does nothing with fast paths off, and leaves alone any module that is compiled or sped up already."""
     modules = []
     if switch.is_on():

@@ -113,7 +113,7 @@ class Architecture:
         step = self.frame_stack * sum(math.prod(leaf.shape or ()) * np.dtype(leaf.dtype).itemsize for leaf in leaves)
         checks.fits_in_memory(f"A batch of {batch_frames:,} frames", batch_frames * (2 * step + 40), remedy)
 
-    def idle_settings(self, spaces: Spaces) -> dict[str, str]:
+    def unused_settings(self, spaces: Spaces) -> dict[str, str]:
         idle = {} if self.core else dict.fromkeys(("core_size", "core_inputs"), "without a core")
         if not _has_three_dimensions(spaces):
             idle["image_layout"] = "without a three-dimensional observation"

@@ -55,7 +55,8 @@ class CompiledUpdates:
                 self.changed = name
                 self._say(f"Updates run eagerly from here on, because {name} has changed since they were compiled.")
                 return step(batch)
-            self._guarded.update([graph] * self._is_stock)
+            if self._is_stock:
+                self._guarded.add(graph)
         for optimizer in graph.optimizers:
             self._algorithm.updater.set_rates(self._algorithm, optimizer)
         return graph.run(batch)
@@ -118,9 +119,8 @@ class _Graph:
                 raise Untraceable(f"it returns a {type(result).__name__}")
             added = {key: each for key, each in batch.items(True, True) if each is not given.get(key)}
             self._added, self._has_result = list(added), result is not None
-            outputs: list[Any] = [*added.values(), *[result] * self._has_result] or [
-                torch.zeros((), device=algorithm.device)
-            ]
+            outputs: list[Any] = [each for each in (*added.values(), result) if each is not None]
+            outputs = outputs or [torch.zeros((), device=algorithm.device)]
             return [each.detach().clone() for each in outputs]
 
         with switch.fast_paths(False), _recording_to(algorithm, self.tracer), tracing.traced_by(self.tracer):

@@ -12,7 +12,7 @@ from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces, Tree, map_leaves
 from lightrl.errors import UsageError
 from lightrl.networks.modes import eval_mode
 from lightrl.networks.trunk import PolicyInput, Trunk
-from lightrl.policies.perception import Perception
+from lightrl.policies.preprocessor import Preprocessor
 from lightrl.runtime import noise
 
 State: TypeAlias = dict[str, Any]
@@ -54,7 +54,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> None:
         super().__init__()
         self.spaces, self.trunk, self.head = spaces, trunk, head
-        self.perception = Perception(trunk, spaces)
+        self.preprocessor = Preprocessor(trunk, spaces)
         self._action_shape = spaces.actions.shape
         self._state: State | None = None  # of `act`
         self._starting = True
@@ -73,12 +73,12 @@ class Policy(nn.Module):
         """The state of this many environments before their first step."""
         frames = {
             name: torch.from_numpy(np.zeros((rows, *(leaf.shape or ())), leaf.dtype)).to(self.device)
-            for name, leaf in self.perception.kept.items()
+            for name, leaf in self.preprocessor.kept.items()
         }
         core, action = (
             torch.zeros(rows, size, device=self.device) for size in (self.state_size, self.spaces.actions.size)
         )
-        state: State = {"core": core, **self.perception.memory(frames, action)}
+        state: State = {"core": core, **self.preprocessor.memory(frames, action)}
         if self.noise_correlation:
             state["exploration"] = {"noise": torch.zeros(rows, 1, self.spaces.actions.floats, device=self.device)}
         return state
@@ -88,14 +88,15 @@ class Policy(nn.Module):
 
         Actions are indices from 0, or floats with the bounds at -1 and 1.
         """
-        perception, (observation, is_init, reward, mask) = self.perception, inputs
-        seen = perception.begin(observation, mask, is_init)
-        if perception.is_recurrent or perception.kept:
-            later = perception.advance(observation, mask, is_init, state.get("frames"), state.get("action"), reward)
-            seen = perception.restart(seen, later)
+        preprocessor, (observation, is_init, reward, mask) = self.preprocessor, inputs
+        seen = preprocessor.begin(observation, mask, is_init)
+        if preprocessor.is_recurrent or preprocessor.kept:
+            later = preprocessor.advance(observation, mask, is_init, state.get("frames"), state.get("action"), reward)
+            seen = preprocessor.restart(seen, later)
         action, extras, state = self(seen.map(lambda leaf: leaf[:, None]), state, explore)
         action, extras = self.without_time(action, extras, is_init.shape[0])
-        memory = perception.memory(seen.observation, perception.encode(action) if perception.is_recurrent else None)
+        encoded = preprocessor.encode(action) if preprocessor.is_recurrent else None
+        memory = preprocessor.memory(seen.observation, encoded)
         return action, extras, state | memory
 
     def forward(self, inputs: PolicyInput, state: State, explore: bool = False) -> tuple[Tensor, Extras, State]:
@@ -216,7 +217,7 @@ class Policy(nn.Module):
         if self._state is None or self._state["core"].device != device or len(self._state["core"]) != count:
             if (
                 self._state is not None
-                and (self.state_size or self.perception.kept)
+                and (self.state_size or self.preprocessor.kept)
                 and not (self._starting or starts.all())
             ):
                 held = len(self._state["core"])

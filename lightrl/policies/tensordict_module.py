@@ -52,7 +52,7 @@ class PolicyModule(TensorDictModule):
             self.state, self.__dict__["_last"] = policy.initial_state(rows), None
         reward = torch.zeros(rows, device=self.state["core"].device)
         if (is_init := tensordict.get("is_init", None)) is None:
-            if policy.state_size or policy.perception.kept:
+            if policy.state_size or policy.preprocessor.kept:
                 raise UsageError("A policy with memory needs the key is_init. Give the environment an InitTracker.")
             is_init = reward != 0
         if self._last is not None:  # an environment writes its answer into what it was given

@@ -20,7 +20,7 @@ from lightrl.replay.goal_functions import GoalFunction, Goals
 from lightrl.replay.samples import SamplePlan, gather
 from lightrl.replay.storage import Storage
 from lightrl.runtime import notes
-from lightrl.runtime.seeding import borrowed_globals
+from lightrl.runtime.seeding import fork_rng
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 RELABELLED_SHARE = 0.8
@@ -50,7 +50,7 @@ class Hindsight(nn.Module):
             rollouts_ahead: how many more may have been collected by the time that one is studied.
         """
         spaces, history = policy.spaces, policy.trunk.history
-        if not {ACHIEVED, DESIRED} <= history.leaves.keys() | policy.perception.privileged.leaves.keys():
+        if not {ACHIEVED, DESIRED} <= history.leaves.keys() | policy.preprocessor.privileged.leaves.keys():
             raise UsageError(
                 f"hindsight needs a Dict observation whose {ACHIEVED} and {DESIRED} are each one array. {env} "
                 f"has {spaces}."
@@ -67,7 +67,7 @@ class Hindsight(nn.Module):
             raise UsageError(f"hindsight needs {env} to have a method compute_reward({ACHIEVED}, {DESIRED}, info).")
 
     def _make_spare(self) -> None:
-        with borrowed_globals(0), closing(self._env.probe(self._spaces)) as envs:
+        with fork_rng(0), closing(self._env.probe(self._spaces)) as envs:
             for change in self._changes:
                 envs.ask(change)
             envs.reset(0)

@@ -41,7 +41,7 @@ class LoggedReplay:
             raise UsageError(f"{dataset} has no rewards for the core to read. Set core_inputs to 'action'.")
         if spaces.masked and not log.is_masked:
             raise UsageError(f"{dataset} does not fit the environment: it has no {MASK_KEY}.")
-        leaves = (history.leaves | policy.perception.privileged.leaves).items()
+        leaves = (history.leaves | policy.preprocessor.privileged.leaves).items()
         step_bytes = sum(np.zeros(s.shape or (), s.dtype).nbytes // history.depths.get(name, 1) for name, s in leaves)
         size, remedy = log.frames * (step_bytes + 4 * spaces.actions.size + 24), "Use fewer of its episodes."
         checks.fits_in_memory(f"The data set {dataset}, of {log.frames:,} steps,", size, remedy)
@@ -91,16 +91,16 @@ class LoggedReplay:
 
     def _as_rollout(self, steps: Steps) -> dict[Key, np.ndarray]:
         """A stack is rebuilt from its newest frames on sampling, so only those need be right."""
-        perception, spaces, count = self._policy.perception, self._policy.spaces, len(steps.reward)
+        preprocessor, spaces, count = self._policy.preprocessor, self._policy.spaces, len(steps.reward)
         done, reward = steps.terminated | steps.truncated, steps.reward.astype(np.float32)
         is_init, action = np.roll(done, 1), spaces.actions.from_env(steps.action)
         seen, reached = (_encoded(spaces.observations, each) for each in (steps.observation, steps.next_observation))
-        now = perception.begin(seen, None, is_init)
-        if perception.history.time_aware:
+        now = preprocessor.begin(seen, None, is_init)
+        if preprocessor.history.time_aware:
             times = np.arange(count)
-            now.observation[perception.history.time_key][:, 0] = times - np.maximum.accumulate(times * is_init)
-        chosen = perception.encode(action) if perception.is_recurrent else None
-        after = perception.advance(reached, None, np.zeros(count, bool), now.observation, chosen, reward)
+            now.observation[preprocessor.history.time_key][:, 0] = times - np.maximum.accumulate(times * is_init)
+        chosen = preprocessor.encode(action) if preprocessor.is_recurrent else None
+        after = preprocessor.advance(reached, None, np.zeros(count, bool), now.observation, chosen, reward)
         found: dict[Key, np.ndarray] = {
             ("action",): action,
             ("is_init",): is_init,
@@ -109,11 +109,11 @@ class LoggedReplay:
         flags = {"terminated": steps.terminated, "truncated": steps.truncated, "done": done}
         found |= {("next", name): each for name, each in (flags | {"reward": reward, "is_init": after.is_init}).items()}
         for side, inputs, given in (((), now, steps.observation), (("next",), after, steps.next_observation)):
-            hidden = perception.for_critics(_encoded(spaces.privileged, given)) if spaces.privileged else {}
+            hidden = preprocessor.for_critics(_encoded(spaces.privileged, given)) if spaces.privileged else {}
             found |= {(*side, *_key(name)): leaf for name, leaf in (named_leaves(inputs.observation) | hidden).items()}
         if spaces.masked and steps.masks is not None:
             found[MASK_KEY,], found["next", MASK_KEY] = (spaces.actions.mask(each, count) for each in steps.masks)
-        if perception.is_recurrent:
+        if preprocessor.is_recurrent:
             found["feedback",], found["next", "feedback"] = (
                 np.roll(after.feedback, 1, 0) * ~is_init[:, None],
                 after.feedback,

@@ -49,7 +49,7 @@ def restore_globals(state: dict[str, Any]) -> None:
 
 
 @contextmanager
-def borrowed_globals(seed: int) -> Iterator[None]:
+def fork_rng(seed: int) -> Iterator[None]:
     """Seeds every generator for a while. They, and the working directory, are then left as they were found."""
     state = global_state()
     seed_everything(seed)

@@ -41,8 +41,8 @@ class _OnlyInTorch(Exception):
     pass
 
 
-def mirror_of(policy: Policy, state: State) -> "Mirror | None":
-    """None unless every part is a stock one, on the CPU and unwatched. A mirror is good until the next update."""
+def numpy_policy_of(policy: Policy, state: State) -> "NumpyPolicy | None":
+    """None unless every part is a stock one, on the CPU and unwatched. It is good until the next update."""
     is_known = (
         type(policy) in _CHOICES
         and not (getattr(policy, "recorded", ()) or policy.noise_correlation)
@@ -51,12 +51,12 @@ def mirror_of(policy: Policy, state: State) -> "Mirror | None":
     if not (is_known and switch.may_skip_modules()) or switch.is_watched(policy) or vars(policy).keys() & _METHODS:
         return None
     try:
-        return Mirror(policy, state)
+        return NumpyPolicy(policy, state)
     except _OnlyInTorch:
         return None
 
 
-class Mirror:
+class NumpyPolicy:
     """Attributes:
     core: the core's state, as an array.
     """
@@ -139,7 +139,7 @@ _METHODS = {
     "explore",
     "squash",
     "gaussian",
-}  # which a mirror stands in for
+}  # which it stands in for
 
 
 def draw_categorical(logits: np.ndarray, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

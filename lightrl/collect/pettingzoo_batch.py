@@ -15,7 +15,7 @@ Told = Mapping[int, Mapping[Agent, Sighting]]  # by game
 Finished = list[tuple[str, np.ndarray, Columns, Sequence[Sighting]]]  # a group, its rows, their steps and the ends
 
 
-class Table:
+class PettingZooBatch:
     """Args:
     for_training: whether steps carry what critics see.
 
@@ -117,11 +117,11 @@ class Table:
             places, seen_by_all, states, is_ours = zip(*some, strict=True)
             streams, rows = self.streams[name], np.array(places)
             if not is_known:
-                streams.begin(rows, seen_by_all, states * self.for_training)
+                streams.begin(rows, seen_by_all, states if self.for_training else ())
                 continue
             if (ended := [each for each in seen_by_all if each.has_ended]) and not streams.can_read(ended):
                 seen_by_all = tuple(self._readable(name, *each) for each in zip(places, seen_by_all, strict=True))
-            steps = streams.advance(rows, seen_by_all, states * self.for_training)
+            steps = streams.advance(rows, seen_by_all, states if self.for_training else ())
             if not all(is_ours):
                 kept = np.flatnonzero(is_ours)
                 rows, steps = rows[kept], {key: each[kept] for key, each in steps.items()}

@@ -10,7 +10,7 @@ from lightrl.envs.spaces import Spaces, Tree, map_leaves, named_leaves
 from lightrl.networks.trunk import PolicyInput, Trunk
 
 
-class Perception:
+class Preprocessor:
     """Works alike on [N, ...] tensors and arrays, so that a collector of arrays needs no definition of its own.
 
     Attributes:
