@@ -189,7 +189,7 @@ SIMULATORS = {PPO: RslRl, SAC: IsaacLab, TD3: TorchRL}
 def reads_in_collection(dialect, steps):
     with Creating():
         algorithm, env = small(PPO, core="gru"), Env(dialect, device=DEVICE, limit=3)
-        policy, plan = built(algorithm, env).policy, RolloutPlan(steps, 0.9, info_keys=("cost",))
+        policy, plan = built(algorithm, env).policy, RolloutPlan(steps, info_keys=("cost",))
         collector = open_collector(policy, plan, WorkerSpec(env, 0, 4, 0, 0, DEVICE))
         READS.clear()
         assert collector.rollout()["observation"].device == DEVICE

@@ -57,7 +57,7 @@ class Scripted(PPO):
 def collect(algorithm, env, steps, kind=open_collector):
     policy, placement = built(algorithm, env).policy, WorkerSpec(env, 0, 1, 3, 3, torch.device("cpu"))
     noise.seed(0)
-    collector = kind(policy, RolloutPlan(steps, 0.9, info_keys=("cost",)), placement)
+    collector = kind(policy, RolloutPlan(steps, info_keys=("cost",)), placement)
     with closing(collector):
         return collector.rollout(), collector.episodes
 
