@@ -108,6 +108,8 @@ def replayed(algorithm, env, count):
     np.random.seed(0)
     rollout = collector_for(algorithm, env, 4, 40, sequence_length=algorithm.sample_plan.state_every).rollout()
     replay = replay_buffer(160, 4, algorithm.sample_plan)
+    if algorithm.reward_pipeline.novelty is not None:
+        rollout = algorithm.reward_pipeline.take_in(rollout, algorithm.gamma)
     replay.add(algorithm.annotate(rollout))
     for parameter in algorithm.parameters():
         parameter.data.add_(0.3 * torch.randn_like(parameter))

@@ -70,7 +70,8 @@ def test_rnd_trains_only_its_predictor_and_finds_the_unseen_novel(engine):
     assert unseen > 30 * seen
     batch = algorithm.replay.sample(16)
     assert batch["next", "novelty"].any()
-    torch.testing.assert_close(algorithm.reward(batch), 1 + 0.5 * batch["next", "novelty"])
+    learned_from = algorithm.reward(algorithm.reward_pipeline.finish(batch, algorithm._bonus))
+    torch.testing.assert_close(learned_from, 1 + 0.5 * batch["next", "novelty"])
 
 
 def test_exploration_resumes_exactly_and_its_schedule_goes_on(engine, capsys):

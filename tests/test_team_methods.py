@@ -96,9 +96,9 @@ def test_a_warm_start_takes_the_teams_weights(engine):
 
 
 def test_what_does_not_fit_a_team_is_refused(engine):
-    for method in (IMPALA, BC, CMAES):
+    for bases in [(MultiAgent, IMPALA), (MultiAgent, BC), (MultiAgent, CMAES), (MultiAgent,), (A2C, MultiAgent)]:
         with pytest.raises(UsageError, match="needs a method after MultiAgent"):
-            type("Team", (MultiAgent, method), {})()
+            type("Team", bases, {})()
     with pytest.raises(UsageError, match="Leave out hindsight"):
         IDQN(hindsight=True)
     with pytest.raises(UsageError, match="IDQN needs Discrete actions"):

@@ -121,7 +121,9 @@ class MultiAgent(Algorithm):
 
     def _refuse_misfit_method(self) -> None:
         name = type(self).__name__
-        if not isinstance(self, OnPolicy | OffPolicy) or isinstance(self, IMPALA) or self.capabilities.is_offline:
+        bases = type(self).__mro__
+        later = set(bases[bases.index(MultiAgent) :])
+        if not later & {OnPolicy, OffPolicy} or IMPALA in later or self.capabilities.is_offline:
             raise UsageError(
                 f"{name} needs a method after MultiAgent among its bases: PPO, A2C, VPG, PQN, or one that learns from "
                 "replay as DQN and SAC do."
