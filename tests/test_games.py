@@ -3,6 +3,7 @@
 import sys
 from contextlib import closing
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import Witness, small
@@ -86,9 +87,10 @@ def test_minigrid_pays_and_reports_success_and_keeps_both_step_limits():
 @pytest.mark.parametrize("task", ["GoToDoor-5x5", "GoToObject-6x6-N2", "PutNear-6x6-N2", "LockedRoom", "Fetch-5x5-N2"])
 def test_a_mission_that_varies_is_shown(task):
     pytest.importorskip("minigrid")
-    missions = Env(f"MiniGrid-{task}-v0").make(12).reset(0).observation["mission"]
+    name = max(each for each in gym.registry if each.startswith(f"MiniGrid-{task}-v"))  # MiniGrid drops old versions
+    missions = Env(name).make(12).reset(0).observation["mission"]
     assert len(np.unique(missions, axis=0)) > 1
-    assert Env(f"MiniGrid-{task}-v0", mission=False).make(1).reset(0).observation.shape == (1, 7, 7, 3)
+    assert Env(name, mission=False).make(1).reset(0).observation.shape == (1, 7, 7, 3)
 
 
 def test_a_minigrid_run_is_checked_trained_and_evaluated_by_the_commands(tmp_path, capsys):
