@@ -7,6 +7,7 @@ evaluates, saves and resumes each case on the device and on the CPU, and prints 
 import json
 import sys
 import traceback
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import lightning
@@ -32,12 +33,14 @@ from lightrl.runtime import devices
 
 torch.utils.backend_registration._setup_privateuseone_for_python_backend("remote")
 DEVICE, READS = torch.device("remote", 0), []
+LENT, QUEUED, READ_HOOKS = [], [], []
 WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2"}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
 class Remote(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
+    is_borrowed = False
 
     def __new__(cls, host):
         layout = {"strides": host.stride(), "storage_offset": host.storage_offset(), "dtype": host.dtype}
@@ -72,8 +75,35 @@ class Remote(torch.Tensor):
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
 
 
+def lend(tensor):
+    """As CUDA's IPC: the other process gets the memory itself, but sees a write only after `synchronize`."""
+    memory = tensor.host.clone().share_memory_()
+    LENT.append((tensor, memory))
+    return borrow, (memory,)
+
+
+def borrow(memory):
+    tensor = Remote(memory)
+    tensor.is_borrowed = True
+    return tensor
+
+
+def synchronize(*_):
+    for tensor, memory in LENT:
+        memory.copy_(tensor.host)
+    while QUEUED:
+        copy, borrowed = QUEUED.pop()
+        copy.host.copy_(borrowed.host)
+
+
+ForkingPickler.register(Remote, lend)
+
+
 def dispatch(func, args, kwargs):
     name, wanted = func.__name__.partition(".")[0], kwargs.get("device")
+    if name == "clone" and getattr(args[0], "is_borrowed", False):  # it is only queued
+        QUEUED.append((Remote(torch.zeros_like(args[0].host)), args[0]))
+        return QUEUED[-1][0]
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     is_there = any(isinstance(each, Remote) for each in tensors)
     stays = is_there if wanted is None else wanted.type == DEVICE.type
@@ -86,6 +116,8 @@ def dispatch(func, args, kwargs):
     by_mask = name in INDEXING and any(each is not None and each.dtype == torch.bool for each in args[1])
     if not stays or name in WAITING or by_mask:
         READS.append(name)
+        for hook in READ_HOOKS:
+            hook(tensors)
 
     def on_host(each):
         return (
@@ -121,7 +153,7 @@ def pose_as_the_gpu():
         return lambda *given, device=None, **more: make(*given, **more).to(device) if device else make(*given, **more)
 
     devices.find = lambda name: DEVICE if name == "gpu" else find(name)
-    lightning.Trainer.__init__, torch.remote.synchronize = on_device, lambda *_: None
+    lightning.Trainer.__init__, torch.remote.synchronize = on_device, synchronize
     torch.tensor, torch.as_tensor = from_python(tensor), from_python(torch.as_tensor)
     torch.inference_mode, Actor._act = torch.no_grad, torch.no_grad()(Actor._act.__wrapped__)  # subclasses lack it
     # A real device has fused kernels for these.

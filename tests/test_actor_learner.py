@@ -4,10 +4,12 @@ import multiprocessing
 import time
 
 import pytest
+import torch
 from helpers import Counting, StopAt, Witness, checkpoint_of, same_weights, small
 
 from lightrl import Env, RunError, UsageError
 from lightrl.algorithms import A2C, DDQN, DQN, SAC
+from lightrl.distributed import torchrl_transport
 from lightrl.exploration import VectorEpsilon
 from lightrl.storage.metrics_file import read_rows
 
@@ -30,6 +32,23 @@ def test_the_ratio_holds_and_weights_are_published_in_steps(engine):
     trained = [batch for batch in witness.rollouts if batch["collector", "policy_version"].min() > 0]
     rows = [row for batch in trained for row in batch.unbind(0) if len(row["action"].unique()) > 1]
     assert {row["collector", "traj_ids"][0].item() for row in rows} == {3}
+
+
+def test_a_worker_collects_with_what_torchrls_collector_is_given(engine, monkeypatch):
+    class Halving(torchrl_transport.MultiAsyncCollector):
+        def __init__(self, create_env_fn, *, policy_factory, frames_per_batch, **others):
+            given.append((create_env_fn[0]().num_envs, policy_factory(), frames_per_batch))
+            others |= {"policy_factory": policy_factory, "frames_per_batch": frames_per_batch // 2}
+            super().__init__(create_env_fn, **others)
+
+    given, witness, algorithm = [], Witness(), small(A2C, lr=0)
+    monkeypatch.setattr(torchrl_transport, "MultiAsyncCollector", Halving)
+    engine(24, workers=1, num_envs=3, callbacks=[witness]).fit(algorithm, Counting)
+    ((num_envs, policy, frames_per_batch),) = given
+    assert (num_envs, frames_per_batch) == (3, 24) and torch.equal(
+        policy.head[0].weight, algorithm.policy.head[0].weight
+    )
+    assert [batch.shape for batch in witness.rollouts] == [(3, 4), (3, 4)]
 
 
 def test_without_time_feedback_the_learner_goes_on_while_a_slow_actor_collects(engine):

@@ -30,7 +30,7 @@ from helpers import (
 from lightrl import Callback, Env, RunError, UsageError, load_policy
 from lightrl.algorithms import A2C, A3C, CEM, DQN, IMPALA, PPO
 from lightrl.cli import main
-from lightrl.distributed import pool
+from lightrl.distributed import pool, processes
 
 
 class Faulty(Counting):
@@ -106,6 +106,17 @@ def test_past_the_limit_the_run_ends_with_the_cause_after_a_checkpoint(engine, m
     with pytest.raises(RunError, match=message):
         trainer.fit(method(), Env(Faulty, how=how))
     assert checkpoint_of(trainer.out)["lightrl"]["clock"]["frames"] == 3 * 48
+
+
+def test_a_spawned_worker_that_dies_before_it_has_read_a_large_policy_is_lost_like_any_other(
+    engine, tmp_path, monkeypatch
+):
+    (tmp_path / "sitecustomize.py").write_text("import os, sys\nif '--multiprocessing-fork' in sys.argv: os._exit(9)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    spawning = processes.spawning
+    monkeypatch.setattr(processes, "spawning", lambda _: spawning([torch.device("cuda")]))
+    with pytest.raises(RunError, match="died as it started"):
+        engine(64, workers=1, max_restarts=1).fit(A2C(hidden=(256, 256)), Counting)
 
 
 def test_in_process_the_environments_own_error_comes_after_a_checkpoint(engine, capsys):

@@ -4,22 +4,23 @@ The parent takes no step. It receives reports, and pauses the workers to evaluat
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightrl.aliases import StateDict
 from lightrl.collect.collector import RolloutPlan, count_frames
 from lightrl.collect.source import CollectedBatch, Setup, Source, WorkerSpec, add_totals
 from lightrl.collect.tensor_collector import open_collector
 from lightrl.collect.workers import Workers, answer, speed_up_worker
 from lightrl.distributed.pool import Interrupted
-from lightrl.distributed.protocol import Reply
+from lightrl.distributed.protocol import Job, Reply
 from lightrl.distributed.weights import SharedTensors, tensors_of
 from lightrl.envs.access import EnvRequest
 from lightrl.errors import UsageError
@@ -31,16 +32,22 @@ Agent: TypeAlias = Any  # the algorithm, of which each worker has a copy
 REPORT_SECONDS = 0.2
 
 
+class _Shared(TypedDict, total=False):
+    tensors: SharedTensors  # the counts, the weights and buffers, and the optimisers' state
+    state_keys: list[list[str]]  # for each parameter, the entries of its state that are among those
+    plain_state: list[StateDict]  # and the others
+
+
 class Hogwild(Source):
     def __init__(self, agent: Agent, plan: RolloutPlan, setup: Setup) -> None:
         self.agent, self.plan, self.setup = agent, plan, setup
         self.description = f"{setup.describe_workers()} updating shared weights"
         # Tensors stay shared only as arguments of the process; through cloudpickle, workers would train copies.
-        self._shared: dict[str, Any] = {}
+        self._shared = _Shared()
         self.pool = Workers(setup, self._make_job, self._shared)
         self._arrived: list[CollectedBatch] = []
 
-    def start(self, state: Any = None) -> str | None:
+    def start(self, state: StateDict | None = None) -> str | None:
         """Call after restoring: loading an optimiser's state replaces shared tensors with private ones."""
         agent = self.agent
         self._start = replace(agent.clock)
@@ -66,10 +73,10 @@ class Hogwild(Source):
         self.pool.start_all()
         return None if state is None else "The environments start new episodes, because A3C's workers are not in step."
 
-    def _make_job(self, index: int, placement: WorkerSpec, replacing: bool) -> Any:
+    def _make_job(self, index: int, placement: WorkerSpec, replacing: bool) -> Callable[..., Job]:
         self._counts[index] = self._reported[index]  # or the budget would look spent to the workers alone
-        reporting = (max(self.setup.report_frames // self.setup.workers, 1), self.setup.rollouts_wanted)
-        return partial(_Learning, index, self.agent, self.plan, placement, self._start, *reporting)
+        frames, keep_rollouts = max(self.setup.report_frames // self.setup.workers, 1), self.setup.rollouts_wanted
+        return partial(_Learning, index, self.agent, self.plan, placement, self._start, frames, keep_rollouts)
 
     def fetch(self) -> CollectedBatch:
         if self._arrived:
@@ -86,7 +93,7 @@ class Hogwild(Source):
                 reports.append(self._next_report()[1])
         return reports
 
-    def ask_envs(self, request: EnvRequest) -> list[Any]:
+    def ask_envs(self, request: EnvRequest) -> list[object]:
         self._arrived = self.pause()
         return self.pool.ask_envs(request)
 
@@ -95,7 +102,7 @@ class Hogwild(Source):
         self._reported[index] += torch.tensor([report.frames, report.updates])
         return index, report
 
-    def state_dict(self) -> Any:
+    def state_dict(self) -> StateDict:
         return {"collectors": None}
 
     def close(self) -> None:
@@ -119,7 +126,7 @@ def _make_state(optimizer: Optimizer) -> None:
                 tensor.zero_()
 
 
-def _states(agent: Agent) -> list[dict[str, Any]]:
+def _states(agent: Agent) -> list[StateDict]:
     return [optimizer.state[each] for optimizer in agent.all_optimizers() for each in _parameters(optimizer)]
 
 
@@ -127,11 +134,11 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _tensors(state: dict[str, Any]) -> list[Tensor]:
+def _tensors(state: StateDict) -> list[Tensor]:
     return [value for value in state.values() if isinstance(value, Tensor)]
 
 
-def _attach(agent: Agent, shared: dict[str, Any], views: Iterator[Tensor]) -> None:
+def _attach(agent: Agent, shared: _Shared, views: Iterator[Tensor]) -> None:
     """Makes the agent's optimiser steps land on the shared weights.
 
     Between steps it works on a private copy, which keeps other workers' writes out of its backward pass.
@@ -143,7 +150,7 @@ def _attach(agent: Agent, shared: dict[str, Any], views: Iterator[Tensor]) -> No
         for parameter, tensor in zip(parameters, tensors, strict=True):
             parameter.data = tensor
 
-    def take_copy(*_: Any) -> None:
+    def take_copy(*_: object) -> None:
         updates.copy_(private, common)
         point_at(private)
 
@@ -168,7 +175,7 @@ class _Learning:
         start: Clock,
         report_frames: int,
         keep_rollouts: bool,
-        shared: dict[str, Any],
+        shared: _Shared,
     ) -> None:
         counts, *views = shared["tensors"].views()
         _attach(agent, shared, iter(views))

@@ -2,18 +2,23 @@
 
 import copy
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 
+from lightrl.aliases import StateDict
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
-from lightrl.collect.source import CollectedBatch, Setup, Source, WorkerSpec, add_totals
-from lightrl.collect.tensor_collector import on_host, open_collector
+from lightrl.collect.episodes import Episode
+from lightrl.collect.source import CollectedBatch, Setup, Source, Totals, WorkerSpec, add_totals
+from lightrl.collect.tensor_collector import open_collector
 from lightrl.collect.workers import Workers, answer, speed_up_worker
 from lightrl.distributed.pool import Interrupted
-from lightrl.distributed.protocol import Reply
+from lightrl.distributed.processes import Packed
+from lightrl.distributed.protocol import Collection, Job, Reply
 from lightrl.distributed.weights import CopiedWeights, SharedTensors, SharedWeights, tensors_of
 from lightrl.envs import simulators
 from lightrl.envs.access import EnvRequest
@@ -28,17 +33,20 @@ def rollout_source(policy: Policy, plan: RolloutPlan, setup: Setup) -> Source:
     return WorkerRollouts(policy, plan, setup) if setup.workers else LocalRollouts(policy, plan, setup)
 
 
-def _why_not_restored(state: Any, setup: Setup) -> str | None:
+def _saved_collectors(state: StateDict | None, setup: Setup) -> tuple[list[StateDict], str | None]:
+    """Their states if they can go on, and otherwise what to tell the user."""
+    if state is None:
+        return [], None
     if state["collectors"] is None:
         reason = "they could not be saved mid-episode"
     elif state["layout"] != [setup.workers, setup.num_envs, setup.asynchronous]:
         reason = "the workers or the number of environments changed"
     else:
-        return None
-    return f"The environments start new episodes, because {reason}."
+        return state["collectors"], None
+    return [], f"The environments start new episodes, because {reason}."
 
 
-def _source_state(collectors: list[dict[str, Any]], setup: Setup) -> dict[str, Any]:
+def _source_state(collectors: list[StateDict], setup: Setup) -> StateDict:
     captured = collectors and all("pickle" in each for each in collectors)
     return {
         "layout": [setup.workers, setup.num_envs, setup.asynchronous],
@@ -55,15 +63,15 @@ class LocalRollouts(Source):
         self._shortcuts = ExitStack()
         self._mid_rollout = False  # stays true if an environment raises
 
-    def start(self, state: Any = None) -> str | None:
+    def start(self, state: StateDict | None = None) -> str | None:
         (placement,) = self.setup.placements()
         shares_device = next(self.policy.parameters()).device == placement.device
         acting = self.policy if shares_device else copy.deepcopy(self.policy).to(placement.device)
         self._shortcuts.enter_context(with_fast_paths(acting))
         self.collector = open_collector(acting, self.plan, placement)
-        lost = None if state is None else _why_not_restored(state, self.setup)
-        if state is not None and not lost:
-            self.collector.load_state_dict(state["collectors"][0])
+        saved, lost = _saved_collectors(state, self.setup)
+        if saved:
+            self.collector.load_state_dict(saved[0])
         return lost
 
     def fetch(self) -> CollectedBatch:
@@ -79,19 +87,28 @@ class LocalRollouts(Source):
             batch, count_frames(batch), self.collector.episodes, [batch], metrics=dict(self.collector.logged)
         )
 
-    def ask_envs(self, request: EnvRequest) -> list[Any]:
+    def ask_envs(self, request: EnvRequest) -> list[object]:
         assert self.collector is not None
         return self.collector.ask(request)
 
-    def state_dict(self) -> Any:
-        return _source_state(
-            [] if self.collector is None or self._mid_rollout else [self.collector.state_dict()], self.setup
-        )
+    def state_dict(self) -> StateDict:
+        if self.collector is None or self._mid_rollout:
+            return _source_state([], self.setup)
+        return _source_state([self.collector.state_dict()], self.setup)
 
     def close(self) -> None:
         self._shortcuts.close()
         if self.collector is not None:
             self.collector.close()
+
+
+class _Report(NamedTuple):
+    """What a worker tells of a rollout, so that the learner need not read its device."""
+
+    frames: int
+    version: int
+    episodes: list[Episode]
+    logged: Totals
 
 
 class WorkerRollouts(Source):
@@ -105,36 +122,43 @@ class WorkerRollouts(Source):
         self.description = setup.describe_workers("asynchronous" if setup.asynchronous else "synchronous")
         can_share = setup.backend == "local" and SharedTensors.fit(tensors_of(policy))
         self._shared = SharedWeights(policy) if can_share else None
-        self.pool = Workers(setup, self._make_job, self._shared)
-        self._states: list[Any] | None = None
-        self._request: Any = None
+        self.pool = Workers(setup, self._make_job, self._shared, self._collection)
+        self._states: list[StateDict] = []
+        self._request: object = None
         self._published = 0
         self._arrived: deque[Reply] = deque()  # rollouts that were waited for, to leave the workers idle
 
-    def start(self, state: Any = None) -> str | None:
-        lost = None if state is None else _why_not_restored(state, self.setup)
-        self._states = None if state is None or lost else state["collectors"]
+    def start(self, state: StateDict | None = None) -> str | None:
+        self._states, lost = _saved_collectors(state, self.setup)
         self.pool.start_all()
         return lost
 
-    def _make_job(self, index: int, placement: WorkerSpec, replacing: bool) -> Any:
-        state = None if replacing or self._states is None else self._states[index]
-        return partial(_Collecting, copy.deepcopy(self.policy).cpu(), self.plan, placement, state)
+    def _make_job(self, index: int, placement: WorkerSpec, replacing: bool) -> Callable[..., Job]:
+        state = self._states[index] if self._states and not replacing else None
+        return partial(_Collecting, self.plan, state)
+
+    def _collection(self, placement: WorkerSpec) -> Collection:
+        policy = copy.deepcopy(self.policy).cpu()
+        return Collection(Packed(placement.make), Packed(lambda: policy), placement.num_envs * self.plan.steps)
 
     def fetch(self) -> CollectedBatch:
         self._publish()
         if self.setup.asynchronous:
-            batch, (episodes, metrics) = self._arrived.popleft() if self._arrived else self._next_rollout()
+            batch, report = self._arrived.popleft() if self._arrived else self._next_rollout()
             assert batch is not None
-            lag = self.setup.clock.updates - batch["collector", "policy_version"][:, 0]
-            metrics["policy_lag"] = float(lag.sum()), len(lag)
-        else:
-            batches, info = zip(*self.pool.ask_all([self._request] * self.setup.workers), strict=True)
-            batch, episodes, metrics = torch.cat(batches), [], {}
-            for some, logged in info:
-                episodes += some
-                add_totals(metrics, logged)
-        return CollectedBatch(batch, count_frames(batch), episodes, [batch], metrics=metrics)
+            lag = self.setup.clock.updates - report.version
+            metrics = report.logged | {"policy_lag": (float(lag * len(batch)), len(batch))}
+            return CollectedBatch(batch, report.frames, report.episodes, [batch], metrics=metrics)
+        batches, reports = zip(*self.pool.ask_all([self._request] * self.setup.workers), strict=True)
+        if any(each.device is not None for each in batches):  # the others are of workers on the CPU
+            batches = tuple(each.to(self.setup.learner_device) for each in batches)
+        batch = torch.cat(batches)
+        collected = CollectedBatch(batch, rollouts=[batch])
+        for report in reports:
+            collected.frames += report.frames
+            collected.episodes += report.episodes
+            add_totals(collected.metrics, report.logged)
+        return collected
 
     def _next_rollout(self) -> Reply:
         self.pool.send_to_idle(self._request)
@@ -142,7 +166,7 @@ class WorkerRollouts(Source):
         self.pool.send(index, self._request)  # so each worker is at most one rollout ahead of the learner
         return reply
 
-    def ask_envs(self, request: EnvRequest) -> list[Any]:
+    def ask_envs(self, request: EnvRequest) -> list[object]:
         while self.pool.busy:
             self._arrived.append(self.pool.next_reply()[1])
         return self.pool.ask_envs(request)
@@ -160,7 +184,7 @@ class WorkerRollouts(Source):
     def is_ready(self) -> bool:
         return bool(self._arrived) or not self.pool.busy or self.pool.is_ready()
 
-    def state_dict(self) -> Any:
+    def state_dict(self) -> StateDict:
         saved: list[Reply] = []
         if not (self.setup.asynchronous or self.pool.broken):
             with suppress(Interrupted):
@@ -174,21 +198,25 @@ class WorkerRollouts(Source):
 class _Collecting:
     """A worker's job. A request is the weights to use, None for those in shared memory, or `_SAVE`."""
 
-    def __init__(self, policy: Policy, plan: RolloutPlan, placement: WorkerSpec, state: Any, shared: Any) -> None:
+    def __init__(self, plan: RolloutPlan, state: StateDict | None, shared: SharedWeights, given: Collection) -> None:
+        placement: WorkerSpec = given.make_envs.unpack().__self__  # the loop also needs its seeds and its numbering
+        policy = cast(Policy, given.make_policy())
+        plan = replace(plan, steps=given.frames_per_batch // placement.num_envs)
         self._shortcuts = speed_up_worker(placement, policy)
         self.collector, self.shared = open_collector(policy.to(placement.device), plan, placement), shared
         if state is not None:
             self.collector.load_state_dict(state)
             restore_globals(state["generators"])
 
-    def work(self, request: Any) -> Reply:
+    def work(self, request: CopiedWeights | EnvRequest | str | None) -> Reply:
         collector = self.collector
         if isinstance(request, EnvRequest):
             return answer(collector.ask, request)
-        if request == _SAVE:
+        if isinstance(request, str):
             return None, {**collector.state_dict(), "generators": global_state()}
         collector.version = (request or self.shared).copy_into(collector.policy)
-        return on_host(collector.rollout()), (collector.episodes, dict(collector.logged))
+        batch = collector.rollout()
+        return batch, _Report(count_frames(batch), collector.version, collector.episodes, dict(collector.logged))
 
     def close(self) -> None:
         self._shortcuts.close()

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from tensordict import TensorDict
 
+from lightrl.aliases import StateDict
 from lightrl.collect.episodes import Episode
 from lightrl.distributed.pool import Supervision
 from lightrl.envs.access import EnvRequest
@@ -15,6 +16,7 @@ from lightrl.envs.factory import Env
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
 from lightrl.runtime.clock import Clock
+from lightrl.runtime.devices import CPU
 from lightrl.runtime.seeding import derive_seed
 
 Totals: TypeAlias = dict[str, tuple[float, int]]  # a sum and a count for each name
@@ -40,7 +42,7 @@ class WorkerSpec:
     fast_paths: bool = True
     changes: tuple[EnvRequest, ...] = ()  # that the run has made to its environments
 
-    def make(self, like: Spaces) -> BatchedEnv:
+    def make(self, like: Spaces | None = None) -> BatchedEnv:
         return self.env.make(self.num_envs, self.env_seed, like=like, device=self.device)
 
 
@@ -63,7 +65,7 @@ class Setup:
     learners: int = 1
     precision: str = "32-true"
     compiled: bool = False
-    learner_device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    learner_device: torch.device = CPU
     fast_paths: bool = True
     supervision: Supervision = field(default_factory=Supervision)
     env_changes: list[EnvRequest] = field(default_factory=list)  # which new environments are given
@@ -112,12 +114,12 @@ class Source:
 
     def describe(self, setup: Setup) -> tuple[str, str]:
         """A label and a line, for the console."""
-        envs = f"{setup.num_envs} environment{'s' * (setup.num_envs > 1)}"
+        envs = f"{setup.num_envs} environments" if setup.num_envs > 1 else "1 environment"
         acting = ", ".join(dict.fromkeys(map(str, setup.devices)))
         each = ", for each learner" if setup.learners > 1 else ""
         return "collection", f"{envs} {self.description}, on {acting}{each}"
 
-    def start(self, state: Any = None) -> str | None:
+    def start(self, state: StateDict | None = None) -> str | None:
         """Begins, from a `state_dict` if given. Returns what of that could not be restored, as a sentence."""
         raise NotImplementedError
 
@@ -133,11 +135,11 @@ class Source:
         """Leaves the weights alone until the next `fetch`. Returns any work that was done but not yet delivered."""
         return []
 
-    def ask_envs(self, request: EnvRequest) -> list[Any]:
+    def ask_envs(self, request: EnvRequest) -> list[object]:
         """What its environments answer, in their order."""
         raise UsageError("This run has no environments.")
 
-    def state_dict(self) -> Any:
+    def state_dict(self) -> StateDict | None:
         """Tensors and plain values."""
         return None
 

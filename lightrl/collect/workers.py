@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 import cloudpickle
 import torch
 
 from lightrl.collect.source import Setup, WorkerSpec
 from lightrl.distributed import processes
+from lightrl.distributed.pipe_transport import PipeTransport
 from lightrl.distributed.pool import WorkerPool
-from lightrl.distributed.protocol import Assignment, Job, Reply, Transport
+from lightrl.distributed.protocol import Assignment, Collection, Job, Reply, Transport
 from lightrl.envs.access import EnvRequest
 from lightrl.fast import switch
 from lightrl.fast.networks import with_fast_paths
@@ -25,7 +25,7 @@ def speed_up_worker(placement: WorkerSpec, networks: torch.nn.Module) -> ExitSta
     return stack
 
 
-def answer(ask: Callable[[EnvRequest], list[Any]], request: EnvRequest) -> Reply:
+def answer(ask: Callable[[EnvRequest], list[object]], request: EnvRequest) -> Reply:
     """A worker's reply. An error is the caller's to hear of, and no reason to replace the worker."""
     try:
         return None, cloudpickle.dumps(ask(request))
@@ -41,27 +41,34 @@ class Workers(WorkerPool):
     Args:
         make_job: given a worker's number, its placement and whether it replaces another, returns what makes its job.
         shared: what jobs are made from. Ray's actors get None.
+        collection: for workers that collect rollouts, what torchrl's collector is given for a placement.
     """
 
     def __init__(
-        self, setup: Setup, make_job: Callable[[int, WorkerSpec, bool], Callable[[Any], Job]], shared: Any = None
+        self,
+        setup: Setup,
+        make_job: Callable[[int, WorkerSpec, bool], Callable[..., Job]],
+        shared: object = None,
+        collection: Callable[[WorkerSpec], Collection] | None = None,
     ) -> None:
-        self.setup, self.make_job = setup, make_job
+        self.setup, self.make_job, self.collection = setup, make_job, collection
         transport: Transport
         if setup.backend == "ray":
             from lightrl.distributed.ray_transport import RayActors
 
             transport = RayActors(setup.ray_address, [each.device for each in setup.placements()])
+        elif collection is None:
+            transport = PipeTransport(shared=shared)
         else:
             from lightrl.distributed.torchrl_transport import LocalWorkers
 
-            transport = LocalWorkers(setup.workers, shared)
+            transport = LocalWorkers(setup.workers, shared, setup.learner_device)
         super().__init__(transport, setup.supervision, self._assign)
 
     def start_all(self) -> None:
         self.start({index: self._assign(index, 0) for index in range(self.setup.workers)})
 
-    def ask_envs(self, request: EnvRequest) -> list[Any]:
+    def ask_envs(self, request: EnvRequest) -> list[object]:
         """Every worker must be idle."""
         answers = [cloudpickle.loads(each) for _, each in self.ask_all([request] * self.setup.workers)]
         for each in answers:
@@ -73,4 +80,6 @@ class Workers(WorkerPool):
         placement = seen = self.setup.placements(attempt=restarts)[index]
         if self.setup.backend == "ray" and placement.device.type == "cuda":  # an actor sees only its own GPU
             seen = replace(placement, device=torch.device("cuda:0"))
-        return Assignment.of(self.make_job(index, seen, restarts > 0), placement.seed, placement.device)
+        job = processes.pack(self.make_job(index, seen, restarts > 0))
+        collection = None if self.collection is None else self.collection(seen)
+        return Assignment(job, placement.seed, placement.device, collection)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -36,7 +36,7 @@ def joined(meeting_file: Path, own_rank: int, learners: int, device: torch.devic
 
 def gather(value: T) -> list[T]:
     """Each learner's value, in the order of their ranks."""
-    values: list[Any] = [value] * world_size
+    values = [value] * world_size
     if world_size > 1:
         distributed.all_gather_object(values, value)
     return values
@@ -56,7 +56,6 @@ def average(tensors: Sequence[Tensor]) -> None:
     if world_size > 1 and tensors:
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         distributed.all_reduce(flat)
-        for tensor, part in zip(
-            tensors, flat.div_(world_size).split_with_sizes([t.numel() for t in tensors]), strict=True
-        ):
+        parts = flat.div_(world_size).split_with_sizes([tensor.numel() for tensor in tensors])
+        for tensor, part in zip(tensors, parts, strict=True):
             tensor.copy_(part.view(tensor.shape))

@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from lightrl.distributed import processes
 from lightrl.distributed.protocol import Assignment, Heartbeat, Reply, Transport
@@ -26,12 +25,12 @@ class Supervision:
     max_restarts: int = 10
     restarts: int = 0
     say: Callable[[str], None] = print
-    stopping: Callable[[], bool] = field(default=lambda: False)
+    stopping: Callable[[], bool] = lambda: False
 
 
 @dataclass
 class _Request:
-    content: Any
+    content: object
     limit: float
     waited: float = 0.0
 
@@ -62,18 +61,18 @@ class WorkerPool:
         self.members += assignments
         self.transport.start(assignments)
 
-    def send(self, index: int, request: Any) -> None:
+    def send(self, index: int, request: object) -> None:
         self.busy[index] = _Request(request, self.supervision.timeout)
         self.transport.send(index, request)
 
     def idle(self) -> list[int]:
         return [index for index in self.members if index not in self.busy]
 
-    def send_to_idle(self, request: Any) -> None:
+    def send_to_idle(self, request: object) -> None:
         for index in self.idle():
             self.send(index, request)
 
-    def ask_all(self, requests: Sequence[Any]) -> list[Reply]:
+    def ask_all(self, requests: Sequence[object]) -> list[Reply]:
         """One request for each worker, and their replies in the same order."""
         for index, request in zip(self.members, requests, strict=True):
             self.send(index, request)
@@ -129,7 +128,8 @@ class WorkerPool:
         return [index for index, request in self.busy.items() if index in ready or request.waited > request.limit]
 
     def _receive(self, index: int) -> Reply:
-        if (request := self.busy[index]).waited > request.limit:
+        request = self.busy[index]
+        if request.waited > request.limit:
             return None, processes.WorkerLost(f"did not answer within worker_timeout ({request.limit:g} s)")
         try:
             answer = self.transport.receive(index)

@@ -9,8 +9,9 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -47,7 +48,20 @@ class Surroundings(NamedTuple):
         return cls(dict(os.environ), multiprocessing.get_start_method(allow_none=True))
 
 
-def pack(payload: Any) -> bytes:
+class Packed:
+    """A function that a worker unpickles only when it needs it: in its parent's surroundings, and able to report."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._pickled = _dumps(function)
+
+    def unpack(self) -> Any:
+        return pickle.loads(self._pickled)
+
+    def __call__(self) -> Any:
+        return self.unpack()()
+
+
+def pack(payload: object) -> bytes:
     """Pickles by value whatever a worker could not import: classes from a script, a notebook or a recipe.
 
     Gymnasium's registry goes along, for a factory that makes an id which the script has registered.
@@ -56,8 +70,12 @@ def pack(payload: Any) -> bytes:
     for name, spec in gym.registry.items():
         with suppress(Exception):  # it need not be one that this run uses
             registry[name] = cloudpickle.dumps(spec)
+    return pickle.dumps((registry, _dumps(payload)))
+
+
+def _dumps(payload: object) -> bytes:
     try:
-        return pickle.dumps((registry, cloudpickle.dumps(payload)))
+        return cloudpickle.dumps(payload)
     except Exception as error:
         raise UsageError(
             f"The algorithm or the environment's factory cannot be sent to worker processes ({error}). Open files, "
@@ -76,7 +94,7 @@ def unpack(packed: bytes) -> Any:
 
 
 @contextmanager
-def spawning(devices: Iterable[torch.device]) -> Iterator[Any]:
+def spawning(devices: Iterable[torch.device]) -> Iterator[BaseContext]:
     """Gives a context whose processes do not run the user's script again, and are deaf to Ctrl-C while they import.
 
     On Linux, processes for the CPU are forked from a server that has done the imports. CUDA needs them spawned.
@@ -131,9 +149,8 @@ def _exit_with_parent() -> None:
 def describe_failure(error: BaseException) -> Exception:
     """An error that survives the trip to the parent. Ours already say all there is; others bring their traceback."""
     if isinstance(error, RunError | UsageError):
-        return (RunError if isinstance(error, RunError) else UsageError)(
-            " ".join([str(error), *getattr(error, "__notes__", ())])
-        )
+        message = " ".join([str(error), *getattr(error, "__notes__", ())])
+        return RunError(message) if isinstance(error, RunError) else UsageError(message)
     summary = f"{type(error).__name__}: {error}".splitlines()[0][:200].rstrip(": .")
     return WorkerLost(f"raised {summary}", "".join(traceback.format_exception(error)))
 

@@ -1,4 +1,4 @@
-"""Workers as Ray actors, each that of one torchrl `RayCollector`, so that it can be replaced alone."""
+"""Workers as Ray actors. One that collects is the only actor of a torchrl `RayCollector`, to be replaced alone."""
 
 import atexit
 import os
@@ -7,19 +7,19 @@ import site
 import sys
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import ray
 import torch
+from torchrl.collectors import BaseCollector, Collector
 from torchrl.collectors.distributed import RayCollector
 
 from lightrl.config import origins
 from lightrl.distributed import processes, protocol
-from lightrl.distributed.job_collector import JobCollector, no_env
 from lightrl.distributed.protocol import Answer, Assignment, JobRunner
 from lightrl.errors import UsageError
 from lightrl.runtime.fork_server import variables
@@ -29,39 +29,52 @@ _QUIET = {"logging_level": "error"}
 _SIMULATORS_VARIABLES = ("ALE_", "EGL_", "MUJOCO_", "PYOPENGL_", "SDL_")
 
 
+class Inherited(NamedTuple):
+    """What Ray's processes take from this one."""
+
+    path: list[str]
+    environ: dict[str, str]
+    sources: dict[str, bytes]
+
+
 class RayActors:
     """`devices` has one for each worker."""
 
     def __init__(self, address: str | None, devices: Sequence[torch.device]) -> None:
         self._address, self._devices = address, devices
-        self._collectors: dict[int, Any] = {}
-        self._pending: dict[int, Any] = {}
-        self._inherited: dict[str, Any] = {}
+        self._actors: dict[int, ray.actor.ActorHandle] = {}
+        self._collectors: dict[int, RayCollector] = {}
+        self._pending: dict[int, ray.ObjectRef] = {}
+        self._inherited: Inherited | None = None
         self._cleanup = ExitStack()
 
     def start(self, assignments: dict[int, Assignment]) -> None:
         self._inherited = self._inherited or connect(self._address, len(self._devices), self._cleanup)
         for index, assignment in assignments.items():
-            given = {"job": assignment.job, "seed": assignment.seed, **self._inherited}
+            given = {"job": assignment.job, "seed": assignment.seed, "inherited": self._inherited}
+            resources = {"num_cpus": 1, "num_gpus": self._gpu_share(assignment.device)}
+            if assignment.collection is None:
+                self._actors[index] = ray.remote(**resources)(_Actor).remote(**given)
+                continue
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The policy is not an nn.Module")  # weights travel with the requests
                 self._collectors[index] = RayCollector(
-                    [no_env],
-                    frames_per_batch=1,  # unused: the job decides
+                    [assignment.collection.make_envs],
+                    policy_factory=assignment.collection.make_policy,
+                    frames_per_batch=assignment.collection.frames_per_batch,
                     collector_class=_ActorCollector,
-                    collector_kwargs=[{"given": given}],
-                    remote_configs=[{"num_cpus": 1, "num_gpus": self._gpu_share(assignment.device)}],
+                    collector_kwargs=[given],
+                    remote_configs=[resources],
                     weight_sync_schemes={},
                 )
+            self._actors[index] = self._collectors[index].remote_collectors[0]
 
     def _gpu_share(self, device: torch.device) -> float:
-        """Actors that were given the same device share one of the cluster's GPUs."""
-        return (
-            10_000 // self._devices.count(device) / 10_000 if device.type == "cuda" else 0
-        )  # Ray counts ten-thousandths
+        """Actors that were given the same device share one of the cluster's GPUs. Ray counts ten-thousandths."""
+        return 10_000 // self._devices.count(device) / 10_000 if device.type == "cuda" else 0
 
-    def send(self, index: int, request: Any) -> None:
-        self._pending[index] = self._collectors[index].remote_collectors[0].serve_pickled.remote(request)
+    def send(self, index: int, request: object) -> None:
+        self._pending[index] = self._actors[index].serve_pickled.remote(request)
 
     def wait(self, indices: Sequence[int], seconds: float) -> list[int]:
         watched = {self._pending[index]: index for index in indices}
@@ -74,31 +87,35 @@ class RayActors:
         except ray.exceptions.RayError as error:
             raise processes.WorkerLost(f"was lost by Ray ({type(error).__name__})", str(error)) from None
 
-    def broadcast(self, request: Any) -> Any:
+    def broadcast(self, request: object) -> object:
         return ray.put(request)
 
     def kill(self, index: int, patience: float = 0.0) -> None:
         self._pending.pop(index, None)
+        actor = self._actors.pop(index)
         with suppress(ray.exceptions.RayError):
-            self._collectors.pop(index).shutdown()
+            if index in self._collectors:
+                self._collectors.pop(index).shutdown()
+            else:
+                ray.kill(actor)
 
     def close(self) -> None:
-        if closing := [each.remote_collectors[0].shutdown.remote() for each in self._collectors.values()]:
+        if closing := [actor.shutdown.remote() for actor in self._actors.values()]:
             ray.wait(closing, num_returns=len(closing), timeout=2.0)
-        for index in list(self._collectors):
+        for index in list(self._actors):
             self.kill(index)
         self._cleanup.close()
 
 
-def connect(address: str | None, cpus: int | None, cleanup: ExitStack) -> dict[str, Any]:
+def connect(address: str | None, cpus: int | None, cleanup: ExitStack) -> Inherited:
     """Uses a Ray that is running here, joins `address` or starts one. Returns what its processes `inherit`."""
-    inherited: dict[str, Any] = {"path": [os.path.abspath(entry) for entry in sys.path]}
-    inherited["environ"] = {name: value for name, value in os.environ.items() if name.startswith(_SIMULATORS_VARIABLES)}
-    inherited["sources"] = _own_sources()
+    environ = {name: value for name, value in os.environ.items() if name.startswith(_SIMULATORS_VARIABLES)}
+    inherited = Inherited([os.path.abspath(entry) for entry in sys.path], environ, _own_sources())
     if ray.is_initialized():
         return inherited
-    if (address := address or os.environ.get("RAY_ADDRESS") or None) is None:
-        inherited["environ"]["HOME"] = str(Path.home())
+    address = address or os.environ.get("RAY_ADDRESS")
+    if not address:
+        environ["HOME"] = str(Path.home())
         start_private_ray(Path(_private_home().name), cpus)
     else:
         try:
@@ -110,13 +127,14 @@ def connect(address: str | None, cpus: int | None, cleanup: ExitStack) -> dict[s
     return inherited
 
 
-def inherit(inherited: dict[str, Any]) -> None:
-    os.environ.update(inherited["environ"])
-    sys.path.extend(entry for entry in inherited["path"] if entry not in sys.path)  # a recipe's sibling files
+def inherit(inherited: Inherited) -> None:
+    os.environ.update(inherited.environ)
+    sys.path.extend(entry for entry in inherited.path if entry not in sys.path)  # a recipe's sibling files
     # Last on the path, so that they serve only where this machine lacks the files themselves.
-    sys.path.append(folder := tempfile.mkdtemp(prefix="lightrl-"))
+    folder = tempfile.mkdtemp(prefix="lightrl-")
+    sys.path.append(folder)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    for name, source in inherited["sources"].items():
+    for name, source in inherited.sources.items():
         Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
         Path(folder, name).write_bytes(source)
 
@@ -126,13 +144,8 @@ def _own_sources() -> dict[str, bytes]:
     sources = {}
     for name, module in list(sys.modules.items()):
         file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        if (
-            file.suffix == ".py"
-            and module.__spec__
-            and name != "__main__"
-            and origins.is_own_module(name)
-            and file.is_file()
-        ):
+        is_imported_source = file.suffix == ".py" and module.__spec__ and name != "__main__"
+        if is_imported_source and origins.is_own_module(name) and file.is_file():
             sources[name.replace(".", "/") + ("/__init__.py" if file.stem == "__init__" else ".py")] = file.read_bytes()
     return sources
 
@@ -143,8 +156,8 @@ def _private_home() -> tempfile.TemporaryDirectory[str]:
     home = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     atexit.register(home.cleanup)
     if (token := Path.home() / ".ray" / "auth_token").is_file():
-        (folder := Path(home.name, ".ray")).mkdir(mode=0o700)
-        shutil.copy(token, folder)
+        Path(home.name, ".ray").mkdir(mode=0o700)
+        shutil.copy(token, Path(home.name, ".ray"))
     return home
 
 
@@ -164,17 +177,43 @@ def start_private_ray(home: Path, cpus: int | None) -> None:
         constants.ENABLE_RAY_CLUSTER = clustered
 
 
-class _ActorCollector(JobCollector):
-    def __init__(self, _env: Any, *, given: dict[str, Any], **_ignored: Any) -> None:
-        super().__init__()
-        self.runner: JobRunner = JobRunner(given["job"], None)
-        inherit(given)
-        self._seed: int | None = given["seed"]
+class _Actor:
+    def __init__(self, *arguments: object, job: bytes, seed: int, inherited: Inherited) -> None:
+        inherit(inherited)
+        self._runner = JobRunner(job, None, *arguments)
+        self._seed: int | None = seed
 
-    def serve_pickled(self, request: Any) -> bytes:
+    def serve_pickled(self, request: object) -> bytes:
         """As bytes, or Ray would make the arrays read-only."""
         if self._seed is not None:  # here, since Ray makes an actor on one thread and calls it on another
             processes.tune_worker()
             seed_everything(self._seed)
             self._seed = None
-        return protocol.to_bytes(self.runner.answer(request))
+        return protocol.to_bytes(self._runner.answer(request))
+
+    def shutdown(self, *_: object, **__: object) -> None:
+        self._runner.close()
+
+    def __repr__(self) -> str:
+        return "lightrl worker"
+
+
+class _ActorCollector(_Actor, Collector):
+    """lightrl's own loop in the place of `Collector`'s."""
+
+    policy = None
+
+    def __init__(
+        self,
+        create_env_fn: processes.Packed,
+        *,
+        policy_factory: Callable[[], torch.nn.Module],
+        frames_per_batch: int,
+        job: bytes,
+        seed: int,
+        inherited: Inherited,
+        **_ignored: object,
+    ) -> None:
+        BaseCollector.__init__(self)
+        collection = protocol.Collection(create_env_fn, policy_factory, frames_per_batch)
+        super().__init__(collection, job=job, seed=seed, inherited=inherited)

@@ -6,7 +6,7 @@ import signal
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -18,12 +18,15 @@ from lightrl.recipe import Recipe
 from lightrl.runtime import devices, machine
 from lightrl.runtime.streams import forgiving_output
 
+if TYPE_CHECKING:
+    from lightrl.distributed.ray_transport import Inherited
+
 
 def cores_for(recipe: Recipe) -> int:
     engine = recipe.engine
     workers = recipe.algorithm.default_workers if engine.workers is None else engine.workers
     threads = 1 if engine.threads == "auto" else engine.threads  # a sweep's cores go to more runs
-    return engine.learners * max(workers * (engine.backend == "local"), threads)
+    return engine.learners * (max(workers, threads) if engine.backend == "local" else threads)
 
 
 def gpus_for(recipe: Recipe, available: int) -> int:
@@ -41,7 +44,7 @@ def gpus_for(recipe: Recipe, available: int) -> int:
 
 
 class _LocalRun(NamedTuple):
-    key: Any
+    key: object
     cores: int
     device: str
 
@@ -60,7 +63,7 @@ class LocalRuns:
             return len(self._running) < (self.parallel or 1)
         return sum(run.cores for run in self._running.values()) + cores_for(recipe) <= self.cores
 
-    def start(self, key: Any, recipe: Recipe, log: Path) -> None:
+    def start(self, key: object, recipe: Recipe, log: Path) -> None:
         takes_any = recipe.engine.accelerator in ("auto", "gpu", "cuda") and recipe.engine.learners == 1
         if takes_any and (gpus := [f"cuda:{index}" for index in range(torch.cuda.device_count())]):
             in_use = [run.device for run in self._running.values()]
@@ -70,16 +73,16 @@ class LocalRuns:
         self._pool.send(number, log)
         self._running[number] = _LocalRun(key, cores_for(recipe), device)
 
-    def ended(self, seconds: float) -> dict[Any, str | None]:
+    def ended(self, seconds: float) -> dict[object, str | None]:
         """The runs that have ended, within a wait of that long, each with its error if it failed."""
-        found: dict[Any, str | None] = {}
+        found: dict[object, str | None] = {}
         while self._running and (replied := self._pool.poll(0.0 if found else seconds)):
             number, (_, info) = replied
             found[self._running.pop(number).key] = f"It {info}." if isinstance(info, Exception) else info
             self._pool.kill(number, patience=10.0)
         return found
 
-    def stop(self, key: Any) -> None:
+    def stop(self, key: object) -> None:
         """It saves, and then ends."""
         for number, run in self._running.items():
             if run.key is key:
@@ -99,14 +102,14 @@ class RayRuns:
 
         self.ray, self.parallel, self._cleanup = ray_transport.ray, parallel, ExitStack()
         self._inherited = ray_transport.connect(address, None, self._cleanup)
-        self._running: dict[Any, tuple[Any, int]] = {}
+        self._running: dict[object, tuple[object, int]] = {}  # each task, and its cores
 
     def has_room_for(self, recipe: Recipe) -> bool:
         if self.parallel is not None or not self._running:
             return len(self._running) < (self.parallel or 1)
         return sum(cores for _, cores in self._running.values()) + cores_for(recipe) <= sum(self._on_each_node("CPU"))
 
-    def start(self, key: Any, recipe: Recipe, log: Path) -> None:
+    def start(self, key: object, recipe: Recipe, log: Path) -> None:
         cores = min(cores_for(recipe), max(self._on_each_node("CPU")) or cores_for(recipe))  # a task has one node
         gpus = gpus_for(recipe, max(self._on_each_node("GPU")))
         task = self.ray.remote(num_cpus=cores, num_gpus=gpus, max_calls=1, max_retries=2)(_run_on_ray)
@@ -115,8 +118,9 @@ class RayRuns:
     def _on_each_node(self, resource: str) -> list[int]:
         return [int(node["Resources"].get(resource, 0)) for node in self.ray.nodes() if node["Alive"]]
 
-    def ended(self, seconds: float) -> dict[Any, str | None]:
-        keys, found = {task: key for key, (task, _) in self._running.items()}, {}
+    def ended(self, seconds: float) -> dict[object, str | None]:
+        keys = {task: key for key, (task, _) in self._running.items()}
+        found: dict[object, str | None] = {}
         for task in self.ray.wait(list(keys), timeout=seconds)[0]:
             del self._running[keys[task]]
             try:
@@ -125,7 +129,7 @@ class RayRuns:
                 found[keys[task]] = f"Ray lost it ({type(error).__name__})."
         return found
 
-    def stop(self, key: Any) -> None:
+    def stop(self, key: object) -> None:
         self.ray.cancel(self._running[key][0], force=True)  # it keeps its last checkpoint
 
     def close(self) -> None:
@@ -137,7 +141,7 @@ class RayRuns:
 class _Fitting:
     """A job whose one request is the file to log to."""
 
-    def __init__(self, recipe: bytes, _heartbeat: Any) -> None:
+    def __init__(self, recipe: bytes, _heartbeat: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # by which the sweep stops it
         self._recipe = recipe
 
@@ -148,7 +152,7 @@ class _Fitting:
         pass
 
 
-def _run_on_ray(job: bytes, log: Path, inherited: dict[str, Any]) -> str | None:
+def _run_on_ray(job: bytes, log: Path, inherited: "Inherited") -> str | None:
     from lightrl.distributed.ray_transport import inherit
 
     inherit(inherited)

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from math import lcm
-from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from lightrl.aliases import StateDict
 from lightrl.config import checks
 from lightrl.errors import UsageError
 from lightrl.replay.trajectories import records
@@ -49,6 +49,7 @@ class Mixture:
     """Every new trajectory goes to the queue and to every buffer. The queue gives each to one batch.
 
     A batch has a rollout's keys but `collector`, and `replayed`, which is true in the rows from buffers.
+    Buffers are in the host's memory. Without any, a simulator's trajectories wait on its device.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Mixture:
         self.fresh = trajectories - sum(ring.count for ring in self.rings)
         self._pace = self.fresh or trajectories  # new trajectories for each update
         self.queue: deque[bytes] = deque()
+        self._queue_on_device: TensorDict | None = None  # once there is one, `queue` stays empty
         self.rng = np.random.default_rng(seed)
         self._codec: records.Codec | None = None
         self._part_sizes: dict[int, int] = {}  # in records
@@ -80,6 +82,9 @@ class Mixture:
     def add(self, rollout: TensorDict, features: Features) -> None:
         is_first = self._codec is None
         self._codec = self._codec or records.Codec.of(rollout, self.compress)
+        is_on_device = rollout.device is not None and rollout.device.type != "cpu"
+        if not self.rings and (is_on_device or self._queue_on_device is not None):
+            return self._add_on_device(rollout.exclude("collector"))
         packed = self._codec.pack(rollout)
         if is_first:
             self._refuse_unless_it_fits(sum(map(len, packed)) // len(packed))
@@ -95,8 +100,21 @@ class Mixture:
                 ring.uses[ring.newest] = 1
                 ring.saved_in.pop(ring.newest, None)
 
+    def _add_on_device(self, rollout: TensorDict) -> None:
+        waiting = self._queue_on_device
+        if waiting is None:
+            waiting = rollout[:0]
+        if self.queue:  # of a resumed run, or from workers on the CPU
+            keys = rollout.keys(include_nested=True, leaves_only=True)
+            waiting = self._unpack(self.queue).select(*keys).to(rollout.device)
+            self.queue.clear()
+        self._queue_on_device = torch.cat([waiting, rollout.to(waiting.device)])
+
     def batches(self, features: Features) -> Iterator[TensorDict]:
         """As many as the queue allows. While the buffers fill there are none, and its oldest are dropped."""
+        while self._queue_on_device is not None and len(self._queue_on_device) >= self.fresh:
+            batch, self._queue_on_device = self._queue_on_device[: self.fresh], self._queue_on_device[self.fresh :]
+            yield batch.set("replayed", torch.zeros_like(batch["is_init"]))
         while len(self.queue) >= self._pace:
             chosen = [self.queue.popleft() for _ in range(self._pace)][: self.fresh]
             if any(len(ring.records) < ring.needed for ring in self.rings):
@@ -107,14 +125,14 @@ class Mixture:
             batch["replayed"] = (torch.arange(len(chosen)) >= self.fresh)[:, None].expand(batch.shape)
             yield batch
 
-    def take_part(self, number: int, *, whole: bool) -> tuple[dict[str, Any], list[int]]:
+    def take_part(self, number: int, *, whole: bool) -> tuple[StateDict, list[int]]:
         """What is new since the last part, and the numbers of the earlier parts that hold the rest."""
         oldest = min((part for ring in self.rings for part in ring.saved_in.values()), default=number)
         needed = {part: size for part, size in self._part_sizes.items() if part >= oldest}
         # A buffer that keeps some old trajectories for ever would keep every part since.
         if whole or sum(needed.values()) > 3 * sum(len(ring.records) for ring in self.rings):
             needed = {}
-        rings: list[dict[str, Any]] = []
+        rings: list[StateDict] = []
         for ring in self.rings:
             if not needed:
                 ring.saved_in, ring.saved_uses = {}, 0
@@ -134,10 +152,13 @@ class Mixture:
             ring.saved_uses = ring.uses.copy()
         self._part_sizes = needed | {number: sum(len(ring["slots"]) for ring in rings)}
         codec = self._codec and (self._codec.layout, self.steps, self.compress)
-        part = {"codec": codec, "queue": records.join(self.queue), "rings": rings, "rng": self.rng.bit_generator.state}
+        queue = list(self.queue)
+        if self._codec and self._queue_on_device is not None and len(self._queue_on_device):
+            queue = self._codec.pack(self._queue_on_device)
+        part = {"codec": codec, "queue": records.join(queue), "rings": rings, "rng": self.rng.bit_generator.state}
         return part, list(needed)
 
-    def load_parts(self, parts: dict[int, dict[str, Any]]) -> None:
+    def load_parts(self, parts: dict[int, StateDict]) -> None:
         """Takes them by number, oldest first. Format 1 had one, which names no slots since it holds all."""
         state = parts[max(parts)]
         capacities = [saved.get("capacity", len(saved["uses"])) for saved in state["rings"]]
@@ -147,6 +168,7 @@ class Mixture:
             raise UsageError("rollout_steps and the replay buffers' sizes cannot change on resuming. Start a new run.")
         self._codec = state["codec"] and records.Codec(*state["codec"])
         self.queue = deque(records.split(state["queue"]))
+        self._queue_on_device = None
         self.rng.bit_generator.state = state["rng"]
         self._part_sizes = dict.fromkeys(parts, 0)
         for place, ring in enumerate(self.rings):

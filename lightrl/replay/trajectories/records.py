@@ -1,7 +1,6 @@
 """Trajectories as byte strings: one allocation each, which several buffers can share and LZ4 can compress."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import lz4.frame
 import numpy as np
@@ -28,7 +27,7 @@ class Codec:
 
     @classmethod
     def of(cls, rollout: TensorDict, compress: bool) -> "Codec":
-        layout = [(key, array.shape[2:], array.dtype.name) for key, array in _arrays(rollout).items()]
+        layout = [(key, array.shape[2:], array.dtype.name) for key, array in _arrays(rollout[:0]).items()]
         return cls(layout, rollout.shape[1], compress)
 
     def pack(self, rollout: TensorDict) -> list[bytes]:
@@ -60,13 +59,13 @@ class Codec:
         return TensorDict({key: torch.from_numpy(array) for key, array in arrays.items()}, steps.shape)
 
 
-def join(records: Sequence[bytes]) -> dict[str, Any]:
+def join(records: Sequence[bytes]) -> dict[str, torch.Tensor]:
     """Records as two tensors, for a checkpoint."""
     data = np.frombuffer(bytearray().join(records), np.uint8)
     return {"data": torch.from_numpy(data), "sizes": torch.tensor(list(map(len, records)), dtype=torch.int64)}
 
 
-def split(joined: dict[str, Any]) -> list[bytes]:
+def split(joined: dict[str, torch.Tensor]) -> list[bytes]:
     return [part.numpy().tobytes() for part in joined["data"].split_with_sizes(joined["sizes"].tolist())]
 
 
