@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from tensordict import TensorDict
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightrl.algorithms.dqn import QLearning
 from lightrl.algorithms.settings import QLearningSettings
+from lightrl.aliases import Settings
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
@@ -61,7 +62,7 @@ class LESSON(QLearning):
         self.inverse_temperature = checks.number("inverse_temperature", inverse_temperature)
 
     @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
+    def fixed_at_start(cls, settings: Settings) -> Settings:
         return super().fixed_at_start(settings) | {"options": checks.several(settings.get("options"))}
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> OptionPolicy:

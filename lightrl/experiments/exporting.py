@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from lightrl.envs.spaces import MASK_KEY
 from lightrl.errors import RunError, UsageError
 from lightrl.loading import load_policy
+from lightrl.networks.arrays import blank
 from lightrl.policies.base import Policy, StepInput
 from lightrl.policies.team import TeamPolicy
 from lightrl.storage.files import replacing, require_writable
@@ -48,7 +49,7 @@ def export(
     if not path.parent.is_dir():
         raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
     require_writable(path.parent)
-    loaded: Any = copy.deepcopy(policy).cpu() if isinstance(policy, nn.Module) else load_policy(policy, trust=trust)
+    loaded = copy.deepcopy(policy).cpu() if isinstance(policy, nn.Module) else load_policy(policy, trust=trust)
     if isinstance(loaded, TeamPolicy):
         groups = {name: Standalone(each, loaded.nests(loaded.agents[name][0])) for name, each in loaded.groups.items()}
     else:
@@ -72,16 +73,15 @@ def _exported(module: "Standalone", onnx: bool) -> tuple[bytes, dict[str, Signat
         try:
             program, takes_any = _traced(module, tuple(inputs.values()))
             if onnx:
-                program = torch.onnx.export(
-                    program, input_names=list(inputs), output_names=list(outputs), verbose=False
-                )
+                model = torch.onnx.export(program, input_names=list(inputs), output_names=list(outputs), verbose=False)
         except Exception as error:  # a user's encoder can do anything
             raise RunError(f"torch cannot export this policy: {error}") from error
         finally:
             logger.setLevel(level)
         content = io.BytesIO()  # torch's writer aborts the process if a disk is full
         if onnx:
-            content.write(program.model_proto.SerializeToString())
+            assert model is not None
+            content.write(model.model_proto.SerializeToString())
         else:
             torch.export.save(program, content)
     if not takes_any:
@@ -91,7 +91,7 @@ def _exported(module: "Standalone", onnx: bool) -> tuple[bytes, dict[str, Signat
     return content.getvalue(), {"inputs": _signature(inputs), "outputs": _signature(outputs)}
 
 
-def _traced(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Any, bool]:
+def _traced(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[torch.export.ExportedProgram, bool]:
     """The program, and whether it takes any number of rows. torch takes a size of 1 to be fixed."""
     rows, several = torch.export.Dim("batch"), tuple(torch.cat([each] * 3) for each in inputs)
     for strict in (False, True):  # only the strict tracer follows a user's `len(x)`
@@ -101,7 +101,7 @@ def _traced(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Any, bool]:
     return torch.export.export(module, inputs), False
 
 
-def _leaves(tree: Any) -> list[Tensor]:
+def _leaves(tree: object) -> list[Tensor]:
     leaves: list[Tensor] = []
     apply_to_collection(tree, Tensor, leaves.append)
     return leaves
@@ -128,10 +128,8 @@ class Standalone(nn.Module):
     def example_inputs(self) -> dict[str, Tensor]:
         spaces, inputs = self.policy.spaces, {}
         for name, leaf in spaces.observations.leaves.items():
-            first = np.zeros((1, *(leaf.shape or ())), leaf.dtype) + spaces.observations.starts.get(name, 0)
-            inputs[name if self.is_lone else f"observation.{name}".rstrip(".")] = torch.from_numpy(
-                first.astype(leaf.dtype)
-            )
+            zeros, start = blank(leaf, 1), spaces.observations.starts.get(name, 0)
+            inputs[name if self.is_lone else f"observation.{name}".rstrip(".")] = zeros + zeros.new_tensor(start)
         if spaces.masked:
             inputs[MASK_KEY] = torch.ones(1, spaces.actions.options, dtype=torch.bool)
         if self.remembers:
@@ -155,9 +153,6 @@ class Standalone(nn.Module):
         outputs = _leaves(self._convert(action))
         if self.remembers:
             kept = _leaves({key: state[key] for key in self.blank})
-            outputs.append(
-                torch.cat(
-                    [leaf.reshape(rows, -1).float() for leaf, width in zip(kept, self.widths, strict=True) if width], 1
-                )
-            )
+            columns = [leaf.reshape(rows, -1).float() for leaf, width in zip(kept, self.widths, strict=True) if width]
+            outputs.append(torch.cat(columns, 1))
         return tuple(outputs) if len(outputs) > 1 else outputs[0]

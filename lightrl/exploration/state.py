@@ -1,14 +1,15 @@
 """What exploration remembers."""
 
-from dataclasses import dataclass, field
-from typing import Any, Self
+from types import SimpleNamespace
+from typing import Self
 
 import numpy as np
 import torch
 
+from lightrl.aliases import PolicyState
 
-@dataclass
-class ExplorationState:
+
+class ExplorationState(SimpleNamespace):
     """What exploration keeps for each of N environments from step to step. A strategy may add attributes.
 
     Attributes:
@@ -17,22 +18,14 @@ class ExplorationState:
         steps_left: [N], for how much longer.
     """
 
-    rank: np.ndarray
-    total: int
-    action: np.ndarray = field(init=False)
-    steps_left: np.ndarray = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.action, self.steps_left = np.zeros((2, len(self.rank)), np.int64)
-
     @classmethod
-    def of(cls, tree: dict[str, Any]) -> Self:
+    def as_arrays(cls, tree: PolicyState) -> Self:
         """From the `exploration` of a policy's state. It copies: a view would keep every earlier state alive."""
-        state = cls.__new__(cls)
+        state = cls(**tree)
         for name, each in tree.items():
-            setattr(state, name, each.numpy().copy() if torch.is_tensor(each) else each)
+            if isinstance(each, torch.Tensor):
+                setattr(state, name, int(each[0]) if name == "total" else each.cpu().numpy().copy())
         return state
 
-    def to_tree(self) -> dict[str, Any]:
-        """Its tensors stay on the CPU, where strategies work."""
-        return {name: torch.as_tensor(each) if type(each) is np.ndarray else each for name, each in vars(self).items()}
+    def to_tree(self) -> PolicyState:
+        return {name: torch.from_numpy(each) if type(each) is np.ndarray else each for name, each in vars(self).items()}

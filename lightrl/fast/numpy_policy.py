@@ -1,22 +1,20 @@
 """A stock policy's exploring step in NumPy, on the same memory. For a few rows, torch spends most time on calls."""
 
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
-from torch import nn
+from torch import Tensor, nn
 
 from lightrl.exploration.state import ExplorationState
 from lightrl.exploration.strategies import Turn
 from lightrl.fast import switch
-from lightrl.fast.fused import outputs_of
 from lightrl.fast.kernels import OnArrays
 from lightrl.fast.networks import as_fused
 from lightrl.networks.cores import LSTM
-from lightrl.networks.distributions import FORBIDDEN
+from lightrl.networks.distributions import FORBIDDEN, HALF_LOG_TWO_PI
 from lightrl.networks.encoders import SpaceEncoder
 from lightrl.networks.layers import Layers
 from lightrl.networks.normalizers import CLIP, EPSILON, ObservationScaler, RunningMoments
@@ -33,8 +31,12 @@ from lightrl.policies.q import QPolicy
 from lightrl.runtime import noise
 
 Stage = Callable[[np.ndarray], np.ndarray]
-Choice = Callable[[np.ndarray, PolicyInput, Any], tuple[np.ndarray, dict[str, np.ndarray]]]  # from the head's outputs
-_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+Chosen = tuple[np.ndarray, dict[str, np.ndarray]]  # the actions and the extras
+Choice = Callable[[np.ndarray, PolicyInput], Chosen]  # from the head's outputs
+Module = TypeVar("Module", bound=nn.Module)
+_LOWEST, _HIGHEST = np.array(-CLIP, np.float32), np.array(CLIP, np.float32)  # floats are slower
+_KNOWN = (QPolicy, StochasticPolicy, RecordingPolicy, DeterministicPolicy, SquashedPolicy)
+_REPLACED_METHODS = {"step", "choose", "distribution", "values", "best", "explore", "squash", "gaussian"}
 
 
 class _OnlyInTorch(Exception):
@@ -43,12 +45,10 @@ class _OnlyInTorch(Exception):
 
 def numpy_policy_of(policy: Policy, state: State) -> "NumpyPolicy | None":
     """None unless every part is a stock one, on the CPU and unwatched. It is good until the next update."""
-    is_known = (
-        type(policy) in _CHOICES
-        and not (getattr(policy, "recorded", ()) or policy.noise_correlation)
-        and isinstance(policy.spaces.action, Box | Discrete)
-    )
-    if not (is_known and switch.may_skip_modules()) or switch.is_watched(policy) or vars(policy).keys() & _METHODS:
+    is_known = type(policy) in _KNOWN and isinstance(policy.spaces.action, Box | Discrete)
+    if not is_known or getattr(policy, "recorded", None) or policy.noise_correlation:
+        return None
+    if not switch.may_skip_modules() or switch.is_watched(policy) or vars(policy).keys() & _REPLACED_METHODS:
         return None
     try:
         return NumpyPolicy(policy, state)
@@ -61,7 +61,7 @@ class NumpyPolicy:
     core: the core's state, as an array.
     """
 
-    def __init__(self, policy: Any, state: State) -> None:
+    def __init__(self, policy: Policy, state: State) -> None:
         trunk = _stock(policy.trunk, Trunk)
         scaler = _stock(trunk.scaler, ObservationScaler)
         encoder = _stock(trunk.encoder, SpaceEncoder)
@@ -70,28 +70,32 @@ class NumpyPolicy:
         self._scale, self._head = _scaling(*scaler.moments), _stack(policy.head)
         self._remember = None if trunk.core is None else _memory(trunk)
         self._state, self.core = state, _view(state["core"]).copy()  # a view would keep all earlier ones alive
-        self._exploration = ExplorationState.of(state["exploration"]) if type(policy) is QPolicy else None
-        self._choose = _CHOICES[type(policy)](policy)
+        self._habits = None
+        if isinstance(policy, QPolicy):
+            self._habits = ExplorationState.as_arrays(state["exploration"])
+            self._choose = _by_values(policy, self._habits)
+        else:
+            self._choose = _by_distribution(policy) if isinstance(policy, StochasticPolicy) else _within_bounds(policy)
 
-    def explore(self, inputs: PolicyInput) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The action and the extras, from [N, ...] arrays."""
+    def explore(self, inputs: PolicyInput) -> Chosen:
+        """From [N, ...] arrays."""
         features = self._scale(inputs.observation.reshape(len(self.core), -1))
         if self._remember is not None:
             features, self.core = self._remember(features, inputs, self.core)
-        return self._choose(self._head(features), inputs, self._exploration)
+        return self._choose(self._head(features), inputs)
 
     def state(self) -> State:
         """The policy's state after these steps."""
-        explored = {} if self._exploration is None else {"exploration": self._exploration.to_tree()}
+        explored = {} if self._habits is None else {"exploration": self._habits.to_tree()}
         return self._state | {"core": torch.from_numpy(self.core)} | explored
 
 
-def _by_values(policy: QPolicy) -> Choice:
-    progress = policy.progress.item()
+def _by_values(policy: QPolicy, habits: ExplorationState) -> Choice:
+    progress, warming_up = policy.progress.item(), bool(policy.warming_up)
 
-    def choose(q: np.ndarray, inputs: PolicyInput, exploration: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def choose(q: np.ndarray, inputs: PolicyInput) -> Chosen:
         q = q if inputs.mask is None else np.where(inputs.mask, q, -np.inf)
-        return policy.explore(Turn(q, inputs.is_init, progress, exploration)), {}
+        return np.asarray(policy.explore(Turn(q, inputs.is_init, progress, habits, warming_up))), {}
 
     return choose
 
@@ -99,7 +103,7 @@ def _by_values(policy: QPolicy) -> Choice:
 def _by_distribution(policy: StochasticPolicy) -> Choice:
     log_std = _view(policy.log_std) if policy.spaces.actions.continuous else None
 
-    def choose(outputs: np.ndarray, inputs: PolicyInput, _: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def choose(outputs: np.ndarray, inputs: PolicyInput) -> Chosen:
         outputs = np.tanh(outputs) if policy.squash_mean and log_std is not None else outputs
         drawn = draw_categorical(outputs, inputs.mask) if log_std is None else draw_gaussian(outputs, log_std)
         return drawn[0], {LOG_PROB: drawn[1]}
@@ -107,39 +111,21 @@ def _by_distribution(policy: StochasticPolicy) -> Choice:
     return choose
 
 
-def _within_bounds(policy: Any) -> Choice:
-    is_random, size = policy.warming_up.item(), policy.spaces.actions.size
+def _within_bounds(policy: Policy) -> Choice:
+    warming_up, size = bool(policy.warming_up), policy.spaces.actions.size
     deviation = _view(policy.noise) if type(policy) is DeterministicPolicy else None
 
-    def choose(outputs: np.ndarray, *_: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        if is_random:
-            return 2 * noise.generator().random((len(outputs), size), np.float32) - 1, {}
-        draw = noise.generator().standard_normal((len(outputs), size), np.float32)
+    def choose(outputs: np.ndarray, _: PolicyInput) -> Chosen:
+        rng, shape = noise.generator(), (len(outputs), size)
+        draw, uniform = rng.standard_normal(shape, np.float32), rng.random(shape, np.float32)
+        if warming_up:
+            return 2 * uniform - 1, {}
         if deviation is not None:
             return np.minimum(np.maximum(np.tanh(outputs) + deviation * draw, -1), 1), {}
         log_std = np.minimum(np.maximum(outputs[:, size:], LOG_STD_LIMITS[0]), LOG_STD_LIMITS[1])
         return np.tanh(outputs[:, :size] + np.exp(log_std) * draw), {}
 
     return choose
-
-
-_CHOICES: dict[type, Callable[[Any], Choice]] = {
-    QPolicy: _by_values,
-    StochasticPolicy: _by_distribution,
-    RecordingPolicy: _by_distribution,
-    DeterministicPolicy: _within_bounds,
-    SquashedPolicy: _within_bounds,
-}
-_METHODS = {
-    "step",
-    "choose",
-    "distribution",
-    "values",
-    "best",
-    "explore",
-    "squash",
-    "gaussian",
-}  # which it stands in for
 
 
 def draw_categorical(logits: np.ndarray, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -152,16 +138,16 @@ def draw_categorical(logits: np.ndarray, mask: np.ndarray | None) -> tuple[np.nd
 def draw_gaussian(mean: np.ndarray, log_std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`Gaussian`'s sample and its log-probability, for [N, size] arrays."""
     draw = noise.generator().standard_normal(mean.shape, np.float32)
-    return mean + np.exp(log_std) * draw, (-0.5 * draw * draw - (log_std + _HALF_LOG_TWO_PI)).sum(1)
+    return mean + np.exp(log_std) * draw, (-0.5 * draw * draw - (log_std + HALF_LOG_TWO_PI)).sum(1)
 
 
-def _stock(module: Any, kind: type) -> Any:
-    if not switch.is_stock(module, kind):
+def _stock(module: object, kind: type[Module]) -> Module:
+    if not (isinstance(module, kind) and switch.is_stock(module, kind)):
         raise _OnlyInTorch
     return module
 
 
-def _view(tensor: Any) -> np.ndarray:
+def _view(tensor: Tensor) -> np.ndarray:
     if not tensor.is_cpu or tensor.element_size() != 4:
         raise _OnlyInTorch
     return tensor.numpy(force=True)
@@ -172,14 +158,23 @@ def _scaling(moments: RunningMoments | None = None) -> Stage:
         return lambda x: x
     _stock(moments, RunningMoments)
     mean, scale = _view(moments.mean).ravel(), (_view(moments.var).ravel() + EPSILON) ** -0.5
-    return lambda x: np.minimum(np.maximum((x - mean) * scale, -CLIP), CLIP)
+    return lambda x: np.minimum(np.maximum((x - mean) * scale, _LOWEST), _HIGHEST)
 
 
 def _stack(layers: nn.Module) -> Stage:
     if not (stack := as_fused(_stock(layers, Layers))):
         raise _OnlyInTorch
-    activations, arrays = stack[0], [_view(each) for each in stack[1]]
-    return lambda x: outputs_of(x, activations, arrays, OnArrays)[-1]
+    arrays = [_view(each).T for each in stack[1]]
+    steps = list(zip(arrays[::2], arrays[1::2], stack[0], strict=True))
+
+    def run(x: np.ndarray) -> np.ndarray:
+        for weight, bias, activation in steps:
+            x = OnArrays.product(x, weight, bias)
+            if activation is not None:
+                OnArrays.activate(x, activation)
+        return x
+
+    return run
 
 
 def _memory(trunk: Trunk) -> Callable[[np.ndarray, PolicyInput, np.ndarray], tuple[np.ndarray, np.ndarray]]:

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 from torch import nn
 
 from lightrl.config import checks
@@ -21,7 +22,7 @@ from lightrl.networks.mingru import MinGRU
 from lightrl.networks.simba import SimBa
 from lightrl.networks.transformer import Transformer
 
-CORES: dict[str, Any] = {
+CORES: dict[str, Callable[[CoreSizes], Core]] = {
     **{"lstm": LSTM, "gru": GRU, "rgu": RGU, "stacked": Stacked, "episodic": Episodic},
     **{"transformer": Transformer, "mingru": MinGRU},
 }
@@ -58,7 +59,7 @@ class Architecture:
     core: str | Callable[..., nn.Module] | None = None
     core_size: int = 64
     core_inputs: Sequence[str] = ("action", "reward")
-    encoder: str | Callable[[Any], nn.Module] | None = None
+    encoder: str | Callable[[Space], nn.Module] | None = None
     normalize_observations: bool = True
     frame_stack: int = 1
     time_aware: bool = False

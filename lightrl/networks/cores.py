@@ -1,12 +1,13 @@
 """Recurrent cores. Each keeps its whole state in one [B, state_size] tensor, which is zero before the first episode."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
-from lightrl.runtime import tracing
+from lightrl.networks.modes import is_mapped, is_traced
 from lightrl.runtime.tracing import is_free_to_read
 
 Parts = Sequence[Tensor]
@@ -96,7 +97,7 @@ class Core(nn.Module):
 class TorchCell(Core):
     """Makes a core of a class such as `nn.RNNCell`, or of the class of a whole layer such as `nn.GRU`."""
 
-    def __init__(self, kind: Any, sizes: CoreSizes) -> None:
+    def __init__(self, kind: Callable[[int, int], nn.Module], sizes: CoreSizes) -> None:
         super().__init__()
         self.rnn = kind(sizes.inputs, sizes.units)
         self.widths = [sizes.units] * (2 if isinstance(self.rnn, nn.LSTMCell | nn.LSTM) else 1)
@@ -122,8 +123,9 @@ class LSTM(Core):
         _open_forget_gate(bias, sizes)
 
     def cell(self, x: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
-        if torch.compiler.is_exporting() or tracing.current.tracer:  # a graph cannot see into the whole layer
-            parts = torch.lstm_cell(x, list(parts), *self.rnn.all_weights[0])
+        if is_traced(x):  # a graph cannot see into the whole layer, and vmap has no rule for it
+            weight_ih, weight_hh, bias_ih, bias_hh = self.rnn.all_weights[0]
+            parts = lstm_step(linear(x, weight_ih, bias_ih) + linear(parts[0], weight_hh, bias_hh), parts[1])
         else:
             parts = [part[0] for part in self._run(x[:, None], parts)[1]]
         return parts[0], parts
@@ -170,8 +172,28 @@ class GRU(Core):
         _open_forget_gate(self.rnn.bias_ih, sizes)
 
     def cell(self, x: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
-        hidden = self.rnn(x, parts[0])
+        rnn, (hidden,) = self.rnn, parts
+        if is_mapped(x) and type(rnn) is nn.GRUCell:  # vmap would call it in a loop
+            hidden = gru_step(linear(x, rnn.weight_ih, rnn.bias_ih), linear(hidden, rnn.weight_hh, rnn.bias_hh), hidden)
+        else:
+            hidden = rnn(x, hidden)
         return hidden, [hidden]
+
+
+def lstm_step(gates: Tensor, cell: Tensor, sigmoid: Callable[[Tensor], Tensor] = torch.sigmoid) -> Parts:
+    """The next hidden and cell states."""
+    admit, keep, new, emit = gates.chunk(4, -1)
+    cell = sigmoid(keep) * cell + sigmoid(admit) * new.tanh()
+    return sigmoid(emit) * cell.tanh(), cell
+
+
+def gru_step(
+    drive: Tensor, recurrent: Tensor, hidden: Tensor, sigmoid: Callable[[Tensor], Tensor] = torch.sigmoid
+) -> Tensor:
+    split = 2 * hidden.shape[-1]
+    reset, keep = sigmoid(drive[..., :split] + recurrent[..., :split]).chunk(2, -1)
+    new = (drive[..., split:] + reset * recurrent[..., split:]).tanh()
+    return new + keep * (hidden - new)
 
 
 class RGU(Core):
@@ -245,7 +267,7 @@ class Episodic(Core):
     def restart(self, parts: Parts, keep: Tensor, inputs: CoreInput, step: int) -> Parts:
         hidden, cell, *memory = parts
         starts = inputs.is_init[:, step, None]
-        if not is_free_to_read(starts) or starts.any():
+        if not starts.is_cpu or is_traced(starts) or starts.any():
             memory = self._store_and_recall(cell, memory, inputs.cue[:, step], starts)
         return [hidden * keep, cell * keep, *memory]
 

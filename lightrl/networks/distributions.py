@@ -10,7 +10,7 @@ from torch.nn.functional import softplus
 
 from lightrl.runtime import noise
 
-_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 FORBIDDEN = -1e9  # not -inf, whose product with a probability of 0 is NaN
 
 
@@ -82,10 +82,10 @@ class Gaussian:
 
     def log_prob(self, action: Tensor) -> Tensor:
         deviation = (action - self.mean) / self.log_std.exp()
-        return (-0.5 * deviation.square() - self.log_std - _HALF_LOG_TWO_PI).sum(-1)
+        return (-0.5 * deviation.square() - self.log_std - HALF_LOG_TWO_PI).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1)
+        return (self.log_std + 0.5 + HALF_LOG_TWO_PI).sum(-1)
 
     def kl(self, other: Self) -> Tensor:
         log_ratio, shift = self.log_std - other.log_std, (self.mean - other.mean) / other.log_std.exp()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from lightrl.config.configurable import Configurable
 from lightrl.envs.padding import Padded
 from lightrl.envs.spaces import Tree, named_leaves
 from lightrl.errors import UsageError
+from lightrl.networks.arrays import blank
 from lightrl.networks.sets import GraphEncoder, SetEncoder
 
 
@@ -26,18 +26,19 @@ class SpaceEncoder(nn.Module):
         self.names = [name for name in leaves if not any(name in each.leaves for each in padded)]
         self.parts = nn.ModuleList(_encoder_for(leaves[name], name in images) for name in self.names)
         self.only_flattens = self.names == [""] and isinstance(self.parts[0], _Flatten)
-        self.sets: Any = ()
+        self.sets: nn.ModuleList | tuple[()] = ()
         if padded:
             context = self.count_features(leaves)
             self.sets = nn.ModuleList((GraphEncoder if each.links else SetEncoder)(each, context) for each in padded)
 
     def forward(self, observation: Tree) -> Tensor:
-        plain = self._plain(leaves := named_leaves(observation))
+        leaves = named_leaves(observation)
+        plain = self._plain(leaves)
         return torch.cat([plain, *(part(leaves, plain) for part in self.sets)], -1) if self.sets else plain
 
     def count_features(self, leaves: Mapping[str, Space]) -> int:
         """But for those of sets and graphs."""
-        return self._plain({name: torch.from_numpy(_blank(leaves[name])) for name in leaves}).shape[1]
+        return self._plain({name: _blank(leaves[name]) for name in leaves}).shape[1]
 
     def _plain(self, leaves: dict[str, Tensor]) -> Tensor:
         features = [part(leaves[name]) for name, part in zip(self.names, self.parts, strict=True)]
@@ -46,8 +47,8 @@ class SpaceEncoder(nn.Module):
         return torch.cat(features, -1) if len(features) > 1 else features[0]
 
 
-def _blank(space: Space) -> np.ndarray:
-    return np.zeros((1, *(space.shape or ())), np.int64 if isinstance(space, Discrete | MultiDiscrete) else np.float32)
+def _blank(space: Space) -> Tensor:
+    return blank(space, 1).to(torch.int64 if isinstance(space, Discrete | MultiDiscrete) else torch.float32)
 
 
 class _Flatten(nn.Module):

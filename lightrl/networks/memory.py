@@ -21,7 +21,9 @@ class TensorBudget(TorchFunctionMode):
         super().__init__()
         self.what, self.bytes, self.count = what, 0, 0
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         if func in _FACTORIES and args:
             self.bytes += torch.empty(*args, dtype=kwargs.get("dtype"), device="meta").nbytes

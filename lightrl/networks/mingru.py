@@ -35,7 +35,8 @@ class _Block(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(2 * width, width), nn.ReLU(), nn.Linear(width, width))
 
     def forward(self, x: Tensor, hidden: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
-        gate, candidate = self.drive(seen := self.norm(x)).chunk(2, -1)
+        seen = self.norm(x)
+        gate, candidate = self.drive(seen).chunk(2, -1)
         gate = gate.sigmoid()
         hiddens = linear_recurrence((1 - gate) * keep, gate * candidate, hidden)
         return x + self.mlp(torch.cat([seen, hiddens], -1)), hiddens[:, -1]

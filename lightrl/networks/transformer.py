@@ -75,10 +75,8 @@ class _Gate(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.gates, self.candidate = (
-            nn.Linear(2 * width, 2 * width, bias=False),
-            nn.Linear(2 * width, width, bias=False),
-        )
+        self.gates = nn.Linear(2 * width, 2 * width, bias=False)
+        self.candidate = nn.Linear(2 * width, width, bias=False)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         reset, update = self.gates(torch.cat([x, y], -1)).chunk(2, -1)

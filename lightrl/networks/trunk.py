@@ -13,6 +13,7 @@ from lightrl.envs.history import History
 from lightrl.envs.spaces import MASK_KEY, Spaces, Tree, map_leaves
 from lightrl.errors import UsageError
 from lightrl.networks.architecture import ENCODERS, Architecture
+from lightrl.networks.arrays import blank
 from lightrl.networks.cores import Core, CoreInput, CoreSizes
 from lightrl.networks.encoders import SpaceEncoder
 from lightrl.networks.layers import hidden_layers
@@ -34,7 +35,7 @@ class PolicyInput(NamedTuple):
     def of(cls, batch: Any) -> "PolicyInput":
         return cls(*(batch.get(key, None) for key in ("observation", "is_init", "feedback", MASK_KEY)))
 
-    def map(self, function: Callable[..., Any], *others: "PolicyInput") -> "PolicyInput":
+    def map(self, function: Callable[..., object], *others: "PolicyInput") -> "PolicyInput":
         fields = zip(self, *others, strict=True)
         return PolicyInput(*(None if field[0] is None else map_leaves(function, *field) for field in fields))
 
@@ -80,15 +81,17 @@ class Trunk(nn.Module):
         if plan.core is not None:
             self.skip_core, before_core = skip_core, (plan.core_size,) if before_core is None else before_core
             self.body = hidden_layers(self.size, before_core, plan.activation)
-            self.feedback_size = spaces.actions.size * ("action" in plan.core_inputs) + ("reward" in plan.core_inputs)
+            widths = {"action": spaces.actions.size, "reward": 1}
+            self.feedback_size = sum(widths[name] for name in set(plan.core_inputs))
             if plan.normalize_observations and "reward" in plan.core_inputs:
                 self.scaler.largest_reward = RunningMax()
             features = (self.size, *before_core)[-1]
             self.has_cue = CUE_KEY in leaves
             cue = int(np.prod(leaves[CUE_KEY].shape or ())) if self.has_cue else features
-            self.core = plan.make_core(sizes := CoreSizes(features, self.feedback_size, cue, plan.core_size))
+            sizes = CoreSizes(features, self.feedback_size, cue, plan.core_size)
+            self.core = plan.make_core(sizes)
             self.state_size = sum(self.core.widths)
-            self.size = _measure_core(self.core, sizes) + skip_core * self.size
+            self.size = _measure_core(self.core, sizes) + (self.size if skip_core else 0)
 
     def forward(self, inputs: PolicyInput, state: Tensor, needs_state: bool = True) -> tuple[Tensor, Tensor]:
         """[B, T, size] features, and the [B, state_size] state after the last step."""
@@ -124,8 +127,7 @@ class Trunk(nn.Module):
 
     @torch.no_grad()
     def _measure_encoder(self) -> int:
-        leaves = self.history.leaves
-        zeros = {name: torch.from_numpy(np.zeros((2, *(s.shape or ())), s.dtype)) for name, s in leaves.items()}
+        zeros = {name: blank(space, 2) for name, space in self.history.leaves.items()}
         with eval_mode(self.encoder):
             features = self.encoder(self.scaler(zeros.get("", zeros)))
         if not (isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2):
@@ -149,7 +151,7 @@ def _measure_core(core: Core, sizes: CoreSizes) -> int:
     return outputs.shape[2]
 
 
-def _make_encoder(make: Any, leaves: dict[str, gym.Space]) -> nn.Module:
+def _make_encoder(make: str | Callable[[gym.Space], nn.Module], leaves: dict[str, gym.Space]) -> nn.Module:
     make = ENCODERS[make] if isinstance(make, str) else make
     encoder = make(leaves[""] if "" in leaves else gym.spaces.Dict(leaves))
     if not isinstance(encoder, nn.Module):

@@ -1,21 +1,23 @@
 """The part of an agent that acts. Workers, evaluation and `load_policy` get this, never the LightningModule."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from lightrl.aliases import PolicyState
 from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces, Tree, map_leaves
 from lightrl.errors import UsageError
+from lightrl.networks.arrays import blank
 from lightrl.networks.modes import eval_mode
 from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.policies.preprocessor import Preprocessor
 from lightrl.runtime import noise
 
-State: TypeAlias = dict[str, Any]
+State: TypeAlias = PolicyState
 Extras: TypeAlias = dict[str, Tensor]
 LOG_PROB = "action_log_prob"
 
@@ -58,7 +60,6 @@ class Policy(nn.Module):
         self._action_shape = spaces.actions.shape
         self._state: State | None = None  # of `act`
         self._starting = True
-        self._read: dict[str, Any] | None = None
 
     @property
     def state_size(self) -> int:
@@ -71,13 +72,9 @@ class Policy(nn.Module):
 
     def initial_state(self, rows: int) -> State:
         """The state of this many environments before their first step."""
-        frames = {
-            name: torch.from_numpy(np.zeros((rows, *(leaf.shape or ())), leaf.dtype)).to(self.device)
-            for name, leaf in self.preprocessor.kept.items()
-        }
-        core, action = (
-            torch.zeros(rows, size, device=self.device) for size in (self.state_size, self.spaces.actions.size)
-        )
+        frames = {name: blank(leaf, rows).to(self.device) for name, leaf in self.preprocessor.kept.items()}
+        core = torch.zeros(rows, self.state_size, device=self.device)
+        action = torch.zeros(rows, self.spaces.actions.size, device=self.device)
         state: State = {"core": core, **self.preprocessor.memory(frames, action)}
         if self.noise_correlation:
             state["exploration"] = {"noise": torch.zeros(rows, 1, self.spaces.actions.floats, device=self.device)}
@@ -86,7 +83,8 @@ class Policy(nn.Module):
     def step(self, inputs: StepInput, state: State, explore: bool = False) -> tuple[Tensor, Extras, State]:
         """One step of N environments: [N, ...] actions, extras that become keys of a rollout, and the next state.
 
-        Actions are indices from 0, or floats with the bounds at -1 and 1.
+        Actions are indices from 0, or floats with the bounds at -1 and 1. A shipped policy makes the same draws at each
+        step, and with those from `noise.given` it passes `make_fx` and `torch.vmap`.
         """
         preprocessor, (observation, is_init, reward, mask) = self.preprocessor, inputs
         seen = preprocessor.begin(observation, mask, is_init)
@@ -124,22 +122,9 @@ class Policy(nn.Module):
                 raise UsageError(f"The policy's extra {name!r} must be a tensor of [{rows}, 1, ...], got {got}.")
         return action[:, 0], {name: values[:, 0] for name, values in extras.items()}
 
-    @contextmanager
-    def acting(self) -> Iterator[None]:
+    def acting(self) -> AbstractContextManager[None]:
         """No dropout and no batch statistics. Gradients stay on, since an environment may take some of its own."""
-        before, vars(self)["_read"] = self._read, {}  # past the slow __setattr__ of modules
-        try:
-            with eval_mode(self):
-                yield
-        finally:
-            vars(self)["_read"] = before
-
-    def _read_number(self, buffer: str) -> Any:
-        """A buffer of one number, as Python's. It is read from the device once for all the steps of a rollout."""
-        read = {} if self._read is None else self._read
-        if buffer not in read:
-            read[buffer] = getattr(self, buffer).item()
-        return read[buffer]
+        return eval_mode(self)
 
     def require_fit(self, spaces: Spaces, env: str) -> None:
         if differs := self.spaces.difference(spaces.read_like(self.spaces)):
@@ -155,7 +140,7 @@ class Policy(nn.Module):
         return (self._state or self.initial_state(1))["core"].numpy(force=True).copy()
 
     @state.setter
-    def state(self, state: Any) -> None:
+    def state(self, state: ArrayLike | Tensor) -> None:
         core = torch.atleast_2d(torch.as_tensor(state)).to(self.device, torch.float32, copy=True)
         if core.shape[1:] != (self.state_size,):
             raise UsageError(f"This policy's state is [N, {self.state_size}], got {tuple(core.shape)}.")
@@ -164,7 +149,7 @@ class Policy(nn.Module):
         self._starting = False
 
     def act(
-        self, observation: Any, reward: float | None = None, *, action_mask: Any = None, greedy: bool = True
+        self, observation: object, reward: float | None = None, *, action_mask: object = None, greedy: bool = True
     ) -> Any:
         """The action for one observation, both in the environment's own spaces.
 
@@ -183,10 +168,10 @@ class Policy(nn.Module):
 
     def act_batch(
         self,
-        observations: Any,
-        reward: Any = None,
-        episode_start: Any = None,
-        action_mask: Any = None,
+        observations: object,
+        reward: ArrayLike | None = None,
+        episode_start: ArrayLike | None = None,
+        action_mask: object = None,
         greedy: bool = True,
     ) -> Any:
         """The actions for N observations, each with a state of its own, as a vector environment takes them.
@@ -204,7 +189,9 @@ class Policy(nn.Module):
             raise UsageError(f"{error.finding} act_batch takes [N, ...] observations, or a list.") from None
         return self.spaces.actions.batched(actions)
 
-    def _act(self, observations: Any, reward: Any, starts: Any, masks: Any, greedy: bool) -> np.ndarray:
+    def _act(
+        self, observations: Any, reward: ArrayLike | None, episode_start: ArrayLike | None, masks: object, greedy: bool
+    ) -> np.ndarray:
         spaces, listed, device = self.spaces, isinstance(observations, list), self.device
         count = len(observations) if listed else spaces.observations.count(observations)
         seen = spaces.observations.batch(observations, count, listed=listed, strict=True)
@@ -213,13 +200,10 @@ class Policy(nn.Module):
         if masks is None and spaces.masked:
             raise UsageError('This policy was trained with action masks. Pass action_mask=info["action_mask"].')
         mask = None if masks is None else spaces.actions.mask(masks, count, listed=isinstance(masks, list))
-        starts = _one_each("episode_start", starts, count) != 0
+        starts = _one_each("episode_start", episode_start, count) != 0
         if self._state is None or self._state["core"].device != device or len(self._state["core"]) != count:
-            if (
-                self._state is not None
-                and (self.state_size or self.preprocessor.kept)
-                and not (self._starting or starts.all())
-            ):
+            remembers = self.state_size or self.preprocessor.kept
+            if self._state is not None and remembers and not (self._starting or starts.all()):
                 held = len(self._state["core"])
                 raise UsageError(f"The policy has the states of {held} episodes, not of {count}. Call reset() first.")
             self._state, self._starting = self.initial_state(count), True
@@ -241,7 +225,7 @@ class Policy(nn.Module):
         return {}
 
 
-def _one_each(name: str, values: Any, count: int) -> np.ndarray:
+def _one_each(name: str, values: ArrayLike | None, count: int) -> np.ndarray:
     array = np.zeros(count) if values is None else np.asarray(values, float).ravel()
     if len(array) not in (1, count):
         raise UsageError(f"{name} must have one value for each of the {count} observations, and has {len(array)}.")

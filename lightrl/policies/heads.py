@@ -1,7 +1,6 @@
 """Kinds of policy: a distribution for policy gradients, a deterministic action, and a squashed Gaussian."""
 
 import math
-from typing import Any
 
 import torch
 from gymnasium.spaces import Discrete
@@ -42,8 +41,8 @@ class StochasticPolicy(Policy):
     def probabilities(self, features: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         if not self.spaces.actions.choices:
             return {}
-        choices: Any = self.distribution(self.head(features), mask)
-        choices = getattr(choices, "choices", choices)
+        distribution = self.distribution(self.head(features), mask)
+        choices = getattr(distribution, "choices", distribution)
         return {"probs": torch.cat([part.log_probs.exp() for part in getattr(choices, "parts", [choices])], -1)}
 
     def behaviour(self, logits: Tensor) -> Tensor:
@@ -122,7 +121,8 @@ class RecordingPolicy(StochasticPolicy):
         return (features if self.projection is None else features @ self.projection).float()
 
     def choose(self, features: Tensor, mask: Tensor | None, explore: bool) -> tuple[Tensor, Extras]:
-        action, extras = self._choose(logits := self.head(features), mask, explore)
+        logits = self.head(features)
+        action, extras = self._choose(logits, mask, explore)
         return action, extras | {name: self._record(name, features, logits) for name in self.recorded if explore}
 
     def _record(self, name: str, features: Tensor, logits: Tensor) -> Tensor:
@@ -143,16 +143,15 @@ class BoundedPolicy(Policy):
     def choose(self, features: Tensor, mask: Tensor | None, explore: bool) -> tuple[Tensor, Extras]:
         if not explore:
             return self.best(features), {}
-        if self._read_number("warming_up"):
-            return 2 * noise.uniform_like(features.new_empty(*features.shape[:2], self.spaces.actions.size)) - 1, {}
-        return self.explore(features), {}
+        action = self.explore(features)
+        return torch.where(self.warming_up, 2 * noise.uniform_like(action) - 1, action), {}
 
     def best(self, features: Tensor) -> Tensor:
         """The [B, T, size] actions of evaluation."""
         raise NotImplementedError
 
     def explore(self, features: Tensor) -> Tensor:
-        """Those of training, once `warming_up` is false."""
+        """Those of training. They are not used while `warming_up` is true."""
         raise NotImplementedError
 
 

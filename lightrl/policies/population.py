@@ -1,16 +1,14 @@
 """Many sets of weights for one policy, run as a single forward pass."""
 
 import copy
-from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from lightrl.errors import UsageError
-from lightrl.networks.cores import LSTM, Core, Parts
+from lightrl.networks.cores import LSTM, Core, Parts, gru_step, lstm_step
 from lightrl.networks.mingru import MinGRU
-from lightrl.networks.sets import SetEncoder
 from lightrl.networks.transformer import Transformer
 from lightrl.policies.base import Policy
 
@@ -28,9 +26,6 @@ class Population:
         parameters = list(evolved(self.policy).values())
         self._stacks = {each: each.new_zeros(size, *each.shape) for each in parameters}
         self._unplaced = set(parameters)
-        for each in self.policy.modules():
-            if isinstance(each, SetEncoder):
-                each.trims = False  # vmap allows no look at the data
         if evolved(self.policy.trunk.encoder):
             self.policy.trunk.encoder = _Mapped(self.policy.trunk.encoder, self._take(self.policy.trunk.encoder))
         if isinstance(core := self.policy.trunk.core, Transformer | MinGRU):
@@ -81,11 +76,7 @@ class _GRUCell(nn.Module):
         self.drive, self.recurrent = _Dense(weight_ih, bias_ih), _Dense(weight_hh, bias_hh)
 
     def forward(self, x: Tensor, hidden: Tensor) -> Tensor:
-        split = 2 * hidden.shape[-1]
-        (gates, new), (more_gates, recalled) = self.drive(x).split(split, -1), self.recurrent(hidden).split(split, -1)
-        reset, keep = _sigmoid(gates + more_gates).chunk(2, -1)
-        new = (new + reset * recalled).tanh()
-        return new + keep * (hidden - new)
+        return gru_step(self.drive(x), self.recurrent(hidden), hidden, _sigmoid)
 
 
 class _LSTM(Core):
@@ -96,10 +87,8 @@ class _LSTM(Core):
         self.widths, self.drive, self.recurrent = widths, _Dense(weight_ih, bias_ih), _Dense(weight_hh, bias_hh)
 
     def cell(self, x: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
-        admit, keep, new, emit = (self.drive(x) + self.recurrent(parts[0])).chunk(4, -1)
-        cell = _sigmoid(keep) * parts[1] + _sigmoid(admit) * new.tanh()
-        hidden = _sigmoid(emit) * cell.tanh()
-        return hidden, [hidden, cell]
+        parts = lstm_step(self.drive(x) + self.recurrent(parts[0]), parts[1], _sigmoid)
+        return parts[0], parts
 
 
 class _Mapped(nn.Module):
@@ -109,8 +98,8 @@ class _Mapped(nn.Module):
         super().__init__()
         self.module, self.stacks, self.size = module, stacks, len(next(iter(stacks.values())))
 
-    def forward(self, *inputs: Any) -> Any:
-        def one(weights: dict[str, Tensor], own: list[Tensor]) -> Any:
+    def forward(self, *inputs: object) -> object:
+        def one(weights: dict[str, Tensor], own: list[Tensor]) -> object:
             rows = iter(own)
             return torch.func.functional_call(
                 self.module, weights, apply_to_collection(inputs, Tensor, lambda _: next(rows))

@@ -10,14 +10,14 @@ from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
 from lightrl.envs.games import Agent, Sighting, forbids_all, idle_action, is_like_one_of, mask_in, misspelt
-from lightrl.envs.spaces import MASK_KEY, Misfit
+from lightrl.envs.spaces import MASK_KEY, Misfit, Tree
 from lightrl.envs.teams import TeamSpaces
 from lightrl.errors import UsageError, suggest
-from lightrl.policies.base import Policy
+from lightrl.policies.base import Policy, State
 
 GLOBAL_STATE = "global_state"  # the privileged key of a critic that sees it
 OWN = "observation"  # beside it, the key of an observation that is not a Dict
-Opponent = Callable[[Agent, Any, Any], Any]  # from an agent, its observation and its mask to its action
+Opponent = Callable[[Agent, Tree, Tree], object]  # from an agent, its observation and its mask to its action
 
 
 class TeamPolicy(nn.Module):
@@ -48,7 +48,7 @@ class TeamPolicy(nn.Module):
         self.register_buffer("snapshots", torch.ones((), dtype=torch.int64))  # the first is the untrained policy
         self.group_of = {agent: name for name, some in agents.items() for agent in some}
         self.opponent: Opponent | None = None
-        self._memories: dict[Agent, tuple[Any, bool]] = {}
+        self._memories: dict[Agent, tuple[State | None, bool]] = {}
         self._earned: dict[Agent, float] = {}  # since each last acted
 
     @property
@@ -83,10 +83,10 @@ class TeamPolicy(nn.Module):
 
     def act(
         self,
-        observation: Mapping[Agent, Any],
+        observation: Mapping[Agent, object],
         reward: Mapping[Agent, float] | None = None,
         *,
-        action_mask: Mapping[Agent, Any] | None = None,
+        action_mask: Mapping[Agent, object] | None = None,
         greedy: bool = True,
     ) -> dict[Agent, Any]:
         """`Policy.act` for each agent that is given, with a memory of its own.
@@ -118,7 +118,7 @@ class TeamPolicy(nn.Module):
         return actions
 
     def _check_names(
-        self, observation: Mapping[Agent, Any], reward: Mapping[Agent, float], masks: Mapping[Agent, Any]
+        self, observation: Mapping[Agent, object], reward: Mapping[Agent, float], masks: Mapping[Agent, object]
     ) -> None:
         if not isinstance(observation, Mapping) or (observation and not observation.keys() & self.group_of.keys()):
             known = (
@@ -136,7 +136,7 @@ class TeamPolicy(nn.Module):
             if is_like_one_of(name, self.group_of) or any(self._could_see(each, observation[name]) for each in absent):
                 raise misspelt("observation", name, absent or self.group_of)
 
-    def _could_see(self, agent: Agent, observation: Any) -> bool:
+    def _could_see(self, agent: Agent, observation: object) -> bool:
         try:
             self.spaces.agents[agent].observations.batch([observation], 1, listed=True, strict=True)
         except Misfit:

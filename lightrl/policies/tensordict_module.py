@@ -1,15 +1,14 @@
 """A policy in the form that torchrl's collectors and `EnvBase.rollout` call."""
 
-from typing import Any
-
 import torch
 from lightning_utilities import apply_to_collection
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor
 
-from lightrl.envs.spaces import MASK_KEY
+from lightrl.envs.spaces import MASK_KEY, Tree
 from lightrl.errors import UsageError
+from lightrl.networks.modes import eval_mode
 from lightrl.policies.base import Policy, State, StepInput
 
 
@@ -26,7 +25,9 @@ class PolicyModule(TensorDictModule):
     def __init__(self, policy: Policy, explore: bool = False) -> None:
         codec = policy.spaces.observations
         keys = {name: tuple(map(str, path)) or "observation" for name, path in codec.paths.items()}
-        super().__init__(policy, [*keys.values(), *[MASK_KEY] * policy.spaces.masked], ["action"])
+        super().__init__(
+            policy, [*keys.values(), MASK_KEY] if policy.spaces.masked else list(keys.values()), ["action"]
+        )
         self.leaf_keys, self.explore = keys, explore
         self.state: State | None = None
         self.__dict__["_last"] = None
@@ -37,7 +38,7 @@ class PolicyModule(TensorDictModule):
         for name, space in codec.leaves.items():
             leaf = tensordict[self.leaf_keys[name]].reshape(rows, *space.shape).to(getattr(torch, space.dtype.name))
             leaves[name] = leaf - leaf.new_tensor(codec.starts[name]) if name in codec.starts else leaf
-        with policy.acting(), torch.no_grad():
+        with policy.acting() if self.explore else eval_mode(policy), torch.no_grad():
             action = self.step(tensordict, leaves.get("", leaves))
         action = policy.spaces.actions.on_tensors(action.device)(action)
         shape = tensordict.batch_size
@@ -45,7 +46,7 @@ class PolicyModule(TensorDictModule):
             "action", apply_to_collection(action, Tensor, lambda a: a.reshape((*shape, *a.shape[1:])))
         )
 
-    def step(self, tensordict: TensorDictBase, observation: Any) -> Tensor:
+    def step(self, tensordict: TensorDictBase, observation: Tree) -> Tensor:
         """The action in the policy's form."""
         policy, rows = self.module, tensordict.batch_size.numel()
         if self.state is None or len(self.state["core"]) != rows:

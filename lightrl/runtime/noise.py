@@ -5,20 +5,25 @@ noise with and without the fast paths. Outside a run the draws come from the glo
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightrl.aliases import StateDict
 from lightrl.runtime import tracing
+
+Sampler: TypeAlias = Callable[[Tensor], Tensor]  # noise of the shape, type and device of its argument
+Source: TypeAlias = Callable[[Sampler, Tensor], Tensor]  # answers in place of a sampler
 
 
 class _Generators(threading.local):
     def __init__(self) -> None:
-        self.given: Tensor | None = None
+        self.source: Source | None = None
         self.host: np.random.Generator | None = None
         self.by_device: dict[torch.device, torch.Generator] = {}
 
@@ -30,14 +35,14 @@ def seed(number: int) -> None:
     _own.host, _own.by_device = np.random.default_rng(number), {}
 
 
-def state_dict() -> dict[str, Any] | None:
+def state_dict() -> StateDict | None:
     if _own.host is None:
         return None
     devices = {str(device): generator.get_state() for device, generator in _own.by_device.items()}
     return {"host": _own.host.bit_generator.state, "devices": devices}
 
 
-def load_state_dict(state: dict[str, Any] | None) -> None:
+def load_state_dict(state: StateDict | None) -> None:
     _own.host, _own.by_device = None if state is None else np.random.default_rng(0), {}
     if state is not None and _own.host is not None:
         _own.host.bit_generator.state = state["host"]
@@ -50,21 +55,85 @@ def generator() -> np.random.Generator:
     return _own.host or np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
 
+def draws_of(step: Callable[[], object]) -> list["Draw"]:
+    """What the function draws, in order. It is run once on placeholders, so no generator moves."""
+    found = []
+
+    def note(sampler: Sampler, like: Tensor) -> Tensor:
+        found.append(Draw(sampler, like.detach()))
+        return torch.full_like(like, 0.5)
+
+    with _drawing_from(note):
+        step()
+    return found
+
+
+class Draw(NamedTuple):
+    sampler: Sampler
+    like: Tensor
+
+    def sample(self, *leading: int) -> Tensor:
+        """Fresh noise, with these further dimensions in front, such as the steps of a rollout."""
+        return self.sampler(self.like.new_empty(*leading, *self.like.shape))
+
+
 @contextmanager
-def normals_given(draw: Tensor) -> Iterator[None]:
+def given(draws: Sequence[Tensor]) -> Iterator[None]:
+    """Meanwhile the draws are these, in the order of `draws_of`. That makes noise an input of a traced function."""
+    left = list(draws)
+
+    def take(_: Sampler, like: Tensor) -> Tensor:
+        if not left or left[0].shape != like.shape:
+            raise ValueError(f"The noise that was given lacks draw {len(draws) - len(left)}, of {tuple(like.shape)}.")
+        return left.pop(0)
+
+    with _drawing_from(take):
+        yield
+    if left:
+        raise ValueError(f"{len(left)} of the {len(draws)} draws that were given went unused.")
+
+
+def is_supplied() -> bool:
+    """Whether draws are being given or listed. They must then be made as tensors."""
+    return _own.source is not None
+
+
+def normals_given(draw: Tensor) -> AbstractContextManager[None]:
     """Meanwhile a normal draw of this shape is this one, and a uniform draw is its quantile."""
-    _own.given = draw
+    outer = _own.source
+
+    def reuse(sampler: Sampler, like: Tensor) -> Tensor:
+        if like.shape == draw.shape and sampler is not gumbel_like:
+            return (draw if sampler is normal_like else torch.special.ndtr(draw)).to(like)
+        with _drawing_from(outer):
+            return sampler(like)
+
+    return _drawing_from(reuse)
+
+
+@contextmanager
+def _drawing_from(source: Source | None) -> Iterator[None]:
+    before, _own.source = _own.source, source
     try:
         yield
     finally:
-        _own.given = None
+        _own.source = before
 
 
+def _unless_supplied(sample: Sampler) -> Sampler:
+    @wraps(sample)
+    def sampler(like: Tensor) -> Tensor:
+        if source := _own.source:
+            return source(sampler, like)
+        if tracer := tracing.current.tracer:
+            return tracer.drawn(sampler, like)
+        return sample(like)
+
+    return sampler
+
+
+@_unless_supplied
 def normal_like(like: Tensor) -> Tensor:
-    if _own.given is not None and _own.given.shape == like.shape:
-        return _own.given.to(like)
-    if tracer := tracing.current.tracer:
-        return tracer.drawn(normal_like, like)
     if _own.host is None:
         return torch.randn_like(like)
     if like.device.type != "cuda":
@@ -72,12 +141,9 @@ def normal_like(like: Tensor) -> Tensor:
     return torch.empty_like(like).normal_(generator=_on(like.device))
 
 
+@_unless_supplied
 def uniform_like(like: Tensor) -> Tensor:
     """From 0 to 1."""
-    if _own.given is not None and _own.given.shape == like.shape:
-        return torch.special.ndtr(_own.given).to(like)
-    if tracer := tracing.current.tracer:
-        return tracer.drawn(uniform_like, like)
     if _own.host is None:
         return torch.rand_like(like)
     if like.device.type != "cuda":
@@ -85,9 +151,8 @@ def uniform_like(like: Tensor) -> Tensor:
     return torch.empty_like(like).uniform_(generator=_on(like.device))
 
 
+@_unless_supplied
 def gumbel_like(like: Tensor) -> Tensor:
-    if tracer := tracing.current.tracer:
-        return tracer.drawn(gumbel_like, like)
     if _own.host is not None and like.device.type != "cuda":
         return torch.from_numpy(_own.host.gumbel(size=like.shape)).to(like)
     # A uniform draw of 0 would give infinite noise, which could select a forbidden action.
