@@ -2,25 +2,25 @@
 
 from argparse import ArgumentParser, Namespace
 
-from lightrl.cli.parsing import add_wrapper_argument, split_assignments, with_arguments, with_wrappers
+from lightrl.cli import parsing
 from lightrl.errors import UsageError
 from lightrl.runtime import text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--env", required=True, help="a Gymnasium id, module:Class, file.py:Class or envpool:Id")
-    parser.add_argument(
-        "--set", action="extend", nargs="+", default=[], metavar="env.NAME=VALUE", help="an argument of its constructor"
-    )
-    add_wrapper_argument(parser)
+    parsing.add_list_argument(parser, "--set", "env.NAME=VALUE", "an argument of its constructor")
+    parsing.add_wrapper_argument(parser)
 
 
 def run(arguments: Namespace) -> None:
     from lightrl.envs.diagnose import diagnose
     from lightrl.envs.factory import Env
 
-    env = with_arguments(Env(arguments.env), split_assignments(map(_in_full, arguments.set)))
-    report = diagnose(env := with_wrappers(env, arguments.wrapper))
+    assignments = [f"env.{each.removeprefix('env.')}" for each in arguments.set]
+    env = parsing.with_arguments(Env(arguments.env), parsing.split_assignments(assignments))
+    env = parsing.with_wrappers(env, arguments.wrapper)
+    report = diagnose(env)
 
     from lightrl.algorithms.capabilities import methods_that_fit
     from lightrl.console.choosing import make_console
@@ -44,14 +44,7 @@ def run(arguments: Namespace) -> None:
         console.write(line)
     if report.problems:
         raise UsageError(f"{env} has {text.plural(len(report.problems), 'problem')}, listed above.")
-    words = " ".join(map(text.quoted, [arguments.env, *_sets(arguments)]))
-    console.command(f"lightrl fit --algo {'ppo' if 'ppo' in fitting else 'mappo'} --env {words}")
-
-
-def _in_full(assignment: str) -> str:
-    return f"env.{assignment.removeprefix('env.')}"
-
-
-def _sets(arguments: Namespace) -> list[str]:
-    sets = [word for assignment in arguments.set for word in ("--set", _in_full(assignment))]
-    return sets + [word for wrapper in arguments.wrapper for word in ("--wrapper", wrapper)]
+    words = [text.quoted(arguments.env)]
+    words += [f"--set {text.quoted(each)}" for each in assignments]
+    words += [f"--wrapper {text.quoted(each)}" for each in arguments.wrapper]
+    console.command(f"lightrl fit --algo {'ppo' if 'ppo' in fitting else 'mappo'} --env {' '.join(words)}")

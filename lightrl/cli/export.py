@@ -2,15 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 
+from lightrl.cli.parsing import add_run_arguments
 from lightrl.storage import layout
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a checkpoint, or a run folder for its last one")
+    add_run_arguments(parser)
     parser.add_argument("--out", required=True, metavar="FILE", help="ends in .onnx, or in .pt2 for torch.export")
-    parser.add_argument(
-        "--trust", action="store_true", help="execute the run's copy of its recipe, for its own classes"
-    )
 
 
 def run(arguments: Namespace) -> None:
@@ -21,9 +19,8 @@ def run(arguments: Namespace) -> None:
 
     written = export(checkpoint, arguments.out, trust=arguments.trust)
     for path, signature in ({arguments.out: written} if "inputs" in written else written).items():
-        lines = [
-            (side.removesuffix("s"), f"{name}: {dtype} {list(shape)}")
-            for side, tensors in signature.items()
-            for name, (shape, dtype) in tensors.items()
-        ]
+        lines = []
+        for side, tensors in signature.items():
+            label = side.removesuffix("s")
+            lines += [(label, f"{name}: {dtype} {list(shape)}") for name, (shape, dtype) in tensors.items()]
         make_console(True).block(f"Wrote {path}", lines)

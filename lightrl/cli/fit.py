@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lightrl.cli import parsing
 from lightrl.cli.parsing import add_wrapper_argument, parse_count, with_wrappers
@@ -17,6 +17,7 @@ from lightrl.runtime import fork_server
 from lightrl.storage import layout
 
 if TYPE_CHECKING:
+    from lightrl.algorithms import Algorithm
     from lightrl.recipe import Recipe
 
 _ENGINE_FLAGS = ("init_from", "frames", "workers", "accelerator", "tensorboard", "wandb")
@@ -27,10 +28,8 @@ def add_recipe_arguments(parser: ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--recipe", metavar="FILE", help="a recipe file, or a name from `lightrl recipes`")
     what.add_argument("--algo", metavar="NAME", help="ppo, sac, ..., file.py:Class or module:Class; needs --env")
-    parser.add_argument(
-        "--env",
-        help="a Gymnasium id, module:Class, file.py:Class or envpool:Id; or data, as minari:ID, .npz or .hdf5",
-    )
+    sources = "a Gymnasium id, module:Class, file.py:Class or envpool:Id; or data, as minari:ID, .npz or .hdf5"
+    parser.add_argument("--env", help=sources)
     add_wrapper_argument(parser)
     parser.add_argument("--eval-env", metavar="ENV", help="evaluate on this one; it gets any --wrapper too")
     parser.add_argument("--init-from", metavar="RUN", help="start from that run's weights and normalisers")
@@ -42,14 +41,8 @@ def add_recipe_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--wandb", nargs="?", const=True, type=_project, metavar="PROJECT", help="also log to Weights & Biases"
     )
-    parser.add_argument(
-        "--set",
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="NAME=VALUE",
-        help="change any algorithm.*, engine.* or env.* setting, as in algorithm.lr=1e-3",
-    )
+    changes = "change any algorithm.*, engine.* or env.* setting, as in algorithm.lr=1e-3"
+    parsing.add_list_argument(parser, "--set", "NAME=VALUE", changes)
 
 
 def _project(text: str) -> str | bool:
@@ -77,9 +70,8 @@ class Changes:
         given = {name: value for name, value in vars(arguments).items() if value is not None}
         flags = [name for name in (*_ENGINE_FLAGS, *more_flags) if name in given]
         self._values = {f"engine.{name}": given[name] for name in flags}
-        self.given_by = {
-            f"engine.{name}": f"--{name.replace('_', '-')}" for name in (*flags, "eval_env") if name in given
-        }
+        flags += ["eval_env"] if "eval_env" in given else []
+        self.given_by = {f"engine.{name}": f"--{name.replace('_', '-')}" for name in flags}
         self._texts = parsing.split_assignments(arguments.set)
         if "env" in given and "env.source" in self._texts:
             raise UsageError("Both --env and --set give env.source. Leave one out.")
@@ -119,11 +111,8 @@ def described_recipe(arguments: Namespace) -> "Recipe":
     else:
         recipe = Recipe(_named_method(arguments.algo)(), arguments.env)
         if tuned := recipes_for(arguments.env, type(recipe.algorithm).__name__):
-            recipe._origin = Origin(
-                notices=(
-                    f"A tuned recipe for this task, with the method that suits it: lightrl fit --recipe {tuned[0]}",
-                )
-            )
+            advice = f"A tuned recipe for this task, with the method that suits it: lightrl fit --recipe {tuned[0]}"
+            recipe._origin = Origin(notices=(advice,))
     if arguments.trust and isinstance(recipe.env, Dataset):
         recipe.env = recipe.env.replace(trust=True)
     recipe.env = with_wrappers(recipe.env, arguments.wrapper)
@@ -144,7 +133,7 @@ def _seems_to_have_workers(arguments: Namespace, recipe: Path | None) -> bool:
     return (arguments.algo or "").lower() in ("a3c", "impala") or bool(re.search(rb"\bworkers=[1-9]", text))
 
 
-def _named_method(name: str) -> Any:
+def _named_method(name: str) -> type["Algorithm"]:
     from lightrl.algorithms import METHODS, Algorithm
     from lightrl.config import user_code
 
@@ -154,7 +143,8 @@ def _named_method(name: str) -> Any:
         if name.lower() not in METHODS:
             raise UsageError(f"There is no algorithm {name!r}. {suggest(name, METHODS)}")
         return METHODS[name.lower()]
-    if not (isinstance(method := user_code.load_named(name), type) and issubclass(method, Algorithm)):
+    method = user_code.load_named(name)
+    if not (isinstance(method, type) and issubclass(method, Algorithm)):
         raise UsageError(f"{name} is not an algorithm. Derive it from one of lightrl.algorithms, such as PPO.")
     return method
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+from lightrl.aliases import Settings
 from lightrl.config.setting_types import ANYTHING, SettingType, parse_number
 from lightrl.errors import UsageError, suggest
 
@@ -25,7 +26,7 @@ class Parser(argparse.ArgumentParser):
     def read(self, words: Sequence[str]) -> argparse.Namespace:
         """Looks for mistyped names first, since argparse would report a missing argument in their place."""
         commands = next(action.choices for action in self._actions if isinstance(action.choices, dict))
-        parser: Any = self
+        parser: argparse.ArgumentParser = self
         if words and not words[0].startswith("-"):
             if words[0] not in commands:
                 raise UsageError(f"There is no command {words[0]!r}. {suggest(words[0], commands)}")
@@ -79,7 +80,7 @@ def _as_text(text: str, takes: SettingType) -> str:
     raise UsageError(f"It takes {wanted}. To pass text all the same, put it in quotes that the shell keeps.")
 
 
-def _parse_literal(text: str, takes: SettingType) -> Any:
+def _parse_literal(text: str, takes: SettingType) -> object:
     if text[0] in "([":
         _refuse_stray_commas(text)
     for read in (ast.literal_eval, json.loads):
@@ -91,7 +92,7 @@ def _parse_literal(text: str, takes: SettingType) -> Any:
     return items if text[0] == "[" else tuple(items)
 
 
-def _parse_commas(text: str, takes: SettingType) -> Any:
+def _parse_commas(text: str, takes: SettingType) -> object:
     is_grouped = re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text)
     if is_grouped and takes.whole and not takes.several:
         return int(text.replace(",", ""))
@@ -114,10 +115,11 @@ def _refuse_stray_commas(text: str) -> None:
         raise UsageError(f"Commas part the values here. Write {match[0]} without its comma, or with a decimal point.")
 
 
-def parse_count(text: str) -> Any:
+def parse_count(text: str) -> float | str:
     """A whole number, in which commas group digits. Anything else stays text, for the setting's check to refuse."""
     with suppress(UsageError):
-        if type(count := parse_value(text, SettingType(whole=True))) in (int, float):
+        count = parse_value(text, SettingType(whole=True))
+        if type(count) in (int, float):
             return count
     return text
 
@@ -138,7 +140,7 @@ def parse_seeds(text: str) -> Any:
     return (seed for span in spans for seed in span)
 
 
-def parse_list(text: str, takes: SettingType = ANYTHING) -> list[Any]:
+def parse_list(text: str, takes: SettingType = ANYTHING) -> list[object]:
     """Values between the commas that are outside brackets and quotes, as in (64,64),(32,)."""
     if not takes.only_text:
         _refuse_stray_commas(text)
@@ -176,7 +178,7 @@ def reading(key: str, text: str) -> Iterator[None]:
         raise UsageError(f"Cannot use {key}={text[:80]}. {error}") from error
 
 
-def parse_values(texts: Mapping[str, str], type_of: Callable[[str], SettingType]) -> dict[str, Any]:
+def parse_values(texts: Mapping[str, str], type_of: Callable[[str], SettingType]) -> Settings:
     values = {}
     for key, text in texts.items():
         with reading(key, text):
@@ -188,7 +190,7 @@ def with_arguments(task: Any, texts: Mapping[str, str]) -> Any:
     """The task with each env.NAME read as its constructor's type for NAME."""
     from lightrl.engine.signatures import type_of
 
-    def changed(values: dict[str, Any]) -> Any:
+    def changed(values: Settings) -> Any:
         return task.replace(**{key.removeprefix("env."): value for key, value in values.items()}) if values else task
 
     # Finding the constructor may run the user's file, so the task on which it was found is kept if it can be.
@@ -201,7 +203,7 @@ def with_arguments(task: Any, texts: Mapping[str, str]) -> Any:
     return guessed if repr(values) == repr(guesses) else changed(values)
 
 
-def _parse_schedule(text: str) -> Any:
+def _parse_schedule(text: str) -> object:
     from lightrl.config import schedules
 
     try:
@@ -213,7 +215,7 @@ def _parse_schedule(text: str) -> Any:
         raise UsageError("Write a schedule as Linear(1e-3, 0) or Linear(1e-3, 0, after=0.5).") from error
 
 
-def _parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
+def _parse_call(text: str) -> tuple[str, list[object], Settings]:
     """Its name, and its literal arguments by place and by name."""
     call = ast.parse(text, mode="eval").body
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
@@ -224,28 +226,34 @@ def _parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
     return call.func.id, list(map(ast.literal_eval, call.args)), named
 
 
+def add_list_argument(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str) -> None:
+    """It takes several values, and may be repeated."""
+    parser.add_argument(flag, action="extend", nargs="+", default=[], metavar=metavar, help=help)
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a checkpoint, or a run folder for its last one")
+    trust = "execute the run's copy of its recipe, for its own classes"
+    parser.add_argument("--trust", action="store_true", help=trust)
+
+
 def add_wrapper_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--wrapper",
-        action="append",
-        default=[],
-        metavar="CLASS",
-        help="wrap the environment in module:Class or file.py:Class, or in 'module:Class(name=value)'; may be repeated",
-    )
+    help = "wrap the environment in module:Class or file.py:Class, or in 'module:Class(name=value)'; may be repeated"
+    parser.add_argument("--wrapper", action="append", default=[], metavar="CLASS", help=help)
 
 
 def with_wrappers(task: Any, wrappers: Sequence[str]) -> Any:
     for text in wrappers:
         if not hasattr(task, "wrap"):
             raise UsageError(f"--wrapper needs an environment, and {task} is not one.")
-        name, given = match.groups() if (match := re.fullmatch(r"(?s)(.+?:\w+)(\(.*)", text.strip())) else (text, "()")
+        call = re.fullmatch(r"(?s)(.+?:\w+)(\(.*)", text.strip())
+        name, given = call.groups() if call else (text, "()")
         try:
             _, values, arguments = _parse_call(f"wrapper{given}")
             if values:
                 raise ValueError("an argument without a name")
         except _UNREADABLE as error:
-            raise UsageError(
-                f"Cannot read {text!r}. Give plain values once, by name, as in '{name}(steps=50)'."
-            ) from error
+            example = f"{name}(steps=50)"
+            raise UsageError(f"Cannot read {text!r}. Give plain values once, by name, as in '{example}'.") from error
         task = task.wrap(name, **arguments)
     return task

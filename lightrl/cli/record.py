@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from lightrl.cli import evaluate
+from lightrl.cli.parsing import add_list_argument
 from lightrl.errors import UsageError
 from lightrl.storage import files
 
@@ -11,11 +12,8 @@ from lightrl.storage import files
 def add_arguments(parser: ArgumentParser) -> None:
     evaluate.add_play_arguments(parser, episodes=10)
     parser.add_argument("--out", required=True, metavar="FILE", help="ends in .npz, or is minari:ID")
-    for flag, name, what in (
-        ("--layers", "NAME", "modules, such as trunk.encoder"),
-        ("--info-keys", "KEY", "entries of info"),
-    ):
-        parser.add_argument(flag, action="extend", nargs="+", default=[], metavar=name, help=f"also keep these {what}")
+    add_list_argument(parser, "--layers", "NAME", "also keep these modules, such as trunk.encoder")
+    add_list_argument(parser, "--info-keys", "KEY", "also keep these entries of info")
 
 
 def run(arguments: Namespace) -> None:
@@ -32,8 +30,9 @@ def run(arguments: Namespace) -> None:
     from lightrl.experiments import record_episodes
     from lightrl.loading import to_play
 
+    name = arguments.out.removeprefix(minari_log.PREFIX)
     if is_minari:
-        minari_log.require_unused(name := arguments.out.removeprefix(minari_log.PREFIX))
+        minari_log.require_unused(name)
     else:
         files.require_writable(path.parent)
     _, algorithm, task = evaluate.open_run(arguments)

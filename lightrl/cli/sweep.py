@@ -3,10 +3,10 @@
 import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
+from lightrl.aliases import Settings
 from lightrl.cli import fit
-from lightrl.cli.parsing import parse_count, parse_list, parse_seeds, reading, split_assignments
+from lightrl.cli.parsing import add_list_argument, parse_count, parse_list, parse_seeds, reading, split_assignments
 from lightrl.config.setting_types import SettingType
 from lightrl.errors import RunError, UsageError
 from lightrl.runtime import text
@@ -14,12 +14,9 @@ from lightrl.runtime import text
 
 def add_arguments(parser: ArgumentParser) -> None:
     fit.add_recipe_arguments(parser)
-    several: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
     parser.add_argument("--seeds", metavar="N", help="how many, from 0 (default: 5), or which: 3-5 or 0,7,42")
-    parser.add_argument("--grid", **several, metavar="NAME=A,B", help="values to combine, as in algorithm.lr=1e-3,3e-4")
-    parser.add_argument(
-        "--search", **several, metavar="NAME=RANGE", help="for Optuna: 1..8, 0..0.1, 1e-4..1e-2:log or lstm,gru"
-    )
+    add_list_argument(parser, "--grid", "NAME=A,B", "values to combine, as in algorithm.lr=1e-3,3e-4")
+    add_list_argument(parser, "--search", "NAME=RANGE", "for Optuna: 1..8, 0..0.1, 1e-4..1e-2:log or lstm,gru")
     parser.add_argument("--trials", type=parse_count, metavar="N", help="of a search (default: 20)")
     parser.add_argument("--no-prune", action="store_true", help="let every trial of a search finish")
     parser.add_argument("--out", metavar="DIR", help="runs go to DIR/<setting>/<seed> (default: runs/<recipe>-sweep)")
@@ -45,7 +42,7 @@ def run(arguments: Namespace) -> None:
     recipe = changes.applied_to(fit.described_recipe(arguments))
     name = recipe._origin.name or arguments.algo.lower()
     out = arguments.out or Path("runs", f"{name}-{'search' if arguments.search else 'sweep'}")
-    where: dict[str, Any] = {"out": out, "parallel": arguments.parallel, "ray_address": arguments.ray or None}
+    where: Settings = {"out": out, "parallel": arguments.parallel, "ray_address": arguments.ray or None}
     where["backend"] = "local" if arguments.ray is None else "ray"
 
     from lightrl import experiments
@@ -63,7 +60,7 @@ def run(arguments: Namespace) -> None:
         raise RunError(f"{failed} of {len(runs)} runs failed. The same command tries them again.")
 
 
-def _values(key: str, typed: str, takes: SettingType, flag: str) -> str | list[Any]:
+def _values(key: str, typed: str, takes: SettingType, flag: str) -> str | list[object]:
     """A list of values, or the text of a search's range."""
     is_range = re.match(r"\s*[-+.]?\d[^/]*\.\.", typed)
     if is_range and flag == "--search":

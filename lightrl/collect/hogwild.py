@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -32,18 +32,12 @@ Agent: TypeAlias = Any  # the algorithm, of which each worker has a copy
 REPORT_SECONDS = 0.2
 
 
-class _Shared(TypedDict, total=False):
-    tensors: SharedTensors  # the counts, the weights and buffers, and the optimisers' state
-    state_keys: list[list[str]]  # for each parameter, the entries of its state that are among those
-    plain_state: list[StateDict]  # and the others
-
-
 class Hogwild(Source):
     def __init__(self, agent: Agent, plan: RolloutPlan, setup: Setup) -> None:
         self.agent, self.plan, self.setup = agent, plan, setup
         self.description = f"{setup.describe_workers()} updating shared weights"
         # Tensors stay shared only as arguments of the process; through cloudpickle, workers would train copies.
-        self._shared = _Shared()
+        self._shared: list[SharedTensors] = []
         self.pool = Workers(setup, self._make_job, self._shared)
         self._arrived: list[CollectedBatch] = []
 
@@ -54,20 +48,15 @@ class Hogwild(Source):
         self._reported = torch.zeros(self.setup.workers, 2, dtype=torch.int64)  # frames and updates
         for optimizer in agent.all_optimizers():
             _make_state(optimizer)
-        self._shared["state_keys"] = [
-            [key for key, value in state.items() if isinstance(value, Tensor)] for state in _states(agent)
-        ]
-        self._shared["plain_state"] = [
-            {key: value for key, value in state.items() if not isinstance(value, Tensor)} for state in _states(agent)
-        ]
+        self._layouts = [_layout_of(state) for state in _states(agent)]
         tensors = [self._reported, *tensors_of(agent), *(each for state in _states(agent) for each in _tensors(state))]
         if not SharedTensors.fit(tensors):
             raise UsageError(
                 f"A3C's workers share {text.size(sum(each.nbytes for each in tensors))} of weights and moments, "
                 "which /dev/shm has no room for. Enlarge it, in Docker with --shm-size, or use A2C."
             )
-        self._shared["tensors"] = SharedTensors(tensors)
-        self._counts, *views = self._shared["tensors"].views()
+        self._shared.append(SharedTensors(tensors))
+        self._counts, *views = self._shared[0].views()
         for tensor, view in zip(tensors[1:], views, strict=True):
             tensor.data = view
         self.pool.start_all()
@@ -76,7 +65,8 @@ class Hogwild(Source):
     def _make_job(self, index: int, placement: WorkerSpec, replacing: bool) -> Callable[..., Job]:
         self._counts[index] = self._reported[index]  # or the budget would look spent to the workers alone
         frames, keep_rollouts = max(self.setup.report_frames // self.setup.workers, 1), self.setup.rollouts_wanted
-        return partial(_Learning, index, self.agent, self.plan, placement, self._start, frames, keep_rollouts)
+        given = self.agent, self._layouts, self.plan, placement, self._start, frames, keep_rollouts
+        return partial(_Learning, index, *given)
 
     def fetch(self) -> CollectedBatch:
         if self._arrived:
@@ -138,7 +128,12 @@ def _tensors(state: StateDict) -> list[Tensor]:
     return [value for value in state.values() if isinstance(value, Tensor)]
 
 
-def _attach(agent: Agent, shared: _Shared, views: Iterator[Tensor]) -> None:
+def _layout_of(state: StateDict) -> StateDict:
+    """With the class `Tensor` in the place of each tensor, which is shared."""
+    return {key: Tensor if isinstance(value, Tensor) else value for key, value in state.items()}
+
+
+def _attach(agent: Agent, layouts: list[StateDict], views: Iterator[Tensor]) -> None:
     """Makes the agent's optimiser steps land on the shared weights.
 
     Between steps it works on a private copy, which keeps other workers' writes out of its backward pass.
@@ -156,8 +151,8 @@ def _attach(agent: Agent, shared: _Shared, views: Iterator[Tensor]) -> None:
 
     for buffer in agent.buffers():
         buffer.data = next(views)
-    for state, keys, plain in zip(_states(agent), shared["state_keys"], shared["plain_state"], strict=True):
-        state.update(plain | {key: next(views) for key in keys})
+    for state, layout in zip(_states(agent), layouts, strict=True):
+        state.update({key: next(views) if value is Tensor else value for key, value in layout.items()})
     for optimizer in agent.all_optimizers():
         optimizer.register_step_pre_hook(lambda *_: point_at(common))
         optimizer.register_step_post_hook(take_copy)
@@ -170,15 +165,16 @@ class _Learning:
         self,
         index: int,
         agent: Agent,
+        layouts: list[StateDict],
         plan: RolloutPlan,
         placement: WorkerSpec,
         start: Clock,
         report_frames: int,
         keep_rollouts: bool,
-        shared: _Shared,
+        shared: list[SharedTensors],
     ) -> None:
-        counts, *views = shared["tensors"].views()
-        _attach(agent, shared, iter(views))
+        counts, *views = shared[0].views()
+        _attach(agent, layouts, iter(views))
         self._shortcuts = speed_up_worker(placement, agent)
         self.agent, self.collector = agent, open_collector(agent.policy, plan, placement)
         if self.collector.policy is not agent.policy:

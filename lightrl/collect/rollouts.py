@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
+from tensordict import TensorDict
 
 from lightrl.aliases import StateDict
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
-from lightrl.collect.episodes import Episode
-from lightrl.collect.source import CollectedBatch, Setup, Source, Totals, WorkerSpec, add_totals
+from lightrl.collect.source import CollectedBatch, Setup, Source, WorkerSpec, add_totals
 from lightrl.collect.tensor_collector import open_collector
 from lightrl.collect.workers import Workers, answer, speed_up_worker
 from lightrl.distributed.pool import Interrupted
@@ -48,10 +48,13 @@ def _saved_collectors(state: StateDict | None, setup: Setup) -> tuple[list[State
 
 def _source_state(collectors: list[StateDict], setup: Setup) -> StateDict:
     captured = collectors and all("pickle" in each for each in collectors)
-    return {
-        "layout": [setup.workers, setup.num_envs, setup.asynchronous],
-        "collectors": collectors if captured else None,
-    }
+    layout = [setup.workers, setup.num_envs, setup.asynchronous]
+    return {"layout": layout, "collectors": collectors if captured else None}
+
+
+def _report(collector: ArrayCollector, batch: TensorDict) -> CollectedBatch:
+    """All but the batch, which travels apart from a worker. It spares the learner a read from its device."""
+    return CollectedBatch(None, count_frames(batch), collector.episodes, metrics=dict(collector.logged))
 
 
 class LocalRollouts(Source):
@@ -83,9 +86,7 @@ class LocalRollouts(Source):
         self._mid_rollout = True
         batch = self.collector.rollout()
         self._mid_rollout = False
-        return CollectedBatch(
-            batch, count_frames(batch), self.collector.episodes, [batch], metrics=dict(self.collector.logged)
-        )
+        return replace(_report(self.collector, batch), batch=batch, rollouts=[batch])
 
     def ask_envs(self, request: EnvRequest) -> list[object]:
         assert self.collector is not None
@@ -100,15 +101,6 @@ class LocalRollouts(Source):
         self._shortcuts.close()
         if self.collector is not None:
             self.collector.close()
-
-
-class _Report(NamedTuple):
-    """What a worker tells of a rollout, so that the learner need not read its device."""
-
-    frames: int
-    version: int
-    episodes: list[Episode]
-    logged: Totals
 
 
 class WorkerRollouts(Source):
@@ -144,20 +136,19 @@ class WorkerRollouts(Source):
     def fetch(self) -> CollectedBatch:
         self._publish()
         if self.setup.asynchronous:
-            batch, report = self._arrived.popleft() if self._arrived else self._next_rollout()
+            batch, (report, version) = self._arrived.popleft() if self._arrived else self._next_rollout()
             assert batch is not None
-            lag = self.setup.clock.updates - report.version
-            metrics = report.logged | {"policy_lag": (float(lag * len(batch)), len(batch))}
-            return CollectedBatch(batch, report.frames, report.episodes, [batch], metrics=metrics)
+            report.metrics["policy_lag"] = float(self.setup.clock.updates - version) * len(batch), len(batch)
+            return replace(report, batch=batch, rollouts=[batch])
         batches, reports = zip(*self.pool.ask_all([self._request] * self.setup.workers), strict=True)
         if any(each.device is not None for each in batches):  # the others are of workers on the CPU
             batches = tuple(each.to(self.setup.learner_device) for each in batches)
         batch = torch.cat(batches)
         collected = CollectedBatch(batch, rollouts=[batch])
-        for report in reports:
+        for report, _ in reports:
             collected.frames += report.frames
             collected.episodes += report.episodes
-            add_totals(collected.metrics, report.logged)
+            add_totals(collected.metrics, report.metrics)
         return collected
 
     def _next_rollout(self) -> Reply:
@@ -216,7 +207,7 @@ class _Collecting:
             return None, {**collector.state_dict(), "generators": global_state()}
         collector.version = (request or self.shared).copy_into(collector.policy)
         batch = collector.rollout()
-        return batch, _Report(count_frames(batch), collector.version, collector.episodes, dict(collector.logged))
+        return batch, (_report(collector, batch), collector.version)
 
     def close(self) -> None:
         self._shortcuts.close()

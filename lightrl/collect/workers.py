@@ -30,9 +30,8 @@ def answer(ask: Callable[[EnvRequest], list[object]], request: EnvRequest) -> Re
     try:
         return None, cloudpickle.dumps(ask(request))
     except Exception as error:
-        return None, cloudpickle.dumps(
-            processes.fatal(processes.describe_failure(error), f"An environment's {request.name}")
-        )
+        failure = processes.fatal(processes.describe_failure(error), f"An environment's {request.name}")
+        return None, cloudpickle.dumps(failure)
 
 
 class Workers(WorkerPool):

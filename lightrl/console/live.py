@@ -60,9 +60,8 @@ class LiveConsole(Console):
         grid.add_column(overflow="fold")
         for name, value in lines:
             grid.add_row(_safe(name), _safe(value))
-        self.terminal.print(
-            Panel(grid, title=_safe(title, "bold"), title_align="left", border_style="blue", width=self._width)
-        )
+        panel = Panel(grid, title=_safe(title, "bold"), title_align="left", border_style="blue", width=self._width)
+        self.terminal.print(panel)
 
     def table(self, title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         self.terminal.print(self.make_table(title, head, rows))
@@ -113,9 +112,7 @@ class LiveConsole(Console):
     def _table(self) -> Table:
         """Returns first, then losses, then the rest; in two halves side by side if the terminal is wide enough."""
         order = ("train/return", "eval/", "train/", "loss/", "")
-        names = sorted(
-            self.history, key=lambda name: next(i for i, start in enumerate(order) if name.startswith(start))
-        )
+        names = list(dict.fromkeys(name for start in order for name in self.history if name.startswith(start)))
         halves = 2 if self._width >= 100 else 1
         name_width = min(max((len(label(name)) for name in names), default=0), 24)
         trend_width = max(self._width // halves - name_width - 18, 4)
@@ -125,14 +122,10 @@ class LiveConsole(Console):
             table.add_column(width=name_width, no_wrap=True)
             table.add_column(width=10, justify="right", style="bold")
             table.add_column(width=trend_width, style="cyan", no_wrap=True)
-        cells = [
-            (
-                _safe(label(name)),
-                text.figure(self.history[name][-1]),
-                text.trend(self.history[name], trend_width, levels),
-            )
-            for name in names
-        ]
+        cells = []
+        for name in names:
+            values = self.history[name]
+            cells.append((_safe(label(name)), text.figure(values[-1]), text.trend(values, trend_width, levels)))
         height = -(-len(cells) // halves)
         for top in range(height):
             table.add_row(*(cell for entry in cells[top::height] for cell in entry))

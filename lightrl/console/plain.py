@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lightrl.aliases import Results
 from lightrl.collect.source import Setup
 from lightrl.config import serialization
 from lightrl.runtime import text
@@ -29,10 +30,8 @@ class Console:
         self, algorithm: Any, setup: Setup, source: tuple[str, str], learners: Any, folder: Path, notices: list[str]
     ) -> None:
         clock = setup.clock
-        chosen = {
-            name: value for name, value in algorithm._given.items() if not serialization.is_default(algorithm, name)
-        }
-        given = ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in chosen.items())
+        chosen = [each for each in algorithm._given.items() if not serialization.is_default(algorithm, each[0])]
+        given = ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in chosen)
         weights = sum(parameter.numel() for parameter in algorithm.parameters() if parameter.requires_grad)
         mixed = "" if setup.precision == "32-true" else f", {setup.precision}"
         resuming = f", resuming at {clock.frames:,}" if clock.frames else ""
@@ -62,10 +61,8 @@ class Console:
     def row(self, row: Mapping[str, float]) -> None:
         self.latest |= {name: value for name, value in row.items() if is_shown(name)}
         printed_at, printed_frames = self._marks[-1]
-        if (
-            self.clock.crossed(max(self.clock.budget // 10, 1), printed_frames)
-            or time.monotonic() - printed_at > LINE_SECONDS
-        ):
+        is_next_tenth = self.clock.crossed(max(self.clock.budget // 10, 1), printed_frames)
+        if is_next_tenth or time.monotonic() - printed_at > LINE_SECONDS:
             values = "  ".join(f"{label(name)} {text.figure(value)}" for name, value in self.latest.items())
             self.event(self.clock.frames, f"{self.clock.progress:.0%}", f"{self.pace()}  {values}")
 
@@ -80,7 +77,7 @@ class Console:
         left = text.duration(max(self.clock.budget - frames, 0) / rate) if rate else "?"
         return f"{text.count(rate)} frames/s  {left} left"
 
-    def evaluation(self, frames: int, results: Mapping[str, Any], *, is_best: bool) -> None:
+    def evaluation(self, frames: int, results: Results, *, is_best: bool) -> None:
         cut = f", {results['cut_episodes']} cut at eval_max_steps" if "cut_episodes" in results else ""
         cut += f", {results['stalled_games']} stalled" if results.get("stalled_games") else ""
         if "wins" in results and "losses" in results:
@@ -89,9 +86,9 @@ class Console:
             score = f"return {text.figure(results['return_mean'])} (sd {text.figure(results['return_std'])})"
         else:
             score = "  ".join(map(" ".join, text.describe_results(results)))
-        self.event(frames, "evaluation", f"{score}{cut}{', new best' * is_best}")
+        self.event(frames, "evaluation", f"{score}{cut}, new best" if is_best else f"{score}{cut}")
 
-    def finish(self, summary: Mapping[str, Any], *, needs_trust: bool) -> None:
+    def finish(self, summary: Results, *, needs_trust: bool) -> None:
         folder, seconds = text.quoted(summary["folder"]), summary["seconds"]
         work = f"{summary['frames']:,} frames, {summary['updates']:,} updates"
         work += f", {summary['episodes']:,} episodes" if summary["episodes"] else ""
@@ -110,9 +107,9 @@ class Console:
         if summary["status"] == "interrupted":
             self.command(f"lightrl fit --resume {folder}")
         else:
-            self.command(
-                f"lightrl eval {folder}{' --episodes 100' * bool(summary['episodes'])}{' --trust' * needs_trust}"
-            )
+            episodes = " --episodes 100" if summary["episodes"] else ""
+            trust = " --trust" if needs_trust else ""
+            self.command(f"lightrl eval {folder}{episodes}{trust}")
 
     def block(self, title: str, lines: Lines) -> None:
         width = max(len(name) for name, _ in lines)
@@ -146,21 +143,14 @@ class Silent(Console):
 
 
 def is_shown(column: str) -> bool:
-    shown = (
-        "train/return_mean",
-        "train/length_mean",
-        "train/success",
-        "eval/return_mean",
-        "eval/elbo",
-        "eval/cost",
-        "eval/loss",
-    )
-    return (
-        column in shown
-        or column.startswith("train/return/")
-        or (column.startswith("env/") and "success" in column)
-        or ("/" in column and not column.startswith(("train/", "eval/", "env/", "share_of_seconds/")))
-    )
+    group, _, name = column.partition("/")
+    if group == "train":
+        return name in ("return_mean", "length_mean", "success") or name.startswith("return/")
+    if group == "eval":
+        return name in ("return_mean", "elbo", "cost", "loss")
+    if group == "env":
+        return "success" in name
+    return "/" in column and group != "share_of_seconds"
 
 
 def label(column: str) -> str:

@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
+from lightrl.aliases import Plain
 from lightrl.config import checks
 from lightrl.data.logs import Leaves, Log, Steps
 from lightrl.envs.spaces import MASK_KEY, Spaces
@@ -38,7 +39,7 @@ _DESCRIPTION = "lightrl.json"
 SUFFIXES = (".npz", ".hdf5", ".h5")
 
 
-def write_npz(path: Path, arrays: Mapping[str, np.ndarray], spaces: Spaces, env: dict[str, Any] | None) -> None:
+def write_npz(path: Path, arrays: Mapping[str, np.ndarray], spaces: Spaces, env: Plain | None) -> None:
     """The spaces and the environment's name go in the archive's comment, so that it holds only arrays of episodes."""
     with files.replacing(path) as draft:
         with draft.open("wb") as file:
@@ -81,9 +82,8 @@ class ArrayLog(Log):
         self.frames, self.is_masked = len(steps.reward), steps.masks is not None
         self.are_spaces_guessed = not description.startswith(b'{"lightrl"')
         if self.are_spaces_guessed:
-            self.observation_space = _joined(
-                {key: _observations_like(each, steps.next_observation[key]) for key, each in steps.observation.items()}
-            )
+            seen, reached = steps.observation, steps.next_observation
+            self.observation_space = _joined({key: _observations_like(seen[key], reached[key]) for key in seen})
             self.action_space = _joined({key: _actions_like(each) for key, each in steps.action.items()})
             if steps.masks is not None and isinstance(self.action_space, Discrete):
                 self.action_space = Discrete(steps.masks[0].shape[1])
@@ -157,7 +157,8 @@ class ArrayLog(Log):
             if not {"terminated", "truncated"} & arrays.keys():
                 terminated &= ~is_at_limit
         seen, reached = _leaves(arrays, "observation"), _leaves(arrays, "next_observation")
-        if is_known := bool(reached):
+        is_known = bool(reached)
+        if is_known:
             if missing := seen.keys() - reached.keys():
                 raise UsageError(f"{self.path.name} has no next_observation/{min(missing)}. Give every part, or none.")
             for key, leaf in seen.items():  # a reset that no flag marks
@@ -190,10 +191,9 @@ class ArrayLog(Log):
                 try:
                     arrays[name] = np.asarray(file[key])
                 except (ValueError, zipfile.BadZipFile, zlib.error) as error:
-                    raise UsageError(
-                        f"Cannot read {key} in {self.path.name} ({error}). Save arrays of numbers."
-                    ) from error
-        leading = 1 + ("valid" in arrays)
+                    problem = f"Cannot read {key} in {self.path.name} ({error})."
+                    raise UsageError(f"{problem} Save arrays of numbers.") from error
+        leading = 2 if "valid" in arrays else 1
         first = next(name for name in arrays if name.startswith("action") and MASK_KEY not in name)
         for name, each in arrays.items():
             if each.dtype.kind not in "biuf" or each.ndim < leading:
@@ -231,7 +231,7 @@ def _leaves(arrays: dict[str, np.ndarray], kind: str) -> Leaves:
     return {name.partition("/")[2]: each for name, each in arrays.items() if name.partition("/")[0] == kind}
 
 
-def _selected(part: Any, rows: Any) -> Any:
+def _selected(part: Any, rows: slice | np.ndarray) -> Any:
     if isinstance(part, dict):
         return {key: each[rows] for key, each in part.items()}
     if isinstance(part, tuple):
@@ -256,10 +256,7 @@ def _actions_like(values: np.ndarray) -> gym.Space:
     """Bounds are the nearest whole numbers beyond the values, as most environments' are."""
     if values.dtype.kind != "f":
         low, high = np.minimum(values.min(0), 0).astype(int), values.max(0).astype(int)
-        return (
-            Discrete((high - low).item() + 1, start=low.item())
-            if low.size == 1
-            else MultiDiscrete(high - low + 1, start=low)
-        )
+        counts = high - low + 1
+        return Discrete(counts.item(), start=low.item()) if low.size == 1 else MultiDiscrete(counts, start=low)
     bound = max(np.ceil(np.abs(values[np.isfinite(values)]).max(initial=0) - 1e-4), 1)
     return Box(-bound, bound, values.shape[1:] or (1,), np.float32)

@@ -32,7 +32,7 @@ class Examples(NamedTuple):
 class Held:
     """Keeps an array out of config.json."""
 
-    def __init__(self, content: Any) -> None:
+    def __init__(self, content: object) -> None:
         self.content = content
 
     def fingerprinted(self) -> None:
@@ -83,7 +83,7 @@ class Data(Task):
     def environment(self) -> Env | None:
         return self.source if isinstance(self.source, Env) else None
 
-    def fingerprinted(self) -> Any:
+    def fingerprinted(self) -> object:
         if isinstance(self.source, Env):
             return self.source.fingerprinted()
         return None if isinstance(self.source, str) and self.source in _NAMED else list(self.examples)

@@ -5,10 +5,10 @@ import os
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 
+from lightrl.aliases import StateDict
 from lightrl.config import checks
 from lightrl.data.array_log import SUFFIXES, ArrayLog
 from lightrl.data.environments import seen_as
@@ -49,22 +49,21 @@ class Dataset(Task):
         # A run is reopened from other folders.
         self.source = self._given["source"] = str(Path(source).expanduser().resolve() if is_file else source)
         self.held_out = checks.number("held_out", checks.positive("held_out", held_out), high=0.9)
-        if max_episode_steps is not None and not is_file:
-            raise UsageError("A Minari data set says where its episodes were cut. Leave out max_episode_steps.")
-        self.max_episode_steps = (
-            None if max_episode_steps is None else checks.whole("max_episode_steps", max_episode_steps, high=2**62)
-        )
+        if max_episode_steps is not None:
+            if not is_file:
+                raise UsageError("A Minari data set says where its episodes were cut. Leave out max_episode_steps.")
+            self.max_episode_steps = checks.whole("max_episode_steps", max_episode_steps, high=2**62)
         self.trust = checks.flag("trust", trust)
 
     @staticmethod
-    def is_named_by(source: Any) -> bool:
+    def is_named_by(source: object) -> bool:
         is_text = isinstance(source, str | os.PathLike)
         return is_text and (str(source).startswith(PREFIX) or str(source).lower().endswith(SUFFIXES))
 
     def __str__(self) -> str:
         return self.source if self.source.startswith(PREFIX) else Path(self.source).name
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> StateDict:
         return {name: value for name, value in vars(self).items() if name not in ("log", "playable")}
 
     @cached_property
@@ -87,9 +86,8 @@ class Dataset(Task):
         elif named.get("wrappers"):
             return f"its {named['id']} is wrapped in {', '.join(named['wrappers'])}, which only --trust would import"
         elif named["id"] in gym.registry or (named["id"].startswith(_MADE_HERE) and ":" not in named["id"]):
-            env = Env(
-                named["id"], **{key: each for key, each in named["arguments"].items() if not key.startswith("lightrl_")}
-            )
+            arguments = {key: each for key, each in named["arguments"].items() if not key.startswith("lightrl_")}
+            env = Env(named["id"], **arguments)
         else:
             return f"its {named['id']} is not registered here"
         try:
@@ -107,7 +105,7 @@ class Dataset(Task):
             )
         return env
 
-    def fingerprinted(self) -> Any:
+    def fingerprinted(self) -> str:
         return self.log.identity()
 
 

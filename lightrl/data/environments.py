@@ -1,12 +1,12 @@
 """Matching an environment to a data set: the part of the observation that was logged, and the time limit."""
 
 from contextlib import closing, suppress
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 
+from lightrl.aliases import Settings
 from lightrl.envs.actions import nest, walk
 from lightrl.envs.factory import Env
 from lightrl.envs.minigrid import make_minigrid
@@ -31,7 +31,7 @@ class LoggedPart(gym.ObservationWrapper):
                 raise UsageError(f"The observation has no {part} at {path}.")
         self.observation_space = like
 
-    def observation(self, observation: Any) -> Any:
+    def observation(self, observation: object) -> object:
         return nest(self.observation_space, (follow_path(observation, path) for path in self._paths))
 
 
@@ -39,7 +39,7 @@ def seen_as(env: Env, spaces: Spaces) -> Env:
     """The environment with only the parts of its observation that these spaces have, where that makes it fit."""
     if getattr(env.target, "func", None) is make_minigrid and not env.wrappers:  # which chooses among the parts itself
         has = set(spaces.observation.spaces) if isinstance(spaces.observation, Dict) else set()
-        parts: dict[str, Any] = {"direction": "direction" in has or has == {"image"}, "mission": "mission" in has}
+        parts: Settings = {"direction": "direction" in has or has == {"image"}, "mission": "mission" in has}
         env = Env(**parts | env.settings)
     if spaces.on_device or not isinstance(spaces.observation, Dict | Tuple):
         return env

@@ -50,7 +50,8 @@ def download_mnist() -> Path:
             url = f"{os.environ.get('LIGHTRL_MNIST_URL', MNIST_URL)}/{name}"
             try:
                 with urllib.request.urlopen(url, timeout=30) as response:
-                    gzip.decompress(content := response.read())  # which checks that it is whole
+                    content = response.read()
+                gzip.decompress(content)  # which checks that it is whole
             except (OSError, EOFError, zlib.error) as error:
                 raise UsageError(f"Cannot download {url} ({error}). Give a folder of its IDX files instead.") from error
             folder.mkdir(parents=True, exist_ok=True)
@@ -93,11 +94,11 @@ def _read_idx(path: Path) -> np.ndarray:
 
 
 def _read_folder(folder: Path, image_size: int | None) -> Split:
-    files = [
-        path
-        for path in sorted(folder.rglob("*"), key=lambda path: path.as_posix().lower())
-        if path.is_file() and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    ]
+    def is_hidden(path: Path) -> bool:
+        return any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+
+    paths = sorted(folder.rglob("*"), key=lambda path: path.as_posix().lower())
+    files = [path for path in paths if path.is_file() and not is_hidden(path)]
     idx = [path for path in files if "idx3" in path.name.lower() and path.name.lower().endswith(("ubyte", ".gz"))]
     if idx:
         train, test = ([path for path in idx if any(w in path.name.lower() for w in words)] for words in _SPLIT_NAMES)

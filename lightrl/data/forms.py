@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,18 +12,18 @@ from lightrl.errors import UsageError
 
 def gather(source: Dataset | DataLoader) -> np.ndarray:
     """One pass. Of a tuple or a dictionary, such as (image, label), the first entry is taken."""
-    items: Iterable[Any] = source  # type: ignore[assignment]
+    items: Iterable[object] = source  # type: ignore[assignment]
     if not isinstance(source, DataLoader | IterableDataset):
         items = (source[index] for index in range(len(source)))  # type: ignore[arg-type]
     arrays = [_first_array(item) for item in items]
     batched = isinstance(source, DataLoader) and source.batch_sampler is not None
-    shapes = {array.shape[batched:] for array in arrays}
+    shapes = {array.shape[1:] if batched else array.shape for array in arrays}
     if len(shapes) != 1:
         raise UsageError(f"Examples must all have one shape, but there are {sorted(shapes)[:3] or 'no examples'}.")
     return np.concatenate(arrays) if batched else np.stack(arrays)
 
 
-def _first_array(item: Any) -> np.ndarray:
+def _first_array(item: object) -> np.ndarray:
     if isinstance(item, Mapping):
         item = item["image"] if "image" in item else next(iter(item.values()))
     elif isinstance(item, tuple | list) and not np.isscalar(item[0]):
@@ -65,7 +64,8 @@ def _as_bytes(array: np.ndarray) -> np.ndarray:
     if low < 0 or high > 255:
         return array.astype(np.float32)
     if array.dtype.kind != "f":
-        return array.astype(np.uint8, copy=False) * np.uint8(255) if high <= 1 else array.astype(np.uint8, copy=False)
+        array = array.astype(np.uint8, copy=False)
+        return array * np.uint8(255) if high <= 1 else array
     levels = array.astype(np.float32) * (255 if high <= 1 else 1)
     whole = np.abs(levels - np.rint(levels)).max() < 0.07  # half precision's error
     return np.rint(levels).astype(np.uint8) if whole else array.astype(np.float32)

@@ -1,13 +1,13 @@
 """Logged episodes, as every format of data set gives them, and what can be wrong with them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
+from lightrl.aliases import Plain
 from lightrl.envs.actions import walk
 from lightrl.errors import UsageError
 
@@ -28,7 +28,6 @@ class Steps(NamedTuple):
     masks: tuple[np.ndarray, np.ndarray] | None = None  # before and after each step
 
 
-@dataclass
 class Log:
     """An open data set.
 
@@ -43,11 +42,11 @@ class Log:
     action_space: gym.Space
     frames: int
     is_masked: bool = False
-    env: dict[str, Any] | None = None
+    env: Plain | None = None
     are_spaces_guessed: bool = False
     has_rewards: bool = True
     lacks_timeouts: bool = False
-    notices: list[str] = field(default_factory=list)
+    notices: list[str]
 
     def identity(self) -> str:
         """Stands for its contents, whatever their name and place."""
@@ -61,7 +60,7 @@ class Log:
         """`time_limit` is the step at which episodes were cut, for a log that `lacks_timeouts`."""
         raise NotImplementedError
 
-    def recover_env(self) -> Any:
+    def recover_env(self) -> Callable[[], gym.Env] | None:
         """A function that makes its environment, by importing whatever it names."""
         return None
 
@@ -70,7 +69,7 @@ def spaces_by_path(space: gym.Space) -> dict[str, Any]:
     return {".".join(map(str, path)): part for path, part in walk(space)}
 
 
-def check_steps(name: str, steps: Steps, seen: dict[str, Any], action_space: gym.Space) -> None:
+def check_steps(name: str, steps: Steps, seen: dict[str, gym.Space], action_space: gym.Space) -> None:
     """Refuses what does not fit the space of each leaf that is `seen` or of the actions, or is not a number."""
 
     def refuse(is_bad: np.ndarray, what: str, values: np.ndarray, remedy: str) -> None:
@@ -104,11 +103,9 @@ def check_steps(name: str, steps: Steps, seen: dict[str, Any], action_space: gym
             elif kind == "action" and isinstance(space, Box):
                 slack = _ROUNDING * np.nan_to_num(space.high.astype(float) - space.low, posinf=0)
                 is_outside = (values < space.low - slack) | (values > space.high + slack)
-                refuse(
-                    is_outside, what, values, f"That is outside the bounds of {space}. Clip it as the environment did."
-                )
+                remedy = f"That is outside the bounds of {space}. Clip it as the environment did."
+                refuse(is_outside, what, values, remedy)
     if steps.masks is not None and isinstance(action_space, Discrete):
         index = (steps.action[""] - action_space.start).astype(int)
-        refuse(
-            steps.masks[0][np.arange(len(index)), index] == 0, "the action", steps.action[""], "Its mask forbids that."
-        )
+        is_forbidden = steps.masks[0][np.arange(len(index)), index] == 0
+        refuse(is_forbidden, "the action", steps.action[""], "Its mask forbids that.")

@@ -3,9 +3,10 @@
 import hashlib
 import importlib
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -24,7 +25,7 @@ _EPISODES_AT_ONCE = 32
 _NOT_STORED = ("next_", "state", "probs")
 
 
-def _minari() -> Any:
+def _minari() -> ModuleType:
     try:
         importlib.import_module("h5py")
         return importlib.import_module("minari")
@@ -99,7 +100,7 @@ class MinariLog(Log):
         size = sum(each.stat().st_size for each in self._folder.glob("main*"))
         return str([self._data.total_episodes, self.frames, size])
 
-    def recover_env(self) -> Any:
+    def recover_env(self) -> Callable[[], gym.Env] | None:
         return None if self._spec is None else partial(gym.make, self._spec)
 
     def _episodes(self) -> Iterator[Any]:
@@ -108,18 +109,16 @@ class MinariLog(Log):
         except (ValueError, OSError, KeyError) as error:
             raise UsageError(f"Minari cannot read {self.name} ({type(error).__name__}: {error}).") from error
 
-    def _masks(self, episode: Any) -> Any:
-        holders = [
-            each for each in (episode.observations, episode.infos) if isinstance(each, dict) and MASK_KEY in each
-        ]
-        return np.asarray(holders[0][MASK_KEY]) if holders else None
+    def _masks(self, episode: Any) -> np.ndarray | None:
+        for holder in (episode.observations, episode.infos):
+            if isinstance(holder, dict) and MASK_KEY in holder:
+                return np.asarray(holder[MASK_KEY])
+        return None
 
     def read(self, time_limit: int | None = None) -> Iterator[Steps]:
         for episode in self._episodes():
-            seen, action = (
-                _leaves(self.observation_space, episode.observations),
-                _leaves(self.action_space, episode.actions),
-            )
+            seen = _leaves(self.observation_space, episode.observations)
+            action = _leaves(self.action_space, episode.actions)
             reward, terminated, truncated = map(np.ravel, (episode.rewards, episode.terminations, episode.truncations))
             lengths = {f"observations {key}".strip(): len(leaf) - 1 for key, leaf in seen.items()}
             lengths |= {f"actions {key}".strip(): len(leaf) for key, leaf in action.items()}
@@ -135,12 +134,11 @@ class MinariLog(Log):
             truncated[-1] = True
             before, after = ({key: leaf[some] for key, leaf in seen.items()} for some in (slice(-1), slice(1, None)))
             flags, number = (terminated != 0, truncated & (terminated == 0)), np.full(len(reward), episode.id)
-            yield Steps(
-                before, action, reward, *flags, after, number, None if masks is None else (masks[:-1], masks[1:])
-            )
+            both_masks = None if masks is None else (masks[:-1], masks[1:])
+            yield Steps(before, action, reward, *flags, after, number, both_masks)
 
 
-def _leaves(space: gym.Space, values: Any) -> Leaves:
+def _leaves(space: gym.Space, values: object) -> Leaves:
     return {".".join(map(str, path)): np.asarray(follow_path(values, path)) for path, _ in walk(space)}
 
 
@@ -168,7 +166,7 @@ def require_storable(spaces: Spaces) -> None:
                 raise UsageError(f"Minari cannot store the key {key!r}. Record to an .npz file.")
 
 
-def _keys(space: gym.Space) -> Iterator[Any]:
+def _keys(space: gym.Space) -> Iterator[object]:
     """Those of every Dict in it."""
     if isinstance(space, Dict):
         yield from space.spaces
@@ -207,7 +205,7 @@ def _require_room(folder: Path, byte_count: int) -> None:
             trial.write(bytes(2**16))
 
 
-def _episode(arrays: Mapping[str, np.ndarray], spaces: Spaces, number: int, length: int) -> Any:
+def _episode(arrays: Mapping[str, np.ndarray], spaces: Spaces, number: int, length: int) -> object:
     def steps(key: str) -> np.ndarray:
         return arrays[key.rstrip("/")][number, :length]
 

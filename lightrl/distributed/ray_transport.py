@@ -7,11 +7,11 @@ import site
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ray
 import torch
@@ -54,7 +54,7 @@ class RayActors:
             given = {"job": assignment.job, "seed": assignment.seed, "inherited": self._inherited}
             resources = {"num_cpus": 1, "num_gpus": self._gpu_share(assignment.device)}
             if assignment.collection is None:
-                self._actors[index] = ray.remote(**resources)(_Actor).remote(**given)
+                self._actors[index] = ray.remote(**resources)(_ActorCollector).remote(**given)
                 continue
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The policy is not an nn.Module")  # weights travel with the requests
@@ -177,11 +177,20 @@ def start_private_ray(home: Path, cpus: int | None) -> None:
         constants.ENABLE_RAY_CLUSTER = clustered
 
 
-class _Actor:
-    def __init__(self, *arguments: object, job: bytes, seed: int, inherited: Inherited) -> None:
-        inherit(inherited)
-        self._runner = JobRunner(job, None, *arguments)
-        self._seed: int | None = seed
+class _ActorCollector(Collector):
+    """lightrl's own loop in the place of `Collector`'s. One that only scores candidates is given no factories."""
+
+    policy = None
+
+    def __init__(self, create_env_fn: processes.Packed | None = None, **given: Any) -> None:
+        BaseCollector.__init__(self)
+        inherit(given["inherited"])
+        if create_env_fn is None:
+            self._runner = JobRunner(given["job"], None)
+        else:
+            collection = protocol.Collection(create_env_fn, given["policy_factory"], given["frames_per_batch"])
+            self._runner = JobRunner(given["job"], None, collection)
+        self._seed: int | None = given["seed"]
 
     def serve_pickled(self, request: object) -> bytes:
         """As bytes, or Ray would make the arrays read-only."""
@@ -196,24 +205,3 @@ class _Actor:
 
     def __repr__(self) -> str:
         return "lightrl worker"
-
-
-class _ActorCollector(_Actor, Collector):
-    """lightrl's own loop in the place of `Collector`'s."""
-
-    policy = None
-
-    def __init__(
-        self,
-        create_env_fn: processes.Packed,
-        *,
-        policy_factory: Callable[[], torch.nn.Module],
-        frames_per_batch: int,
-        job: bytes,
-        seed: int,
-        inherited: Inherited,
-        **_ignored: object,
-    ) -> None:
-        BaseCollector.__init__(self)
-        collection = protocol.Collection(create_env_fn, policy_factory, frames_per_batch)
-        super().__init__(collection, job=job, seed=seed, inherited=inherited)

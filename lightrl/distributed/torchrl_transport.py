@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.context import BaseContext
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
@@ -181,19 +181,11 @@ class _WorkerCollector(Collector):
     policy = None
     _use_buffers = True
 
-    def __init__(
-        self,
-        create_env_fn: CloudpickleWrapper,
-        *,
-        policy_factory: Callable[[], torch.nn.Module],
-        frames_per_batch: int,
-        create_env_kwargs: dict[str, _Link],
-        **_ignored: object,
-    ) -> None:
-        self._link = create_env_kwargs["link"]
+    def __init__(self, create_env_fn: CloudpickleWrapper, **given: Any) -> None:
+        self._link: _Link = given["create_env_kwargs"]["link"]
         processes.become_worker(self._link.seed, self._link.surroundings)
         BaseCollector.__init__(self)
-        self._collection = protocol.Collection(create_env_fn.fn, policy_factory, frames_per_batch)
+        self._collection = protocol.Collection(create_env_fn.fn, given["policy_factory"], given["frames_per_batch"])
         self._runner: JobRunner | None = None
 
     def iterator(self) -> Iterator[TensorDict]:

@@ -33,13 +33,11 @@ class SharedTensors:
 
     def views(self) -> list[Tensor]:
         """Through NumPy each has a storage of its own, so that saving or pickling one leaves the others out."""
-        block = self._block.numpy()
-        return [
-            torch.from_numpy(block[start : start + size]).view(dtype).view(shape)
-            if size
-            else torch.empty(shape, dtype=dtype)
-            for start, size, dtype, shape in self._layout
-        ]
+        block, views = self._block.numpy(), []
+        for start, size, dtype, shape in self._layout:
+            part = torch.from_numpy(block[start : start + size]).view(dtype) if size else torch.empty(0, dtype=dtype)
+            views.append(part.view(shape))
+        return views
 
 
 class SharedWeights:

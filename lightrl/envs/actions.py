@@ -5,7 +5,7 @@ For a Dict or Tuple space it is one row: the indices of all discrete parts, and 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -14,12 +14,13 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from lightrl.errors import UsageError, suggest
 
+SpacePath: TypeAlias = tuple[str | int, ...]  # the keys that lead into Dicts and Tuples
 MASK_KEY = "action_mask"
 MAX_DEPTH = 64
 _HUGE_BOUND = 1e8  # beyond this a bound is a stand-in for infinity: float32 could not act finely inside it
 
 
-def walk(space: gym.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def walk(space: gym.Space, path: SpacePath = ()) -> Iterator[tuple[SpacePath, Any]]:
     """Each space that is not a Dict or Tuple, with the keys that lead to it."""
     if len(path) > MAX_DEPTH:
         raise UsageError(f"A space is nested more than {MAX_DEPTH} deep. Flatten it.")
@@ -30,7 +31,7 @@ def walk(space: gym.Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[A
         yield path, space
 
 
-def nest(space: gym.Space, leaves: Iterator[Any]) -> Any:
+def nest(space: gym.Space, leaves: Iterator[object]) -> Any:
     """The dicts and tuples of the space, holding `leaves` in the order of `walk`."""
     if isinstance(space, Dict):
         return {key: nest(part, leaves) for key, part in space.spaces.items()}
@@ -129,7 +130,7 @@ class ActionCodec:
         scaled = (actions - self._middle) / np.where(self._half_range > 0, self._half_range, 1)
         return scaled.clip(-self.unit_limit, self.unit_limit).astype(np.float32)
 
-    def batched(self, actions: Any) -> Any:
+    def batched(self, actions: np.ndarray) -> Any:
         """What `to_env` gave, as a vector environment takes it."""
         if not self.parts:
             return actions
@@ -141,10 +142,8 @@ class ActionCodec:
         import torch
 
         if self.parts:
-            each = [part.on_tensors(device) for part in self.parts.values()]
-            return lambda actions: nest(
-                self.space, (convert(part) for convert, (_, part) in zip(each, self.split(actions), strict=True))
-            )
+            converts = {part: part.on_tensors(device) for part in self.parts.values()}
+            return lambda actions: nest(self.space, (converts[part](columns) for part, columns in self.split(actions)))
         shape, dtype = self.space.shape or (), torch.from_numpy(np.zeros(0, self.space.dtype)).dtype
         if not self.continuous:
             start = torch.tensor(self._start.tolist(), device=device)
@@ -184,11 +183,11 @@ class ActionCodec:
             raise UsageError(f"{MASK_KEY} has {flat.shape[1]} entries; {needs}.")
         return flat
 
-    def _flat_mask(self, mask: Any, count: int) -> np.ndarray:
+    def _flat_mask(self, mask: object, count: int) -> np.ndarray:
         return np.concatenate([np.reshape(part, (count, -1)) for part in _mask_parts(self.space, mask, count)], 1)
 
 
-def _mask_parts(space: gym.Space, mask: Any, count: int) -> list[Any]:
+def _mask_parts(space: gym.Space, mask: object, count: int) -> list[Any]:
     """A part for which the mask has nothing is free."""
     if mask is None or isinstance(space, Box):
         return [np.ones((count, n), bool) for _, s in walk(space) if not isinstance(s, Box) for n in _choices_in(s)]

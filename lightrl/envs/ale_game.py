@@ -1,11 +1,11 @@
 """One Atari game straight on ale-py's emulator. Unlike its vector environment, this can be saved mid-game."""
 
-from typing import Any
-
 import ale_py
 import gymnasium as gym
 import numpy as np
 from ale_py import roms
+
+from lightrl.aliases import Info, StateDict
 
 _FIRE = ale_py.Action.FIRE.value
 
@@ -38,7 +38,7 @@ class AleGame(gym.Env):
         self._rows, self._columns = _area_weights(height, side), _area_weights(width, side).T
         self.steps = self.held = self.lives = 0
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
         super().reset(seed=seed)
         self.ale.reset_game()
         for _ in range(self.np_random.integers(self.noop_max)):
@@ -48,7 +48,7 @@ class AleGame(gym.Env):
         self.steps, self.held, self.lives = 0, ale_py.Action.NOOP.value, self.ale.lives()
         return self._shrink(self.ale.getScreenGrayscale()), {}
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
         lives = self.lives
         observation, reward, over, cut, info = self._step(self.actions[action])
         if self.fire_after_life_loss and self.lives < lives and not (over or cut) and _FIRE in self.actions:
@@ -56,13 +56,14 @@ class AleGame(gym.Env):
             reward += more
         return observation, reward, over, cut, info
 
-    def _step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def _step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
         reward, screens = 0.0, []
         for frames_left in reversed(range(self.frame_skip)):
             if not self.sticky_actions or self.np_random.random() >= self.sticky_actions:  # ALE's own is not saved
                 self.held = action
             reward += self.ale.act(self.held)
-            if (over := self.ale.game_over(with_truncation=False)) or frames_left < 2:
+            over = self.ale.game_over(with_truncation=False)
+            if over or frames_left < 2:
                 screens.append(self.ale.getScreenGrayscale())
             if over:
                 break
@@ -72,15 +73,15 @@ class AleGame(gym.Env):
     def _shrink(self, screen: np.ndarray) -> np.ndarray:
         return np.rint(self._rows @ screen.astype(np.float32) @ self._columns).astype(np.uint8)[None]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> StateDict:
         return vars(self) | {"ale": self.ale.cloneState(include_rng=True)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: StateDict) -> None:
         vars(self).update(state, ale=_emulator(state["rom"]))
         self.ale.restoreState(state["ale"])
 
 
-def _emulator(rom: str) -> Any:
+def _emulator(rom: str) -> ale_py.ALEInterface:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     ale = ale_py.ALEInterface()
     ale.setFloat("repeat_action_probability", 0.0)

@@ -1,12 +1,13 @@
 """Atari games with the usual preprocessing, through envpool or else ale-py."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
+from lightrl.aliases import Info, Settings
 from lightrl.config import checks
 from lightrl.envs.access import EnvRequest
 from lightrl.envs.batched import BatchedEnv, EnvList, EnvPool, Observation, Step
@@ -22,7 +23,7 @@ _WITHOUT_FIRE = (
 _FOR_TWO_PLAYERS = {"combat", "joust", "maze_craze", "warlords"}  # the emulator exits on loading them
 
 
-def parse_id(source: str) -> tuple[str, dict[str, Any]] | None:
+def parse_id(source: str) -> tuple[str, Settings] | None:
     """The game, and the settings that its id implies, if it is one of ours or one that other trainers use."""
     if source.startswith("atari:") and not re.search(r"-v[04]$|ALE/", source):
         return source.removeprefix("atari:"), {}
@@ -30,7 +31,7 @@ def parse_id(source: str) -> tuple[str, dict[str, Any]] | None:
     if found := re.fullmatch(r"ALE/(\w+)-v5", source):
         return found[1], {"sticky_actions": 0.25}
     if found := re.fullmatch(r"([A-Za-z0-9]+)(?:NoFrameskip|Deterministic)-v([04])", source):
-        return found[1], {"sticky_actions": 0.25 * (found[2] == "0")}
+        return found[1], {"sticky_actions": 0.25 if found[2] == "0" else 0.0}
     return None
 
 
@@ -82,7 +83,7 @@ class Atari(BatchedEnv):
         frame_skip = frame_skip if frameskip is None else frameskip
         self.clip_rewards = checks.flag("clip_rewards", clip_rewards)
         self.life_loss_ends = checks.flag("life_loss_ends", life_loss_ends)
-        shared: dict[str, Any] = {
+        shared: Settings = {
             "max_episode_steps": checks.whole("max_episode_steps", max_episode_steps),
             "frame_skip": checks.whole("frame_skip", frame_skip),
             "noop_max": checks.whole("noops", noops),
@@ -116,7 +117,7 @@ class Atari(BatchedEnv):
             metrics["stalled"] = float(step.truncated[row] and not step.terminated[row])
         return step._replace(learner_signal=(reward, step.terminated | lost))
 
-    def ask(self, request: EnvRequest) -> list[Any]:
+    def ask(self, request: EnvRequest) -> list[object]:
         return request.apply([[self]]) if request.name in vars(self) else self._games.ask(request)
 
     def snapshot(self) -> bytes | None:
@@ -146,22 +147,22 @@ def _through_envpool(
     task = "".join(word.capitalize() for word in rom.split("_")) + "-v5"
     settings |= {"img_height": side, "img_width": side, "repeat_action_probability": sticky_actions, "stack_num": 1}
     pool = envpool.make(task, "gymnasium", num_envs=num_envs, num_threads=threads, seed=seed, **settings)
-    return (
-        _ServingPool(pool) if serves and (settings["full_action_space"] or rom not in _WITHOUT_FIRE) else EnvPool(pool)
-    )
+    has_fire = settings["full_action_space"] or rom not in _WITHOUT_FIRE
+    return _ServingPool(pool) if serves and has_fire else EnvPool(pool)
 
 
 class _ServingPool(EnvPool):
     """Presses FIRE after a lost life."""
 
-    def _reset_all(self, seed: int) -> tuple[Any, dict[str, Any]]:
+    def _reset_all(self, seed: int) -> tuple[np.ndarray, Info]:
         self._lives = np.zeros(self.num_envs, int)
         return super()._reset_all(seed)
 
-    def _step_all(self, actions: np.ndarray) -> tuple[Any, ...]:
+    def _step_all(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
         pool: Any = self.env
         observation, reward, terminated, truncated, info = pool.step(actions)
-        if len(rows := np.flatnonzero((info["lives"] < self._lives) & ~(terminated | truncated))):
+        rows = np.flatnonzero((info["lives"] < self._lives) & ~(terminated | truncated))
+        if len(rows):
             seen, more, over, cut, after = pool.step(np.full(len(rows), _FIRE), rows)
             rows = after["env_id"]
             observation[rows], terminated[rows], truncated[rows], info["lives"][rows] = seen, over, cut, after["lives"]
@@ -170,7 +171,7 @@ class _ServingPool(EnvPool):
         return observation, reward, terminated, truncated, info
 
 
-def _through_ale(game: str, num_envs: int, settings: Mapping[str, Any]) -> BatchedEnv:
+def _through_ale(game: str, num_envs: int, settings: Settings) -> BatchedEnv:
     from ale_py import roms
 
     from lightrl.envs.ale_game import AleGame

@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium.utils import seeding
 from gymnasium.vector.utils import batch_space
 
+from lightrl.aliases import Info
 from lightrl.config import checks
 from lightrl.errors import UsageError
 
@@ -31,17 +32,18 @@ class _Trials(gym.Env):
         """The observations, the rewards and the info, which has the `regret`."""
         raise NotImplementedError
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
         super().reset(seed=seed)
         self._episodes = _Episodes(self, [self.np_random])
         return np.zeros(self.observation_space.shape or (), np.float32), {}
 
-    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
         if not self.action_space.contains(int(action)):
             raise ValueError(f"The action must be in {self.action_space}, got {action!r}.")
         observation, reward, info = self._episodes.step(np.array([action]))
-        own: dict[str, Any] = {key: each[0] for key, each in info.items()}
-        if is_over := self._episodes.trial == self.trials:
+        own: Info = {key: each[0] for key, each in info.items()}
+        is_over = self._episodes.trial == self.trials
+        if is_over:
             own["metrics"] = {"regret": self._episodes.regret[0]}
         return observation[0], float(reward[0]), is_over, False, own
 
@@ -75,9 +77,9 @@ class Bandit(_Trials):
     ) -> None:
         self.arms, self.trials = checks.whole("arms", arms, 2), checks.whole("trials", trials)
         self.dependent = checks.flag("dependent", dependent)
-        self.chances = (
-            None if chances is None else [checks.fraction("Each of chances", p) for p in checks.several(chances)]
-        )
+        self.chances = None
+        if chances is not None:
+            self.chances = [checks.fraction("Each of chances", each) for each in checks.several(chances)]
         if self.chances is not None and (len(self.chances) != self.arms or dependent):
             raise UsageError(f"chances needs one for each of the {self.arms} arms, and dependent left out.")
         self.observation_space, self.action_space = gym.spaces.Box(0, np.inf, (1,)), gym.spaces.Discrete(self.arms)
@@ -126,34 +128,40 @@ class TwoStep(_Trials):
         state = np.where(common, action, 1 - action)
         chance = np.where(state == good, self.reward_chance, 1 - self.reward_chance)
         regret = (action != good) * (2 * self.common - 1) * (2 * self.reward_chance - 1)
-        return (
-            np.eye(2)[state],
-            deal["luck"][:, trial] < chance,
-            {"common": common, "good_state": good, "regret": regret},
-        )
+        info = {"common": common, "good_state": good, "regret": regret}
+        return np.eye(2)[state], deal["luck"][:, trial] < chance, info
 
 
-class _Batched(gym.vector.VectorEnv):
-    """Seeded with s, row i equals a single environment seeded with s + i."""
+class ArrayTask(gym.vector.VectorEnv):
+    """Many of one environment, stepped as arrays. Seeded with s, row i equals a single one seeded with s + i."""
 
-    kind: type[_Trials]
-
-    def __init__(self, num_envs: int = 1, **options: Any) -> None:
-        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
-        self.num_envs, self.env = num_envs, self.kind(**options)
-        self.single_observation_space, self.single_action_space = self.env.observation_space, self.env.action_space
+    def __init__(self, num_envs: int, single: gym.Env) -> None:
+        self.num_envs, self.metadata = num_envs, {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+        self.single_observation_space, self.single_action_space = single.observation_space, single.action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._rngs: list[np.random.Generator] = []
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def _seed_rows(self, seed: int | None) -> None:
+        self._rngs = [seeding.np_random(None if seed is None else seed + row)[0] for row in range(self.num_envs)]
+
+
+class _Batched(ArrayTask):
+    kind: type[_Trials]
+
+    def __init__(self, num_envs: int = 1, **options: Any) -> None:
+        self.env = self.kind(**options)
+        super().__init__(num_envs, self.env)
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
         if seed is not None or not self._rngs:
-            self._rngs = [seeding.np_random(None if seed is None else seed + row)[0] for row in range(self.num_envs)]
+            self._seed_rows(seed)
         self._episodes = _Episodes(copy.copy(self.env), self._rngs)  # an option that is set holds from the next episode
         return np.zeros(self.observation_space.shape or (), np.float32), {}
 
-    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        observation, reward, info = (episodes := self._episodes).step(np.asarray(actions))
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
+        episodes = self._episodes
+        observation, reward, info = episodes.step(np.asarray(actions))
         done, never = np.full(self.num_envs, episodes.trial == episodes.task.trials), np.zeros(self.num_envs, bool)
         if not done[0]:
             return observation, reward, done, never, info

@@ -4,15 +4,15 @@ An episode is some trials with two objects, one of which pays. On each trial the
 the objects three cells to either side, and walks to one. It can only guess on the first trial.
 """
 
+import colorsys
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.utils import seeding
-from gymnasium.vector.utils import batch_space
 
+from lightrl.aliases import Info
 from lightrl.config import checks
-from lightrl.envs.harlow_picture import harlow_picture
+from lightrl.envs.bandits import ArrayTask
 
 RING, CENTRE, SIGHT = 17, 8, 4
 REACH = 3  # cells from the mark to each object
@@ -21,6 +21,8 @@ MARK, MARK_REWARD = 1.0, 0.2
 IDS = 999  # an object shows id / 1000, so never the empty cell's 0 or the mark's 1
 START_OFFSETS = (-3, -2, -1, 1, 1, 2)  # the original draws from -3..2 and turns 0 into 1
 POOL, RENEWAL = 4, 0.25  # recurring variant: the pairs in circulation, and the chance that a drawn one is replaced
+_CELL = 40  # pixels
+View = np.ndarray | dict[str, np.ndarray]
 
 
 class _Rules(NamedTuple):
@@ -28,13 +30,6 @@ class _Rules(NamedTuple):
     max_steps: int = MAX_STEPS
     objects: int = IDS
     reversal: int | None = None
-
-    @classmethod
-    def of(cls, trials: int, max_steps: int | None, objects: int, reversal: int | None) -> "_Rules":
-        trials = checks.whole("trials", trials)
-        limit = MAX_STEPS * trials // TRIALS if max_steps is None else checks.whole("max_steps", max_steps)
-        reversal = None if reversal is None else checks.whole("reversal", reversal, 2, trials)
-        return cls(trials, limit, checks.whole("objects", objects, 2, 10**6), reversal)
 
     def is_reversed(self, trial: Any) -> Any:
         """`trial` counts from 0."""
@@ -74,11 +69,6 @@ class _Dealer:
         return _Deal(START_OFFSETS[int(start * len(START_OFFSETS))], *pair, draws[5:] < 0.5)
 
 
-def _observation_space(recurring: bool) -> gym.Space:
-    view = gym.spaces.Box(0.0, 1.0, (2 * SIGHT + 1,), np.float32)
-    return gym.spaces.Dict(cue=gym.spaces.Box(0.0, 1.0, (2,), np.float32), view=view) if recurring else view
-
-
 class Harlow(gym.Env):
     """`lightrl/Harlow1D-v0`. Action 0 moves left and 1 right; the agent sees the nine cells around it.
 
@@ -110,13 +100,17 @@ class Harlow(gym.Env):
         objects: int = IDS,
         reversal: int | None = None,
     ) -> None:
-        self.rules = _Rules.of(trials, max_steps, objects, reversal)
+        trials = checks.whole("trials", trials)
+        limit = MAX_STEPS * trials // TRIALS if max_steps is None else checks.whole("max_steps", max_steps)
+        reversal = None if reversal is None else checks.whole("reversal", reversal, 2, trials)
+        self.rules = _Rules(trials, limit, checks.whole("objects", objects, 2, 10**6), reversal)
         self.recurring, self.render_mode = recurring, render_mode
-        self.observation_space = _observation_space(recurring)
+        view, cue = gym.spaces.Box(0.0, 1.0, (2 * SIGHT + 1,)), gym.spaces.Box(0.0, 1.0, (2,))
+        self.observation_space = gym.spaces.Dict(cue=cue, view=view) if recurring else view
         self.action_space = gym.spaces.Discrete(2)
         self._dealer = _Dealer(recurring)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[View, Info]:
         super().reset(seed=seed)
         if seed is not None:
             self._dealer = _Dealer(self.recurring)
@@ -127,15 +121,14 @@ class Harlow(gym.Env):
         self._trial = self._steps = 0
         return self._observe(), {}
 
-    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[View, float, bool, bool, Info]:
         if action not in (0, 1):
             raise ValueError(f"Harlow's actions are 0 (left) and 1 (right), got {action!r}.")
         rules, is_reversed = self.rules, bool(self.rules.is_reversed(self._trial))
-        info: dict[str, Any] = {
-            **{"trial": self._trial + 1, "trials": rules.trials, "objects_shown": np.count_nonzero(self._ring) == 2},
-            "left_pays": self._deal.pays_left[self._trial] != is_reversed,
-            "larger_pays": (self._deal.paying > self._deal.other) != is_reversed,
-        }
+        info: Info = {"trial": self._trial + 1, "trials": rules.trials}
+        info["objects_shown"] = np.count_nonzero(self._ring) == 2
+        info["left_pays"] = self._deal.pays_left[self._trial] != is_reversed
+        info["larger_pays"] = (self._deal.paying > self._deal.other) != is_reversed
         self._ring = np.roll(self._ring, 1 if action == 0 else -1)
         self._steps += 1
         deal, reached, reward = self._deal, self._ring[CENTRE], 0.0
@@ -152,68 +145,50 @@ class Harlow(gym.Env):
             self._ring[CENTRE + (REACH if action == 0 else -REACH)] = MARK
         terminated = self._trial == rules.trials
         truncated = not terminated and self._steps >= rules.max_steps
-        info |= {"metrics": {"trial_accuracy": self._won.copy()}} if terminated or truncated else {}
+        if terminated or truncated:
+            info["metrics"] = {"trial_accuracy": self._won.copy()}
         return self._observe(), reward, terminated, truncated, info
 
     def render(self) -> Any:
         if self.render_mode != "rgb_array":
             return None
-        return harlow_picture(
-            self._ring[CENTRE - SIGHT : CENTRE + SIGHT + 1], self._won[: self._trial], self.rules.trials
-        )
+        view = self._ring[CENTRE - SIGHT : CENTRE + SIGHT + 1]
+        return _picture(view, self._won[: self._trial], self.rules.trials)
 
-    def _observe(self) -> Any:
+    def _observe(self) -> View:
         view = self._ring[CENTRE - SIGHT : CENTRE + SIGHT + 1].copy()
         return {"cue": self._deal.cue, "view": view} if self.recurring else view
 
 
-class BatchedHarlow(gym.vector.VectorEnv):
-    """Many `Harlow` environments stepped as arrays. Seeded with s, row i equals a single one seeded with s + i.
-
-    Each ring stands still here, with the mark at cell 0, and the agent's position on it moves.
-    """
+class BatchedHarlow(ArrayTask):
+    """Each ring stands still here, with the mark at cell 0, and the agent's position on it moves."""
 
     rules = _Rules()
 
-    def __init__(
-        self,
-        num_envs: int = 1,
-        recurring: bool = False,
-        *,
-        trials: int = TRIALS,
-        max_steps: int | None = None,
-        objects: int = IDS,
-        reversal: int | None = None,
-    ) -> None:
-        self.rules = _Rules.of(trials, max_steps, objects, reversal)
-        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
-        self.num_envs, self.recurring = num_envs, recurring
-        self.single_observation_space = _observation_space(recurring)
-        self.single_action_space = gym.spaces.Discrete(2)
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
+    def __init__(self, num_envs: int = 1, recurring: bool = False, **rules: Any) -> None:
+        single = Harlow(recurring, **rules)
+        super().__init__(num_envs, single)
+        self.rules, self.recurring = single.rules, recurring
         self._rows = np.arange(num_envs)
         self._cells_seen = (np.arange(RING)[:, None] + np.arange(-SIGHT, SIGHT + 1)) % RING
-        self._rings = np.zeros(
-            (num_envs, 2 * self.rules.trials + 1, RING), np.float32
-        )  # for each stage: mark, objects, mark...
+        stages = 2 * self.rules.trials + 1  # mark, objects, mark...
+        self._rings = np.zeros((num_envs, stages, RING), np.float32)
         self._rings[:, ::2, 0] = MARK
         self._rewards = np.zeros(self._rings.shape)
         self._rewards[:, ::2, 0] = MARK_REWARD
         self._cues = np.zeros((num_envs, 2), np.float32)
         self._won = np.zeros((num_envs, self.rules.trials))
         self._position, self._stage, self._steps = np.zeros((3, num_envs), np.int64)
-        self._rngs: list[np.random.Generator] = []
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[View, Info]:
         if seed is not None or not self._rngs:
-            self._rngs = [seeding.np_random(None if seed is None else seed + row)[0] for row in range(self.num_envs)]
+            self._seed_rows(seed)
             self._dealers = [_Dealer(self.recurring) for _ in self._rngs]
         for row in range(self.num_envs):
             self._begin(row)
         return self._observe(), {}
 
-    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def step(self, actions: np.ndarray) -> tuple[View, np.ndarray, np.ndarray, np.ndarray, Info]:
         info = self._describe()
         self._position = (self._position + 2 * np.asarray(actions) - 1) % RING
         self._steps = self._steps + 1
@@ -231,29 +206,49 @@ class BatchedHarlow(gym.vector.VectorEnv):
                 self._begin(row)
         return self._observe(), reward, terminated, truncated, info
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self) -> Info:
         objects, trial = (self._rows, self._stage | 1), self._stage // 2 + 1
         left_pays = self._rewards[*objects, -REACH] > 0
         left_is_larger = self._rings[*objects, -REACH] > self._rings[*objects, REACH]
-        pays = {"left_pays": left_pays, "larger_pays": left_pays == left_is_larger}
-        return {
-            "trial": trial,
-            "trials": np.full(self.num_envs, self.rules.trials),
-            "objects_shown": self._stage % 2 == 1,
-            **pays,
-        }
+        info = {"trial": trial, "trials": np.full(self.num_envs, self.rules.trials)}
+        info["objects_shown"] = self._stage % 2 == 1
+        return info | {"left_pays": left_pays, "larger_pays": left_pays == left_is_larger}
 
     def _begin(self, row: int) -> None:
         deal = self._dealers[row].deal(self._rngs[row], self.rules)
         is_reversed = self.rules.is_reversed(np.arange(self.rules.trials))
         for cell, pays in ((-REACH, deal.pays_left), (REACH, ~deal.pays_left)):
             self._rings[row, 1::2, cell] = np.where(pays, deal.paying, deal.other)
-            self._rewards[row, 1::2, cell] = 2.0 * (pays != is_reversed) - 1.0
+            self._rewards[row, 1::2, cell] = np.where(pays != is_reversed, 1.0, -1.0)
         if self.recurring:
             self._cues[row] = deal.cue
         self._position[row] = -deal.offset % RING
         self._stage[row] = self._steps[row] = self._won[row] = 0
 
-    def _observe(self) -> Any:
+    def _observe(self) -> View:
         view = self._rings[self._rows[:, None], self._stage[:, None], self._cells_seen[self._position]]
         return {"cue": self._cues.copy(), "view": view} if self.recurring else view
+
+
+def _picture(view: np.ndarray, won: np.ndarray, trials: int) -> np.ndarray:
+    """The mark is a cross, and an object a disc whose colour follows its id. `won` has the finished trials."""
+    from PIL import Image, ImageDraw
+
+    image = Image.new("RGB", (len(view) * _CELL, 3 * _CELL), "#14181d")
+    draw, middle = ImageDraw.Draw(image), len(view) * _CELL // 2
+    for cell, content in enumerate(view.tolist()):
+        left, top = cell * _CELL, _CELL
+        draw.rectangle((left + 1, top + 1, left + _CELL - 2, top + _CELL - 2), "#272e37")
+        if content == 1:
+            draw.rectangle((left + 8, top + 18, left + 31, top + 21), "white")
+            draw.rectangle((left + 18, top + 8, left + 21, top + 31), "white")
+        elif content:
+            colour = colorsys.hsv_to_rgb(content * 618.034 % 1, 0.7, 255)  # near ids get far hues
+            draw.ellipse((left + 5, top + 5, left + 34, top + 34), tuple(map(round, colour)))
+    draw.polygon([(middle, 2 * _CELL + 6), (middle - 12, 2 * _CELL + 28), (middle + 12, 2 * _CELL + 28)], "white")
+    pitch = min(24, (2 * middle - 16) / trials)
+    lamps = ["#3ecf6e" if each else "#e5484d" for each in won] + ["#3a434f"] * (trials - len(won))
+    for trial, lamp in enumerate(lamps):
+        left = round(middle + pitch * (trial - trials / 2) + 5)
+        draw.ellipse((left, 13, left + min(13, pitch), 26), lamp)
+    return np.asarray(image)

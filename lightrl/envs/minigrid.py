@@ -1,9 +1,10 @@
 """MiniGrid, with observations that a network can read."""
 
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 
+from lightrl.aliases import Info
 from lightrl.config import checks
 from lightrl.errors import UsageError, suggest
 
@@ -11,7 +12,7 @@ _MISSION_WORDS = 24  # LockedRoom's, the longest, has 21
 
 
 class _ReportSuccess(gym.Wrapper):
-    def step(self, action: Any) -> Any:
+    def step(self, action: int) -> tuple[object, SupportsFloat, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         return observation, reward, terminated, truncated, info | {"is_success": terminated and float(reward) > 0}
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from lightrl.envs.factory import Env
 from lightrl.errors import UsageError
@@ -12,11 +11,13 @@ class Objective(Env):
     """`source` is the function, "module:name" or "file.py:name". It is given the point, and `arguments` by name."""
 
     @classmethod
-    def of(cls, env: Any) -> "Objective":
-        return env if isinstance(env, cls) else cls(**env.settings) if isinstance(env, Env) else cls(env)
+    def of(cls, env: Env | str | Callable[..., object]) -> "Objective":
+        if isinstance(env, cls):
+            return env
+        return cls(**env.settings) if isinstance(env, Env) else cls(env)
 
     @property
-    def function(self) -> Callable[..., Any]:
+    def function(self) -> Callable[..., object]:
         if not callable(self.target):
             raise UsageError(f"With a start, env must be a function to minimise, not {self}. Leave start out.")
         return partial(self.target, **self.arguments)

@@ -3,10 +3,10 @@
 With `continuous=True` the action is one number from -1 to 1, and its sign stands for the choice of 0 or 1.
 """
 
-from typing import Any
-
 import gymnasium as gym
 import numpy as np
+
+from lightrl.aliases import Info
 
 
 class _Probe(gym.Env):
@@ -18,13 +18,13 @@ class _Probe(gym.Env):
         self.observation_space = gym.spaces.Box(-1.0, 1.0, (self.width,), np.float32)
         self.action_space = gym.spaces.Box(-1.0, 1.0, (1,), np.float32) if continuous else gym.spaces.Discrete(2)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[np.ndarray, Info]:
         super().reset(seed=seed)
         self.time = 0
         self.cue = 2.0 * float(self.np_random.integers(2)) - 1.0
         return np.array(self.observe(), np.float32), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Info]:
         direction = float(action[0]) if isinstance(self.action_space, gym.spaces.Box) else 2.0 * float(action) - 1.0
         reward = self.pay(direction)
         self.time += 1
@@ -79,7 +79,7 @@ class RememberCue(_Probe):
     width = 2
 
     def observe(self) -> list[float]:
-        return [self.cue * (self.time == 0), float(self.time == self.length - 1)]
+        return [self.cue if self.time == 0 else 0.0, float(self.time == self.length - 1)]
 
     def pay(self, direction: float) -> float:
-        return self.cue * direction * (self.time == self.length - 1)
+        return self.cue * direction if self.time == self.length - 1 else 0.0

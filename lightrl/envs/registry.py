@@ -4,13 +4,9 @@ import gymnasium as gym
 
 
 def register_environments() -> None:
+    single, batched = "lightrl.envs.harlow:Harlow", "lightrl.envs.harlow:BatchedHarlow"
     for name, recurring in (("Harlow1D-v0", False), ("Harlow1DRecurring-v0", True)):
-        gym.register(
-            f"lightrl/{name}",
-            entry_point="lightrl.envs.harlow:Harlow",
-            vector_entry_point="lightrl.envs.harlow:BatchedHarlow",
-            kwargs={"recurring": recurring},
-        )
+        gym.register(f"lightrl/{name}", single, vector_entry_point=batched, kwargs={"recurring": recurring})
     for name in ("Bandit", "TwoStep"):
         module = "lightrl.envs.bandits"
         gym.register(f"lightrl/{name}-v0", f"{module}:{name}", vector_entry_point=f"{module}:Batched{name}")

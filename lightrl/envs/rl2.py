@@ -1,15 +1,17 @@
 """RL-squared (Duan et al. 2016; Wang et al. 2016): several episodes of one task as one, which memory spans."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict
 
+from lightrl.aliases import Info
 from lightrl.config import checks
 from lightrl.envs.actions import MASK_KEY
 
+Draw = Callable[[gym.Env, np.random.Generator], object]
 _FLAG = "new_episode"
 
 
@@ -25,9 +27,7 @@ class RL2(gym.Wrapper):
             nothing. Without it, the task is whatever `reset` draws, and all its episodes are reset with one seed.
     """
 
-    def __init__(
-        self, env: gym.Env, episodes: int = 2, draw: Callable[[gym.Env, Any], Any] | str | None = None
-    ) -> None:
+    def __init__(self, env: gym.Env, episodes: int = 2, draw: Draw | str | None = None) -> None:
         super().__init__(env)
         self.episodes, self.draw, space = checks.whole("episodes", episodes), draw, env.observation_space
         self._rng = np.random.default_rng()
@@ -38,7 +38,7 @@ class RL2(gym.Wrapper):
             parts = space.spaces if isinstance(space, Dict) else {"observation": space}
             self.observation_space = Dict({**parts, _FLAG: Box(0, 1, (1,))})
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[object, Info]:
         if seed is not None:
             self._rng = np.random.default_rng(seed)
         self._seed, self._options, self._returns = int(self._rng.integers(2**31)), options, [0.0]
@@ -51,28 +51,24 @@ class RL2(gym.Wrapper):
             self.draw(self.env, self._rng)
         return self._begin(int(self._rng.integers(2**31)))
 
-    def _begin(self, seed: int | None) -> tuple[Any, dict[str, Any]]:
+    def _begin(self, seed: int | None) -> tuple[object, Info]:
         observation, info = self.env.reset(seed=seed, options=self._options)
         return self._flagged(observation, 1.0), info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._returns[-1] += float(reward)
         if (terminated or truncated) and len(self._returns) < self.episodes:
             self._returns.append(0.0)
-            last, (observation, first) = dict(info), self._begin(self._seed if self.draw is None else None)
-            return (
-                observation,
-                reward,
-                False,
-                False,
-                first | last | {key: first[key] for key in first.keys() & {MASK_KEY}},
-            )
+            last = dict(info)
+            observation, first = self._begin(self._seed if self.draw is None else None)
+            mask = {MASK_KEY: first[MASK_KEY]} if MASK_KEY in first else {}
+            return observation, reward, False, False, first | last | mask
         if terminated or truncated:
             info = info | {"metrics": {**info.get("metrics", {}), "episode_returns": self._returns}}
         return self._flagged(observation, 0.0), reward, terminated, truncated, info
 
-    def _flagged(self, observation: Any, flag: float) -> Any:
+    def _flagged(self, observation: Any, flag: float) -> object:
         if isinstance(self.observation_space, Box):
             return np.append(observation, flag).astype(self.observation_space.dtype)
         parts = observation if isinstance(self.env.observation_space, Dict) else {"observation": observation}

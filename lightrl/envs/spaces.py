@@ -15,8 +15,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Tuple
 
+from lightrl.aliases import Plain, StateDict
 from lightrl.envs.actions import MASK_KEY as MASK_KEY
-from lightrl.envs.actions import ActionCodec, walk
+from lightrl.envs.actions import ActionCodec, SpacePath, walk
 from lightrl.envs.padding import Limits, Padded
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
@@ -26,7 +27,7 @@ _USUAL_LIMITS = Limits()
 _FLAGS = ("on_device", "only_clips")  # of `Spaces`, stored only if they are true
 
 
-def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+def map_leaves(function: Callable[..., object], tree: Tree, *others: Tree) -> Tree:
     if hasattr(tree, "items"):
         return {key: function(leaf, *(other[key] for other in others)) for key, leaf in tree.items()}
     return function(tree, *others)
@@ -54,7 +55,7 @@ class ObservationCodec:
         padded: the Sequence and Graph spaces, each of which gives several.
     """
 
-    padded: Mapping[tuple[Any, ...], Padded] = {}
+    padded: Mapping[SpacePath, Padded] = {}
 
     def __init__(
         self,
@@ -64,7 +65,7 @@ class ObservationCodec:
         exact: bool = False,
     ) -> None:
         self.leaves: dict[str, gym.Space] = {}
-        self._paths: dict[str, tuple[Any, ...]] = {}
+        self._paths: dict[str, SpacePath] = {}
         self._starts: dict[str, Any] = {}
         for path, part in walk(space):
             name = ".".join(map(str, path))
@@ -74,13 +75,11 @@ class ObservationCodec:
                 self.padded = {**self.padded, path: Padded(name, part, limits, _codec_of_elements)}
             new = self.padded[path].leaves if path in self.padded else {name: self._standard_form(name, part)}
             new = {name: part} if exact and isinstance(part, Box) and part.dtype == np.float64 else new
-            if (taken := new.keys() & self._paths.keys()) or (path and not name):
-                clash = (
-                    f"clashes with {self._paths[min(taken)]}, since nested keys are joined by dots"
-                    if taken
-                    else "is empty"
-                )
+            if taken := new.keys() & self._paths.keys():
+                clash = f"clashes with {self._paths[min(taken)]}, since nested keys are joined by dots"
                 raise UsageError(f"The observation's key {path} {clash}. Rename it.")
+            if path and not name:
+                raise UsageError(f"The observation's key {path} is empty. Rename it.")
             self._paths |= dict.fromkeys(new, path)
             self.leaves |= new
             if np.any(getattr(part, "start", 0)):
@@ -90,7 +89,7 @@ class ObservationCodec:
         self.nested = "" not in self.leaves
 
     @property
-    def paths(self) -> dict[str, tuple[Any, ...]]:
+    def paths(self) -> dict[str, SpacePath]:
         """The keys that lead to each leaf in the environment's own observation."""
         return self._paths
 
@@ -119,13 +118,10 @@ class ObservationCodec:
 
     @cached_property
     def _fits(self) -> list["_LeafFit"]:
-        return [
-            _LeafFit(name, path, self.leaves[name], self._starts.get(name))
-            for name, path in self._paths.items()
-            if path not in self.padded
-        ]
+        paths = {name: path for name, path in self._paths.items() if path not in self.padded}
+        return [_LeafFit(name, path, self.leaves[name], self._starts.get(name)) for name, path in paths.items()]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> StateDict:
         return {name: value for name, value in vars(self).items() if name != "_fits"}
 
     def batch(self, observations: Any, count: int, *, listed: bool = False, strict: bool = False) -> Tree:
@@ -145,23 +141,23 @@ class ObservationCodec:
                 raise Misfit(f"{what} does not fit its space ({type(error).__name__}: {error}).") from error
         return leaves if self.nested else leaves[""]
 
-    def count(self, observations: Any) -> int:
+    def count(self, observations: object) -> int:
         """Of those in a vector environment's batch."""
         try:
             return len(follow_path(observations, next(iter(self._paths.values()))))
         except (KeyError, IndexError, TypeError) as error:
             raise Misfit(f"The observations are not a batch ({type(error).__name__}: {error}).") from error
 
-    def warn_of_unknown_keys(self, observation: Any, path: tuple[Any, ...] = ()) -> None:
-        for key, part in observation.items() if isinstance(observation, Mapping) and path not in self.padded else ():
+    def warn_of_unknown_keys(self, observation: object, path: SpacePath = ()) -> None:
+        if not isinstance(observation, Mapping) or path in self.padded:
+            return
+        for key, part in observation.items():
             if any(known[: len(path) + 1] == (*path, key) for known in self._paths.values()):
                 self.warn_of_unknown_keys(part, (*path, key))
             elif (*path, key) != (MASK_KEY,):
                 name = ".".join(map(str, (*path, key)))
-                notes.warn(
-                    f"key {name}",
-                    f"The observation has a key {name!r} that its space lacks, so the agent never sees it.",
-                )
+                message = f"The observation has a key {name!r} that its space lacks, so the agent never sees it."
+                notes.warn(f"key {name}", message)
 
 
 def _codec_of_elements(space: gym.Space) -> ObservationCodec:
@@ -173,22 +169,19 @@ def _codec_of_elements(space: gym.Space) -> ObservationCodec:
 class _LeafFit:
     """Takes one leaf out of observations. Whatever it would have to reshape, round or wrap is refused or warned of."""
 
-    def __init__(self, name: str, path: tuple[Any, ...], space: Any, start: Any) -> None:
+    def __init__(self, name: str, path: SpacePath, space: Any, start: Any) -> None:
         self.name, self.path, self.start = name, path, start
         self.shape, self.dtype = space.shape or (), np.dtype(space.dtype)
-        self.choices = (
-            None if isinstance(space, Box) else np.uint64(space.n if isinstance(space, Discrete) else space.nvec)
-        )
+        is_index = not isinstance(space, Box)
+        self.choices = np.uint64(space.n if isinstance(space, Discrete) else space.nvec) if is_index else None
         self._warned: set[str] = set()
 
     def __call__(self, observations: Any, count: int, listed: bool, strict: bool) -> np.ndarray:
         try:
-            if self.path:
-                observations = (
-                    [follow_path(one, self.path) for one in observations]
-                    if listed
-                    else follow_path(observations, self.path)
-                )
+            if self.path and listed:
+                observations = [follow_path(one, self.path) for one in observations]
+            elif self.path:
+                observations = follow_path(observations, self.path)
             leaf = np.array(observations)
         except (KeyError, IndexError, TypeError, RuntimeError) as error:
             self._refuse(f"an array of shape {self.shape}", f"{type(error).__name__}: {error}")
@@ -208,7 +201,7 @@ class _LeafFit:
             self._refuse("finite numbers", "NaN or infinity")
         return leaf
 
-    def _alone(self, observation: Any) -> np.ndarray:
+    def _alone(self, observation: object) -> np.ndarray:
         try:
             return np.array([observation])
         except ValueError:
@@ -264,7 +257,7 @@ class Misfit(UsageError):
         self.finding = finding
 
 
-def follow_path(value: Any, path: tuple[Any, ...]) -> Any:
+def follow_path(value: Any, path: SpacePath) -> Any:
     for key in path:
         value = value[key]
     return value
@@ -292,10 +285,8 @@ class Spaces:
     only_clips: bool = False
 
     def __post_init__(self) -> None:
-        keys = self.privileged_keys
-        self.observations = ObservationCodec(
-            self.observation, self.limits, lambda name: not is_under(name, keys), self.exact
-        )
+        keys, space = self.privileged_keys, self.observation
+        self.observations = ObservationCodec(space, self.limits, lambda name: not is_under(name, keys), self.exact)
         self.actions = ActionCodec(self.action, self.action_bound, self.only_clips)
         self.mask_in_observation = isinstance(self.observation, Dict) and MASK_KEY in self.observation.spaces
         self.masked = self.masked or self.mask_in_observation
@@ -326,21 +317,19 @@ class Spaces:
             if (before := _outline(ours[name])) != (now := _outline(theirs[name])):
                 return f"{f'the observation {name}'.strip()} was {before} and is {now}"
         if self.action != other.action:
-            before, now = (
-                " ".join(f"{each} of {each.dtype}".removesuffix(" of None").split())
-                for each in (self.action, other.action)
-            )
+            described = (f"{each} of {each.dtype}".removesuffix(" of None") for each in (self.action, other.action))
+            before, now = (" ".join(each.split()) for each in described)
             return f"the actions were {before} and are {now}"
         if self.masked != other.masked:
             return "there were action masks, and now there are none" if self.masked else "the action masks are new"
         return None
 
-    def to_plain(self) -> dict[str, Any]:
+    def to_plain(self) -> Plain:
         plain = {"observation": _describe(self.observation), "action": _describe(self.action), "masked": self.masked}
         return plain | {name: True for name in _FLAGS if getattr(self, name)}
 
     @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> "Spaces":
+    def from_plain(cls, plain: Plain) -> "Spaces":
         flags = {name: plain.get(name, False) for name in _FLAGS}
         return cls(_rebuild(plain["observation"]), _rebuild(plain["action"]), plain["masked"], **flags)
 
@@ -367,7 +356,7 @@ def _brief(space: gym.Space) -> str:
     return f"Box({', '.join(map(str, space.shape))})" if isinstance(space, Box) else " ".join(str(space).split())
 
 
-def _describe(space: Any) -> dict[str, Any]:
+def _describe(space: Any) -> Plain:
     if isinstance(space, Dict):
         return {"kind": "Dict", "parts": [[key, _describe(part)] for key, part in space.spaces.items()]}
     if isinstance(space, Tuple):
@@ -388,7 +377,7 @@ def _describe(space: Any) -> dict[str, Any]:
     return {"kind": "Box", "low": low, "high": high, "shape": list(space.shape), "dtype": space.dtype.name}
 
 
-def _rebuild(plain: Mapping[str, Any]) -> Any:
+def _rebuild(plain: Plain) -> Any:
     match plain["kind"]:
         case "Dict":
             return Dict([(key, _rebuild(part)) for key, part in plain["parts"]])

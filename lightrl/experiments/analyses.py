@@ -4,25 +4,28 @@ import io
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.multi_agent import MultiAgent
+from lightrl.aliases import Results
 from lightrl.envs.bandits import Bandit, TwoStep
+from lightrl.envs.factory import EnvSource
 from lightrl.envs.harlow import Harlow
 from lightrl.errors import UsageError
 from lightrl.experiments.recording import opened, record_episodes
 from lightrl.experiments.watching import Arrays
 from lightrl.storage.files import replacing
 
-Results = dict[str, Any]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def analyze(
     run: Algorithm | str | os.PathLike[str],
-    env: Any = None,
+    env: "EnvSource | None" = None,
     episodes: int = 1000,
     out: str | os.PathLike[str] | None = None,
     *,
@@ -50,20 +53,21 @@ def analyze(
         raise UsageError(
             f"There are figures for lightrl's Harlow, Bandit and TwoStep, not for {env}. Use `lightrl record`."
         )
-    if out is not None and not ((out := Path(out)).suffix in (".png", ".pdf", ".svg") and out.parent.is_dir()):
+    out = None if out is None else Path(out)
+    if out is not None and not (out.suffix in (".png", ".pdf", ".svg") and out.parent.is_dir()):
         raise UsageError(f"Cannot draw {out}. Name a .png, .pdf or .svg file in a folder that exists.")
     analysis, keys = _ANALYSES[kind]
     figure = Figure(figsize=(6.4, 4.2), dpi=130, layout="constrained")
     results = analysis(record_episodes(algorithm, env, episodes, info_keys=keys, greedy=greedy, seed=seed), figure)
     if out is not None:
         drawn = io.BytesIO()
-        figure.savefig(drawn, format=Path(out).suffix[1:])
-        with replacing(Path(out)) as draft:
+        figure.savefig(drawn, format=out.suffix[1:])
+        with replacing(out) as draft:
             draft.write_bytes(drawn.getvalue())
     return results
 
 
-def _regret(recording: Arrays, figure: Any) -> Results:
+def _regret(recording: Arrays, figure: "Figure") -> Results:
     chances, trials = recording["info/chances"][:, 0], recording["valid"].shape[1]
     results = {"regret": recording["info/regret"].mean(0).cumsum()}
     results |= {f"{rule.__name__}_regret": regret_of(rule, chances, trials) for rule in (thompson, ucb)}
@@ -98,7 +102,7 @@ def regret_of(rule: Callable[..., np.ndarray], chances: np.ndarray, trials: int)
     return np.cumsum(regrets)
 
 
-def _stays(recording: Arrays, figure: Any) -> Results:
+def _stays(recording: Arrays, figure: "Figure") -> Results:
     stayed = recording["action"][:, 1:] == recording["action"][:, :-1]
     paid, common = recording["reward"][:, :-1] > 0, recording["info/common"][:, :-1] > 0
     chances = np.array([[_mean(stayed[(paid == a) & (common == b)]) for b in (True, False)] for a in (True, False)])
@@ -108,12 +112,11 @@ def _stays(recording: Arrays, figure: Any) -> Results:
     axes.set(xticks=[0, 1], xticklabels=["Rewarded", "Unrewarded"], ylabel="Stay probability", ylim=(0, 1))
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     names = ("rewarded_common", "rewarded_rare", "unrewarded_common", "unrewarded_rare")
-    return dict(zip(names, chances.ravel().tolist(), strict=True)) | {
-        "interaction": float(chances.ravel() @ [1, -1, -1, 1])
-    }
+    interaction = float(chances.ravel() @ [1, -1, -1, 1])
+    return dict(zip(names, chances.ravel().tolist(), strict=True), interaction=interaction)
 
 
-def _representations(recording: Arrays, figure: Any) -> Results:
+def _representations(recording: Arrays, figure: "Figure") -> Results:
     if "state" not in recording:
         raise UsageError("This agent has no core, so it has no state to look into.")
     shown = recording["info/objects_shown"] > 0
@@ -125,26 +128,19 @@ def _representations(recording: Arrays, figure: Any) -> Results:
     components = state @ np.linalg.svd(state[:: -(-len(state) // 2000)], full_matrices=False)[2][:2].T
     won = (recording["reward"] == 1) & shown
     results: Results = {"accuracy": np.array([(won & (recording["info/trial"] == t)).sum() for t in trials]) / len(won)}
-    labels = {
-        "rewarded_object": recording["info/larger_pays"][onsets],
-        "rewarded_side": recording["info/left_pays"][onsets],
-    }
-    for name, label in labels.items():
+    larger_pays, left_pays = recording["info/larger_pays"][onsets], recording["info/left_pays"][onsets]
+    for name, label in (("rewarded_object", larger_pays), ("rewarded_side", left_pays)):
         results[name] = np.array([decoding_accuracy(state[trial == t], label[trial == t] > 0) for t in trials])
 
     figure.set_size_inches(12, 3.8)
     by_trial, by_object, curves = figure.subplots(1, 3)
     figure.colorbar(by_trial.scatter(*components.T, c=trial, s=3), label="Trial")
-    by_object.scatter(*components.T, c=labels["rewarded_object"], s=3, cmap="coolwarm")
+    by_object.scatter(*components.T, c=larger_pays, s=3, cmap="coolwarm")
     by_trial.set(xlabel="PC 1", ylabel="PC 2", title="The state as the objects appear")
     by_object.set(xlabel="PC 1", title="Red where the larger object pays")
     for (name, curve), style in zip(results.items(), ("o-", "s--", "x:"), strict=True):  # they often coincide
-        curves.plot(
-            trials,
-            100 * curve,
-            style,
-            label="correct choices" if name == "accuracy" else f"{name.replace('_', ' ')}, decoded",
-        )
+        legend = "correct choices" if name == "accuracy" else f"{name.replace('_', ' ')}, decoded"
+        curves.plot(trials, 100 * curve, style, label=legend)
     curves.set(xlabel="Trial", ylabel="%")
     figure.legend(loc="outside upper right", ncols=3, frameon=False)
     return results | {"components": components, "component_trials": trial.astype(int)}
@@ -168,7 +164,7 @@ def _mean(values: np.ndarray) -> float:
     return float(values.mean()) if len(values) else float("nan")
 
 
-_ANALYSES: dict[Any, tuple[Callable[[Arrays, Any], Results], tuple[str, ...]]] = {
+_ANALYSES: dict[object, tuple[Callable[[Arrays, "Figure"], Results], tuple[str, ...]]] = {
     Bandit: (_regret, ("chances", "regret")),
     TwoStep: (_stays, ("common",)),
     Harlow: (_representations, ("trial", "trials", "objects_shown", "larger_pays", "left_pays")),

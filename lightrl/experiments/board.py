@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from rich.live import Live
+from rich.table import Table
 
+from lightrl.aliases import Results, Settings
 from lightrl.config import checks
 from lightrl.console.choosing import make_console
 from lightrl.console.live import LiveConsole
 from lightrl.errors import UsageError
-from lightrl.experiments.launching import LocalRuns, RayRuns
+from lightrl.experiments.launching import LocalRuns, RayRuns, cores_for
 from lightrl.experiments.results import Curve, evaluations
 from lightrl.recipe import Recipe
 from lightrl.runtime import text
@@ -33,7 +34,7 @@ class Entry:
 
     name: str
     recipe: Recipe
-    changes: dict[str, Any]
+    changes: Settings
     status: str = "waiting"
     error: str | None = None
     frames: int = 0
@@ -69,14 +70,15 @@ class Entry:
         self.frames = int(max([self.frames, *(row["frames"] for row in rows)]))
         if scores := evaluations(rows):
             self.scores = sorted(dict([*self.scores, *scores]).items())
-        self.training = next((row[key] for row in reversed(rows) if (key := "train/return_mean") in row), self.training)
+        for row in rows:
+            self.training = row.get("train/return_mean", self.training)
 
     def cells(self) -> list[str]:
         scores = [self.training, self.scores[-1][1] if self.scores else None]
         shown = ["-" if score is None else text.figure(score) for score in scores]
         return [self.name, str(self.recipe.engine.seed), self.status, text.count(self.frames), *shown]
 
-    def outcome(self) -> dict[str, Any]:
+    def outcome(self) -> Results:
         score = self.scores[-1][1] if self.scores else self.training
         about = {"setting": self.name, "changes": self.changes, "seed": self.recipe.engine.seed, "folder": self.folder}
         return about | {"status": self.status, "score": score, "error": self.error}
@@ -99,12 +101,12 @@ class Board:
         """Until `next_entry` has no more. `watch` is called with each running entry in turn, and once as it ends."""
         signals, running, last = StopSignals(), [], None
         with ExitStack() as stack:
-            runs = LocalRuns(self.parallel) if self.backend == "local" else RayRuns(self.parallel, self.ray_address)
+            runs = LocalRuns() if self.backend == "local" else RayRuns(self.ray_address)
             stack.enter_context(signals)
             self._runs = stack.enter_context(closing(runs))
             redraw = stack.enter_context(self._showing())
             while not signals.received:
-                while (last is None or runs.has_room_for(last.recipe)) and (entry := next_entry()) is not None:
+                while (last is None or self._has_room(len(running), last)) and (entry := next_entry()) is not None:
                     entry.begin_log()
                     entry.status, last = "running", entry
                     running.append(entry)
@@ -123,6 +125,11 @@ class Board:
             self.console.write("Stopped. The same command goes on from here.")
         signals.pass_on()
         self.console.table("Runs", _HEAD, [entry.cells() for entry in self.entries])
+
+    def _has_room(self, running: int, like: Entry) -> bool:
+        if self.parallel is not None or not running:
+            return running < (self.parallel or 1)
+        return cores_for(like.recipe) <= self._runs.free_cores()
 
     def prune(self, entry: Entry) -> None:
         entry.status = "pruned"
@@ -150,7 +157,7 @@ class Board:
         with Live(console=console.terminal, auto_refresh=False, transient=True) as live:
             yield lambda: live.update(self._fitted(console), refresh=True)
 
-    def _fitted(self, console: LiveConsole) -> Any:
+    def _fitted(self, console: LiveConsole) -> Table:
         """If they do not all fit on the screen, the running ones come first."""
         shown, room = self.entries, max(console.terminal.height - 6, 1)
         if len(shown) > room:

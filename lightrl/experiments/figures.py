@@ -3,7 +3,6 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -37,7 +36,8 @@ def draw_all(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
         if curves:
             finals = [((run.summary or {}).get("evaluation") or {}).get("trial_accuracy") for run in runs]
             figure = harlow.draw(curves, np.mean(finals, 0).tolist() if all(finals) else None)  # type: ignore[arg-type]
-            yield f"trial-accuracy{f'-{number}' * (len(groups) > 1)}", f"Accuracy by trial: {group.name}.", figure
+            name = f"trial-accuracy-{number}" if len(groups) > 1 else "trial-accuracy"
+            yield name, f"Accuracy by trial: {group.name}.", figure
 
 
 def _numbered(name: str, sets: list[list[Group]]) -> list[tuple[str, list[Group]]]:
@@ -72,12 +72,8 @@ def _curves(groups: Sequence[Group], kind: str, measure: str, title: str) -> Fig
     for number, (group, colour) in enumerate(zip(groups, _colours(), strict=False)):
         if curves := [curve for run in group.runs if (curve := getattr(run, kind))]:
             frames, estimate = band(curves)
-            style: Any = {
-                "color": colour,
-                "linestyle": ("-", "--", ":")[number // 10 % 3],
-                "marker": "o" if len(frames) == 1 else "",
-            }
-            lines += axes.plot(frames, estimate.value, **style)
+            dashes, marker = ("-", "--", ":")[number // 10 % 3], "o" if len(frames) == 1 else ""
+            lines += axes.plot(frames, estimate.value, color=colour, linestyle=dashes, marker=marker)
             axes.fill_between(frames, estimate.low, estimate.high, color=colour, alpha=0.2, linewidth=0)
             names.append(f"{_label(group.name, 40)} (n = {len(curves)})")
             drawn += [value for curve in curves for _, value in curve]
@@ -97,9 +93,8 @@ def _scores(groups: Sequence[Group]) -> Figure:
     axes = figure.subplots()
     for row, (group, colour) in enumerate(zip(groups, _colours(), strict=False)):
         estimate = interquartile_mean(group.scores)
-        axes.plot(
-            [estimate.low, estimate.high], [row] * 2, color=colour, alpha=0.35, linewidth=14, solid_capstyle="butt"
-        )
+        interval = [estimate.low, estimate.high]
+        axes.plot(interval, [row, row], color=colour, alpha=0.35, linewidth=14, solid_capstyle="butt")
         axes.plot(group.scores, [row] * len(group.scores), "o", color=colour, markersize=3)
         axes.plot(estimate.value, row, "k|", markersize=18)
     axes.set_yticks(range(len(groups)), [_label(group.name, 30) for group in groups])

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lightrl.aliases import Results
 from lightrl.config.configurable import Configurable
 from lightrl.engine.run import Callback, Run
 from lightrl.storage.metrics_file import read_metrics
@@ -18,7 +19,7 @@ _COLUMN = "train/trial_accuracy_{}"
 class TrialAccuracyPlot(Configurable, Callback):
     """Saves trial_accuracy.png in the run folder when the run ends."""
 
-    def on_finish(self, run: Run, summary: dict[str, Any]) -> None:
+    def on_finish(self, run: Run, summary: Results) -> None:
         try:
             if summary["status"] != "interrupted" and (curves := accuracy_by_fifth(run.folder)) is not None:
                 path = run.folder / "trial_accuracy.png"
@@ -33,9 +34,8 @@ def accuracy_by_fifth(folder: Path) -> np.ndarray | None:
     rows = [row for row in read_metrics(folder) if _COLUMN.format(1) in row]
     if not rows:
         return None
-    columns = itertools.takewhile(
-        lambda name: any(name in row for row in rows), map(_COLUMN.format, itertools.count(1))
-    )
+    present = {name for row in rows for name in row}
+    columns = itertools.takewhile(present.__contains__, map(_COLUMN.format, itertools.count(1)))
     counts = np.array([row["train/episodes"] for row in rows])
     played, edges = np.cumsum([0, *counts]), np.linspace(0, counts.sum(), PARTS + 1)
 
@@ -62,9 +62,8 @@ def draw(runs: Sequence[np.ndarray], final: Sequence[float] | None = None) -> An
         span = f"{100 * part // PARTS}-{100 * (part + 1) // PARTS} %"
         axes.plot(trials, 100 * curve, "o-", color=colormaps["viridis"](0.9 - 0.2 * part), label=span, markersize=4)
     if final is not None:
-        axes.plot(
-            np.arange(np.size(final)) + 1, 100 * np.ravel(final), "x--", color="crimson", label="final, frozen weights"
-        )
+        percent = 100 * np.ravel(final)
+        axes.plot(np.arange(len(percent)) + 1, percent, "x--", color="crimson", label="final, frozen weights")
     title = "Harlow task" + (f", mean of {len(runs)} seeds" if len(runs) > 1 else "")
     axes.set(xlabel="Trial", ylabel="Correct choices (%)", title=title, ylim=(min(40, axes.get_ylim()[0]), 102))
     axes.spines[["top", "right"]].set_visible(False)

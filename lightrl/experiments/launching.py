@@ -6,7 +6,7 @@ import signal
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -43,71 +43,61 @@ def gpus_for(recipe: Recipe, available: int) -> int:
     return max(counts)
 
 
-class _LocalRun(NamedTuple):
-    key: object
-    cores: int
-    device: str
-
-
 class LocalRuns:
-    """As many at once as the cores allow, or `parallel`. Runs that want any GPU get the least busy one."""
+    """Runs that want any GPU get the least busy one."""
 
-    def __init__(self, parallel: int | None) -> None:
-        self.parallel, self.cores = parallel, machine.cores()
+    def __init__(self) -> None:
         self._transport = PipeTransport(patience=30.0)
         self._pool, self._numbers = WorkerPool(self._transport), itertools.count()
-        self._running: dict[int, _LocalRun] = {}
+        self._running: dict[int, tuple[object, Recipe]] = {}
 
-    def has_room_for(self, recipe: Recipe) -> bool:
-        if self.parallel is not None or not self._running:
-            return len(self._running) < (self.parallel or 1)
-        return sum(run.cores for run in self._running.values()) + cores_for(recipe) <= self.cores
+    def free_cores(self) -> int:
+        return machine.cores() - sum(cores_for(recipe) for _, recipe in self._running.values())
 
     def start(self, key: object, recipe: Recipe, log: Path) -> None:
         takes_any = recipe.engine.accelerator in ("auto", "gpu", "cuda") and recipe.engine.learners == 1
         if takes_any and (gpus := [f"cuda:{index}" for index in range(torch.cuda.device_count())]):
-            in_use = [run.device for run in self._running.values()]
+            in_use = [other.engine.accelerator for _, other in self._running.values()]
             recipe = recipe.override({"engine.accelerator": min(gpus, key=in_use.count)})
         number, device = next(self._numbers), recipe.engine.accelerator
         self._pool.start({number: Assignment.of(partial(_Fitting, processes.pack(recipe)), 0, devices.find(device))})
         self._pool.send(number, log)
-        self._running[number] = _LocalRun(key, cores_for(recipe), device)
+        self._running[number] = key, recipe
 
     def ended(self, seconds: float) -> dict[object, str | None]:
         """The runs that have ended, within a wait of that long, each with its error if it failed."""
         found: dict[object, str | None] = {}
         while self._running and (replied := self._pool.poll(0.0 if found else seconds)):
             number, (_, info) = replied
-            found[self._running.pop(number).key] = f"It {info}." if isinstance(info, Exception) else info
+            key, _ = self._running.pop(number)
+            found[key] = f"It {info}." if isinstance(info, Exception) else info
             self._pool.kill(number, patience=10.0)
         return found
 
     def stop(self, key: object) -> None:
         """It saves, and then ends."""
-        for number, run in self._running.items():
-            if run.key is key:
+        for number, (running, _) in self._running.items():
+            if running is key:
                 self._transport.processes[number].terminate()
 
     def close(self) -> None:
-        for run in self._running.values():
-            self.stop(run.key)
+        for number in self._running:
+            self._transport.processes[number].terminate()
         self._pool.close()
 
 
 class RayRuns:
     """Each reserves its cores and its GPUs. Every machine must see the folder."""
 
-    def __init__(self, parallel: int | None, address: str | None) -> None:
+    def __init__(self, address: str | None) -> None:
         from lightrl.distributed import ray_transport
 
-        self.ray, self.parallel, self._cleanup = ray_transport.ray, parallel, ExitStack()
+        self.ray, self._cleanup = ray_transport.ray, ExitStack()
         self._inherited = ray_transport.connect(address, None, self._cleanup)
         self._running: dict[object, tuple[object, int]] = {}  # each task, and its cores
 
-    def has_room_for(self, recipe: Recipe) -> bool:
-        if self.parallel is not None or not self._running:
-            return len(self._running) < (self.parallel or 1)
-        return sum(cores for _, cores in self._running.values()) + cores_for(recipe) <= sum(self._on_each_node("CPU"))
+    def free_cores(self) -> int:
+        return sum(self._on_each_node("CPU")) - sum(cores for _, cores in self._running.values())
 
     def start(self, key: object, recipe: Recipe, log: Path) -> None:
         cores = min(cores_for(recipe), max(self._on_each_node("CPU")) or cores_for(recipe))  # a task has one node

@@ -1,7 +1,6 @@
 """Training an agent's autoencoder first, within the agent's own run."""
 
 from pathlib import Path
-from typing import Any
 
 from lightrl.algorithms.hooks import Run
 from lightrl.algorithms.vae_encoder import VAEEncoder
@@ -19,7 +18,7 @@ class TrainEncoder(Configurable, Callback):
         data: whatever `lightrl.Data` takes; usually the agent's environment.
     """
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: object) -> None:
         self.data = data
 
     def on_start(self, run: Run) -> None:

@@ -10,11 +10,11 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from lightrl.aliases import Plain, Results
 from lightrl.console.choosing import make_console
 from lightrl.experiments.results import Group, comparable, differing, read_groups
 from lightrl.experiments.statistics import FEWEST_SEEDS, interquartile_mean, probability_of_improvement, verdicts
@@ -33,8 +33,7 @@ figure { margin: 1.5rem 0; } img { max-width: 100%; } figcaption, small { color:
 """
 
 
-@dataclass(frozen=True)
-class _Table:
+class _Table(NamedTuple):
     title: str
     head: list[str]
     rows: list[list[str]]
@@ -42,7 +41,7 @@ class _Table:
 
 def report(
     *folders: str | os.PathLike[str], out: str | os.PathLike[str] | None = None, console: bool = True
-) -> dict[str, Any]:
+) -> Results:
     """Writes report.html, and the figures and tables in a folder `report` beside it.
 
     Args:
@@ -89,7 +88,7 @@ def _publish(page: Path, html_text: bytes, folder: Path, contents: dict[str, byt
                 path.unlink()
 
 
-def _score_row(group: Group) -> dict[str, Any]:
+def _score_row(group: Group) -> Plain:
     estimate = map(float, interquartile_mean(group.scores)) if group.scores else [math.nan] * 3
     return {
         "setting": group.name,
@@ -101,7 +100,7 @@ def _score_row(group: Group) -> dict[str, Any]:
     }
 
 
-def _compare(groups: Sequence[Group]) -> list[dict[str, Any]]:
+def _compare(groups: Sequence[Group]) -> list[Plain]:
     rows, sets = [], comparable(groups)
     all_pairs = sum(math.comb(sum(len(group.scores) >= FEWEST_SEEDS for group in rivals), 2) for rivals in sets)
     for rivals in sets:
@@ -129,11 +128,11 @@ def _cautions(groups: Sequence[Group]) -> list[str]:
     return notes
 
 
-def _tables(groups: Sequence[Group], scores: list[dict[str, Any]], comparisons: list[dict[str, Any]]) -> list[_Table]:
-    def span(row: dict[str, Any]) -> str:
+def _tables(groups: Sequence[Group], scores: list[Plain], comparisons: list[Plain]) -> list[_Table]:
+    def span(row: Plain) -> str:
         return "-" if math.isnan(row["low"]) else f"{text.figure(row['low'])} to {text.figure(row['high'])}"
 
-    def scored(row: dict[str, Any]) -> list[str]:
+    def scored(row: Plain) -> list[str]:
         seeds = f"{row['seeds']} ({row['unfinished']} unfinished)" if row["unfinished"] else str(row["seeds"])
         value = text.figure(row["iqm"]) if row["seeds"] else "-"
         return [row["setting"], seeds, text.count(row["frames"]), row["measure"], value, span(row)]
@@ -145,25 +144,23 @@ def _tables(groups: Sequence[Group], scores: list[dict[str, Any]], comparisons: 
     else:
         head = ["name", *(g.name for g in groups)]
         rows = [[key, *(g.settings.get(key, "-") for g in groups)] for key in keys]
+    score_head = ["setting", "seeds", "frames", "measure", "IQM", "95 % interval"]
+    comparison_head = ["setting", "against", "chance", "95 % interval", "verdict"]
     tables = [
-        _Table(
-            "Final scores", ["setting", "seeds", "frames", "measure", "IQM", "95 % interval"], list(map(scored, scores))
-        ),
-        _Table(
-            "Chance that a run beats another", ["setting", "against", "chance", "95 % interval", "verdict"], compared
-        ),
+        _Table("Final scores", score_head, list(map(scored, scores))),
+        _Table("Chance that a run beats another", comparison_head, compared),
         _Table("Settings that differ", head, rows if keys else []),
     ]
     return [table for table in tables if table.rows]
 
 
-def _as_csv(rows: list[dict[str, Any]]) -> bytes:
+def _as_csv(rows: list[Plain]) -> bytes:
     table = io.StringIO(newline="")
     csv.writer(table).writerows([map(_cell, rows[0]), *(map(_cell, row.values()) for row in rows)])
     return table.getvalue().encode("utf-8-sig")
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: str | float | None) -> str | float:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(value, str):
         return "" if value is None or math.isnan(value) else value

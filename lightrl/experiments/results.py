@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from lightrl.aliases import Plain
 from lightrl.config import serialization
 from lightrl.errors import UsageError
 from lightrl.storage import layout
@@ -39,7 +39,7 @@ def evaluations(rows: Sequence[dict[str, float]]) -> Curve:
     return [point for point in found if math.isfinite(point[1])]
 
 
-def finished_summary(folder: Path) -> dict[str, Any] | None:
+def finished_summary(folder: Path) -> Plain | None:
     """None unless the run ended of its own accord, and has not gone on since."""
     if (summary := layout.read_summary(folder)) is None:
         return None
@@ -47,20 +47,15 @@ def finished_summary(folder: Path) -> dict[str, Any] | None:
     return summary if summary["status"] != "interrupted" and summary["budget"] == budget else None
 
 
-def settings_of(experiment: Experiment, config: dict[str, Any]) -> dict[str, str]:
+def settings_of(experiment: Experiment, config: Plain) -> dict[str, str]:
     """As text, by their names in `--set`. Those that only say where and how loudly it ran are left out."""
-    found = {}
-    for name, value in experiment.values.items():
+    found, values = {}, experiment.values.items()
+    for name, value in values:
         if name != "env" and name.count(".") <= 1:
-            inner = [
-                (key.removeprefix(f"{name}."), each)
-                for key, each in experiment.values.items()
-                if key.startswith(f"{name}.")
-            ]
-            found[name] = f"{value}({', '.join(map('='.join, inner))})" if inner and "." in name else value
-    found |= {
-        f"engine.{name}": serialization.as_text(config["engine"]["settings"].get(name)) for name in ENGINE_SETTINGS
-    }
+            inner = [f"{key.removeprefix(f'{name}.')}={each}" for key, each in values if key.startswith(f"{name}.")]
+            found[name] = f"{value}({', '.join(inner)})" if inner and "." in name else value
+    for name in ENGINE_SETTINGS:
+        found[f"engine.{name}"] = serialization.as_text(config["engine"]["settings"].get(name))
     found["engine.eval_env"] = task_as_text(describe_eval_env(config, with_code=experiment.knows_code))
     return found | ({"changed at": ", ".join(map(str, experiment.changed_at))} if experiment.changed_at else {})
 
@@ -170,7 +165,7 @@ def comparable(groups: Iterable[Group]) -> list[list[Group]]:
 
 def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
     """The groups, and a note on each run that was left out."""
-    by_settings: dict[Any, dict[int, Result]] = defaultdict(dict)
+    by_settings: dict[Hashable, dict[int, Result]] = defaultdict(dict)
     runs, notes = [], []
     for folder in dict.fromkeys(run.resolve() for each in folders for run in _find_runs(each)):
         try:
@@ -240,9 +235,8 @@ def _place_older_runs(runs: list[Result]) -> list[str]:
 
 
 def _has_later_settings(newer: Result, older: Result) -> bool:
-    return older.settings.items() < newer.settings.items() and (
-        newer.settings.keys() - older.settings.keys() <= newer.experiment.defaults
-    )
+    added = newer.settings.keys() - older.settings.keys()
+    return older.settings.items() < newer.settings.items() and added <= newer.experiment.defaults
 
 
 def _adds_only_defaults(newer: Result, older: Result) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from lightrl.aliases import Results, Settings
 from lightrl.config import checks
 from lightrl.config.setting_types import SettingType, parse_number
 from lightrl.engine.signatures import type_in
@@ -31,14 +32,14 @@ def search(
     recipe: Recipe | str | os.PathLike[str],
     *,
     out: str | os.PathLike[str],
-    ranges: Mapping[str, str | Iterable[Any]],
+    ranges: Mapping[str, str | Iterable[object]],
     trials: int = 20,
     prune: bool = True,
     parallel: int | None = None,
     backend: str = "local",
     ray_address: str | None = None,
     console: bool = True,
-) -> list[dict[str, Any]]:
+) -> list[Results]:
     """Maximises the final evaluation, with one run on the recipe's seed for each trial. A second call goes on.
 
     Every trial has the same budget and evaluation, so neither can be searched, nor changed on going on.
@@ -67,7 +68,7 @@ def search(
         raise UsageError("A search needs at least one range, and a recipe that evaluates. Set eval_every.")
     trials, folder = checks.whole("trials", trials, high=MOST_RUNS), Path(out).expanduser()
     board.require_memory(trials)
-    spaces = {key: _Range(optuna, key, given, type_in(base, key)) for key, given in ranges.items()}
+    spaces = {key: _Range(key, given, type_in(base, key)) for key, given in ranges.items()}
     for key, space in spaces.items():
         for value in space.extremes:
             base.override({key: value})
@@ -78,7 +79,7 @@ def search(
     try:
         with locked(folder):
             with writing(folder / _JOURNAL):
-                study = _Study(optuna, base, folder, spaces, trials, prune, board)
+                study = _Study(base, folder, spaces, trials, prune, board)
             board.run(study.next_entry, study.watch)
     finally:
         optuna.logging.set_verbosity(verbosity)
@@ -101,8 +102,9 @@ def _refuse_unlike_trials(base: Recipe, keys: Iterable[str]) -> None:
 class _Range:
     """Optuna stores only simple values, so it picks among choices by their text."""
 
-    def __init__(self, optuna: Any, key: str, given: Any, takes: SettingType) -> None:
-        kinds = optuna.distributions
+    def __init__(self, key: str, given: str | Iterable[object], takes: SettingType) -> None:
+        from optuna import distributions as kinds
+
         if isinstance(given, str):
             low, high, log = _read_range(key, given, takes)
             kind = kinds.IntDistribution if isinstance(low, int) else kinds.FloatDistribution
@@ -113,9 +115,6 @@ class _Range:
             raise UsageError(f"{key} needs at least one choice.")
         self.distribution = kinds.CategoricalDistribution(list(self.choices))
         self.extremes = list(self.choices.values())
-
-    def value(self, parameter: Any) -> Any:
-        return self.choices.get(parameter, parameter)
 
 
 def _read_range(key: str, given: str, takes: SettingType) -> tuple[float, float, bool]:
@@ -141,8 +140,10 @@ class _Study:
     """A trial that was cut off is closed as failed, and queued again with the same settings and the same folder."""
 
     def __init__(
-        self, optuna: Any, base: Recipe, folder: Path, spaces: dict[str, _Range], trials: int, prune: bool, board: Board
+        self, base: Recipe, folder: Path, spaces: dict[str, _Range], trials: int, prune: bool, board: Board
     ) -> None:
+        import optuna
+
         self.base, self.folder, self.spaces, self.trials, self.board = base, folder, spaces, trials, board
         self.states, journal = optuna.trial.TrialState, optuna.storages.journal
         self.file = folder / _JOURNAL
@@ -163,11 +164,8 @@ class _Study:
         self._distributions = {key: space.distribution for key, space in spaces.items()}
         self._trials: dict[Entry, Any] = {}
         self._reported: dict[Entry, int] = {}
-        if any(
-            trial.distributions != self._distributions
-            for trial in earlier
-            if "name" in trial.user_attrs and trial.params
-        ):
+        ours = [trial for trial in earlier if "name" in trial.user_attrs and trial.params]
+        if any(trial.distributions != self._distributions for trial in ours):
             raise UsageError(f"{folder} holds a search over other ranges. Choose another {option('out')}.")
         self._take_up(earlier)
 
@@ -190,8 +188,8 @@ class _Study:
             elif trial.state != self.states.WAITING:
                 self.study.enqueue_trial(trial.params, {"name": name})
 
-    def _entry(self, name: str, parameters: dict[str, Any]) -> Entry:
-        changes = {key: self.spaces[key].value(parameter) for key, parameter in parameters.items()}
+    def _entry(self, name: str, parameters: Settings) -> Entry:
+        changes = {key: self.spaces[key].choices.get(each, each) for key, each in parameters.items()}
         seed = self.base.engine.seed
         try:
             return make_entry(self.base, self.folder, name, changes, seed, can_extend=False)

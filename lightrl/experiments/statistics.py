@@ -91,11 +91,9 @@ def verdicts(settings: Sequence[Sequence[float]], pairs: Sequence[tuple[int, int
     with warnings.catch_warnings(action="ignore"):  # SciPy's, of scores that are all the same
         # Among many settings whose runs either succeed or fail, one often has only successes and another none. So
         # they must also differ as a whole: in their ranks, or, as when one alone stands out, clearly in their means.
-        any_differ = (
-            len(tested) > 1
-            and np.ptp(np.concatenate(tested)) > 0
-            and (scipy.stats.kruskal(*tested).pvalue < _ALPHA or scipy.stats.f_oneway(*tested).pvalue < level)
-        )
+        any_differ = False
+        if len(tested) > 1 and np.ptp(np.concatenate(tested)) > 0:
+            any_differ = scipy.stats.kruskal(*tested).pvalue < _ALPHA or scipy.stats.f_oneway(*tested).pvalue < level
         return [_verdict(settings[first], settings[second], level if any_differ else 0) for first, second in pairs]
 
 

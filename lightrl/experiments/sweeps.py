@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lightrl.aliases import Plain, Results, Settings
 from lightrl.config import checks, serialization
 from lightrl.engine.starting import adopt_networks
 from lightrl.errors import UsageError, option
@@ -30,12 +31,12 @@ def sweep(
     *,
     out: str | os.PathLike[str],
     seeds: int | Iterable[int] = 5,
-    grid: Mapping[str, Iterable[Any]] | None = None,
+    grid: Mapping[str, Iterable[object]] | None = None,
     parallel: int | None = None,
     backend: str = "local",
     ray_address: str | None = None,
     console: bool = True,
-) -> list[dict[str, Any]]:
+) -> list[Results]:
     """Runs into `out/<setting>/<seed>`. A failed run stops no other, and a second call does only what is missing.
 
     Args:
@@ -68,7 +69,7 @@ def sweep(
     return [entry.outcome() for entry in board.entries]
 
 
-def listed(name: str, values: Any) -> list[Any]:
+def listed(name: str, values: object) -> list[Any]:
     """From a list, a range, an array or a lone value. It stops reading at more than a sweep can have."""
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         return list(checks.several(values))
@@ -99,9 +100,7 @@ def with_stored_defaults(base: Recipe, out: Path) -> Recipe:
     return base.override(kept) if kept else base
 
 
-def make_entry(
-    base: Recipe, out: Path, name: str, changes: dict[str, Any], seed: int, *, can_extend: bool = True
-) -> Entry:
+def make_entry(base: Recipe, out: Path, name: str, changes: Settings, seed: int, *, can_extend: bool = True) -> Entry:
     """Refuses a bad value, or a folder that holds another experiment, before anything starts.
 
     Args:
@@ -127,7 +126,7 @@ def make_entry(
     return entry
 
 
-def _difference(recipe: Recipe, folder: Path, config: dict[str, Any]) -> str:
+def _difference(recipe: Recipe, folder: Path, config: Plain) -> str:
     """In all but the budget."""
     algorithm, engine, stored = recipe.algorithm, recipe.engine, Experiment.in_config(config)
     adopt_networks(engine.init_from, algorithm)
@@ -149,7 +148,7 @@ def _difference(recipe: Recipe, folder: Path, config: dict[str, Any]) -> str:
     return "; ".join(map(str, found))
 
 
-def _folder_name(changes: dict[str, Any], base: Recipe) -> str:
+def _folder_name(changes: Settings, base: Recipe) -> str:
     """Safe on any file system. Where that costs a character, a digest keeps names apart."""
     name = ",".join(f"{key.partition('.')[2]}={value}" for key, value in changes.items())
     safe = re.sub(r"[^\w=,.+-]+", "_", name).strip("_")[:100]

@@ -5,15 +5,14 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from lightrl.errors import UsageError
 from lightrl.runtime import machine, text
-
-_CPU = torch.device("cpu")
+from lightrl.runtime.devices import CPU
 
 
 @dataclass(frozen=True)
@@ -25,20 +24,20 @@ class Allocator:
         folder: if given, whatever would be in memory is in files there.
     """
 
-    device: torch.device = _CPU
+    device: torch.device = CPU
     folder: Path | None = None
 
     def __str__(self) -> str:
-        return f"on {self.device}" if self.device != _CPU else f"in {self.folder or 'memory'}"
+        return f"on {self.device}" if self.device != CPU else f"in {self.folder or 'memory'}"
 
-    def array(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def array(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         if self.folder is None or not math.prod(shape):
             return np.zeros(shape, dtype)
         with tempfile.TemporaryFile(dir=self.folder) as file:  # it has no name, so even a killed run leaves nothing
             return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
 
-    def tensor(self, shape: tuple[int, ...], dtype: Any) -> torch.Tensor:
-        if self.device == _CPU:
+    def tensor(self, shape: tuple[int, ...], dtype: DTypeLike) -> torch.Tensor:
+        if self.device == CPU:
             return torch.from_numpy(self.array(shape, dtype))
         return torch.zeros(shape, dtype=torch.from_numpy(np.zeros(0, dtype)).dtype, device=self.device)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from lightrl.aliases import StateDict
 from lightrl.errors import UsageError
 from lightrl.fast import switch
 from lightrl.replay.samplers import PrioritizedSampler, Sampler, UniformSampler
@@ -97,7 +98,8 @@ class ReplayBuffer:
         weights = self.sampler.weights(slots, importance_exponent)
         sample = self.gather(slots, None if weights is None else np.asarray(weights, np.float32))
         for transform in self.transforms:
-            if not isinstance(sample := transform(sample, self.storage), TensorDict):
+            sample = transform(sample, self.storage)
+            if not isinstance(sample, TensorDict):
                 raise UsageError(f"A replay transform must return the batch, and gave a {type(sample).__name__}.")
         return sample
 
@@ -105,7 +107,9 @@ class ReplayBuffer:
         draw = f"{type(self.sampler).__name__}.draw"
         if slots.shape != (count,) or slots.dtype.kind not in "iu":
             raise UsageError(f"{draw} must return {count} integers, and gave {slots.dtype} of shape {slots.shape}.")
-        if not (held := self.storage.holds(slots := slots.astype(np.int64))).all():
+        slots = slots.astype(np.int64)
+        held = self.storage.holds(slots)
+        if not held.all():
             raise UsageError(f"{draw} gave the slot {slots[~held][0]}, which is not among storage.held_slots().")
         return slots
 
@@ -119,7 +123,7 @@ class ReplayBuffer:
         if np.isfinite(found).all():  # otherwise the run is about to end, and will say why
             self.sampler.on_errors(places[places >= 0], found[places >= 0])  # the others are demonstrations
 
-    def take_part(self, number: int, *, whole: bool) -> tuple[dict[str, Any], list[int]]:
+    def take_part(self, number: int, *, whole: bool) -> tuple[StateDict, list[int]]:
         """What is new since the last part, and the numbers of the earlier parts that hold the rest."""
         storage, oldest = self.storage, self.storage.written - self.storage.sizes
         needed = {} if whole else {part: ends for part, ends in self._saved_up_to.items() if (ends > oldest).any()}
@@ -131,7 +135,7 @@ class ReplayBuffer:
         part = {"store": storage.save(since), "rng": self.rng.bit_generator.state}
         return part | self.sampler.save(whole=since is None), list(needed)
 
-    def load_parts(self, parts: dict[int, dict[str, Any]]) -> str | None:
+    def load_parts(self, parts: dict[int, StateDict]) -> str | None:
         """Takes them by number, oldest first. Returns what could not be kept, as a sentence."""
         storage, newest = self.storage, parts[max(parts)]
         length, written = newest["store"]["length"], newest["store"]["written"]
@@ -149,11 +153,11 @@ class ReplayBuffer:
         held = sum(min(count, length) for count in written)
         return f"The number of environments has changed. Replay keeps {len(self):,} of its {held:,} frames."
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         part = self.take_part(0, whole=True)[0]
         self._saved_up_to = {}
         return part
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.load_parts({0: state})
         self._saved_up_to = {}

@@ -23,7 +23,7 @@ class Frames:
     """
 
     def __init__(
-        self, length: int, num_envs: int, depth: int, shape: tuple[int, ...], dtype: Any, allocator: Allocator
+        self, length: int, num_envs: int, depth: int, shape: tuple[int, ...], dtype: np.dtype, allocator: Allocator
     ) -> None:
         self.depth, self.shape, self.dtype, self.allocator, self.num_envs = depth, shape, dtype, allocator, num_envs
         self.rows = length + depth  # the oldest step's stack reaches further back
@@ -40,15 +40,17 @@ class Frames:
     ) -> None:
         """Takes [B, 1] environments and, for their next [B, T] `times`, both observations and `is_init`."""
         before, after = (each.reshape(*times.shape, self.depth, self.frame_size) for each in (before, after))
-        if np.count_nonzero(fresh := times[:, 0] == 0):  # replay may begin in the middle of an episode
+        fresh = times[:, 0] == 0
+        if np.count_nonzero(fresh):  # replay may begin in the middle of an episode
             self._put(self.ring, self._cells(envs[fresh], np.arange(-self.depth, 0)), before[fresh.nonzero()[0], 0])
         cells = self._cells(envs, times)
         self._put(self.ring, cells, after[:, :, -1])
-        self.cells_used = max(self.cells_used, min(int(times.max()) + self.depth + 1, self.rows) * self.num_envs)
+        self._note_use(times)
         self._mark_starts(cells, first, before[(*first.nonzero(), -1)])
 
     def _mark_starts(self, cells: np.ndarray, first: np.ndarray, first_frames: np.ndarray) -> None:
-        if np.count_nonzero(overwritten := self.start[cells]):
+        overwritten = self.start[cells]
+        if np.count_nonzero(overwritten):
             self._free += (overwritten[overwritten > 0] - 1).tolist()
             self.start[cells] = 0
         if len(first_frames):
@@ -59,9 +61,8 @@ class Frames:
     def before(self, envs: np.ndarray, times: np.ndarray) -> Tensor:
         """[*times.shape, ...], the observations that these steps acted on."""
         if self.depth == 1:
-            return self._stack(
-                self._cells(envs, times - 1)[..., None], self.start.take(self._cells(envs, times))[..., None]
-            )
+            starts = self.start.take(self._cells(envs, times))
+            return self._stack(self._cells(envs, times - 1)[..., None], starts[..., None])
         cells = self._cells(envs[..., None], times[..., None] + np.arange(-self.depth, 1))
         return self._stack(cells[..., :-1], self.start.take(cells[..., 1:]))
 
@@ -82,15 +83,12 @@ class Frames:
                 later = starts[..., position + 1]
                 starts[..., position] = np.where(later, later, starts[..., position])
             padded = np.flatnonzero(starts)
-            frames[self._place(padded)] = self._take(self.pool, starts.take(padded) - 1)
+            frames[padded if self.ring.is_cpu else self._index(padded)] = self._take(self.pool, starts.take(padded) - 1)
         return torch.as_tensor(frames.reshape(*cells.shape[:-1], *self.shape))
 
     def _take(self, source: Tensor, rows: np.ndarray) -> Any:
         """An array on the CPU, where NumPy's calls cost a fraction of torch's."""
         return source.numpy().take(rows, 0) if source.is_cpu else source.index_select(0, self._index(rows))
-
-    def _place(self, rows: np.ndarray) -> Any:
-        return rows if self.ring.is_cpu else self._index(rows)
 
     def _cells(self, envs: np.ndarray, times: np.ndarray) -> np.ndarray:
         return (times + self.depth) % self.rows * self.num_envs + envs
@@ -135,6 +133,8 @@ class Frames:
             some, into = places[begin : begin + _CELLS_AT_ONCE], cells[begin : begin + _CELLS_AT_ONCE]
             self._put(self.ring, into, ring[some])
             self._mark_starts(into, is_init[some], firsts[first_rows[some[is_init[some]]]])
-        self.cells_used = max(
-            self.cells_used, min(int(times.max(initial=0)) + self.depth + 1, self.rows) * self.num_envs
-        )
+        self._note_use(times)
+
+    def _note_use(self, times: np.ndarray) -> None:
+        rows = min(int(times.max(initial=0)) + self.depth + 1, self.rows)
+        self.cells_used = max(self.cells_used, rows * self.num_envs)

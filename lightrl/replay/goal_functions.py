@@ -1,13 +1,17 @@
 """Calling an environment's `compute_reward` or `compute_terminated` on a batch, in whichever form it takes."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from lightrl.aliases import Info
 from lightrl.envs import simulators
 from lightrl.errors import UsageError
+from lightrl.replay.samples import nested
+
+Function = Callable[..., object]
 
 
 class Goals(NamedTuple):
@@ -17,25 +21,25 @@ class Goals(NamedTuple):
     desired: np.ndarray
     info: Mapping[str, np.ndarray]
 
-    def info_of(self, row: int) -> dict[str, Any]:
+    def info_of(self, row: int) -> Info:
         return _nested({key: column[row] for key, column in self.info.items()})
 
 
-def _row_by_row(function: Callable[..., Any], goals: Goals) -> Any:
+def _row_by_row(function: Function, goals: Goals) -> object:
     return [function(goals.achieved[row], goals.desired[row], goals.info_of(row)) for row in range(len(goals.achieved))]
 
 
-def _with_array_of_dicts(function: Callable[..., Any], goals: Goals) -> Any:
+def _with_array_of_dicts(function: Function, goals: Goals) -> object:
     """As Stable-Baselines3 calls it."""
     return function(goals.achieved, goals.desired, np.array([goals.info_of(row) for row in range(len(goals.achieved))]))
 
 
-def _with_dict_of_arrays(function: Callable[..., Any], goals: Goals) -> Any:
+def _with_dict_of_arrays(function: Function, goals: Goals) -> object:
     """As a vector environment does."""
     return function(goals.achieved, goals.desired, _nested(goals.info))
 
 
-def _with_tensors(function: Callable[..., Any], goals: Goals) -> Any:
+def _with_tensors(function: Function, goals: Goals) -> object:
     """As a simulator does."""
     device = simulators.device_in_use()
     achieved, desired = (torch.as_tensor(each, device=device) for each in goals[:2])
@@ -49,14 +53,14 @@ _FORMS = _row_by_row, _with_dict_of_arrays, _with_array_of_dicts, _with_tensors
 class GoalFunction:
     """Tries every form until the values vary. It then keeps the first for batches that agrees with single calls."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Function) -> None:
         self.function = function
-        self._form: Callable[..., Any] | None = None
+        self._form: Function | None = None
 
     def __call__(self, goals: Goals) -> np.ndarray:
         if self._form is not None:
             return self._in_form(self._form, goals)
-        results: dict[Callable[..., Any], np.ndarray] = {}
+        results: dict[Function, np.ndarray] = {}
         errors: list[Exception] = []
         for form in _FORMS:
             if results and form is _with_tensors:  # NumPy would take them, with warnings
@@ -79,7 +83,7 @@ class GoalFunction:
             self._form = next((form for form in agreeing if form is not _row_by_row), _row_by_row)
         return values
 
-    def _in_form(self, form: Callable[..., Any], goals: Goals) -> np.ndarray:
+    def _in_form(self, form: Function, goals: Goals) -> np.ndarray:
         found = form(self.function, goals)
         values = np.asarray(found.numpy(force=True) if isinstance(found, torch.Tensor) else found, float).ravel()
         if len(values) != len(goals.achieved):
@@ -87,13 +91,6 @@ class GoalFunction:
         return values
 
 
-def _nested(entries: Mapping[str, Any]) -> dict[str, Any]:
+def _nested(entries: Mapping[str, object]) -> Info:
     """A dotted key is also there as it stands, since an environment's own may have a dot in it."""
-    info = dict(entries)
-    for key, value in entries.items():
-        *outer, last = key.split(".")
-        branch = info
-        for name in outer:
-            branch = branch.setdefault(name, {})
-        branch[last] = value
-    return info
+    return dict(entries) | nested({tuple(key.split(".")): value for key, value in entries.items()})

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -73,9 +72,9 @@ class Hindsight(nn.Module):
             envs.reset(0)
             self._take(envs.layers())
 
-    def _take(self, layers: Sequence[Any]) -> None:
+    def _take(self, layers: Sequence[object]) -> None:
         self._layers = layers
-        self._reward_wrappers: list[Callable[[float], Any]] = []
+        self._reward_wrappers: list[Callable[[float], object]] = []
         for name in ("compute_reward", "compute_terminated"):
             if any(hasattr(layer, name) for layer in layers):
                 owner = EnvRequest.of("get", name).owner(layers)
@@ -85,7 +84,7 @@ class Hindsight(nn.Module):
                     around = [each for each in layers[: layers.index(owner)] if isinstance(each, gym.RewardWrapper)]
                     self._reward_wrappers = [copy.copy(each).reward for each in reversed(around)]
 
-    def _follow_changes(self, layers: Sequence[Any]) -> None:
+    def _follow_changes(self, layers: Sequence[object]) -> None:
         news = [each for each in self._changes if each not in self._followed]
         self._followed = list(self._changes)
         if news:
@@ -99,7 +98,7 @@ class Hindsight(nn.Module):
                 each.apply([self._layers])
             self._take(self._layers)
 
-    def study(self, rollout: TensorDict, layers: Sequence[Any]) -> None:
+    def study(self, rollout: TensorDict, layers: Sequence[object]) -> None:
         """Holds `compute_reward` against a rollout's real rewards, and sees whether success ends an episode.
 
         Args:
@@ -174,7 +173,7 @@ class Hindsight(nn.Module):
             {key: has_info["next", "info", key].flatten(0, 1).numpy(force=True) for key in self._info_keys},
         )
 
-    def _latest(self, observation: Any, key: str) -> Tensor:
+    def _latest(self, observation: TensorDict, key: str) -> Tensor:
         return observation[key][:, :, -1] if self._depths.get(key, 1) > 1 else observation[key]
 
     def _stacked(self, goal: Tensor, key: str, like: Tensor) -> Tensor:

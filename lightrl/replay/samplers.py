@@ -3,11 +3,11 @@
 import pickle
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
+from lightrl.aliases import StateDict
 from lightrl.config import checks, unpickling
 from lightrl.replay.storage import Storage
 from lightrl.replay.sum_tree import SumTree
@@ -52,27 +52,27 @@ class Sampler:
     def uses_importance(self) -> bool:
         return type(self).weights is not Sampler.weights
 
-    def save(self, *, whole: bool) -> dict[str, Any]:
+    def save(self, *, whole: bool) -> StateDict:
         """Its entries in a part of the replay's file. A number that it never changed is a setting, and is left out."""
-        values = {
-            name: value
-            for name, value in self._values().items()
-            if name not in self._as_made or pickle.dumps(value) != self._as_made[name]
-        }
+        values = self._values()
+        for name, as_made in self._as_made.items():
+            if name in values and pickle.dumps(values[name]) == as_made:
+                del values[name]
         pickled = torch.frombuffer(bytearray(pickle.dumps(values)), dtype=torch.uint8)
         return {"sampler": type(self).__name__, "sampler_state": pickled}
 
-    def load(self, parts: Sequence[dict[str, Any]]) -> bool:
+    def load(self, parts: Sequence[StateDict]) -> bool:
         """Takes them oldest first, once the storage is loaded. Returns whether they held its state."""
-        if is_own := parts[-1].get("sampler") == type(self).__name__:
+        is_own = parts[-1].get("sampler") == type(self).__name__
+        if is_own:
             vars(self).update(unpickling.loads(parts[-1]["sampler_state"].numpy()))
         return is_own
 
-    def _values(self) -> dict[str, Any]:
+    def _values(self) -> StateDict:
         return {name: value for name, value in vars(self).items() if name != "_as_made" and _is_data(value)}
 
 
-def _is_data(value: Any) -> bool:
+def _is_data(value: object) -> bool:
     if isinstance(value, list | tuple | set | deque | dict):
         return all(map(_is_data, value.items() if isinstance(value, dict) else value))
     is_tensor = type(value) is torch.Tensor  # a parameter belongs to a network
@@ -116,19 +116,20 @@ class PrioritizedSampler(Sampler):
         self._set(slots, self.top_priority * self.storage.read("weight", slots))
 
     def on_errors(self, slots: np.ndarray, errors: np.ndarray) -> None:
-        self._set(slots, priorities := (errors + _PRIORITY_FLOOR) ** self.exponent)
+        priorities = (errors + _PRIORITY_FLOOR) ** self.exponent
+        self._set(slots, priorities)
         self.top_priority = max(self.top_priority, float(priorities.max()))
 
     def _set(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         self.tree[slots], self._changed[slots] = priorities, True
 
-    def save(self, *, whole: bool) -> dict[str, Any]:
+    def save(self, *, whole: bool) -> StateDict:
         slots = self.storage.held_slots() if whole else np.flatnonzero(self._changed)
         self._changed[:] = False
         priorities = {"top": self.top_priority, "priorities": torch.from_numpy(self.tree[slots])}
         return super().save(whole=whole) | priorities | ({} if whole else {"slots": torch.from_numpy(slots)})
 
-    def load(self, parts: Sequence[dict[str, Any]]) -> bool:
+    def load(self, parts: Sequence[StateDict]) -> bool:
         if any(part.get("priorities") is None for part in parts):
             return False
         super().load(parts)
@@ -139,5 +140,5 @@ class PrioritizedSampler(Sampler):
                 self.tree[slots] = part["priorities"].numpy()
         return True
 
-    def _values(self) -> dict[str, Any]:
+    def _values(self) -> StateDict:
         return {name: value for name, value in super()._values().items() if name != "_changed"}

@@ -1,6 +1,7 @@
 """From the slots that were drawn to training samples: sums over several steps, and sequences for a core."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,10 +57,8 @@ def gather(storage: Storage, plan: SamplePlan, first_slots: np.ndarray, importan
         own_slots, reached_slots = slots[:, : len(trained)], storage.slots(envs, times + reached)
     sample: dict[Key, Any] = {}
     for key, leaf in storage.frames.items():
-        sample[key], sample["next", *key] = (
-            leaf.before(envs, spanned[:, : len(trained)]),
-            leaf.after(envs, times + reached),
-        )
+        sample[key] = leaf.before(envs, spanned[:, : len(trained)])
+        sample["next", *key] = leaf.after(envs, times + reached)
     summed = [("next", *as_key(key)) for key in plan.summed_keys]
     is_recurrent = (is_spread or ("state",) in storage.fields) and ("feedback",) in storage.fields
     for key in storage.fields:
@@ -76,8 +75,9 @@ def gather(storage: Storage, plan: SamplePlan, first_slots: np.ndarray, importan
         sample |= {("next", "index"): reached + 1, **_window(storage, envs, spanned)}
         every = plan.state_every if is_spread else 1
         sample["state",] = _state_at(storage, envs, times, every)
-        sample |= _burn_in(storage, envs, times, -(-plan.burn_in // every) * every, every) if plan.burn_in else {}
-    return batch_of(_nested(sample), (len(first_slots),))
+        if plan.burn_in:
+            sample |= _burn_in(storage, envs, times, math.ceil(plan.burn_in / every) * every, every)
+    return batch_of(nested(sample), (len(first_slots),))
 
 
 def _back_to_a_known_state(
@@ -92,13 +92,12 @@ def _back_to_a_known_state(
     return np.where(is_held, storage.slots(envs, starts)[:, 0], slots), weights
 
 
-def _state_at(storage: Storage, envs: np.ndarray, times: np.ndarray, every: int) -> Any:
+def _state_at(storage: Storage, envs: np.ndarray, times: np.ndarray, every: int) -> np.ndarray | torch.Tensor:
     """A spread state may end in padding. At the start of an episode it is of no account."""
     if _PIECES not in storage.fields:
         return storage.read_field(("state",), storage.slots(envs, times)[:, 0])
-    return storage.read_field(_PIECES, storage.slots(envs, times - times % every + np.arange(every))).reshape(
-        len(envs), -1
-    )
+    slots = storage.slots(envs, times - times % every + np.arange(every))
+    return storage.read_field(_PIECES, slots).reshape(len(envs), -1)
 
 
 def _extent(storage: Storage, envs: np.ndarray, times: np.ndarray, steps: int) -> tuple[np.ndarray, ...]:
@@ -116,7 +115,7 @@ def _extent(storage: Storage, envs: np.ndarray, times: np.ndarray, steps: int) -
     return offsets, real, real.sum(1, keepdims=True) - 1
 
 
-def _nested(leaves: dict[Key, Any]) -> dict[str, Any]:
+def nested(leaves: Mapping[Key, object]) -> dict[str, object]:
     tree: dict[str, Any] = {}
     for key, leaf in leaves.items():
         branch = tree
@@ -126,29 +125,26 @@ def _nested(leaves: dict[Key, Any]) -> dict[str, Any]:
     return tree
 
 
-def _discounted_sums(values: Any, real: np.ndarray, plan: SamplePlan) -> np.ndarray:
+def _discounted_sums(values: np.ndarray | torch.Tensor, real: np.ndarray, plan: SamplePlan) -> np.ndarray:
     values = values.numpy(force=True) if isinstance(values, torch.Tensor) else values
     values = values * real.reshape(*real.shape, *[1] * (values.ndim - 2))
     total = sum(plan.gamma**step * values[:, step : step + plan.sequence_length] for step in range(plan.n_step))
     return np.asarray(total, np.float32)
 
 
-def _window(storage: Storage, envs: np.ndarray, times: np.ndarray) -> dict[Key, Any]:
+def _window(storage: Storage, envs: np.ndarray, times: np.ndarray) -> dict[Key, object]:
     read, slots = storage.read_field, storage.slots(envs, times)
     first = slots[:, :1]
-    observations = {
-        ("window", *key): torch.cat([leaf.before(envs, times[:, :1]), leaf.after(envs, times)], 1)
-        for key, leaf in storage.frames.items()
-    }
+    window: dict[Key, object] = {}
+    for key, leaf in storage.frames.items():
+        window["window", *key] = torch.cat([leaf.before(envs, times[:, :1]), leaf.after(envs, times)], 1)
     feedback = read(("feedback",), first), read(("next", "feedback"), slots)
-    return {
-        **observations,
-        ("window", "feedback"): torch.cat([torch.as_tensor(each) for each in feedback], 1),
-        ("window", "is_init"): np.concatenate([read(("is_init",), first), np.zeros(slots.shape, bool)], 1),
-    }
+    window["window", "feedback"] = torch.cat([torch.as_tensor(each) for each in feedback], 1)
+    window["window", "is_init"] = np.concatenate([read(("is_init",), first), np.zeros(slots.shape, bool)], 1)
+    return window
 
 
-def _burn_in(storage: Storage, envs: np.ndarray, times: np.ndarray, steps: int, every: int) -> dict[Key, Any]:
+def _burn_in(storage: Storage, envs: np.ndarray, times: np.ndarray, steps: int, every: int) -> dict[Key, object]:
     earlier = times + np.arange(-steps, 0)
     slots = storage.slots(envs, earlier)
     return {

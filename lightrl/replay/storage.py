@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from lightrl.aliases import StateDict
 from lightrl.errors import UsageError
 from lightrl.functional.sequences import STATE_PIECES
 from lightrl.replay.allocator import Allocator
@@ -69,7 +70,7 @@ class Storage:
         following = edges.searchsorted(places, side="right")
         return places - edges[following - 1], edges[following] - 1 - places
 
-    def later(self, slots: np.ndarray, steps: Any) -> np.ndarray:
+    def later(self, slots: np.ndarray, steps: int | np.ndarray) -> np.ndarray:
         """The slots of the same environments so many steps on, or back if negative."""
         return self.slots(slots // self.length, self.times(slots) + steps)
 
@@ -113,19 +114,16 @@ class Storage:
             return field.take(slots, axis=0)
         return field[torch.as_tensor(slots, device=field.device)]
 
-    def save(self, since: np.ndarray | None) -> dict[str, Any]:
+    def save(self, since: np.ndarray | None) -> StateDict:
         """The steps from each environment's time `since` on, or all."""
         slots = self.held_slots() if since is None else self.slots(*_steps_between(since, self.written))
-        frames = [
-            [
-                list(key),
-                list(leaf.shape),
-                leaf.save_all()
-                if since is None
-                else leaf.save(*_steps_between(_with_stack(since, self.written, leaf.depth), self.written)),
-            ]
-            for key, leaf in self.frames.items()
-        ]
+        frames = []
+        for key, leaf in self.frames.items():
+            if since is None:
+                saved = leaf.save_all()
+            else:
+                saved = leaf.save(*_steps_between(_with_stack(since, self.written, leaf.depth), self.written))
+            frames.append([list(key), list(leaf.shape), saved])
         return {
             "length": self.length,
             "since": None if since is None else since.tolist(),
@@ -134,7 +132,7 @@ class Storage:
             "frames": frames,
         }
 
-    def load(self, parts: Sequence[dict[str, Any]]) -> None:
+    def load(self, parts: Sequence[StateDict]) -> None:
         """From what `save` gave, oldest first. With another number of environments, each keeps its newest that fit."""
         length, written = parts[-1]["length"], np.array(parts[-1]["written"], np.int64)
         kept = np.minimum(written, min(length, self.length)) * (np.arange(len(written)) < self.num_envs)
@@ -161,10 +159,8 @@ class Storage:
                 leaf = self._frames(tuple(key), tuple(shape), saved["ring"].numpy().dtype)
                 envs, times = _steps_between(_with_stack(since, ends, leaf.depth), ends)
                 some = still_held(envs, times, leaf.depth)
-                places = (
-                    (times[some] + leaf.depth) % (length + leaf.depth) * len(ends) + envs[some] if is_whole else some
-                )
-                leaf.load(saved, places, envs[some], (times - shift[envs])[some])
+                cells = (times[some] + leaf.depth) % (length + leaf.depth) * len(ends) + envs[some]
+                leaf.load(saved, cells if is_whole else some, envs[some], (times - shift[envs])[some])
         if len(self) and any(["next", "done"] not in [key for key, _ in part["fields"]] for part in parts):
             self._mark_episode_ends()
 
@@ -176,13 +172,12 @@ class Storage:
         self._write(("next", "done"), slots, done)
         self._write(("next", "truncated"), slots, done & ~terminated)
 
-    def has_layout_of(self, part: dict[str, Any]) -> bool:
+    def has_layout_of(self, part: StateDict) -> bool:
         return (part["length"], len(part["written"])) == (self.length, self.num_envs)
 
     def bytes_per_step(self) -> int:
-        return sum(each[0].nbytes for each in self.fields.values()) + sum(
-            each.ring[0].nbytes for each in self.frames.values()
-        )
+        stores = [*self.fields.values(), *(leaf.ring for leaf in self.frames.values())]
+        return sum(each[0].nbytes for each in stores)
 
     def _frames(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> Frames:
         if key not in self.frames:
@@ -204,7 +199,7 @@ class Storage:
             raise UsageError(f"Replay holds {'.'.join(key)} as {field.dtype}, and was given {values.dtype}.")
 
 
-def _dtype_of(values: Any) -> np.dtype:
+def _dtype_of(values: np.ndarray | torch.Tensor) -> np.dtype:
     return values.dtype if isinstance(values, np.ndarray) else torch.empty(0, dtype=values.dtype).numpy().dtype
 
 

@@ -138,16 +138,10 @@ class Mixture:
                 ring.saved_in, ring.saved_uses = {}, 0
             slots = [slot for slot in range(len(ring.records)) if slot not in ring.saved_in]
             used = np.union1d(np.flatnonzero(ring.uses != ring.saved_uses), slots).astype(np.int64)
-            rings.append(
-                {
-                    "capacity": len(ring.uses),
-                    "slots": slots,
-                    "records": records.join([ring.records[slot] for slot in slots]),
-                    "used": torch.from_numpy(used),
-                    "uses": torch.from_numpy(ring.uses[used]),
-                    "newest": ring.newest,
-                }
-            )
+            saved: StateDict = {"capacity": len(ring.uses), "newest": ring.newest, "slots": slots}
+            saved["records"] = records.join([ring.records[slot] for slot in slots])
+            saved["used"], saved["uses"] = torch.from_numpy(used), torch.from_numpy(ring.uses[used])
+            rings.append(saved)
             ring.saved_in |= dict.fromkeys(slots, number)
             ring.saved_uses = ring.uses.copy()
         self._part_sizes = needed | {number: sum(len(ring["slots"]) for ring in rings)}
@@ -162,9 +156,8 @@ class Mixture:
         """Takes them by number, oldest first. Format 1 had one, which names no slots since it holds all."""
         state = parts[max(parts)]
         capacities = [saved.get("capacity", len(saved["uses"])) for saved in state["rings"]]
-        if capacities != [len(ring.uses) for ring in self.rings] or (
-            state["codec"] and state["codec"][1] != self.steps
-        ):
+        steps = state["codec"][1] if state["codec"] else self.steps
+        if capacities != [len(ring.uses) for ring in self.rings] or steps != self.steps:
             raise UsageError("rollout_steps and the replay buffers' sizes cannot change on resuming. Start a new run.")
         self._codec = state["codec"] and records.Codec(*state["codec"])
         self.queue = deque(records.split(state["queue"]))

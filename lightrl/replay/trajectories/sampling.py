@@ -150,7 +150,7 @@ def pick(distance: np.ndarray, uses: np.ndarray, count: int, strategy: int) -> n
 _BY_NAME = {"uniform": UniformReplay, "attentive": AttentiveReplay, "elite": EliteReplay}
 
 
-def as_buffers(replay: Any) -> tuple[UniformReplay, ...]:
+def as_buffers(replay: object) -> tuple[UniformReplay, ...]:
     """A rule whose class cannot be imported is left out, since the policy loads without it."""
     given = [each for each in checks.several(replay) if not isinstance(each, Missing)]
     buffers = [_BY_NAME[checks.one_of("replay", each, _BY_NAME)]() if isinstance(each, str) else each for each in given]
