@@ -12,7 +12,7 @@ from lightrl import Env
 from lightrl.algorithms import IPPO
 from lightrl.collect.source import WorkerSpec
 from lightrl.collect.team_collector import TeamCollector
-from lightrl.envs.games import Game
+from lightrl.envs.games import PettingZooAdapter
 from lightrl.envs.teams import open_game
 from lightrl.fast import switch
 
@@ -24,7 +24,7 @@ GAMES = (
 )
 
 
-class Logged(Game):
+class Logged(PettingZooAdapter):
     def step(self, actions):
         self.log.append(actions)
         return super().step(actions)
@@ -47,7 +47,7 @@ def ratios(name: str) -> list[float]:
     team, env, found = IPPO(past_share=0), Env(name), []
     team.ensure_built(team.infer_spaces(env)[0])
     collector = TeamCollector(team.policy, team.rollout_plan(), WorkerSpec(env, 0, 32, 0, 0, torch.device("cpu")))
-    games, twins = collector.table.games, [open_game(env) for _ in range(32)]
+    games, twins = collector.envs.games, [open_game(env) for _ in range(32)]
     for seed, (game, twin) in enumerate(zip(games, twins, strict=True)):
         game.__class__ = Logged
         twin.reset(seed)

@@ -1,11 +1,11 @@
-"""One torch Pendulum behind a mock of each simulator's dialect. Each overwrites its buffers, as the real ones do."""
+"""One torch Pendulum behind a mock of each simulator's convention. Each overwrites its buffers, as the real ones do."""
 
 from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.vector import AutoresetMode
 from tensordict import TensorDict
 from torchrl.data import Bounded, Composite, Unbounded
@@ -83,6 +83,18 @@ class NextStep(SameStep):
         ended = self.episode_length_buf >= self.max_episode_length
         self.move(action)
         return self.restart(ended), self.reward * ~ended, self.never, self.over & ~ended, {"cost": self.cost}
+
+
+class Choosing(SameStep):
+    """Its action is a gear, counted from 1, and a push. One of the gears is out of use at each step."""
+
+    single_action_space = Dict(gear=Discrete(3, start=1), push=ACTION)
+
+    def action_masks(self):
+        return torch.arange(3) != self.episode_length_buf[:, None] % 3
+
+    def step(self, action):
+        return super().step(action["push"] * (action["gear"][:, None] - 1) / 2)
 
 
 class IsaacLab(Pendulums, gym.Env):

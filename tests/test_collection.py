@@ -52,7 +52,7 @@ def test_synchronous_workers_repeat_resume_exactly_and_share_one_normaliser(engi
 def test_every_worker_of_every_seed_has_a_stream_of_its_own():
     def streams(seed):
         setup = Setup(Env("CartPole-v1"), 4, 4, False, (torch.device("cpu"),), seed, Clock(), 1)
-        return [(each.seed, each.env.make(1).reset(each.env_seed).observation.tobytes()) for each in setup.placements()]
+        return [(each.seed, each.env.make(1).reset(each.env_seed).values.tobytes()) for each in setup.placements()]
 
     assert streams(0) == streams(0)
     assert [len(set(kind)) for kind in zip(*streams(0), *streams(1), strict=True)] == [8, 8]

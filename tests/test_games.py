@@ -49,11 +49,11 @@ def test_each_atari_setting_has_its_effect(backend):
     assert (
         all(step.learner_signal == (step.reward, step.terminated) for step in raw) and max(s.reward for s in raw) >= 5
     )
-    last = raw[39].next_obs.observation
-    assert np.array_equal(steps()[-1].next_obs.observation, last)
-    assert not np.array_equal(steps(80, sticky_actions=0.9)[-1].next_obs.observation, raw[79].next_obs.observation)
+    last = raw[39].observation.values
+    assert np.array_equal(steps()[-1].observation.values, last)
+    assert not np.array_equal(steps(80, sticky_actions=0.9)[-1].observation.values, raw[79].observation.values)
     cut = next(step for step in steps(max_episode_steps=38) if step.truncated)
-    assert not cut.learner_signal[1] and not np.array_equal(cut.final_obs.observation, cut.next_obs.observation)
+    assert not cut.learner_signal[1] and not np.array_equal(cut.final_observation.values, cut.observation.values)
     assert Env("ALE/Pong-v5", backend=backend, full_action_space=True).make(1).spaces.actions.size == 18
     with pytest.raises(UsageError, match="Did you mean 'Breakout'"):
         Env("atari:Brakout", backend=backend).make(1)
@@ -62,7 +62,7 @@ def test_each_atari_setting_has_its_effect(backend):
 def test_ale_serves_where_envpool_is_absent(monkeypatch):
     pytest.importorskip("ale_py")
     monkeypatch.setitem(sys.modules, "envpool", None)
-    assert Env("atari:Pong").make(2).reset(0).observation.shape == (2, 1, 84, 84)
+    assert Env("atari:Pong").make(2).reset(0).values.shape == (2, 1, 84, 84)
 
 
 @pytest.mark.parametrize(("name", "command"), [("atari:Pong", "ale-py"), ("MiniGrid-Empty-8x8-v0", "minigrid")])
@@ -76,8 +76,8 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch, name, command):
 def test_minigrid_pays_and_reports_success_and_keeps_both_step_limits():
     pytest.importorskip("minigrid")
     envs = Env("MiniGrid-Empty-8x8-v0", max_episode_steps=100).make(1)
-    assert envs.reset(0).observation.shape == (1, 7, 7, 3)
-    assert set(Env("MiniGrid-Empty-8x8-v0", direction=True).make(1).reset(0).observation) == {"image", "direction"}
+    assert envs.reset(0).values.shape == (1, 7, 7, 3)
+    assert set(Env("MiniGrid-Empty-8x8-v0", direction=True).make(1).reset(0).values) == {"image", "direction"}
     last = [envs.step(np.array([action])) for action in [2] * 5 + [1] + [2] * 5][-1]
     assert (last.reward.item(), last.metrics) == (pytest.approx(0.961328), {0: {"success": 1.0}})
     for limits in ({"max_episode_steps": 3}, {"max_episode_steps": 100, "max_steps": 3}):

@@ -94,7 +94,7 @@ def test_a_time_limit_has_the_mask_of_what_it_reached():
     envs = Env(Turns).wrap(gym.wrappers.TimeLimit, max_episode_steps=1).make(1)
     envs.reset(0)
     step = envs.step(np.array([0]))
-    assert step.final_obs.mask.tolist() == [[False, True, False]] and step.next_obs.mask.tolist() == [
+    assert step.final_observation.mask.tolist() == [[False, True, False]] and step.observation.mask.tolist() == [
         [True, False, False]
     ]
 

@@ -1,5 +1,8 @@
 """Environments that give tensors."""
 
+import gc
+import subprocess
+import sys
 import threading
 from contextlib import closing
 
@@ -12,10 +15,12 @@ from simulators import (
     DIALECTS,
     LOSING,
     PRIVILEGED,
+    Choosing,
     Ground,
     IsaacLab,
     LeggedGym,
     Lure,
+    Mjlab,
     NextStep,
     OnRequest,
     RslRl,
@@ -23,7 +28,8 @@ from simulators import (
     Terrain,
     TorchRL,
 )
-from torchrl.envs import InitTracker, TransformedEnv
+from torchrl.collectors import Collector
+from torchrl.envs import EnvBase, InitTracker, StepCounter, TransformedEnv, check_env_specs
 
 from lightrl import Callback, Env, RunError, UsageError, load_policy
 from lightrl.algorithms import A2C, CEM, DQN, IMPALA, PPO, SAC, TD3
@@ -188,7 +194,7 @@ def test_evolution_is_not_disturbed_either(engine):
 def test_the_last_evaluation_costs_no_level_and_the_run_can_be_extended_exactly(engine):
     whole, short = (engine(frames, num_envs=4, eval_every=128) for frames in (256, 128))
     whole.fit(one := small(A2C), Terrain)
-    assert simulators._in_use[0][1].dialect.env.levels.min() >= 20 + 64 // 12 + 1
+    assert simulators._in_use[0][1].env.simulator.levels.min() >= 20 + 64 // 12 + 1
     short.fit(small(A2C), Terrain)
     short.replace(frames=256).fit(other := small(A2C), Terrain, resume="auto")
     assert same_weights(one, other)
@@ -296,7 +302,7 @@ def test_maniskills_success_is_bootstrapped_through_and_its_failure_is_not(sourc
     envs.reset(0)
     *_, last = (envs.step(np.full((2, 1), push, np.float32)) for _ in range(4))
     assert last.terminated.tolist() == (~last.truncated).tolist() == [is_terminal] * 2
-    assert last.final_obs.observation.tolist() == [[push]] * 2
+    assert last.final_observation.values.tolist() == [[push]] * 2
 
 
 @pytest.mark.parametrize(("stated", "success"), [({}, 1), ({"bootstrap_success": False}, 0)])
@@ -417,6 +423,71 @@ def test_a_nan_is_named(engine):
 def test_check_understands_them(dialect):
     report = diagnose(Env(dialect, limit=5))
     assert not report.problems and set(report.lengths) == {5} and report.spaces.on_device
+
+
+ADAPTED = [each for each in (*DIALECTS, Choosing, Lure) if not issubclass(each, EnvBase)]
+
+
+@pytest.mark.parametrize("simulator", ADAPTED)
+def test_each_adapter_is_a_torchrl_environment_that_meets_its_specs(simulator):
+    envs = Env(simulator, **{} if simulator is Lure else {"limit": 2}).make(3)  # so that episodes end in the check
+    for shown in (False, True):
+        envs.show_critic(shown)
+        check_env_specs(envs.env, seed=0, break_when_any_done="both")
+    assert (simulator in PRIVILEGED) == (("observation", "critic") in envs.env.observation_keys)
+
+
+@pytest.mark.parametrize("simulator", [SameStep, OnRequest, NextStep, Mjlab, RslRl])
+def test_an_adapter_steps_alike_without_its_one_override(simulator):
+    def rollout(wrap):
+        simulators.close_all()
+        env = wrap(Env(simulator, limit=3).make(3).env)
+        env.set_seed(1)
+        push = lambda tensordict: tensordict.set("action", torch.full((3, 1), 0.5))  # noqa: E731
+        return env.rollout(10, push, break_when_any_done=False)
+
+    ours, stock = rollout(lambda env: env), rollout(lambda env: TransformedEnv(env, StepCounter()))
+    assert ours["next", "done"].sum() >= 9
+    for key, values in ours.items(True, True):
+        assert torch.equal(stock[key], values), key
+
+
+def test_a_users_own_environment_is_stepped_unwrapped_by_the_stock_collector(engine):
+    class Watched(TorchRL):
+        def step_and_maybe_reset(self, tensordict):
+            callers.append(sys._getframe(1).f_locals["self"])
+            return super().step_and_maybe_reset(tensordict)
+
+    callers, env = [], Watched(4, limit=5)
+    env.is_closed = False
+    engine(64).fit(small(PPO), lambda: env)
+    (collector,) = set(callers)
+    assert len(callers) == 16 and type(collector) is Collector
+    assert collector.env is env and isinstance(collector.policy, PolicyModule)
+    del collector, callers[:]
+    gc.collect()
+    assert not env.is_closed  # as torchrl would have it, once its collector is gone
+
+
+def test_masks_and_actions_of_several_parts_pass_through_the_adapter():
+    batch, _ = collect(small(PPO), in_step(Choosing, num_envs=3, limit=5), 12)
+    chosen = batch["action"][..., 0].long()
+    assert batch["action_mask"].gather(-1, chosen[..., None]).all() and set(chosen.flatten().tolist()) == {0, 1, 2}
+    torch.testing.assert_close(
+        batch["next", "info", "cost"], 2 * batch["action"][..., 1].abs().clamp(max=1) * chosen / 2
+    )
+
+
+def test_a_run_without_a_simulator_does_not_import_torchrl(tmp_path):
+    program = f"""
+import sys, gymnasium, lightrl.experiments
+from lightrl import Engine
+from lightrl.algorithms import A2C
+engine = Engine(frames=64, workers=0, eval_every=64, eval_episodes=1, console=False, out={str(tmp_path / "run")!r})
+engine.fit(A2C(), lambda num_envs: gymnasium.make_vec("CartPole-v1", num_envs))
+assert "torchrl" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_torchrl_rolls_a_policy_out_as_act_does():

@@ -2,47 +2,44 @@
 
 import os
 import pickle
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
 from tensordict import TensorDict
 
-from lightrl.collect.actor import Actor
+from lightrl.aliases import StateDict
+from lightrl.collect.actor import Actor, Arrays
 from lightrl.collect.episodes import Episode, EpisodeCounter
 from lightrl.collect.info import InfoColumns
+from lightrl.collect.pettingzoo_batch import PettingZooBatch
 from lightrl.collect.source import WorkerSpec
 from lightrl.config import unpickling
 from lightrl.config.fingerprint import fingerprint
 from lightrl.envs import snapshots
 from lightrl.envs.access import EnvRequest, with_change
-from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
+from lightrl.envs.batched import BatchedEnv
+from lightrl.envs.history import library_of
+from lightrl.envs.spaces import MASK_KEY, Tree, map_leaves, named_leaves
+from lightrl.envs.step import Step
 from lightrl.errors import RunError, UsageError
 from lightrl.fast.batches import batch_of
 from lightrl.fast.classic import fastest_form
-from lightrl.functional.sequences import STATE_PIECES, spread_states
 from lightrl.networks.trunk import PolicyInput
-from lightrl.policies.base import LOG_PROB, Policy
+from lightrl.policies.base import Policy
+from lightrl.policies.rollout import Transitions, build_rollout, find_non_finite, require_same_extras, with_privileged
 from lightrl.runtime import notes
 from lightrl.storage import migrations
 
-_OWN_KEYS = {
-    "observation",
-    "is_init",
-    "feedback",
-    MASK_KEY,
-    "action",
-    "weight",
-    "state",
-    STATE_PIECES,
-    "next",
-    "collector",
-}
 DOES_NOT_LOAD = "their saved state does not load with the packages installed here"
+Acting = TypeVar("Acting", bound=torch.nn.Module)
+Envs = TypeVar("Envs", bound=BatchedEnv | PettingZooBatch)
+_Row = tuple[PolicyInput, np.ndarray, Arrays, Step[np.ndarray], PolicyInput]
 
 
 @dataclass(frozen=True)
@@ -64,46 +61,46 @@ class RolloutPlan:
     is_for_replay: bool = False
 
 
-class ArrayCollector:
-    """Makes [B, T] batches; docs/architecture.md lists their keys."""
+class Collector(ABC, Generic[Acting, Envs]):
+    """Makes [B, T] batches; docs/architecture.md lists their keys.
 
-    logged: Mapping[str, tuple[float, int]] = {}  # only a simulator logs numbers of its own
+    Attributes:
+        version: the learner's count of updates when the policy's weights were made.
+        episodes: those that ended in the latest rollout.
+        logged: the sum and the count of each number that a simulator logged in the latest rollout.
+    """
 
-    def __init__(self, policy: Policy, plan: RolloutPlan, placement: WorkerSpec, made: Any = None) -> None:
-        """`made` is the placement's environments, if they have been made."""
-        self.policy, self.plan, self.placement = policy, plan, placement
-        self.version = 0  # the learner's count of updates when these weights were made
-        self.episodes: list[Episode] = []  # those that ended in the latest rollout
+    logged: Mapping[str, tuple[float, int]] = {}
+
+    def __init__(self, policy: Acting, plan: RolloutPlan, placement: WorkerSpec) -> None:
+        self.policy, self.plan, self.placement, self.version = policy, plan, placement, 0
+        self.episodes: list[Episode] = []
         self._unproven = False  # whether its environments came out of a checkpoint, and have not yet been stepped
-        self._bounds = {
-            name: space
-            for name, space in policy.trunk.history.leaves.items()
-            if isinstance(space, Box) and space != _everything(space)
-        }
         self._info = InfoColumns(plan.info_keys)
-        self._open(made)
 
-    def _open(self, made: Any = None) -> None:
-        placement = self.placement
-        self.envs = fastest_form(made or placement.make(self.policy.spaces), placement.env)
-        count, self._is_closed, self.steps_taken = self.envs.num_envs, False, 0
+    def _open(self, made: Envs | None = None) -> None:
+        self.envs, self._is_closed, self.steps_taken = self._make(made), False, 0
         try:
-            self.envs.info_keys = self.plan.info_keys
-            for change in placement.changes:
+            for change in self.placement.changes:
                 self.ask(change)
-            self._begin(placement.env_seed)
+            self._begin(self.placement.env_seed)
         except BaseException:
             self.close()
             raise
-        self.counter = EpisodeCounter(count)
 
-    def _begin(self, seed: int) -> None:
-        first = self.envs.reset(seed)
-        self.actor = Actor(self.policy, first, self.envs.num_envs, self.placement.first_env, self.placement.all_envs)
-        self._observation: Any = first.observation  # with any privileged keys
+    @abstractmethod
+    def _make(self, made: Envs | None) -> Envs: ...
 
-    def ask(self, request: EnvRequest) -> list[Any]:
-        self.envs = self.envs.plain()
+    @abstractmethod
+    def _begin(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def _rollout(self) -> TensorDict: ...
+
+    @abstractmethod
+    def _restore(self, state: StateDict) -> None: ...
+
+    def ask(self, request: EnvRequest) -> list[object]:
         answers = self.envs.ask(request)
         if request.lasts:
             self.placement = replace(self.placement, changes=with_change(self.placement.changes, request))
@@ -115,8 +112,69 @@ class ArrayCollector:
             try:
                 return self._rollout()
             except Exception as error:  # they may have held on to a process or a port that is gone
-                self._start_afresh(failed_to_go_on(error))
-        batch = self._rollout()
+                self._start_afresh(f"their saved state failed to go on ({type(error).__name__}: {error})")
+        return self._rollout()
+
+    def load_state_dict(self, state: StateDict) -> None:
+        """If the saved environments cannot be used, it warns and keeps new ones."""
+        if gone := [path for path in state.get("paths", ()) if not os.path.exists(path)]:
+            _warn_of_new_episodes(f"{gone[0]}, which they used, is gone")
+        else:
+            self._restore(state)
+
+    def _start_afresh(self, reason: str) -> None:
+        _warn_of_new_episodes(reason)
+        with suppress(Exception):
+            self.close()
+        self._open()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._info.report_unseen(self.steps_taken, has_had_its_chance=True)
+            self.envs.close()
+
+    def _batch(self, rollout: dict[str, Tree]) -> TensorDict:
+        """Ends a rollout."""
+        weight, first = rollout["weight"], self.placement.first_env
+        self.steps_taken += weight.shape[1]
+        self._info.report_unseen(self.steps_taken, has_had_its_chance=bool(self.episodes))
+        library = library_of(weight)
+        zeros = library.zeros(weight.shape, dtype=library.int64, device=weight.device)
+        rows = library.arange(first, first + len(weight), device=weight.device)
+        origin = {"traj_ids": zeros + rows[:, None], "policy_version": zeros + self.version}
+        return batch_of(rollout | {"collector": origin}, weight.shape)
+
+
+class ArrayCollector(Collector[Policy, BatchedEnv]):
+    def __init__(
+        self, policy: Policy, plan: RolloutPlan, placement: WorkerSpec, made: BatchedEnv | None = None
+    ) -> None:
+        """`made` is the placement's environments, if they have been made."""
+        super().__init__(policy, plan, placement)
+        self._bounds = {
+            name: space
+            for name, space in policy.trunk.history.leaves.items()
+            if isinstance(space, Box) and space != _everything(space)
+        }
+        self._open(made)
+
+    def _make(self, made: BatchedEnv | None) -> BatchedEnv:
+        envs = fastest_form(made or self.placement.make(self.policy.spaces), self.placement.env)
+        envs.info_keys = self.plan.info_keys
+        return envs
+
+    def _begin(self, seed: int) -> None:
+        first, self.counter = self.envs.reset(seed), EpisodeCounter(self.envs.num_envs)
+        self.actor = Actor(self.policy, first, self.envs.num_envs, self.placement.first_env, self.placement.all_envs)
+        self._observation = first.values  # with any privileged keys
+
+    def ask(self, request: EnvRequest) -> list[object]:
+        self.envs = self.envs.plain()
+        return super().ask(request)
+
+    def rollout(self) -> TensorDict:
+        batch = super().rollout()
         if self.envs.has_unused_mask and self.policy.spaces.actions.choices:
             problem = f"info has an {MASK_KEY} after a step but none after reset, so it cannot be used."
             if not self.version:
@@ -124,15 +182,13 @@ class ArrayCollector:
             notes.warn("late mask", f"{problem} Give it in both, and start a new run.")  # this one began without
         return batch
 
-    def _start_afresh(self, reason: str) -> None:
-        warn_of_new_episodes(reason)
-        with suppress(Exception):
-            self.close()
-        self._open()
+    @property
+    def _steps_between_states(self) -> int:
+        return (self.plan.sequence_length or self.plan.steps) if self.policy.trunk.has_large_state else 1
 
     def _rollout(self) -> TensorDict:
         actor, envs, to_env = self.actor, self.envs, self.policy.spaces.actions.to_env
-        rows: list[tuple[Any, ...]] = []
+        rows: list[_Row] = []
         self.episodes, every = [], self._steps_between_states
         with actor.exploring():
             states = [actor.core_state]
@@ -140,89 +196,73 @@ class ArrayCollector:
                 inputs = actor.inputs
                 action, extras = actor.act(explore=True)
                 step = envs.step(to_env(action))
-                rows.append((inputs, action, step, actor.observe(step), extras))
-                states += [actor.core_state] if len(rows) % every == 0 else []
+                rows.append((inputs, action, extras, step, actor.observe(step)))
+                if len(rows) % every == 0:
+                    states.append(actor.core_state)
                 self.episodes.extend(self.counter.count(step).values())
                 if self.episodes and self.plan.stop_at_episode_end:
                     break
-        return self._assemble(rows, states)
+        rollout = build_rollout(self.policy, self._stacked(rows, states), needs_log_prob=self.plan.needs_log_prob)
+        observations = rollout["next"]["observation"], rollout["observation"]
+        self._refuse_non_finite(rollout["next"]["reward"], *observations)
+        self._warn_outside_bounds(*observations)
+        return self._batch(rollout)
 
-    @property
-    def _steps_between_states(self) -> int:
-        return (self.plan.sequence_length or self.plan.steps) if self.policy.trunk.has_large_state else 1
-
-    def _assemble(self, rows: list[tuple[Any, ...]], states: list[Any]) -> TensorDict:
-        inputs_seen, actions, steps, reached, extras = zip(*rows, strict=True)
-        signals = [step.learner_signal or (step.reward, step.terminated) for step in steps]
-        reward, terminated = (_stack(*part) for part in zip(*signals, strict=True))
-        done = terminated | _stack(*(s.truncated for s in steps))
-        shape = done.shape
-        now = _stack_inputs(inputs_seen)
-        now["action"], now[LOG_PROB] = _stack(*actions), np.zeros(shape, np.float32)
-        now["weight"] = np.ones(shape, np.float32)
-        now |= _stack_extras(extras)
-        if self.plan.needs_log_prob and LOG_PROB not in extras[0]:
-            raise UsageError(f"An on-policy method needs the extra {LOG_PROB!r}. Have the policy's `choose` return it.")
-        after = _stack_inputs(reached)
+    def _stacked(self, rows: list[_Row], states: list[Tree]) -> Transitions:
+        each_input, actions, extras, steps, each_next_input = zip(*rows, strict=True)
+        require_same_extras(extras)
+        inputs, next_inputs = _stack_inputs(each_input), _stack_inputs(each_next_input)
         if self.policy.spaces.privileged:
-            *acted_on, self._observation = self._observation, *(step.next_obs.observation for step in steps)
-            for keys, seen in ((now, acted_on), (after, [step.final_obs.observation for step in steps])):
-                keys["observation"] |= map_leaves(_stack, *map(self.policy.preprocessor.for_critics, seen))
-        if self.plan.info_keys:
-            after["info"] = {
-                key: self._info.stack(key, [step.info[key] if step.info else () for step in steps], shape[0])
-                for key in self.plan.info_keys
-            }
-        if steps[0].idle is not None:
-            # A step spent resetting becomes an episode of its own, which pays nothing and counts for nothing.
-            idle = _stack(*(s.idle for s in steps))
-            now["weight"][idle], reward[idle], terminated[idle], done[idle] = 0.0, 0.0, True, True
-        after.update(reward=reward.astype(np.float32), terminated=terminated, truncated=done & ~terminated, done=done)
-        self._refuse_non_finite(now["observation"], after["observation"], after["reward"])
-        self._warn_outside_bounds(now["observation"], after["observation"])
-        self.steps_taken += shape[1]
-        self._info.report_unseen(self.steps_taken, has_had_its_chance=bool(self.episodes))
+            *acted_on, self._observation = self._observation, *(step.observation.values for step in steps)
+            finals = [step.final_observation.values for step in steps]
+            inputs = with_privileged(self.policy, inputs, map_leaves(_stack, *acted_on))
+            next_inputs = with_privileged(self.policy, next_inputs, map_leaves(_stack, *finals))
+        state = next_state = None
         if self.policy.state_size:
-            on_arrays = isinstance(states[0], np.ndarray)
-            state = torch.from_numpy(_stack(*states)) if on_arrays else torch.stack(states, 1).cpu()
-            if self.policy.trunk.has_large_state:
-                length = min(self._steps_between_states, shape[1])  # a rollout may end with an episode
-                now[STATE_PIECES] = spread_states(state[:, : shape[1] // length], length)
-            else:
-                now["state"], after["state"] = state[:, :-1], state[:, 1:]
-        env_ids = np.arange(shape[0])[:, None].repeat(shape[1], 1) + self.placement.first_env
-        origin = {"traj_ids": env_ids, "policy_version": np.full(shape, self.version)}
-        return batch_of({**now, "next": after, "collector": origin}, shape)
+            stacked = _stack(*states) if isinstance(states[0], np.ndarray) else torch.stack(states, 1).cpu()
+            # An episode's end may cut a rollout short of a whole sequence.
+            state, next_state = stacked[:, : max(len(states) - 1, 1)], stacked[:, 1:]
+        rewards, terminations = zip(*[s.learner_signal or (s.reward, s.terminated) for s in steps], strict=True)
+        info = {
+            key: self._info.stack(key, [step.info.get(key, ()) for step in steps], self.envs.num_envs)
+            for key in self.plan.info_keys
+        }
+        return Transitions(
+            inputs,
+            _stack(*actions),
+            map_leaves(_stack, *extras),
+            next_inputs,
+            _stack(*rewards).astype(np.float32),
+            _stack(*terminations),
+            _stack(*[step.truncated for step in steps]),
+            valid=None if steps[0].valid is None else _stack(*[step.valid for step in steps]),
+            info=info,
+            state=state,
+            next_state=next_state,
+        )
 
-    def _refuse_non_finite(self, observation: Any, next_observation: Any, reward: np.ndarray) -> None:
-        checked = [
-            (f"observation {name}".strip(), leaf)
-            for tree in (next_observation, observation)
-            for name, leaf in named_leaves(tree).items()
-        ]
-        for name, values in (*checked, ("reward", reward)):
-            if values.dtype.kind == "f" and not np.isfinite(values).all():
-                step, row = np.argwhere(~np.isfinite(values.swapaxes(0, 1)))[0][:2]
-                raise RunError(
-                    f"{self.placement.env} (environment {self.placement.first_env + row}) gave a NaN or infinite "
-                    f"{name} at its step {self.steps_taken + step + 1}. Nothing was learned from it. "
-                    "`lightrl check --env` tests an environment."
-                )
+    def _refuse_non_finite(self, reward: np.ndarray, *observations: Tree) -> None:
+        if found := find_non_finite(reward, *observations):
+            name, values = found
+            step, row = np.argwhere(~np.isfinite(values.swapaxes(0, 1)))[0][:2]
+            raise RunError(
+                f"{self.placement.env} (environment {self.placement.first_env + row}) gave a NaN or infinite "
+                f"{name} at its step {self.steps_taken + step + 1}. Nothing was learned from it. "
+                "`lightrl check --env` tests an environment."
+            )
 
-    def _warn_outside_bounds(self, observation: Any, next_observation: Any) -> None:
-        for tree in (next_observation, observation) if self._bounds else ():
+    def _warn_outside_bounds(self, *observations: Tree) -> None:
+        for tree in observations if self._bounds else ():
             for name, values in named_leaves(tree).items():
                 space = self._bounds.get(name)
                 if space is not None and (outside := (values < space.low) | (values > space.high)).any():
                     low, high = (np.broadcast_to(bound, values.shape)[outside][0] for bound in (space.low, space.high))
-                    what, came = (
-                        f"The observation {name}".strip(),
-                        f"expected {low:g} to {high:g}, got {values[outside][0]:g}",
-                    )
+                    what = f"The observation {name}".strip()
+                    came = f"expected {low:g} to {high:g}, got {values[outside][0]:g}"
                     notes.warn(f"bounds of {name}", f"{what} is outside its space: {came}. It is used as it is.")
                     del self._bounds[name]
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """Empty if the environments cannot be captured. The pickle is a tensor, so only resuming unpickles it."""
         envs = self.envs.snapshot()
         if envs is None:
@@ -230,7 +270,7 @@ class ArrayCollector:
         acting, own = self._save_acting(), {"_observation": self._observation, "_info": self._info}
         mid_episode = (envs, acting, vars(self.counter), self.steps_taken, own)
         return {
-            "pickle": torch.frombuffer(bytearray(pickle.dumps(mid_episode)), dtype=torch.uint8),
+            "pickle": as_tensor(pickle.dumps(mid_episode)),
             "paths": snapshots.paths_in(envs),
             "recurrent_state": self._core_state().cpu().clone(),
         }
@@ -238,16 +278,13 @@ class ArrayCollector:
     def _core_state(self) -> torch.Tensor:
         return self.actor.core_state
 
-    def _save_acting(self) -> Any:
+    def _save_acting(self) -> tuple[object, ...]:
         return self.actor.save()
 
-    def _load_acting(self, core: torch.Tensor, acting: Any) -> None:
+    def _load_acting(self, core: torch.Tensor, acting: tuple[Any, ...]) -> None:
         self.actor.load(core, *acting)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """If the saved environments cannot be used, it warns and keeps new ones."""
-        if reason := lost_path(state):
-            return warn_of_new_episodes(reason)
+    def _restore(self, state: StateDict) -> None:
         saved = unpickling.loads(state["pickle"].numpy(force=True))
         envs, acting, counter, steps_taken, *own = migrations.split_returns(saved)[0]
         # Format 1 kept no digest of the code, so the classes in its pickles are compared with today's.
@@ -269,25 +306,13 @@ class ArrayCollector:
     def _code(self) -> str:
         return fingerprint([type(each) for each in self.envs.layers()])
 
-    def close(self) -> None:
-        if not self._is_closed:
-            self._is_closed = True
-            self._info.report_unseen(self.steps_taken, has_had_its_chance=True)
-            self.envs.close()
 
-
-def warn_of_new_episodes(reason: str) -> None:
+def _warn_of_new_episodes(reason: str) -> None:
     notes.warn(notes.NEW_EPISODES, f"The environments start new episodes, because {reason}.")
 
 
-def failed_to_go_on(error: Exception) -> str:
-    return f"their saved state failed to go on ({type(error).__name__}: {error})"
-
-
-def lost_path(state: Mapping[str, Any]) -> str | None:
-    """Why saved environments cannot go on, if a file or a folder of theirs is gone."""
-    gone = [path for path in state.get("paths", ()) if not os.path.exists(path)]
-    return f"{gone[0]}, which they used, is gone" if gone else None
+def as_tensor(pickled: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(pickled), dtype=torch.uint8)
 
 
 def _everything(space: Box) -> Box:
@@ -300,23 +325,8 @@ def count_frames(batch: TensorDict) -> int:
 
 
 def _stack(*steps: np.ndarray) -> np.ndarray:
-    return np.array(steps).swapaxes(0, 1).copy()  # several times faster than np.stack
+    return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))  # several times faster than np.stack
 
 
-def refuse_own_keys(extras: Iterable[str]) -> None:
-    if taken := _OWN_KEYS.intersection(extras):
-        raise UsageError(f"The policy's extra {min(taken)!r} is already a key of rollouts. Give it another name.")
-
-
-def _stack_extras(extras: tuple[dict[str, np.ndarray], ...]) -> dict[str, np.ndarray]:
-    refuse_own_keys(extras[0])
-    if changing := {
-        name for each in extras if each.keys() != extras[0].keys() for name in each.keys() ^ extras[0].keys()
-    }:
-        raise UsageError(f"The policy gave the extra {min(changing)!r} at only some steps. Give it at every step.")
-    return {name: _stack(*(each[name] for each in extras)) for name in extras[0]}
-
-
-def _stack_inputs(steps: tuple[PolicyInput, ...]) -> dict[str, Any]:
-    keyed = zip(("observation", "is_init", "feedback", MASK_KEY), zip(*steps, strict=True), strict=True)
-    return {key: map_leaves(_stack, *values) for key, values in keyed if values[0] is not None}
+def _stack_inputs(steps: tuple[PolicyInput, ...]) -> PolicyInput:
+    return steps[0].map(_stack, *steps[1:])

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightrl.envs.batched import Step
+from lightrl.aliases import Results
+from lightrl.envs.step import Metrics, Step
 
 
 class Episode(NamedTuple):
     total_reward: float  # raw and undiscounted
     length: int
-    metrics: dict[str, Any]  # the task's own: numbers, or lists of numbers
+    metrics: Metrics
 
 
 class EpisodeCounter:
@@ -19,13 +20,13 @@ class EpisodeCounter:
         self.total_reward = np.zeros(num_envs)
         self.length = np.zeros(num_envs, np.int64)
 
-    def count(self, step: Step) -> dict[int, Episode]:
+    def count(self, step: Step[np.ndarray]) -> dict[int, Episode]:
         """The episodes that this step ended, by row."""
-        self.total_reward += step.reward if step.idle is None else step.reward * ~step.idle
-        self.length += 1 if step.idle is None else ~step.idle
+        self.total_reward += step.reward if step.valid is None else np.where(step.valid, step.reward, 0)
+        self.length += 1 if step.valid is None else step.valid
         return {row: self.finish(row, metrics) for row, metrics in step.metrics.items()}
 
-    def finish(self, row: int, metrics: dict[str, Any]) -> Episode:
+    def finish(self, row: int, metrics: Metrics) -> Episode:
         episode = Episode(float(self.total_reward[row]), int(self.length[row]), metrics)
         self.total_reward[row] = self.length[row] = 0
         return episode
@@ -60,9 +61,9 @@ class EpisodeSummary:
                 sums[place] += entry
                 counts[place] += 1
 
-    def results(self) -> dict[str, Any]:
+    def results(self) -> Results:
         shift = self._shifts / self.count
-        summary: dict[str, Any] = {
+        summary: Results = {
             "episodes": self.count,
             "return_mean": (self._first_return * self.count + self._shifts) / self.count,
             "return_std": max(self._squares / self.count - shift * shift, 0.0) ** 0.5,
@@ -74,7 +75,7 @@ class EpisodeSummary:
         return summary
 
 
-def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
+def summarize(episodes: Sequence[Episode]) -> Results:
     summary = EpisodeSummary()
     for episode in episodes:
         summary.add(episode)

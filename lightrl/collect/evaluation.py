@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from lightrl.collect.actor import Actor
-from lightrl.collect.episodes import Episode, EpisodeCounter, summarize
+from lightrl.aliases import Results
+from lightrl.collect.episodes import Episode, summarize
+from lightrl.collect.playing import Move, even_shares, play_episodes
 from lightrl.envs.atari import EVALUATION_EPSILON
-from lightrl.envs.batched import BatchedEnv, Step
+from lightrl.envs.batched import BatchedEnv
 from lightrl.envs.factory import Env
-from lightrl.envs.spaces import named_leaves
+from lightrl.envs.step import take_rows
 from lightrl.errors import RunError
 from lightrl.fast.classic import fastest_form
 from lightrl.fast.networks import with_fast_paths
 from lightrl.policies.base import Policy
-from lightrl.runtime import noise
+from lightrl.policies.rollout import find_non_finite
 from lightrl.runtime.seeding import derive_seed, fork_rng
 
 CANNOT_OPEN = "This environment was being made for an evaluation. Engine(eval_every=None) trains without any."
@@ -28,7 +28,7 @@ _MOST_ROWS = 4096  # of a simulator that is made for an evaluation
 @dataclass(frozen=True)
 class EvaluationOptions:
     """Args:
-    epsilon: the chance of a random action at each step. None is the task's usual one.
+    epsilon: the probability of a random action at each step. None is the task's usual one.
     num_envs: the most environments that are open at once.
     on_step: called at each step, as a sign of life.
     """
@@ -54,21 +54,19 @@ def options_in_force() -> EvaluationOptions:
     return _in_force.get() or EvaluationOptions()
 
 
-def evaluate_policy(
-    policy: Policy, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int
-) -> dict[str, Any]:
+def evaluate_policy(policy: Policy, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> Results:
     """Plays `episodes` whole episodes, and leaves the generators as they were.
 
-    Each environment plays a fixed share, since taking the first episodes to finish would favour short ones. The rows of
-    a simulator all play as many, which may come to more. An episode that reaches `max_steps` counts as it stands, and
-    in `cut_episodes`.
+    The rows of a simulator all play as many, which may come to more. An episode that reaches `max_steps` counts as it
+    stands, and in `cut_episodes`.
     """
     options = options_in_force()
     width = min(episodes, options.num_envs or max(8, min(episodes // 16, 64)))
     if policy.spaces.on_device:
         width = options.num_envs or min(episodes, _MOST_ROWS)
     options.on_step()
-    epsilon = EVALUATION_EPSILON * env.is_atari if options.epsilon is None else options.epsilon
+    usual = EVALUATION_EPSILON if env.is_atari else 0.0
+    epsilon = usual if options.epsilon is None else options.epsilon
     with (
         fork_rng(seed),
         closing(_open(env, width, seed, policy)) as envs,
@@ -76,31 +74,21 @@ def evaluate_policy(
         policy.acting(),
         with_fast_paths(policy),
     ):
-        count, owed = envs.num_envs, _shares(episodes, envs)
-        played: list[Episode] = []
-        cut = 0
+        owed, played, cut = _shares(episodes, envs), list[Episode](), 0
         while owed.any():  # an environment whose episode was cut waits until all can be reset
             seed = derive_seed(seed, "again") if played else seed
-            obs = envs.begin_scoring(seed, max_steps)
+            first = envs.begin_scoring(seed, max_steps)
             policy.require_fit(envs.spaces, str(env))
-            actor, counter, playing = Actor(policy, obs, count), EpisodeCounter(count), owed > 0
-            while playing.any():
-                action = actor.act(explore=not greedy)[0]
-                if epsilon and (exploring := noise.generator().random(count) < epsilon).any():
-                    action = actor.replace_actions(
-                        exploring, policy.spaces.actions.random(count, actor.inputs.mask, noise.generator())
-                    )
-                step = envs.step(policy.spaces.actions.to_env(action))
-                _refuse_non_finite(step, playing, env)
-                actor.observe(step)
-                for row, episode in counter.count(step).items():
-                    if playing[row]:
-                        played.append(episode)
-                        owed[row] -= 1
-                        playing[row] = owed[row] > 0
-                for row in np.flatnonzero((counter.length >= max_steps) & playing).tolist():
-                    played.append(counter.finish(row, {"stalled": 1.0} if env.is_atari else {}))
-                    owed[row], playing[row], cut = owed[row] - 1, False, cut + 1
+            for move in play_episodes(
+                policy, envs, first, owed, explore=not greedy, max_steps=max_steps, epsilon=epsilon
+            ):
+                _refuse_non_finite(move, env)
+                for row, episode in move.episodes.items():
+                    if row not in move.step.metrics:
+                        cut += 1
+                        episode.metrics.update({"stalled": 1.0} if env.is_atari else {})
+                    played.append(episode)
+                    owed[row] -= 1
                 options.on_step()
     results = summarize(played) | ({"cut_episodes": cut} if cut else {})
     if env.is_atari:
@@ -115,7 +103,7 @@ def _shares(episodes: int, envs: BatchedEnv) -> np.ndarray:
         return np.full(count, -(-episodes // count))
     if episodes < count:
         return np.bincount((2 * np.arange(episodes) + 1) * count // (2 * episodes), minlength=count)
-    return episodes // count + (np.arange(count) < episodes % count)
+    return even_shares(episodes, count)
 
 
 def _open(env: Env, width: int, seed: int, policy: Policy) -> BatchedEnv:
@@ -126,10 +114,9 @@ def _open(env: Env, width: int, seed: int, policy: Policy) -> BatchedEnv:
         raise
 
 
-def _refuse_non_finite(step: Step, playing: np.ndarray, env: Env) -> None:
-    leaves = {f"observation {name}".strip(): leaf for name, leaf in named_leaves(step.final_obs.observation).items()}
-    for name, values in (leaves | {"reward": step.reward}).items():
-        if values.dtype.kind == "f" and not np.isfinite(values).all() and not np.isfinite(values[playing]).all():
-            raise RunError(
-                f"{env} gave a NaN or infinite {name} in an evaluation. `lightrl check --env` tests an environment."
-            )
+def _refuse_non_finite(move: Move, env: Env) -> None:
+    reward, final, rows = move.step.reward, move.step.final_observation.values, move.playing
+    if find_non_finite(reward, final) and (found := find_non_finite(reward[rows], take_rows(final, rows))):
+        raise RunError(
+            f"{env} gave a NaN or infinite {found[0]} in an evaluation. `lightrl check --env` tests an environment."
+        )

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightrl.collect.actor import Actor
-from lightrl.collect.episodes import Episode, EpisodeCounter
+from lightrl.collect.episodes import Episode
+from lightrl.collect.playing import play_episodes
 from lightrl.collect.workers import answer
 from lightrl.distributed.protocol import Reply
 from lightrl.envs.access import EnvRequest, with_change
 from lightrl.envs.batched import BatchedEnv, EnvList, OneEpisodeEach
 from lightrl.envs.factory import Env
+from lightrl.envs.simulators import Simulator
 from lightrl.envs.spaces import named_leaves
-from lightrl.envs.tensor_env import TensorEnv
 from lightrl.errors import UsageError
 from lightrl.fast import switch
 from lightrl.fast.classic import fastest_form
@@ -50,7 +50,7 @@ class EpisodeScorer:
         max_steps: int,
         device: torch.device,
         fast_paths: bool,
-        _shared: Any,
+        _shared: object,
     ) -> None:
         self.population, self.env = Population(policy, len(share), device), env
         self.share, self.episodes, self.max_steps = share, episodes, max_steps
@@ -82,14 +82,16 @@ class EpisodeScorer:
             envs = self.env.make(len(self.share) * self.episodes, seed, like=self.population.policy.spaces)
             for change in self._changes:
                 envs.ask(change)
-            if isinstance(envs := envs if self._changes else fastest_form(envs, self.env), EnvList):
+            if not self._changes:
+                envs = fastest_form(envs, self.env)
+            if isinstance(envs, EnvList):
                 envs = self._kept = OneEpisodeEach(envs, self.episodes)
-            elif isinstance(envs, TensorEnv):
+            elif isinstance(envs, Simulator) and envs.spaces.on_device:
                 self._kept, envs.is_training = envs, True
         with nullcontext() if envs is self._kept else closing(envs):
             yield envs
 
-    def ask(self, request: EnvRequest) -> list[Any]:
+    def ask(self, request: EnvRequest) -> list[object]:
         with self._opened(0) as envs:
             if isinstance(envs, OneEpisodeEach):
                 envs.singles = cast(EnvList, envs.singles.plain())
@@ -99,26 +101,19 @@ class EpisodeScorer:
 
     def _play(self, envs: BatchedEnv, seed: int) -> Reply:
         policy, rows = self.population.policy, envs.num_envs
-        actor, counter = Actor(policy, envs.reset(seed), rows), EpisodeCounter(rows)
         tracked = {name: policy.trunk.history.leaves[name].shape or () for name in policy.trunk.scaler.tracked}
         sums = [np.zeros((rows, 2, int(np.prod(shape)))) for shape in tracked.values()]
         played: dict[int, Episode] = {}
-        active = np.ones(rows, bool)
-        for _ in range(self.max_steps):
-            leaves = named_leaves(actor.inputs.observation)
+        one_each = np.ones(rows, int)
+        for move in play_episodes(policy, envs, envs.reset(seed), one_each, explore=False, max_steps=self.max_steps):
+            leaves = named_leaves(move.inputs.observation)
             for name, total in zip(tracked, sums, strict=True):
-                values = np.where(active[:, None], leaves[name].reshape(rows, -1), 0).astype(float)
+                values = np.where(move.playing[:, None], leaves[name].reshape(rows, -1), 0).astype(float)
                 total[:, 0] += values
                 total[:, 1] += values * values
-            step = envs.step(policy.spaces.actions.to_env(actor.act(explore=False)[0]))
-            actor.observe(step)
-            for row, episode in counter.count(step).items():
-                played.setdefault(row, episode)
-                active[row] = False
-            if len(played) == rows:
-                break
-        episodes = [played.get(row) or counter.finish(row, {}) for row in range(rows)]
-        if isinstance(envs, TensorEnv):
+            played |= move.episodes
+        episodes = [played[row] for row in range(rows)]
+        if isinstance(envs, Simulator):
             envs.latest = {row: (episode,) for row, episode in enumerate(episodes)}
         returns, lengths = (np.array([each[part] for each in episodes]).reshape(-1, self.episodes) for part in (0, 1))
         scores = {"cost": -returns.mean(1), "frames": lengths.sum(1)}
@@ -133,7 +128,7 @@ class EpisodeScorer:
 class FunctionScorer:
     """A job that gives each candidate's `cost` under a function. One call is one frame."""
 
-    def __init__(self, function: Callable[[np.ndarray], Any], share: range, _shared: Any) -> None:
+    def __init__(self, function: Callable[[np.ndarray], Any], share: range, _shared: object) -> None:
         self.function, self.share = function, share
 
     def work(self, request: Generation) -> Reply:

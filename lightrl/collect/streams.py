@@ -1,99 +1,97 @@
 """The agents of one group, in several games. Each pair of a game and an agent is a row, with a stream of its own."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import torch
-from lightning_utilities import apply_to_collection
 
-from lightrl.envs.games import Sighting, mask_in
-from lightrl.envs.spaces import MASK_KEY, Misfit, named_leaves
-from lightrl.errors import RunError, UsageError
+from lightrl.aliases import StateDict
+from lightrl.collect.actor import Actor, Arrays
+from lightrl.envs.games import AgentStep, mask_in
+from lightrl.envs.spaces import MASK_KEY, Misfit, Tree, map_leaves, named_leaves
+from lightrl.envs.step import Observation, Step, take_rows, write_rows
+from lightrl.errors import UsageError
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.base import Policy
+from lightrl.policies.rollout import Transitions
 from lightrl.policies.team import GLOBAL_STATE, OWN
-from lightrl.runtime import noise
-
-Columns = dict[tuple[str, ...], np.ndarray]  # [rows, ...], by their keys in a batch
 
 
 class Streams:
     """Rows move on independently. A row's step runs from its `act` to its next `advance`, however far off that is.
 
     Attributes:
-        now: what each row last perceived, and then the action that it took and its extras.
-        state: the policy's, for each row.
+        privileged: what critics saw at each row's latest turn.
+        extras: those of its latest action.
+        state: the core's, before that action.
         early: what each row earned before its first move, which its first step gets.
     """
 
     def __init__(self, policy: Policy, rows: int, nests: bool) -> None:
-        self.preprocessor, self.spaces, self.rows, self.nests = policy.preprocessor, policy.spaces, rows, nests
-        self.now: Columns = {}
-        self.state = {key: each for key, each in policy.initial_state(rows).items() if key not in ("frames", "action")}
-        self.device, self.early = policy.device, np.zeros(rows, np.float32)
+        self.policy, self.spaces, self.rows, self.nests = policy, policy.spaces, rows, nests
 
-    def begin(self, rows: np.ndarray, sightings: Sequence[Sighting], states: Sequence[np.ndarray]) -> None:
+        def zeros(space: Tree) -> np.ndarray:
+            return np.zeros((rows, *space.shape), space.dtype)
+
+        blank = map_leaves(zeros, self.spaces.observations.leaves)
+        mask = np.ones((rows, self.spaces.actions.options), bool) if self.spaces.masked else None
+        self.actor = Actor(policy, Observation(blank.get("", blank), mask), rows)
+        self.privileged: Arrays = map_leaves(zeros, policy.preprocessor.privileged.leaves)
+        self.extras: Arrays = {}
+        self.state, self.early = np.zeros((rows, policy.state_size), np.float32), np.zeros(rows, np.float32)
+
+    def begin(self, rows: np.ndarray, steps: Sequence[AgentStep], states: Sequence[np.ndarray]) -> None:
         """For agents that have just appeared. `states` are the global ones, or empty where no critic will look."""
-        observation, mask, privileged = self._read(sightings, states)
-        self._put(rows, _columns(self.preprocessor.begin(observation, mask, np.ones(len(rows), bool)), privileged))
-        self.early[rows] = [each.reward for each in sightings]
+        self.actor.begin(self._read(rows, steps, states), rows)
+        self.early[rows] = [each.reward for each in steps]
 
     def act(self, policy: Policy, rows: np.ndarray, *, explore: bool, epsilon: float) -> np.ndarray:
-        """In the environment's own form. Each is a random one with the chance `epsilon`."""
-        inputs = self._inputs(rows)
-        if inputs.mask is not None and not inputs.mask.any(1).all():
-            raise RunError("action_mask forbids every action of an agent that is to act. End it, or allow one.")
-        places = torch.from_numpy(rows)
-        has_state = policy.state_size or len(self.state) > 1
-        with torch.inference_mode():
-            state = (
-                apply_to_collection(self.state, torch.Tensor, lambda leaf: leaf[places]) if has_state else self.state
-            )
-            tensors = inputs.map(lambda array: torch.from_numpy(array[:, None]).to(self.device))
-            action, extras, later = policy(tensors, state, explore)
-            action, extras = policy.without_time(action, extras, len(rows))
-            if has_state:
-                _write_rows(self.state, self.rows, places, later)
-        taken = extras | {"action": action} | ({"state": state["core"]} if policy.state_size else {})
-        self._put(rows, {(name,): each.numpy(force=True) for name, each in taken.items()})
-        if epsilon:
-            is_random = noise.generator().random(len(rows)) < epsilon
-            drawn = self.spaces.actions.random(len(rows), inputs.mask, noise.generator())
-            self.now["action",][rows[is_random]] = drawn[is_random]
-        return self.spaces.actions.to_env(self.now["action",][rows])
+        """In the environment's own form. Each is a random one with the probability `epsilon`."""
+        if policy.state_size:
+            self.state[rows] = self._core_state(rows)
+        action, extras = self.actor.act(explore=explore, epsilon=epsilon, rows=rows, policy=policy)
+        for name, values in extras.items():
+            if name not in self.extras:
+                self.extras[name] = np.zeros((self.rows, *values.shape[1:]), values.dtype)
+            self.extras[name][rows] = values
+        return self.spaces.actions.to_env(action)
 
-    def advance(self, rows: np.ndarray, sightings: Sequence[Sighting], states: Sequence[np.ndarray]) -> Columns:
-        """For agents that have acted. Returns their finished steps."""
-        preprocessor, (observation, mask, privileged) = self.preprocessor, self._read(sightings, states)
-        steps = {key: each[rows] for key, each in self.now.items()}
-        reward, terminated, truncated = np.array([each[2:] for each in sightings], np.float32).T
-        action = preprocessor.encode(steps["action",]) if preprocessor.is_recurrent else None
-        view = self._inputs(rows).observation if preprocessor.kept else observation
-        reached = _columns(
-            preprocessor.advance(observation, mask, np.zeros(len(rows), bool), view, action, reward), privileged
+    def unfinished(self, rows: np.ndarray) -> Transitions:
+        """The steps that these rows are in, as if nothing had come of them."""
+        inputs, nowhere = self._with_privileged(take_rows(self.actor.inputs, rows), rows), np.zeros(len(rows), bool)
+        action, extras = self.actor.action[rows], take_rows(self.extras, rows)
+        state = self.state[rows] if self.policy.state_size else None
+        return Transitions(
+            inputs, action, extras, inputs, self.early[rows], nowhere, nowhere, state=state, next_state=state
         )
-        self._put(rows, reached)
-        reward, self.early[rows] = reward + self.early[rows], 0
-        reached |= {("reward",): reward, ("terminated",): terminated > 0, ("truncated",): truncated > terminated}
-        if ("state",) in steps:
-            reached["state",] = self.state["core"].numpy(force=True)[rows]
-        return steps | {("next", *key): each for key, each in reached.items()}
 
-    def can_read(self, sightings: Sequence[Sighting]) -> bool:
+    def advance(self, rows: np.ndarray, steps: Sequence[AgentStep], states: Sequence[np.ndarray]) -> Transitions:
+        """For agents that have acted. Returns their finished steps."""
+        begun, observation = self.unfinished(rows), self._read(rows, steps, states)
+        reward, terminated, truncated = np.array([each[2:] for each in steps], np.float32).T
+        step = Step(observation, observation, reward, terminated > 0, truncated > 0)
+        self.early[rows] = 0
+        return begun._replace(
+            next_inputs=self._with_privileged(self.actor.observe(step, rows), rows),
+            reward=begun.reward + reward,
+            terminated=step.terminated,
+            truncated=step.truncated & ~step.terminated,
+            next_state=self._core_state(rows) if self.policy.state_size else None,
+        )
+
+    def can_read(self, steps: Sequence[AgentStep]) -> bool:
         try:
-            seen = self.spaces.observations.batch(self._own(sightings), len(sightings), listed=True)
+            seen = self.spaces.observations.batch(self._own(steps), len(steps), listed=True)
         except Misfit:
             return False
         return all(np.isfinite(leaf).all() for leaf in named_leaves(seen).values())
 
-    def _own(self, sightings: Sequence[Sighting]) -> list[Any]:
-        return [{OWN: each.observation} if self.nests else each.observation for each in sightings]
+    def _own(self, steps: Sequence[AgentStep]) -> list[Tree]:
+        return [{OWN: each.observation} if self.nests else each.observation for each in steps]
 
-    def _read(self, sightings: Sequence[Sighting], states: Sequence[np.ndarray]) -> tuple[Any, Any, dict[str, Any]]:
-        spaces, count, mask, privileged = self.spaces, len(sightings), None, {}
-        seen = self._own(sightings)
-        masks = [None if each.has_ended else mask_in(each) for each in sightings]
+    def _read(self, rows: np.ndarray, steps: Sequence[AgentStep], states: Sequence[np.ndarray]) -> Observation:
+        """What the policy sees. It keeps what only critics do."""
+        spaces, count, seen, mask = self.spaces, len(steps), self._own(steps), None
+        masks = [None if each.has_ended else mask_in(each) for each in steps]
         if spaces.masked:
             anything = np.ones(spaces.actions.options, bool)
             mask = spaces.actions.mask([anything if each is None else each for each in masks], count, listed=True)
@@ -104,47 +102,23 @@ class Streams:
             )
         if spaces.privileged and len(states):
             whole = [{**own, GLOBAL_STATE: state} for own, state in zip(seen, states, strict=True)]
-            privileged = self.preprocessor.for_critics(spaces.privileged.batch(whole, count, listed=True))
-        return spaces.observations.batch(seen, count, listed=True), mask, privileged
+            hidden = self.policy.preprocessor.for_critics(spaces.privileged.batch(whole, count, listed=True))
+            write_rows(self.privileged, rows, hidden)
+        return Observation(spaces.observations.batch(seen, count, listed=True), mask)
 
-    def _inputs(self, rows: np.ndarray) -> PolicyInput:
-        now = self.now
-        leaves = {name: now["observation", name][rows] for name in self.preprocessor.history.leaves}
-        others = (now[name,][rows] if (name,) in now else None for name in ("is_init", "feedback", MASK_KEY))
-        return PolicyInput(leaves.get("", leaves), *others)
+    def _with_privileged(self, inputs: PolicyInput, rows: np.ndarray) -> PolicyInput:
+        if not self.privileged:
+            return inputs
+        return inputs._replace(observation=inputs.observation | take_rows(self.privileged, rows))
 
-    def _put(self, rows: np.ndarray, columns: Columns) -> None:
-        for key, values in columns.items():
-            if key not in self.now:
-                self.now[key] = np.zeros((self.rows, *values.shape[1:]), values.dtype)
-            self.now[key][rows] = values
+    def _core_state(self, rows: np.ndarray) -> np.ndarray:
+        return self.actor.core_state.numpy(force=True)[rows]
 
-    def save(self) -> tuple[Any, ...]:
-        return self.now, apply_to_collection(self.state, torch.Tensor, torch.Tensor.cpu), self.early
+    def save(self) -> StateDict:
+        own = {name: getattr(self, name) for name in ("privileged", "extras", "state", "early")}
+        return {"actor": (self.actor.core_state.cpu(), *self.actor.save()), "action": self.actor.action, "own": own}
 
-    def load(self, now: Columns, state: Any, early: np.ndarray | float = 0.0) -> None:
-        self.now, self.state = now, apply_to_collection(state, torch.Tensor, lambda leaf: leaf.to(self.device))
-        if "rank" in state.get("exploration", ()):  # Q-learning's strategies work on the CPU
-            self.state["exploration"] = state["exploration"]
-        self.early[:] = early
-
-
-def _columns(inputs: PolicyInput, privileged: dict[str, Any]) -> Columns:
-    leaves: Columns = {
-        ("observation", name): leaf for name, leaf in (named_leaves(inputs.observation) | privileged).items()
-    }
-    others = zip(("is_init", "feedback", MASK_KEY), inputs[1:], strict=True)
-    return leaves | {(name,): each for name, each in others if each is not None}
-
-
-def _write_rows(whole: dict[str, Any], count: int, rows: torch.Tensor, part: dict[str, Any]) -> None:
-    """`whole` has `count` rows. An exploration strategy may have added to `part`."""
-    for key, new in part.items():
-        if isinstance(new, dict):
-            _write_rows(whole.setdefault(key, {}), count, rows, new)
-        elif isinstance(new, torch.Tensor):
-            if key not in whole:
-                whole[key] = new.new_zeros(count, *new.shape[1:])
-            whole[key][rows] = new.to(whole[key])
-        else:
-            whole[key] = new
+    def load(self, saved: StateDict) -> None:
+        self.actor.load(*saved["actor"])
+        self.actor.action = saved["action"]
+        vars(self).update(saved["own"])

@@ -9,21 +9,21 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightrl.collect.collector import ArrayCollector, RolloutPlan, refuse_own_keys
+from lightrl.collect.actor import EMPTY_MASK, initial_state
+from lightrl.collect.collector import ArrayCollector, RolloutPlan
 from lightrl.collect.episodes import EpisodeCounter
 from lightrl.collect.source import Totals, WorkerSpec, add_totals
 from lightrl.collect.team_collector import TeamCollector
-from lightrl.envs.spaces import MASK_KEY, map_leaves, named_leaves
-from lightrl.envs.tensor_env import TensorEnv, where_rows
+from lightrl.envs.spaces import MASK_KEY, Tree, map_leaves, named_leaves
+from lightrl.envs.step import Observation, Step, map_tree, take_rows
+from lightrl.envs.tensor_env import Report, TensorEnv, as_array
 from lightrl.errors import RunError, UsageError
-from lightrl.fast.batches import batch_of
-from lightrl.functional.sequences import STATE_PIECES, spread_states
 from lightrl.networks.trunk import PolicyInput
-from lightrl.policies.base import LOG_PROB, Policy
+from lightrl.policies.base import Policy
+from lightrl.policies.rollout import Transitions, build_rollout, require_same_extras, with_privileged
 from lightrl.policies.team import TeamPolicy
 from lightrl.runtime.seeding import derive_seed
 
-_INPUT_KEYS = ("observation", "is_init", "feedback", MASK_KEY)
 _EPISODES_KEPT = 100  # over all rows, for scoring a simulator of which there is only one
 
 
@@ -32,7 +32,7 @@ def open_collector(policy: Policy | TeamPolicy, plan: RolloutPlan, placement: Wo
     if isinstance(policy, TeamPolicy):
         return TeamCollector(policy, plan, placement)
     made = placement.make(policy.spaces)
-    if not isinstance(made, TensorEnv):
+    if not (isinstance(made, TensorEnv) and made.spaces.on_device):
         return ArrayCollector(policy, plan, placement, made)
     if plan.stop_at_episode_end:
         raise UsageError("update_at_episode_end would read the simulator's device at every step. Leave it out.")
@@ -60,92 +60,82 @@ def _totals(logs: Sequence[dict[str, Tensor]]) -> Totals:
 
 
 class TensorCollector(ArrayCollector):
-    """Its batches also have `next.lost`: true where an episode was cut, and the simulator did not say what it reached.
-
-    `next` then repeats the step's own inputs, so that a value is bootstrapped from those and never from a reset.
-
-    Attributes:
-        logged: the sum and the count of each number under the simulator's `extras["log"]`, in the latest rollout.
-    """
+    """Its batches also have `next.lost`: true where an episode was cut, and its last observation was not given."""
 
     envs: TensorEnv
 
     def _begin(self, seed: int) -> None:
-        from lightrl.collect.torchrl_loop import keyed
+        from lightrl.collect.torchrl_loop import TorchRLLoop
 
-        first, count, state = (
-            self.envs.reset_tensors(seed),
-            self.envs.num_envs,
-            self.policy.initial_state(self.envs.num_envs),
-        )
-        self.envs.stagger(seed)
-        self.envs.latest = {}
-        if "exploration" in state:
-            place = self.placement
-            state["exploration"] |= {"rank": place.first_env + torch.arange(count), "total": place.all_envs or count}
-        now = keyed(first) | {"is_init": torch.ones(count, dtype=torch.bool, device=self.envs.device)}
-        self._observation = None
-        self._start(now, state, None, None, self.envs.midway.numpy(force=True).copy(), self.envs.resets, seed)
-
-    def _start(self, now: Any, state: Any, last: Any, reached: Any, midway: np.ndarray, resets: int, seed: int) -> None:
-        from lightrl.collect.torchrl_loop import Acting, Stepping, make_collector
-
-        self._stepping, self._acting = Stepping(self.envs, self.policy, now), Acting(self.policy, explore=True)
-        self._torchrl = make_collector(self._stepping, self._acting, self.plan.steps)
-        self._acting.state, self._reached, self._midway, self._resets = state, reached, midway, resets
-        self._seed, self.envs.is_training = seed, True
-        self._acting._last = None if last is None else TensorDict(next={"reward": last})
+        envs, placement = self.envs, self.placement
+        self.loop = TorchRLLoop(envs, self.policy, self.plan.steps, seed)
+        self.loop.module.state = initial_state(self.policy, envs.num_envs, placement.first_env, placement.all_envs)
+        envs.stagger(seed)
+        envs.latest, envs.is_training = {}, True
+        self._midway, self._resets, self._seed = envs.midway.numpy(force=True).copy(), envs.resets, seed
+        self._observation, self.counter = None, EpisodeCounter(envs.num_envs)
+        self._last_inputs: PolicyInput | None = None  # what the latest step led to
 
     def _rollout(self) -> TensorDict:
         if self._resets != self.envs.resets:  # it was saved after an evaluation had played on it
             self._begin(derive_seed(self._seed, "again", self.envs.resets))
-            self.counter = EpisodeCounter(self.envs.num_envs)
-        self._stepping.reports = []
-        self._acting.begin_rollout(self._steps_between_states)
-        with self.policy.acting():
-            now = self._torchrl.rollout().to_dict()
-        after, shape = now.pop("next"), tuple(now["is_init"].shape)
-        refuse_own_keys(now.keys() - {*_INPUT_KEYS, "action"})
-        if self.plan.needs_log_prob and LOG_PROB not in now:
-            raise UsageError(f"An on-policy method needs the extra {LOG_PROB!r}. Have the policy's `choose` return it.")
-        now.setdefault(LOG_PROB, torch.zeros_like(after["reward"]))
-        now["weight"] = (~after.pop("idle")).float()
-        infos, metrics, logs = zip(*self._stepping.reports, strict=True)
-        self.logged = _totals(logs)
-        self._look_over(now, after, metrics)
-        self._perceive(now, after)
-        if self.plan.info_keys:
-            after["info"] = {key: self._column(key, infos) for key in self.plan.info_keys}
-        self.steps_taken += shape[1]
-        self._info.report_unseen(self.steps_taken, has_had_its_chance=bool(self.episodes))
-        rows = torch.arange(shape[0], device=self.envs.device)[:, None].repeat(1, shape[1])
-        origin = {"traj_ids": rows + self.placement.first_env, "policy_version": torch.full_like(rows, self.version)}
-        batch = batch_of({**now, "next": after, "collector": origin}, shape)
+        rollout = build_rollout(self.policy, self._transitions(), needs_log_prob=self.plan.needs_log_prob)
+        reports = self.loop.module.reports
+        self.logged = _totals([each.log for each in reports])
+        self._look_over(rollout, reports)
+        batch = self._batch(rollout)
         return batch if self.envs.device.type == "cpu" else batch.to(self.envs.device)
 
-    def _look_over(self, now: dict[str, Any], after: dict[str, Any], reports: Any) -> None:
-        """Checks for NaN, and counts the episodes. This is where the host reads."""
-        leaves = [*named_leaves(now["observation"]).values(), *named_leaves(after["observation"]).values()]
-        is_sound = torch.stack(
-            [leaf.sum().isfinite() for leaf in leaves if leaf.is_floating_point()] or [now["weight"].any()]
-        ).all()
-        if MASK_KEY in now:
-            parts = now[MASK_KEY].split_with_sizes(self.policy.spaces.actions.choices, -1)
-            is_sound &= torch.stack([part.any(-1) | (now["weight"] == 0) for part in parts]).all()
-        columns = after["reward"], after["done"], now["weight"], is_sound.expand_as(now["weight"])
-        reward, done, weight, sound = torch.stack([each.float() for each in columns]).numpy(force=True)
-        if not (sound.all() and np.isfinite(reward).all()):
-            seen, reached = (
-                map_leaves(lambda leaf: leaf.numpy(force=True), each["observation"]) for each in (now, after)
-            )
-            self._refuse_non_finite(seen, reached, reward)
-            if MASK_KEY in now:
-                raise RunError(
-                    "action_mask forbids every action in an episode that has not ended. End it, or allow one."
-                )
-        self._count_episodes(reward, (done > 0) & (weight > 0), weight > 0, reports)
+    def _transitions(self) -> Transitions:
+        collected, module = self.loop.rollout(self._steps_between_states), self.loop.module
+        step, acted_on = self.envs.read(collected, module.reports), self.envs.observe(collected)
+        del collected  # it holds a second copy of the final observations
+        starts, actions, extras = zip(*module.choices, strict=True)
+        require_same_extras(extras)
+        action = _stack(*actions)
+        inputs, next_inputs = self._perceive(acted_on, _stack(*starts), action, step)
+        state = next_state = None
+        if self.policy.trunk.has_large_state:
+            state = _stack(*module.states)
+        elif self.policy.state_size:
+            state, next_state = _stack(*module.states), _stack(*module.states[1:], self._core_state())
+        return Transitions(
+            with_privileged(self.policy, inputs, acted_on.values),
+            action,
+            map_leaves(_stack, *extras),
+            with_privileged(self.policy, next_inputs, step.final_observation.values),
+            step.reward,
+            step.terminated,
+            step.truncated,
+            step.valid,
+            step.has_final,
+            {key: self._column(key, module.reports) for key in self.plan.info_keys},
+            state,
+            next_state,
+        )
 
-    def _count_episodes(self, reward: np.ndarray, ended: np.ndarray, counted: np.ndarray, reports: Any) -> None:
+    def _look_over(self, rollout: dict[str, Tree], reports: Sequence[Report]) -> None:
+        """Checks for NaN, and counts the episodes. This is where the host reads."""
+        after, valid = rollout["next"], rollout["weight"] > 0
+        observations = after["observation"], rollout["observation"]
+        leaves = [leaf for each in observations for leaf in named_leaves(each).values() if leaf.is_floating_point()]
+        is_sound = torch.ones_like(valid)
+        for leaf in leaves:
+            is_sound &= leaf.sum().isfinite()
+        if MASK_KEY in rollout:
+            for part in rollout[MASK_KEY].split_with_sizes(self.policy.spaces.actions.choices, -1):
+                is_sound &= part.any(-1) | ~valid
+        columns = after["reward"], after["done"] & valid, valid, is_sound
+        reward, ended, counted, sound = torch.stack([each.float() for each in columns]).numpy(force=True)
+        if not (sound.all() and np.isfinite(reward).all()):
+            self._refuse_non_finite(reward, *[map_leaves(as_array, each) for each in observations])
+            if MASK_KEY in rollout:
+                raise RunError(EMPTY_MASK)
+        self._count_episodes(reward, ended > 0, counted > 0, [each.metrics for each in reports])
+
+    def _count_episodes(
+        self, reward: np.ndarray, ended: np.ndarray, counted: np.ndarray, reports: Sequence[dict[str, Tensor]]
+    ) -> None:
         counter, latest, self.episodes = self.counter, dict(self.envs.latest), []
         kept = -(-_EPISODES_KEPT // self.envs.num_envs)
         times = np.flatnonzero(ended.any(0)).tolist()
@@ -167,60 +157,54 @@ class TensorCollector(ArrayCollector):
                 self._midway[row] = False
         self.envs.latest = latest
 
-    def _column(self, key: str, infos: Any) -> Tensor:
-        shape = self._info.shape_of(key, [tuple(info[key].shape[1:]) for info in infos if key in info])
+    def _column(self, key: str, reports: Sequence[Report]) -> Tensor:
+        shape = self._info.shape_of(key, [tuple(each.info[key].shape[1:]) for each in reports if key in each.info])
         missing = torch.zeros(self.envs.num_envs, *shape, device=self.envs.device)
-        return torch.stack([info.get(key, missing) for info in infos], 1)
+        return _stack(*[each.info.get(key, missing) for each in reports])
 
-    def _perceive(self, now: dict[str, Any], after: dict[str, Any]) -> None:
-        """Replaces the observations by what the policy's networks read of them."""
-        preprocessor, shape, lost = self.policy.preprocessor, now["is_init"].shape, after["lost"]
-        given = [PolicyInput(each["observation"], now["is_init"], None, each.get(MASK_KEY)) for each in (now, after)]
-        if preprocessor.is_recurrent or preprocessor.kept:
-            seen, reached = self._unroll(given[0], given[1], now["action"], after["reward"])
-            reached = seen.map(lambda *pair: where_rows(lost, *pair), reached)
-        else:
-            flat = (each.map(lambda leaf: leaf.flatten(0, 1)) for each in given)
-            views = (preprocessor.begin(preprocessor.own(each.observation), each.mask, each.is_init) for each in flat)
-            seen, reached = (each.map(lambda leaf: leaf.unflatten(0, shape)) for each in views)
-            reached = reached._replace(is_init=torch.zeros_like(lost))
-        for keys, inputs, raw in zip((now, after), (seen, reached), given, strict=True):
-            keys |= {key: each for key, each in zip(_INPUT_KEYS, inputs, strict=True) if each is not None}
-            if self.policy.spaces.privileged:
-                hidden = preprocessor.for_critics(map_leaves(lambda leaf: leaf.flatten(0, 1), raw.observation))
-                keys["observation"] |= map_leaves(lambda leaf: leaf.unflatten(0, shape), hidden)
-        if self.policy.trunk.has_large_state:
-            now[STATE_PIECES] = spread_states(torch.stack(self._acting.states, 1), self._steps_between_states)
-        elif self.policy.state_size:
-            now["state"] = torch.stack(self._acting.states, 1)
-            later = torch.cat([now["state"][:, 1:], self._core_state()[:, None]], 1)
-            after["state"] = where_rows(lost, now["state"], later)
+    def _perceive(
+        self, acted_on: Observation, is_init: Tensor, action: Tensor, step: Step[Tensor]
+    ) -> tuple[PolicyInput, PolicyInput]:
+        """What the policy's networks read of the [B, T] observations, before and after each step."""
+        preprocessor, nowhere = self.policy.preprocessor, torch.zeros_like(is_init)
 
-    def _unroll(self, now: PolicyInput, after: PolicyInput, action: Tensor, reward: Tensor) -> list[PolicyInput]:
-        preprocessor, steps = self.policy.preprocessor, []
+        def begin(observation: Observation, is_init: Tensor) -> PolicyInput:
+            return preprocessor.begin(preprocessor.own(observation.values), observation.mask, is_init)
+
+        def all_at_once(observation: Observation, is_init: Tensor) -> PolicyInput:
+            flat = begin(map_tree(lambda leaf: leaf.flatten(0, 1), observation), is_init.flatten())
+            return flat.map(lambda leaf: leaf.unflatten(0, is_init.shape))
+
+        if not (preprocessor.is_recurrent or preprocessor.kept):
+            return all_at_once(acted_on, is_init), all_at_once(step.final_observation, nowhere)
+        before, after = [], []
         for time in range(action.shape[1]):
-            given, final = (each.map(lambda leaf: leaf[:, time]) for each in (now, after))  # noqa: B023
-            seen = preprocessor.begin(preprocessor.own(given.observation), given.mask, given.is_init)
-            seen = seen if self._reached is None else preprocessor.restart(seen, self._reached)
-            chosen = preprocessor.encode(action[:, time]) if preprocessor.is_recurrent else None
-            self._reached = preprocessor.advance(
-                preprocessor.own(final.observation),
-                final.mask,
-                torch.zeros_like(given.is_init),
-                seen.observation,
-                chosen,
-                reward[:, time],
+            at = np.s_[:, time]
+            inputs, (final, mask) = begin(take_rows(acted_on, at), is_init[at]), take_rows(step.final_observation, at)
+            if self._last_inputs is not None:
+                inputs = preprocessor.restart(inputs, self._last_inputs)
+            chosen = preprocessor.encode(action[at]) if preprocessor.is_recurrent else None
+            self._last_inputs = preprocessor.advance(
+                preprocessor.own(final), mask, nowhere[at], inputs.observation, chosen, step.reward[at]
             )
-            steps.append((seen, self._reached))
-        return [first.map(lambda *leaves: torch.stack(leaves, 1), *rest) for first, *rest in zip(*steps, strict=True)]
+            before.append(inputs)
+            after.append(self._last_inputs)
+        return map_tree(_stack, *before), map_tree(_stack, *after)
 
     def _core_state(self) -> Tensor:
-        assert self._acting.state is not None
-        return self._acting.state["core"]
+        assert self.loop.module.state is not None
+        return self.loop.module.state["core"]
 
-    def _save_acting(self) -> Any:
-        last = None if self._acting._last is None else self._acting._last["next", "reward"]
-        return self._stepping.now, self._acting.state, last, self._reached, self._midway, self._resets, self._seed
+    def _save_acting(self) -> tuple[object, ...]:
+        module = self.loop.module
+        now = {"is_init": module.is_init}
+        return now, module.state, module.last_reward, self._last_inputs, self._midway, self._resets, self._seed
 
-    def _load_acting(self, core: Tensor, acting: Any) -> None:
-        self._start(*acting)
+    def _load_acting(self, core: Tensor, acting: tuple[Any, ...]) -> None:
+        now, self.loop.module.state, reward, self._last_inputs, self._midway, self._resets, self._seed = acting
+        self.loop.module.go_on_from(now["is_init"], reward)
+        self.envs.is_training = True
+
+
+def _stack(*steps: Tensor) -> Tensor:
+    return torch.stack(steps, 1)

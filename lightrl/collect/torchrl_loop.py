@@ -1,76 +1,94 @@
-"""A simulator and a policy in the forms that torchrl's collector steps."""
+"""A policy at work in a torchrl environment, which torchrl's own collector steps."""
 
-import itertools
-from typing import Any
+import weakref
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.collectors import Collector
-from torchrl.data import Unbounded
-from torchrl.envs import EnvBase
 
 from lightrl.envs.spaces import MASK_KEY
-from lightrl.envs.tensor_env import Seen, TensorEnv
+from lightrl.envs.tensor_env import Report, TensorEnv
 from lightrl.fast.batches import batch_of
-from lightrl.policies.base import Policy
+from lightrl.policies.base import Extras, Policy
 from lightrl.policies.tensordict_module import PolicyModule
 
 
-class Acting(PolicyModule):
-    """Leaves the action in the policy's form, and keeps the core's state from before `every` so many steps."""
-
-    def begin_rollout(self, every: int) -> None:
-        self.states: list[torch.Tensor] = []
-        self._due = itertools.cycle([True] + [False] * (every - 1))
-
-    def forward(self, tensordict: Any) -> Any:
-        policy, observation = self.module, tensordict.get("observation")
-        if policy.state_size and self.state is not None and next(self._due):
-            self.states.append(self.state["core"])
-        observation = policy.preprocessor.own(
-            observation if torch.is_tensor(observation) else dict(observation.items())
-        )
-        return tensordict.set("action", self.step(tensordict, observation))
-
-
-class Stepping(EnvBase):
-    """The simulator resets itself, so torchrl's check for ended episodes is left out.
+class RecordingModule(PolicyModule):
+    """Writes only the action into the environment's tensordict, whose keys are not ours to choose, and keeps the rest.
 
     Attributes:
-        now: what the policy is to act on next.
-        reports: each step's `info`, `metrics` and `log`, whose keys may differ from step to step.
+        is_init: true where the next step starts an episode.
+        choices: for each step of this rollout, `is_init`, the `action` in the policy's form, and its extras.
+        states: the core's, from before every so many of those steps.
+        reports: of each step.
     """
 
-    def __init__(self, envs: TensorEnv, policy: Policy, now: dict[str, Any]) -> None:
-        super().__init__(batch_size=(envs.num_envs,))
-        self.action_spec = Unbounded((envs.num_envs, *policy.spaces.actions.shape))
-        self.envs, self.now, self.to_env = envs, now, policy.spaces.actions.on_tensors(envs.device)
-        self.reports: list[tuple[dict[str, torch.Tensor], ...]] = []
+    def __init__(self, policy: Policy, envs: TensorEnv) -> None:
+        super().__init__(policy, explore=True)
+        self.envs, self.to_env = envs, policy.spaces.actions.on_tensors(envs.device)
+        self.is_init = torch.ones(envs.num_envs, dtype=torch.bool, device=envs.device)
 
-    def reset(self, *_: Any, **__: Any) -> TensorDict:
-        return batch_of(self.now, self.batch_size)
+    def begin_rollout(self, steps_between_states: int) -> None:
+        self.steps_between_states = steps_between_states
+        self.choices: list[tuple[Tensor, Tensor, Extras]] = []
+        self.states: list[Tensor] = []
+        self.reports: list[Report] = []
 
-    def step_and_maybe_reset(self, tensordict: TensorDict) -> tuple[TensorDict, TensorDict]:
-        step = self.envs.step_tensors(self.to_env(tensordict.get("action")))
-        done = step.terminated | step.truncated
-        flags = {"terminated": step.terminated, "truncated": step.truncated, "done": done, "lost": step.lost}
-        after = keyed(step.final) | flags | {"reward": step.reward, "idle": step.idle}
-        self.reports.append((step.info, step.metrics, step.log))
-        self.now = keyed(step.following) | {"is_init": done}
-        return tensordict.set("next", batch_of(after, self.batch_size)), self.reset()
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        policy, (observation, mask) = self.module, self.envs.observe(tensordict)
+        if self.choices:
+            self.finish_step()
+        if policy.state_size and self.state is not None and len(self.choices) % self.steps_between_states == 0:
+            self.states.append(self.state["core"])
+        given = {"is_init": self.is_init} if mask is None else {"is_init": self.is_init, MASK_KEY: mask}
+        own = batch_of(given, tensordict.batch_size)
+        action = self.step(own, policy.preprocessor.own(observation))
+        extras = {name: each for name, each in own.items() if each is not given.get(name)}
+        self.choices.append((self.is_init, action, extras))
+        self.envs.set_action(tensordict, self.to_env(action))
+        self._last = tensordict  # where the reward will be
+        return tensordict
 
-    def _reset(self, *_: Any) -> None:
-        raise NotImplementedError
+    def finish_step(self) -> None:
+        """Once the environment has answered, and before its next step overwrites what it reported."""
+        self.reports.append(self.envs.report(self._last))
+        self.is_init = self.reports[-1].done
 
-    _step = _set_seed = _reset
+    @property
+    def last_reward(self) -> Tensor | None:
+        return None if self._last is None else self._last.get(("next", "reward")).flatten()
+
+    def go_on_from(self, is_init: Tensor, reward: Tensor | None) -> None:
+        self.is_init = is_init
+        self._last = None if reward is None else batch_of({"next": {"reward": reward}}, reward.shape)
 
 
-def keyed(seen: Seen) -> dict[str, Any]:
-    return {"observation": seen.observation} | ({} if seen.mask is None else {MASK_KEY: seen.mask})
+class TorchRLLoop:
+    """It resets the environment. Its place in it is kept in `envs`, where evaluations and checkpoints find it."""
 
+    def __init__(self, envs: TensorEnv, policy: Policy, steps: int, seed: int) -> None:
+        self.envs, self.module = envs, RecordingModule(policy, envs)
+        envs.env.set_seed(seed)
+        self.collector = Collector(
+            envs.env,
+            self.module,
+            frames_per_batch=envs.num_envs * steps,
+            use_buffers=False,
+            trust_policy=True,
+            track_traj_ids=False,
+            no_cuda_sync=True,
+            auto_register_policy_transforms=False,
+        )
+        weakref.finalize(self, self.collector.shutdown, close_env=False)  # a simulator outlives its collectors
+        envs.env._collector = None  # a weak reference, with which the environment could not be pickled
+        envs.begin(self.collector._carrier)
 
-def make_collector(env: Stepping, policy: Acting, steps: int) -> Collector:
-    quiet = {"track_traj_ids": False, "no_cuda_sync": True, "auto_register_policy_transforms": False}
-    return Collector(
-        env, policy, frames_per_batch=env.envs.num_envs * steps, use_buffers=False, trust_policy=True, **quiet
-    )
+    def rollout(self, steps_between_states: int) -> TensorDictBase:
+        self.collector.env, self.collector._carrier = self.envs.env, self.envs.carrier
+        self.module.begin_rollout(steps_between_states)
+        with self.module.module.acting():
+            steps = self.collector.rollout()
+        self.module.finish_step()
+        self.envs.carrier = self.collector._carrier
+        return steps

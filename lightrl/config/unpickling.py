@@ -13,10 +13,18 @@ _MOVED_MODULES = {
     "lightrl.schedules": "lightrl.config.schedules",
     "lightrl.settings": "lightrl.config.configurable",
 }
+_RENAMED_CLASSES = {
+    ("lightrl.envs.dialects", "Dialect"): ("types", "SimpleNamespace"),
+    ("lightrl.envs.games", "Game"): ("lightrl.envs.games", "PettingZooAdapter"),
+    ("lightrl.envs.games", "Sighting"): ("lightrl.envs.games", "AgentStep"),
+    ("lightrl.envs.tensor_env", "Seen"): ("lightrl.envs.step", "Observation"),
+    ("lightrl.envs.torchrl_env", "_OnTensors"): ("types", "SimpleNamespace"),
+}
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
+        module, name = _RENAMED_CLASSES.get((module, name), (module, name))
         return super().find_class(_MOVED_MODULES.get(module, module), name)
 
 

@@ -4,17 +4,19 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from lightrl.aliases import Info
 from lightrl.config import unpickling
 from lightrl.envs import layers, masks, snapshots
 from lightrl.envs.access import EnvRequest
-from lightrl.envs.info import SUCCESS_KEYS, entries, episode_metrics, info_of
-from lightrl.envs.spaces import MASK_KEY, Spaces, Tree, map_leaves
+from lightrl.envs.info import SUCCESS_KEYS, InfoMapping, entries, episode_metrics, info_of
+from lightrl.envs.spaces import MASK_KEY, Spaces, Tree
+from lightrl.envs.step import Observation, Step, take_rows, with_rows
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
 
@@ -26,52 +28,6 @@ Rows: TypeAlias = slice | np.ndarray
 _ALL_ROWS = slice(None)
 
 
-class Observation(NamedTuple):
-    """What the agent is shown in each environment."""
-
-    observation: Tree  # [N, ...]
-    mask: np.ndarray | None  # [N, options]
-
-    def merged(self, rows: np.ndarray, part: "Observation") -> "Observation":
-        """A copy in which `rows` come from `part`, which has just that many."""
-
-        def put(whole: np.ndarray, some: np.ndarray) -> np.ndarray:
-            whole = whole.copy()
-            whole[rows] = some
-            return whole
-
-        mask = None if self.mask is None or part.mask is None else put(self.mask, part.mask)
-        return Observation(map_leaves(put, self.observation, part.observation), mask)
-
-    def select(self, rows: np.ndarray) -> "Observation":
-        mask = None if self.mask is None else self.mask[rows]
-        return Observation(map_leaves(lambda leaf: leaf[rows], self.observation), mask)
-
-
-class Step(NamedTuple):
-    final_obs: Observation  # where the action led: the true last observation if the episode ended
-    next_obs: Observation  # what to act on next: the new episode's first observation if it ended
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    metrics: dict[int, dict[str, Any]]  # by row, for episodes that ended
-    idle: np.ndarray | None = None  # rows that spent this step resetting and ignored their action
-    learner_signal: tuple[np.ndarray, np.ndarray] | None = (
-        None  # the reward and termination to learn from, if not the above
-    )
-    info: dict[str, list[Any]] | None = None  # by each of `info_keys`, a value or None for each row
-
-
-class Outcome(NamedTuple):
-    """A step of some single environments."""
-
-    reached: Observation
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    infos: Sequence[Mapping[str, Any]] | None
-
-
 class BatchedEnv:
     """`num_envs` environments. Every array it returns is new, so callers may keep them."""
 
@@ -79,6 +35,7 @@ class BatchedEnv:
     info_keys: Sequence[str] = ()
     has_unused_mask = False  # whether a step's info has had a mask, though the first reset's had none
     bootstraps_success = False  # whether an episode that ends in success counts as truncated
+    patience = np.inf  # the steps after which an episode that no reset could end counts from where it is
 
     def __init__(self, num_envs: int, observation_space: gym.Space, action_space: gym.Space) -> None:
         self.num_envs = num_envs
@@ -88,7 +45,7 @@ class BatchedEnv:
         """Starts every episode anew; row i is seeded with seed + i. `spaces.masked` is known after this."""
         raise NotImplementedError
 
-    def step(self, actions: np.ndarray) -> Step:
+    def step(self, actions: np.ndarray) -> Step[np.ndarray]:
         """Takes actions in the environment's own space."""
         raise NotImplementedError
 
@@ -103,11 +60,11 @@ class BatchedEnv:
         """What takes its place, once it is closed."""
         return unpickling.loads(snapshot)
 
-    def layers(self) -> list[Any]:
+    def layers(self) -> list[object]:
         """The wrappers and the environment of its first row, as far as they can be seen."""
         return []
 
-    def ask(self, request: EnvRequest) -> list[Any]:
+    def ask(self, request: EnvRequest) -> list[object]:
         """What each environment answers. One that is many environments in one object answers once."""
         return request.apply([self.layers()])
 
@@ -139,7 +96,7 @@ class BatchedEnv:
             "Set env.bootstrap_success=False to make it terminal."
         ]
 
-    def _through_success(self, step: Step) -> Step:
+    def _through_success(self, step: Step[np.ndarray]) -> Step[np.ndarray]:
         if not self.bootstraps_success:
             return step
         succeeded = np.zeros(self.num_envs, bool)
@@ -158,11 +115,11 @@ class BatchedEnv:
         """The same in a form whose environments may be changed."""
         return self
 
-    def _look_for_masks(self, info: Mapping[str, Any]) -> None:
+    def _look_for_masks(self, info: InfoMapping) -> None:
         if MASK_KEY in info and not self.spaces.masked:
             self.spaces = replace(self.spaces, masked=True)
 
-    def _see_listed(self, observations: Any, infos: Any) -> Observation:
+    def _see_listed(self, observations: Sequence[Tree], infos: Sequence[InfoMapping]) -> Observation:
         count, mask = len(observations), None
         if self.spaces.masked:
             holders = observations if self.spaces.mask_in_observation else infos
@@ -186,10 +143,10 @@ class EnvList(BatchedEnv):
             ):
                 raise UsageError(f"Every environment needs the same spaces, but from the first to another {differs}.")
 
-    def layers(self) -> list[Any]:
+    def layers(self) -> list[object]:
         return layers.layers_of(self.envs[0])
 
-    def ask(self, request: EnvRequest) -> list[Any]:
+    def ask(self, request: EnvRequest) -> list[object]:
         return request.apply([layers.layers_of(env) for env in self.envs])
 
     def _has_mask_method(self) -> bool:
@@ -201,19 +158,18 @@ class EnvList(BatchedEnv):
     def reset(self, seed: int) -> Observation:
         return self.start_rows(range(self.num_envs), range(seed, seed + self.num_envs))
 
-    def step(self, actions: np.ndarray) -> Step:
-        reached, reward, terminated, truncated, infos = self.step_rows(_ALL_ROWS, actions)
-        ended, info = (terminated | truncated).nonzero()[0], entries(infos, self.info_keys) if self.info_keys else None
-        if not len(ended):
-            return Step(reached, reached, reward, terminated, truncated, {}, None, None, info)
-        metrics = {row: episode_metrics(infos[row]) if infos else {} for row in ended.tolist()}
-        following = reached.merged(ended, self.start_rows(list(metrics)))
-        return self._through_success(Step(reached, following, reward, terminated, truncated, metrics, info=info))
+    def step(self, actions: np.ndarray) -> Step[np.ndarray]:
+        step = self.step_rows(_ALL_ROWS, actions)
+        if not step.metrics:
+            return step
+        ended = list(step.metrics)
+        observation = with_rows(step.observation, ended, self.start_rows(ended))
+        return self._through_success(step._replace(observation=observation))
 
     def start_rows(self, rows: Sequence[int], seeds: Sequence[int] | None = None) -> Observation:
         """Without seeds, each goes on with its own generator."""
         if seeds is None:
-            starts: list[Any] = [self.envs[row].reset() for row in rows]
+            starts: list[tuple[Tree, InfoMapping]] = [self.envs[row].reset() for row in rows]
         else:
             for row, seed in zip(rows, seeds, strict=True) if self.may_sample_spaces else ():
                 layers.seed_spaces(self.envs[row], seed)
@@ -222,7 +178,7 @@ class EnvList(BatchedEnv):
             self.spaces.observations.warn_of_unknown_keys(starts[0][0])
         return self._see_listed(*zip(*starts, strict=True))
 
-    def step_rows(self, rows: Rows, actions: np.ndarray) -> Outcome:
+    def step_rows(self, rows: Rows, actions: np.ndarray) -> Step[np.ndarray]:
         """Restarts nothing."""
         envs = self.envs[rows] if isinstance(rows, slice) else [self.envs[row] for row in rows.tolist()]
         results = [env.step(action) for env, action in zip(envs, actions, strict=True)]
@@ -232,7 +188,9 @@ class EnvList(BatchedEnv):
         reward, terminated, truncated = _signals(rewards, terminations, truncations, len(envs))
         if infos[0] and not self.spaces.masked and MASK_KEY in infos[0]:
             self.has_unused_mask = True
-        return Outcome(self._see_listed(observations, infos), reward, terminated, truncated, infos)
+        seen, info = self._see_listed(observations, infos), entries(infos, self.info_keys)
+        metrics = {row: episode_metrics(infos[row]) for row in (terminated | truncated).nonzero()[0].tolist()}
+        return Step(seen, seen, reward, terminated, truncated, None, None, info, metrics)
 
     def close(self) -> None:
         for env in self.envs:
@@ -247,31 +205,32 @@ class OneEpisodeEach(BatchedEnv):
 
     def reset(self, seed: int) -> Observation:
         rows = range(self.num_envs)
-        self._obs = self.singles.start_rows(rows, [seed + row % self.period for row in rows])
+        self._observation = self.singles.start_rows(rows, [seed + row % self.period for row in rows])
         self._playing, self.spaces = np.arange(self.num_envs), self.singles.spaces
-        return self._obs
+        return self._observation
 
-    def step(self, actions: np.ndarray) -> Step:
+    def step(self, actions: np.ndarray) -> Step[np.ndarray]:
         """Never flags an end, so that no row is restarted. `metrics` names the rows that ended."""
         rows, reward, never = self._playing, np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
-        seen, reward[rows], terminated, truncated, infos = self.singles.step_rows(rows, actions[rows])
-        ended = terminated | truncated
-        metrics = {int(rows[i]): episode_metrics(infos[i]) if infos else {} for i in ended.nonzero()[0]}
-        self._playing = rows[~ended]
-        self._obs = self._obs.merged(self._playing, seen.select(~ended) if metrics else seen)
-        return Step(self._obs, self._obs, reward, never, never, metrics)
+        step = self.singles.step_rows(rows, actions[rows])
+        reward[rows], goes_on = step.reward, ~(step.terminated | step.truncated)
+        self._playing = rows[goes_on]
+        seen = take_rows(step.observation, goes_on) if step.metrics else step.observation
+        self._observation = with_rows(self._observation, self._playing, seen)
+        metrics = {int(rows[place]): each for place, each in step.metrics.items()}
+        return Step(self._observation, self._observation, reward, never, never, metrics=metrics)
 
     def close(self) -> None:
         self.singles.close()
 
-    def ask(self, request: EnvRequest) -> list[Any]:
+    def ask(self, request: EnvRequest) -> list[object]:
         return self.singles.ask(request)
 
 
 class GymVector(BatchedEnv):
     """A Gymnasium vector environment in any autoreset mode. `info` is that of its latest step."""
 
-    _masks_of_all: Callable[[], Any] | None = None  # where its single environments are out of reach
+    _masks_of_all: Callable[[], Tree] | None = None  # where its single environments are out of reach
 
     def __init__(self, env: gym.vector.VectorEnv) -> None:
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
@@ -285,11 +244,11 @@ class GymVector(BatchedEnv):
         self._resets_on_request = self._mode is AutoresetMode.DISABLED or stock
         self._resetting = np.zeros(self.num_envs, bool)
 
-    def layers(self) -> list[Any]:
+    def layers(self) -> list[object]:
         singles = getattr(self.env.unwrapped, "envs", ())
         return [*layers.layers_of(self.env), *(layers.layers_of(singles[0]) if singles else ())]
 
-    def ask(self, request: EnvRequest) -> list[Any]:
+    def ask(self, request: EnvRequest) -> list[object]:
         own, base = layers.layers_of(self.env), self.env.unwrapped
         if isinstance(base, gym.vector.SyncVectorEnv):
             return request.apply([[*layers.layers_of(single), *own] for single in base.envs])
@@ -310,11 +269,11 @@ class GymVector(BatchedEnv):
         else:
             self._masks_of_all = masks.method_of_all(own)
 
-    def _masked(self, obs: Observation) -> Observation:
+    def _masked(self, observation: Observation) -> Observation:
         if self._masks_of_all is None:
-            return obs
+            return observation
         given = [masks.as_mask(each) for each in self._masks_of_all()]
-        return obs._replace(mask=self.spaces.actions.mask(given, self.num_envs, listed=True))
+        return observation._replace(mask=self.spaces.actions.mask(given, self.num_envs, listed=True))
 
     def reset(self, seed: int) -> Observation:
         for row, single in enumerate(getattr(self.env.unwrapped, "envs", None) or [self.env]):
@@ -325,30 +284,31 @@ class GymVector(BatchedEnv):
         self._look_for_masks(info)
         return self._masked(self._see(observation, info))
 
-    def step(self, actions: np.ndarray) -> Step:
+    def step(self, actions: np.ndarray) -> Step[np.ndarray]:
         observation, reward, terminated, truncated, info = self._step_all(self.spaces.actions.batched(actions))
         self.has_unused_mask |= MASK_KEY in info and not self.spaces.masked
         reward, terminated, truncated = _signals(reward, terminated, truncated, self.num_envs)
         self.info = info
-        obs = reached = self._see(observation, info)
+        observation = final = self._see(observation, info)
         done = terminated | truncated
-        ended, idle, last = np.flatnonzero(done), None, info
+        ended, valid, last = np.flatnonzero(done), None, info
         if self._mode is AutoresetMode.SAME_STEP and len(ended):
             last = info.get("final_info", {})
-            reached = obs.merged(ended, self._see_final(info["final_obs"], last, ended))
+            final = with_rows(observation, ended, self._see_final(info["final_obs"], last, ended))
         metrics = {row: episode_metrics(self._info_of(last, row)) for row in ended.tolist()}
         infos = [self._info_of(last if done[row] else info, row) for row in range(len(done)) if self.info_keys]
-        asked = entries(infos, self.info_keys) if self.info_keys else None
+        asked = entries(infos, self.info_keys)
         if self._mode is not AutoresetMode.SAME_STEP and not self._resets_on_request:
-            idle, self._resetting = self._resetting, done
+            valid, self._resetting = ~self._resetting, done
         elif self._mode is not AutoresetMode.SAME_STEP and len(ended):
-            obs = reached.merged(ended, self._reset_rows(done))
+            observation = with_rows(final, ended, self._reset_rows(done))
         if self._masks_of_all is not None:  # it is asked after the resets, so a last observation allows everything
-            obs = self._masked(obs)
-            reached = reached._replace(mask=obs.mask | done[:, None])
-        return self._through_success(Step(reached, obs, reward, terminated, truncated, metrics, idle, None, asked))
+            observation = self._masked(observation)
+            final = final._replace(mask=observation.mask | done[:, None])
+        step = Step(observation, final, reward, terminated, truncated, valid, info=asked, metrics=metrics)
+        return self._through_success(step)
 
-    def _info_of(self, info: Mapping[str, Any], row: int) -> dict[str, Any]:
+    def _info_of(self, info: InfoMapping, row: int) -> InfoMapping:
         asked = [name for key in self.info_keys for name in (key, key.partition(".")[0])]
         return info_of(info, row, ("metrics", *SUCCESS_KEYS, "episode", MASK_KEY, *asked))
 
@@ -359,16 +319,16 @@ class GymVector(BatchedEnv):
         # Pickling the pipes to an AsyncVectorEnv's processes succeeds, and captures nothing.
         return None if isinstance(self.env.unwrapped, gym.vector.AsyncVectorEnv) else super().snapshot()
 
-    def _step_all(self, actions: Any) -> tuple[Any, ...]:
+    def _step_all(self, actions: Tree) -> tuple[Any, ...]:
         return self.env.step(actions)
 
-    def _reset_all(self, seed: int) -> tuple[Any, dict[str, Any]]:
+    def _reset_all(self, seed: int) -> tuple[Tree, Info]:
         return self.env.reset(seed=seed)
 
     def _reset_rows(self, done: np.ndarray) -> Observation:
-        return self._see(*self.env.reset(options={"reset_mask": done})).select(done)
+        return take_rows(self._see(*self.env.reset(options={"reset_mask": done})), done)
 
-    def _see(self, observation: Any, info: Mapping[str, Any], count: int | None = None) -> Observation:
+    def _see(self, observation: Tree, info: InfoMapping, count: int | None = None) -> Observation:
         count, mask = count or self.num_envs, None
         if self.spaces.mask_in_observation:
             mask = self.spaces.actions.mask(observation[MASK_KEY], count)
@@ -378,31 +338,33 @@ class GymVector(BatchedEnv):
             mask = self.spaces.actions.mask(given, count, listed=True)
         return Observation(self.spaces.observations.batch(observation, count), mask)
 
-    def _see_final(self, finals: Any, info: Mapping[str, Any], ended: np.ndarray) -> Observation:
+    def _see_final(self, finals: Tree, info: InfoMapping, ended: np.ndarray) -> Observation:
         if isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object):
             return self._see_listed([finals[row] for row in ended], [self._info_of(info, row) for row in ended])
-        return self._see(finals, info).select(ended)
+        return take_rows(self._see(finals, info), ended)
 
 
 class EnvPool(GymVector):
     """An envpool pool. It is seeded when it is made, and cannot be snapshotted."""
 
-    def __init__(self, pool: Any) -> None:
+    def __init__(self, pool: gym.vector.VectorEnv) -> None:
         super().__init__(pool)
         self._resets_on_request = True
 
     def snapshot(self) -> None:
         return None
 
-    def _reset_all(self, seed: int) -> tuple[Any, dict[str, Any]]:
+    def _reset_all(self, seed: int) -> tuple[Tree, Info]:
         return self.env.reset()
 
     def _reset_rows(self, done: np.ndarray) -> Observation:
         observation, info = self.env.reset(options={"reset_mask": done})  # answers for those rows alone
-        return self._see(observation, info, int(done.sum())).select(np.argsort(info["env_id"]))
+        return take_rows(self._see(observation, info, int(done.sum())), np.argsort(info["env_id"]))
 
 
-def _signals(reward: Any, terminated: Any, truncated: Any, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _signals(
+    reward: object, terminated: object, truncated: object, count: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return (
         _one_each("reward", reward, float, count),
         _one_each("terminated", terminated, bool, count),
@@ -427,7 +389,7 @@ def _one_each(name: str, values: Any, dtype: type, count: int) -> np.ndarray:
     return np.array(numbers)
 
 
-def first_observation(env: gym.Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
+def first_observation(env: gym.Env, seed: int) -> tuple[Tree, InfoMapping]:
     """`env.reset(seed=seed)`, with a clear refusal of the old Gym API."""
     try:
         start = env.reset(seed=seed)

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from numbers import Number
 from typing import Any
 
@@ -13,13 +14,14 @@ import numpy as np
 
 from lightrl.envs import simulators
 from lightrl.envs.actions import walk
-from lightrl.envs.batched import BatchedEnv, EnvList, Step
+from lightrl.envs.batched import BatchedEnv, EnvList
 from lightrl.envs.factory import Env, SeveralAgents
-from lightrl.envs.games import Sighting, mask_in
+from lightrl.envs.games import Agent, AgentStep, mask_in
 from lightrl.envs.layers import statistics_notices
 from lightrl.envs.padding import Limits
 from lightrl.envs.spaces import Spaces, follow_path, named_leaves
-from lightrl.envs.teams import open_game, play_at_random, survey
+from lightrl.envs.step import Step
+from lightrl.envs.teams import infer_spaces, open_game, play_at_random
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
 
@@ -82,7 +84,7 @@ class _WatchObservations(gym.Wrapper):
     def reset(self, **kwargs: Any) -> Any:
         return self._watch(self.env.reset(**kwargs), 2)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         started = time.perf_counter()
         result = self.env.step(action)
         self.report.seconds += time.perf_counter() - started
@@ -103,7 +105,7 @@ class _WatchObservations(gym.Wrapper):
         return result
 
 
-def _inspect_leaf(name: str, value: np.ndarray, space: Any, report: Report) -> None:
+def _inspect_leaf(name: str, value: np.ndarray, space: gym.Space, report: Report) -> None:
     what, when = f"The observation {name}".strip(), f"at step {report.steps}"
     if value.shape != space.shape:
         report.problems.setdefault(
@@ -139,13 +141,13 @@ def _inspect_steps(env: Env, report: Report) -> None:
             report.steps += envs.num_envs
             if not watched:
                 report.seconds += seconds
-                for name, leaf in named_leaves(step.final_obs.observation).items():
+                for name, leaf in named_leaves(step.final_observation.values).items():
                     for row in leaf[:_MOST_ROWS]:
                         _inspect_leaf(name, np.asarray(row), envs.spaces.observations.leaves[name], report)
-            _inspect_sets(envs.spaces, named_leaves(step.final_obs.observation), report)
+            _inspect_sets(envs.spaces, named_leaves(step.final_observation.values), report)
             if not np.isfinite(step.reward).all():
                 report.problems.setdefault("reward", f"The reward is NaN or infinite at step {report.steps}.")
-            length += 1 if step.idle is None else ~step.idle
+            length += 1 if step.valid is None else step.valid
             report.lengths += length[list(step.metrics)].tolist()
             length[list(step.metrics)] = 0
             steps, patience = (ENOUGH_STEPS, ENOUGH_SECONDS) if report.lengths else (MOST_STEPS, MOST_SECONDS)
@@ -156,21 +158,22 @@ def _inspect_steps(env: Env, report: Report) -> None:
 
 
 def _inspect_game(env: Env, report: Report) -> None:
-    report.spaces, traces = survey(env), list[list[bytes]]()
+    report.spaces, traces = infer_spaces(env), list[list[bytes]]()
     for is_repeat in (False, True):
         game, started = open_game(env), time.perf_counter()
         traces.append([])
         with closing(game.env):
-            for step, told in zip(
-                range(SEED_STEPS if is_repeat else MOST_STEPS), play_at_random(game, report.spaces, 1), strict=False
-            ):
-                traces[-1] += [repr([seen[::2] for seen in told.values()]).encode()] if step < SEED_STEPS else []
+            played = islice(play_at_random(game, report.spaces, 1), SEED_STEPS if is_repeat else MOST_STEPS)
+            for step, by_agent in enumerate(played):
+                if step < SEED_STEPS:
+                    traces[-1].append(repr([seen[::2] for seen in by_agent.values()]).encode())
                 if is_repeat:
                     continue
                 report.steps, report.seconds = step + 1, time.perf_counter() - started
-                report.lengths += [game.steps] * game.is_over
-                for agent, seen in told.items():
-                    _inspect_sighting(agent, seen, report)
+                if game.is_over:
+                    report.lengths.append(game.steps)
+                for agent, seen in by_agent.items():
+                    _inspect_agent_step(agent, seen, report)
                 steps, patience = (ENOUGH_STEPS, ENOUGH_SECONDS) if report.lengths else (MOST_STEPS, MOST_SECONDS)
                 if step >= steps or report.seconds > patience:
                     break
@@ -180,7 +183,7 @@ def _inspect_game(env: Env, report: Report) -> None:
         report.problems["seed"] = "It ignores its seed: the same seed and actions gave different results."
 
 
-def _inspect_sighting(agent: Any, seen: Sighting, report: Report) -> None:
+def _inspect_agent_step(agent: Agent, seen: AgentStep, report: Report) -> None:
     spaces, mask = report.spaces.agents[agent], mask_in(seen)
     spaces.observations.batch([seen.observation], 1, listed=True)
     for path, space in walk(spaces.observation):
@@ -204,8 +207,8 @@ def _inspect_seeding(env: Env, report: Report) -> None:
     def trace() -> list[bytes]:
         seen = []
         with closing(_make(env, 1)) as envs:
-            for _, (step, _) in zip(range(min(SEED_STEPS, report.steps)), _play(envs, seed=1), strict=False):
-                seen += [leaf.tobytes() for leaf in (*named_leaves(step.next_obs.observation).values(), step.reward)]
+            for step, _ in islice(_play(envs, seed=1), min(SEED_STEPS, report.steps)):
+                seen += [leaf.tobytes() for leaf in (*named_leaves(step.observation.values).values(), step.reward)]
         return seen
 
     if report.spaces is not None and report.spaces.on_device and trace() != trace():
@@ -217,12 +220,12 @@ def _inspect_seeding(env: Env, report: Report) -> None:
         )
 
 
-def _play(envs: BatchedEnv, seed: int) -> Iterator[tuple[Step, float]]:
+def _play(envs: BatchedEnv, seed: int) -> Iterator[tuple[Step[np.ndarray], float]]:
     """Random legal steps, each with the seconds it took."""
-    rng, obs = np.random.default_rng(seed), envs.reset(seed)
+    rng, observation = np.random.default_rng(seed), envs.reset(seed)
     while True:
-        actions = envs.spaces.actions.to_env(envs.spaces.actions.random(envs.num_envs, obs.mask, rng))
+        actions = envs.spaces.actions.to_env(envs.spaces.actions.random(envs.num_envs, observation.mask, rng))
         started = time.perf_counter()
         step = envs.step(actions)
-        obs = step.next_obs
+        observation = step.observation
         yield step, time.perf_counter() - started

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -23,11 +23,14 @@ from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVecto
 from lightrl.envs.games import is_game
 from lightrl.envs.layers import is_maniskill
 from lightrl.envs.minigrid import make_minigrid
-from lightrl.envs.simulators import Stated
+from lightrl.envs.simulators import Simulator, Stated
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError, suggest
 
-EnvSource: TypeAlias = "str | Callable[..., Any] | Env"
+if TYPE_CHECKING:
+    import torch
+
+EnvSource: TypeAlias = "str | Callable[..., object] | Env"
 _LEAST_ENV_BYTES = 1000  # for its state, and one step's observations and flags on their way to the learner
 
 
@@ -40,7 +43,7 @@ class Task(Configurable):
 
     source: Any
 
-    def fingerprinted(self) -> Any:
+    def fingerprinted(self) -> object:
         """The code or the data behind its name, for telling experiments apart."""
         return None
 
@@ -89,7 +92,7 @@ class Env(Task):
     stated = Stated()
     home: str | None = None  # the working directory that a run makes its environments in, since they may leave it
 
-    def __init__(self, source: str | Callable[..., Any], **arguments: Any) -> None:
+    def __init__(self, source: str | Callable[..., object], **arguments: Any) -> None:
         if hasattr(source, "step") and not inspect.isclass(source):
             raise UsageError(
                 "env is an environment that is already made, but training and evaluation each need their own. Pass its "
@@ -107,7 +110,7 @@ class Env(Task):
         flags = {name: checks.flag(name, arguments.pop(name)) for name in Stated._fields if name in arguments}
         self.source, self.arguments, self.stated = source, arguments, Stated(**flags)
 
-    def wrap(self, wrapper: str | Callable[..., Any], /, **arguments: Any) -> Self:
+    def wrap(self, wrapper: str | Callable[..., object], /, **arguments: object) -> Self:
         """The same with one more wrapper around it: `Env("CartPole-v1").wrap(TimeLimit, max_episode_steps=50)`.
 
         Args:
@@ -128,7 +131,13 @@ class Env(Task):
         return " in ".join(f"{name}({arguments})" if arguments else name for name, arguments in shown)
 
     def make(
-        self, num_envs: int, seed: int = 0, *, like: Spaces | None = None, or_fewer: bool = False, device: Any = None
+        self,
+        num_envs: int,
+        seed: int = 0,
+        *,
+        like: Spaces | None = None,
+        or_fewer: bool = False,
+        device: "torch.device | None" = None,
     ) -> BatchedEnv:
         """`num_envs` environments, unless the source makes a vector environment of a fixed size.
 
@@ -140,16 +149,15 @@ class Env(Task):
         if isinstance(count := self.arguments.get("num_envs", num_envs), int | float):
             checks.fits_in_memory(f"{count:,.0f} environments", int(count) * _LEAST_ENV_BYTES, "Lower num_envs.")
         make = partial(self._make, num_envs, seed, like, or_fewer, device)
-        made: Any = simulators.shared((self.source, str(self), self.stated), make)
-        if made.spaces.on_device and like is None:
+        made = simulators.shared((self.source, str(self), self.stated), make)
+        if isinstance(made, Simulator) and like is None:
             made.show_critic(simulators.plan().has_privileged_keys)
         for name in ("stagger_episodes", "single_instance"):
             if getattr(self.stated, name) is not None and not made.spaces.on_device:
                 made.close()
                 raise UsageError(f"{name} is for simulators that give tensors, and {self} is not one. Leave it out.")
-        made.bootstraps_success = self.stated.bootstrap_success
-        if made.bootstraps_success is None:  # ManiSkill pays until success, so an agent would learn to put it off
-            made.bootstraps_success = is_maniskill(made.layers())
+        stated = self.stated.bootstrap_success  # ManiSkill pays until success, so an agent would learn to put it off
+        made.bootstraps_success = is_maniskill(made.layers()) if stated is None else stated
         return made.read_like(like)
 
     def probe(self, like: Spaces | None) -> BatchedEnv:
@@ -166,7 +174,9 @@ class Env(Task):
             plan.notices.extend(made.notices())
         return made
 
-    def _make(self, num_envs: int, seed: int, like: Spaces | None, or_fewer: bool, device: Any) -> BatchedEnv:
+    def _make(
+        self, num_envs: int, seed: int, like: Spaces | None, or_fewer: bool, device: "torch.device | None"
+    ) -> BatchedEnv:
         target: Any = self.target
         # Only our own vector forms are known to have exactly the single environment's dynamics.
         is_ours = isinstance(target, EnvSpec) and target.namespace == "lightrl"
@@ -206,12 +216,10 @@ class Env(Task):
         for space in ("observation_space", "action_space"):
             if not isinstance(getattr(first, space, None), gym.Space):
                 raise UsageError(f"{self} has no Gymnasium {space}. Set self.{space} in its constructor.")
-        envs = self._more_like(first, num_envs, or_fewer)
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise UsageError(f"{self} returns the same environment on each call. Have it make a new one each time.")
-        return EnvList(envs)
+        return EnvList(self.more_like(first, num_envs, or_fewer))
 
-    def _more_like(self, first: gym.Env, count: int, or_fewer: bool) -> list[gym.Env]:
+    def more_like(self, first: Any, count: int, or_fewer: bool) -> list[Any]:
+        """`count` single environments or games. With `or_fewer`, those that can be made."""
         envs = [first]
         try:
             while len(envs) < count:
@@ -224,9 +232,11 @@ class Env(Task):
                     f"{self} could be made {len(envs)} times, but not {count} ({type(error).__name__}: {error}). Set "
                     f"num_envs to {len(envs)}, or use workers so that no process has more."
                 ) from error
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise UsageError(f"{self} returns the same environment on each call. Have it make a new one each time.")
         return envs
 
-    def fingerprinted(self) -> Any:
+    def fingerprinted(self) -> object:
         target = self.target
         is_stock = isinstance(target, EnvSpec) and target.namespace == "lightrl"
         return target if isinstance(self.source, str) and not (self.is_made_by_lightrl or is_stock) else None
@@ -268,7 +278,7 @@ class Env(Task):
             return None
         return spec
 
-    def make_one(self, num_envs: int = 1, seed: int = 0, device: Any = None) -> Any:
+    def make_one(self, num_envs: int = 1, seed: int = 0, device: "torch.device | None" = None) -> Any:
         """Whatever the source gives, unadapted."""
         target = self.target
         if self.home is not None:
@@ -277,7 +287,7 @@ class Env(Task):
             if isinstance(target, EnvSpec):
                 return wrapping.wrapped(gym.make(target, disable_env_checker=True, **self.arguments), self.wrappers)
             takes = _parameter_names(target)
-            batch: dict[str, Any] = {
+            batch: dict[str, object] = {
                 name: value for name, value in (("num_envs", num_envs), ("seed", seed)) if name in takes
             }
             batch = batch if "num_envs" in batch else {}
@@ -292,7 +302,7 @@ class Env(Task):
             raise UsageError(f"{self}: {error}") from error
 
     @cached_property
-    def target(self) -> EnvSpec | Callable[..., Any]:
+    def target(self) -> EnvSpec | Callable[..., object]:
         """What makes the environment. Found once, so workers need neither the user's registrations nor their files."""
         target = self._find(self.source) if isinstance(self.source, str) else self.source
         maker = target.entry_point if isinstance(target, EnvSpec) else target
@@ -303,7 +313,7 @@ class Env(Task):
                 raise SettingError(f"The environment {self} has no argument {name!r}. {suggest(name, takes)}")
         return target
 
-    def _find(self, source: str) -> EnvSpec | Callable[..., Any]:
+    def _find(self, source: str) -> EnvSpec | Callable[..., object]:
         if maker := _prepared(source):
             return maker
         where, _, name = source.rpartition(":")
@@ -333,28 +343,31 @@ def _is_a_simulator(made: Any, seed: int) -> bool:
     if not (has("step") and has("num_envs") and has("single_action_space", "num_actions", "action_size")):
         return False
     if isinstance(made, gym.Wrapper) and getattr(base, "num_envs", None) == 1:  # it may present that one as arrays
-        from lightrl.envs.dialects import first_tensor
+        from lightrl.envs.tensor_env import first_tensor
 
         return first_tensor(made.reset(seed=seed)[0]) is not None
     return True
 
 
 def _adapted(env: Any, seed: int, stated: Stated) -> BatchedEnv:
-    """Only what a vector environment gives shows whether it works on tensors."""
-    from lightrl.envs.dialects import first_tensor
-    from lightrl.envs.tensor_env import TensorEnv
+    """Only what a vector environment gives shows whether it works on tensors, and so needs torchrl."""
+    from lightrl.envs.tensor_env import first_tensor
 
-    if not isinstance(env, gym.vector.VectorEnv):
-        return TensorEnv.of(env, seed, stated)
-    if hasattr(env, "async_reset"):
-        return EnvPool(env)
-    if isinstance(env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
-        return GymVector(env)
-    first = env.reset(seed=seed)
-    return GymVector(env) if first_tensor(first[0]) is None else TensorEnv.of(env, seed, stated, first)
+    start = None
+    if isinstance(env, gym.vector.VectorEnv):
+        if hasattr(env, "async_reset"):
+            return EnvPool(env)
+        if isinstance(env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+            return GymVector(env)
+        start = env.reset(seed=seed)
+        if first_tensor(start[0]) is None:
+            return GymVector(env)
+    from lightrl.envs.adapter import AdaptedSimulator, SimulatorAdapter
+
+    return AdaptedSimulator(SimulatorAdapter(env, seed, start), stated)
 
 
-def _prepared(source: str) -> Callable[..., Any] | None:
+def _prepared(source: str) -> Callable[..., object] | None:
     """The maker of an environment that lightrl preprocesses."""
     if game := parse_id(source):
         return partial(Atari, game[0], **game[1])
@@ -384,7 +397,7 @@ def _registered(name: str) -> EnvSpec:
     return spec
 
 
-def _envpool_maker(name: str) -> Callable[..., Any]:
+def _envpool_maker(name: str) -> Callable[..., object]:
     try:
         import envpool
     except ImportError as error:
@@ -392,7 +405,7 @@ def _envpool_maker(name: str) -> Callable[..., Any]:
     if name not in envpool.list_all_envs():
         raise UsageError(f"envpool has no environment {name!r}. {suggest(name, envpool.list_all_envs())}")
 
-    def make(num_envs: int, seed: int, **arguments: Any) -> Any:
+    def make(num_envs: int, seed: int, **arguments: object) -> object:
         pool = importlib.import_module("envpool")
         return pool.make(name, env_type="gymnasium", num_envs=num_envs, seed=seed, **{"num_threads": 1} | arguments)
 
@@ -414,7 +427,7 @@ def _parameters(maker: Any) -> dict[str, inspect.Parameter] | None:
     return found
 
 
-def _parameter_names(maker: Any) -> list[str]:
+def _parameter_names(maker: object) -> list[str]:
     """With "**" among them if it takes any keyword."""
     if (parameters := _parameters(maker)) is None:
         return ["**"]

@@ -12,10 +12,13 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from lightrl.aliases import StateDict
 from lightrl.envs import states
 from lightrl.envs.actions import MASK_KEY, ActionCodec
-from lightrl.envs.info import episode_metrics
+from lightrl.envs.info import InfoMapping, episode_metrics
 from lightrl.envs.layers import all_layers_of
+from lightrl.envs.spaces import Tree
+from lightrl.envs.step import Metrics
 from lightrl.errors import UsageError, suggest
 
 Agent = str | int
@@ -23,11 +26,11 @@ _ALL = "__all__"  # RLlib's games add this key to their flags
 _RECORDS = ("agents", "rewards", "terminations", "truncations", "infos")
 
 
-class Sighting(NamedTuple):
+class AgentStep(NamedTuple):
     """What an agent is told: the reward is all that it has earned since it last acted."""
 
-    observation: Any
-    info: Mapping[str, Any]
+    observation: Tree
+    info: InfoMapping
     reward: float
     terminated: bool
     truncated: bool
@@ -37,23 +40,26 @@ class Sighting(NamedTuple):
         return bool(self.terminated or self.truncated)
 
 
-def is_game(env: Any) -> bool:
+Sighting = AgentStep
+
+
+def is_game(env: object) -> bool:
     zoo = sys.modules.get("pettingzoo")
     return zoo is not None and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)
 
 
-def mask_in(sighting: Sighting) -> Any:
-    observation = sighting.observation
-    holder = observation if isinstance(observation, dict) and MASK_KEY in observation else sighting.info
+def mask_in(step: AgentStep) -> Tree:
+    observation = step.observation
+    holder = observation if isinstance(observation, dict) and MASK_KEY in observation else step.info
     return holder.get(MASK_KEY)
 
 
-def forbids_all(mask: Any) -> bool:
+def forbids_all(mask: object) -> bool:
     """That is how a parallel game says that it is another agent's turn."""
     return isinstance(mask, np.ndarray | list) and not np.count_nonzero(mask)
 
 
-def idle_action(actions: ActionCodec) -> Any:
+def idle_action(actions: ActionCodec) -> object:
     """What PettingZoo's own tests send for an agent that may do nothing: the first action."""
     return actions.to_env(np.zeros((1, *actions.shape), np.int64))[0]
 
@@ -74,8 +80,8 @@ def is_like_one_of(name: object, agents: Iterable[Agent]) -> bool:
 
 
 @dataclass
-class Game:
-    """`reset` and `step` return sightings by agent. Those agents that have not ended are the next to act.
+class PettingZooAdapter:
+    """`reset` and `step` return a step for each agent. Those agents that have not ended are the next to act.
 
     An agent that waits for its turn is told nothing, and its rewards add up until then.
 
@@ -101,22 +107,23 @@ class Game:
     def _forget_episode(self) -> None:
         self.paid: dict[Agent, float] = {}
         self.late: dict[Agent, float] = {}
-        self.acted_on: dict[Agent, Any] = {}
-        self._latest: dict[Agent, Sighting] = {}
+        self.acted_on: dict[Agent, Tree] = {}
+        self._latest: dict[Agent, AgentStep] = {}
         self._owed: dict[Agent, float] = {}  # to each agent since it was last told
-        self._idle: dict[Agent, Sighting] = {}  # those that wait, and for which a parallel game wants an action
+        self._waiting: dict[Agent, AgentStep] = {}  # those for which a parallel game wants an action
         self._in_rewards: set[Agent] = set()  # those that a turn-based game has paid in its `rewards`
         self._in_last: set[Agent] = set()  # and through its `last()`
         self._state = np.zeros(0)
 
-    def __setstate__(self, saved: dict[str, Any]) -> None:
+    def __setstate__(self, saved: StateDict) -> None:
         """A checkpoint may be older than some attributes."""
         self._known = set()
         self._forget_episode()
         self.acted_on = {agent: seen.observation for agent, seen in saved["_latest"].items()}
+        self._last_steps, self._waiting = saved.pop("_told", {}), saved.pop("_idle", {})
         vars(self).update(saved)
 
-    def reset(self, seed: int | None = None) -> dict[Agent, Sighting]:
+    def reset(self, seed: int | None = None) -> dict[Agent, AgentStep]:
         self.returns, self.steps = {}, 0
         self._forget_episode()
         start = self.env.reset(seed=seed)
@@ -129,7 +136,7 @@ class Game:
             return self._count(self._next_turn())
         return self._count(self._hear_all(start[0], {}, {}, {}, start[1]))
 
-    def step(self, actions: dict[Agent, Any]) -> dict[Agent, Sighting]:
+    def step(self, actions: dict[Agent, object]) -> dict[Agent, AgentStep]:
         self.steps += 1
         if self.is_turn_based:
             try:
@@ -139,8 +146,8 @@ class Game:
             self._pay(getattr(self._records, "rewards", {}))
             self._in_rewards.update(self.paid)
             return self._count(self._next_turn())
-        if self._idle:
-            given = actions | {agent: idle_action(ActionCodec(self.env.action_space(agent))) for agent in self._idle}
+        if self._waiting:
+            given = actions | {agent: idle_action(ActionCodec(self.env.action_space(agent))) for agent in self._waiting}
             actions = {agent: given[agent] for agent in self.env.agents if agent in given}
         return self._count(self._hear_all(*self.env.step(actions)))
 
@@ -158,10 +165,10 @@ class Game:
             own.infos, rewards=getattr(own, "rewards", {}), terminations=own.terminations, truncations=own.truncations
         )
 
-    def _check_names(self, infos: Mapping[Agent, Any], **others: Mapping[Agent, Any]) -> None:
+    def _check_names(self, infos: Mapping[Agent, object], **others: Mapping[Agent, object]) -> None:
         """PettingZoo allows other keys beside the agents in infos alone."""
         for kind, by_agent in (("infos", infos), *others.items()):
-            if not isinstance(by_agent, Mapping):
+            if type(by_agent) is not dict and not isinstance(by_agent, Mapping):  # the second test is slow
                 raise UsageError(f"The game's {kind} must be a dict by agent, not a {type(by_agent).__name__}.")
             if self._known.issuperset(by_agent):
                 continue
@@ -186,18 +193,20 @@ class Game:
 
     def _hear_all(
         self,
-        observations: Mapping[Agent, Any],
+        observations: Mapping[Agent, Tree],
         rewards: Mapping[Agent, float],
         terminations: Mapping[Agent, bool],
         truncations: Mapping[Agent, bool],
-        infos: Mapping[Agent, Any],
-    ) -> dict[Agent, Sighting]:
+        infos: Mapping[Agent, InfoMapping],
+    ) -> dict[Agent, AgentStep]:
         """Of a parallel game. An agent waits if its mask is empty, or if it has left `agents` without ending."""
         self._check_names(infos, rewards=rewards, terminations=terminations, truncations=truncations)
         self._pay(rewards)
-        playing = dict.fromkeys([*(agent for agent, seen in self._latest.items() if not seen.has_ended), *self._idle])
+        playing = dict.fromkeys(
+            [*(agent for agent, seen in self._latest.items() if not seen.has_ended), *self._waiting]
+        )
         living = {agent: None for agent in self.env.agents if not (terminations.get(agent) or truncations.get(agent))}
-        told, self._idle = {}, {}
+        steps, self._waiting = {}, {}
         for agent in living | playing:
             truncated = bool(truncations.get(agent))
             terminated = bool(terminations.get(agent)) or not (living or truncated)
@@ -205,41 +214,43 @@ class Game:
                 raise UsageError(f"The environment gave no observation for {agent!r}. Give one to each in `agents`.")
             if agent in living or terminated or truncated:
                 seen = observations[agent] if agent in observations else self.acted_on.get(agent)
-                told[agent] = Sighting(seen, infos.get(agent) or {}, self._owed.get(agent, 0.0), terminated, truncated)
-        waiting = [agent for agent in living if forbids_all(mask_in(told[agent]))]
+                steps[agent] = AgentStep(
+                    seen, infos.get(agent) or {}, self._owed.get(agent, 0.0), terminated, truncated
+                )
+        waiting = [agent for agent in living if forbids_all(mask_in(steps[agent]))]
         if len(waiting) < len(living):
-            self._idle = {agent: told.pop(agent) for agent in waiting}
-        for agent in told:
+            self._waiting = {agent: steps.pop(agent) for agent in waiting}
+        for agent in steps:
             self._owed.pop(agent, None)
         self.late = {
             agent: self._owed.pop(agent)
             for agent in self.paid
-            if agent not in told and agent not in living and agent in self._latest and self._latest[agent].has_ended
+            if agent not in steps and agent not in living and agent in self._latest and self._latest[agent].has_ended
         }
-        return told
+        return steps
 
-    def _next_turn(self) -> dict[Agent, Sighting]:
+    def _next_turn(self) -> dict[Agent, AgentStep]:
         """An agent that has ended takes one more turn, on which it is told so. That is how a loser gets its reward."""
-        env, records, told = self.env, self._records, dict[Agent, Sighting]()
+        env, records, steps = self.env, self._records, dict[Agent, AgentStep]()
         while records.agents:
             agent, (seen, reward, terminated, truncated, info) = env.agent_selection, self._last()
-            reward = self._since_last_turn(agent, float(reward), dead_steps=len(told))
+            reward = self._since_last_turn(agent, float(reward), dead_steps=len(steps))
             seen = self.acted_on.get(agent) if seen is None else seen
-            told[agent] = Sighting(seen, info or {}, reward, terminated, truncated)
+            steps[agent] = AgentStep(seen, info or {}, reward, terminated, truncated)
             if not (terminated or truncated):
                 break
-            if len(told) == 1:
+            if len(steps) == 1:
                 self._keep_state()  # dead steps may take it away
             env.step(None)
             if agent in records.agents:
                 raise UsageError(f"{agent!r} has ended, but is still in `agents` after step(None). Remove it there.")
-        for agent, seen in () if records.agents else (self._latest | told).items():
+        for agent, seen in () if records.agents else (self._latest | steps).items():
             if not seen.has_ended:
                 raise UsageError(
                     f"{agent!r} left `agents` without a last turn, so its last reward is lost. Set its termination, "
                     "and remove it only in the step(None) that follows, as `_was_dead_step` does."
                 )
-        return told
+        return steps
 
     def _last(self) -> tuple[Any, ...]:
         try:
@@ -265,24 +276,24 @@ class Game:
         is_repeated = any(each and math.isclose(reward - owed, each, rel_tol=1e-4) for each in repeats)
         return owed if is_repeated or agent not in self._in_last else reward
 
-    def _count(self, told: dict[Agent, Sighting]) -> dict[Agent, Sighting]:
+    def _count(self, steps: dict[Agent, AgentStep]) -> dict[Agent, AgentStep]:
         self.is_over = True
-        for agent, seen in told.items():
+        for agent, seen in steps.items():
             self.returns[agent] = self.returns.get(agent, 0.0) + seen.reward
             if not seen.has_ended:
                 self.acted_on[agent], self.is_over = seen.observation, False
         for agent, reward in self.late.items():
             self.returns[agent] += reward
-        self._told = told
-        self._latest.update(told)
-        return told
+        self._last_steps = steps
+        self._latest.update(steps)
+        return steps
 
     def totals(self) -> dict[Agent, float]:
         """The returns so far, with what waiting agents have yet to be told."""
         present = dict.fromkeys([*self.returns, *(() if self.is_over else self.env.agents)])
         return {agent: self.returns.get(agent, 0.0) + self._owed.get(agent, 0.0) for agent in present}
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> Metrics:
         """What the agents' last infos report of the episode."""
         return {name: each for seen in self._latest.values() for name, each in episode_metrics(seen.info).items()}
 
@@ -301,8 +312,8 @@ class Game:
         parts = [states.flat(space, self._observation_of(agent)) for agent, space in spaces.items()]
         return states.finite(np.concatenate(parts))
 
-    def _observation_of(self, agent: Agent) -> Any:
-        if (seen := self._told.get(agent) or self._idle.get(agent)) is not None:
+    def _observation_of(self, agent: Agent) -> Tree:
+        if (seen := self._last_steps.get(agent) or self._waiting.get(agent)) is not None:
             return seen.observation
         if self.is_turn_based and agent in self.env.agents:
             with suppress(Exception):  # a game need only show anything to the agent that is to move

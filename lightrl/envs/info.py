@@ -3,16 +3,18 @@
 import copy
 from collections.abc import Mapping, Sequence
 from numbers import Number
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from lightrl.envs.step import Metrics
 from lightrl.runtime import notes
 
+InfoMapping: TypeAlias = Mapping[str, Any]  # an `info` that is only read
 SUCCESS_KEYS = ("success", "is_success")
 
 
-def entry(info: Any, key: str) -> Any:
+def entry(info: Any, key: str) -> object:
     """What a dotted key leads to, or None."""
     head, _, rest = key.partition(".")
     if not hasattr(info, "keys"):
@@ -20,19 +22,21 @@ def entry(info: Any, key: str) -> Any:
     return info[key] if key in info else entry(info.get(head), rest) if rest else None
 
 
-def entries(infos: Sequence[Mapping[str, Any]] | None, keys: Sequence[str]) -> dict[str, list[Any]]:
+def entries(infos: Sequence[InfoMapping], keys: Sequence[str]) -> dict[str, list[object]]:
     """By key, a copy of each environment's value, or None where it has none."""
-    return {key: [copy.copy(entry(info, key)) for info in infos or ()] for key in keys}
+    return {key: [copy.copy(entry(info, key)) for info in infos] for key in keys}
 
 
-def episode_metrics(info: Mapping[str, Any]) -> dict[str, Any]:
+def episode_metrics(info: InfoMapping) -> Metrics:
     """The numbers, or lists of numbers, that an episode's last info reports under `metrics` and as its success."""
+    if not info:
+        return {}
     reported = dict(info["metrics"]) if isinstance(info.get("metrics"), Mapping) else {}
     for key in filter(info.__contains__, SUCCESS_KEYS):
         reported["success"] = info[key]
     if isinstance(recorded := info.get("episode"), Mapping) and "r" in recorded:  # by RecordEpisodeStatistics
         reported.setdefault("recorded_return", np.sum(recorded["r"]))
-    metrics: dict[str, Any] = {}
+    metrics: Metrics = {}
     for name, value in reported.items():
         try:
             if isinstance(value, Number) or np.asarray(value).dtype.kind in "biuf":
@@ -44,10 +48,10 @@ def episode_metrics(info: Mapping[str, Any]) -> dict[str, Any]:
     return metrics
 
 
-def info_of(info: Mapping[str, Any], row: int, keys: Sequence[str]) -> dict[str, Any]:
+def info_of(info: InfoMapping, row: int, keys: Sequence[str]) -> InfoMapping:
     """One row's share of these entries of a vector environment's info, where `_key` marks the rows that have `key`."""
 
-    def share(value: Any) -> Any:
+    def share(value: Any) -> object:
         if isinstance(value, Mapping):
             return info_of(value, row, [key for key in value if not key.startswith("_")])
         return value[row] if isinstance(value, list | tuple) or getattr(value, "shape", ()) != () else value

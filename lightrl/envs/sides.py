@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from lightrl.envs.games import Agent, Game
+from lightrl.envs.games import Agent, PettingZooAdapter
 
 Sides = dict[str, list[Agent]]
 
@@ -34,7 +34,7 @@ class Payoffs:
         self._moves = self._episodes = 0
         self._largest = 0.0  # reward of this episode
 
-    def watch(self, game: Game, moves: int) -> None:
+    def watch(self, game: PettingZooAdapter, moves: int) -> None:
         """Takes in the game's last step, after which this many agents are to move."""
         self._moves += moves
         self.pays_the_ended |= bool(game.late)

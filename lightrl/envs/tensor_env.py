@@ -1,356 +1,292 @@
-"""A simulator that gives tensors, which stay on its device."""
+"""A batched torchrl environment: the user's own, or the adapter of a simulator. Its tensors stay on its device.
 
-import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+Nothing here imports torchrl, so that a run without a simulator need not.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from numbers import Real
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode
-from lightning_utilities import apply_to_collection
+from tensordict import TensorDictBase
 from torch import Tensor
 
+from lightrl.aliases import StateDict
 from lightrl.config import unpickling
-from lightrl.envs import layers, masks
-from lightrl.envs.access import EnvRequest
-from lightrl.envs.batched import BatchedEnv, Observation, Step
-from lightrl.envs.dialects import (
-    CRITIC,
-    POLICY,
-    Dialect,
-    Info,
-    final_observation,
-    first_tensor,
-    privileged_in,
-    space_of,
-)
-from lightrl.envs.info import SUCCESS_KEYS, entry
-from lightrl.envs.simulators import Stated
-from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces, Tree, follow_path, map_leaves, named_leaves
+from lightrl.envs.info import SUCCESS_KEYS, InfoMapping, entry
+from lightrl.envs.layers import all_layers_of
+from lightrl.envs.simulators import Simulator, Stated, counts_steps, find, find_setting
+from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces, Tree, follow_path, named_leaves
+from lightrl.envs.step import Observation, Step, map_tree, where_rows
 from lightrl.errors import UsageError
 
+if TYPE_CHECKING:
+    from torchrl.envs import EnvBase
 
-class Seen(NamedTuple):
-    """[N, ...] tensors that are the caller's to keep."""
-
-    observation: Tree
-    mask: Tensor | None
-
-    def where(self, rows: Tensor, other: "Seen") -> "Seen":
-        mask = None if self.mask is None else where_rows(rows, self.mask, other.mask)
-        return Seen(map_leaves(lambda *pair: where_rows(rows, *pair), self.observation, other.observation), mask)
+_PLACE = ("resets", "midway", "latest", "_as_made", "_is_under_way")  # how far a run has come in it
 
 
-class TensorStep(NamedTuple):
-    """As a `Step`. Where `lost` is true the episode was cut, and `final` only repeats what was acted on."""
+class Report(NamedTuple):
+    """What is known of a step beside its tensordict: the flags of a `Step`, and copies of the numbers in `info`."""
 
-    final: Seen
-    following: Seen
-    reward: Tensor
-    terminated: Tensor
-    truncated: Tensor
-    idle: Tensor
-    lost: Tensor
-    info: dict[str, Tensor]  # those of `info_keys` that came
-    metrics: dict[str, Tensor]  # which count where an episode ends
-    log: dict[str, Tensor]  # the numbers under extras["log"], each flattened
+    done: Tensor
+    valid: Tensor | None
+    has_final: Tensor | None
+    info: dict[str, Tensor]  # [N, ...], those of `info_keys` that came
+    metrics: dict[str, Tensor]  # [N, ...], which count where an episode ends
+    failed: Tensor | None
+    log: dict[str, Tensor]  # those under extras["log"], each flattened
+    has_mask: bool
 
 
-def where_rows(rows: Tensor, chosen: Any, other: Any) -> Tensor:
-    return chosen.where(rows.view(*rows.shape, *[1] * (chosen.ndim - rows.ndim)), other)
-
-
-class TensorEnv(BatchedEnv):
-    """Training uses `reset_tensors` and `step_tensors`. The methods on arrays serve whatever else wants an environment.
+class TensorEnv(Simulator):
+    """For training, torchrl's collector steps `env`. The methods on arrays serve whatever else wants an environment.
 
     Attributes:
+        carrier: the tensordict that `env` is to be stepped with next.
+        has_one_key: whether the whole observation is under `observation`.
+        is_one_hot: whether `env` takes its choices that way.
         resets: how often it has been reset or played on, by which a collector notices that it has lost its place.
         midway: true for rows whose present episode does not count, since it was not played from its start.
-        is_training: whether a collector is in the middle of its episodes.
-        is_kept: whether it stays open when it is closed, since it may not be possible to make another.
-        latest: by row, the latest whole episodes of training, oldest first.
     """
 
-    is_training, is_kept = False, True
-    latest: Mapping[int, tuple[Any, ...]] = {}
-    _critic_space: gym.Space | None = None  # of privileged observations that come beside a lone tensor
-    _shows_critic = _is_under_way = False
-    _patience = np.inf  # the steps after which an episode that has not ended counts from where it is
+    carrier: TensorDictBase
+    has_one_key = is_one_hot = _is_under_way = False
 
-    def __init__(self, dialect: Dialect, observation: Any, info: Info, device: torch.device) -> None:
-        super().__init__(dialect.num_envs, *dialect.spaces(observation))
-        if self.spaces.observations.padded:
-            raise UsageError("A simulator's observations must be tensors of one size. Pad its sequences and graphs.")
-        self.dialect, self.device, self.resets = dialect, device, 0
-        only_clips = dialect.is_only_a_clip(self.spaces.action)
-        self.spaces = replace(self.spaces, on_device=True, masked=MASK_KEY in info, only_clips=only_clips)
-        if isinstance(observation, Tensor) and isinstance(privileged := privileged_in(info), Tensor):
-            self._critic_space = space_of(privileged)
-        self._as_made: dict[str, Any] = {}
+    def __init__(self, env: "EnvBase", spaces: Spaces, device: torch.device, stated: Stated) -> None:
+        super().__init__(env.batch_size[0], spaces, stated)
+        self.env, self.device, self.resets = env, device, 0
+        self.spaces = replace(spaces, only_clips=self._is_only_a_clip(spaces.action))
+        self._is_finite_horizon = bool(find_setting(self.layers(), "is_finite_horizon"))
+        if stated.stagger_episodes and not counts_steps(self.layers()):
+            raise UsageError("stagger_episodes needs a simulator with an episode_length_buf and a max_episode_length.")
 
-    @classmethod
-    def of(cls, env: Any, seed: int, stated: Stated, first: Any = None) -> "TensorEnv":
-        """`first` is what a reset has just given."""
-        dialect = Dialect(env, stated)
-        observation, info = dialect.reset(seed)[:2] if first is None else dialect.started(first)
-        if (tensor := first_tensor(observation)) is None:
-            raise UsageError(
-                f"{type(env).__name__} has num_envs, but gives no tensors. Derive it from gymnasium.vector.VectorEnv."
-            )
-        return cls(dialect, observation, info, tensor.device)
+    def layers(self) -> list[object]:
+        return all_layers_of(self.env)
 
-    def read_like(self, spaces: Spaces | None) -> Self:
-        if spaces is not None:
-            self.show_critic(isinstance(spaces.observation, gym.spaces.Dict))
-        return super().read_like(spaces)
+    def observe(self, tensordict: TensorDictBase) -> Observation:
+        """Of one step's tensordict, or of a rollout's."""
+        values = tensordict.get("observation") if self.has_one_key else tensordict
+        mask = values.get(MASK_KEY) if self.spaces.masked else None
+        return fitted(self.spaces, values, mask, tensordict.batch_size, self.device, copy=False)
 
-    def show_critic(self, shown: bool) -> None:
-        """Privileged observations that come beside a lone tensor are left out, or else both are keys of a Dict."""
-        if self._critic_space is not None and shown != self._shows_critic:
-            now: Any = self.spaces.observation
-            space = gym.spaces.Dict({POLICY: now, CRITIC: self._critic_space}) if shown else now[POLICY]
-            self.spaces, self._shows_critic = replace(self.spaces, observation=space), shown
+    def set_action(self, tensordict: TensorDictBase, action: Tree) -> None:
+        """Takes it in the environment's own space."""
+        spec = self.env.full_action_spec[self.env.action_key]
+        action = torch.as_tensor(action, device=spec.device)
+        if self.is_one_hot:
+            action = spec.to_categorical_spec().to_one_hot(action)
+        tensordict.set(self.env.action_key, action.to(spec.dtype))
 
-    def _has_mask_method(self) -> bool:
-        return masks.method_of_all(self.layers()) is not None
+    def report(self, tensordict: TensorDictBase) -> Report:
+        """Of the latest step, whose tensordict this is."""
+        info = {key: each for key, each in tensordict.get("next").items() if isinstance(each, Tensor)}
+        done = info["done"].to(self.device, copy=True).flatten()
+        extras = getattr(all_layers_of(self.env)[-1], "extras", None)  # which torchrl's wrappers leave behind
+        log = extras.get("log") if isinstance(extras, dict) else None
+        # As torchrl's wrappers of Isaac Lab and mjlab have it with `native_autoreset=True`.
+        has_final = ~done if vars(self.env).get("_torchrl_native_autoreset") else None
+        return read_report(info | {"log": log}, self.info_keys, done, None, has_final)
 
-    def _use_mask_method(self) -> None:
-        self.dialect.mask_method = masks.method_of_all(self.layers())
+    def _is_only_a_clip(self, actions: gym.Space) -> bool:
+        """Wrappers for rsl_rl write their `clip_actions` into the space, though actions are meant to be near 1."""
+        clip = find(self.layers(), "clip_actions", find(self.layers(), "_clip_actions"))
+        if not isinstance(actions, gym.spaces.Box) or isinstance(clip, bool) or not isinstance(clip, int | float):
+            return False
+        return bool(clip != 1 and np.isfinite(clip) and np.allclose([-actions.low, actions.high], clip))
 
-    def notices(self) -> list[str]:
-        notices = super().notices()
-        if self.dialect.staggers:
-            notices.append(
-                "The first episodes start at random points of their time limit, and are not reported. Set "
-                "env.stagger_episodes=False to start all at 0."
-            )
-        if self.spaces.only_clips:
-            notices.append("The bounds of the actions are the simulator's clip_actions, so actions are not scaled.")
-        if self._critic_space is not None and not self._shows_critic:
-            notices.append(f"Set privileged_keys={CRITIC!r} to show the critic the privileged observations.")
-        return notices
-
-    @torch.no_grad()
-    def reset_tensors(self, seed: int) -> Seen:
-        actions = self.spaces.actions
-        no_action = actions.on_tensors(self.device)(torch.zeros(self.num_envs, *actions.shape, device=self.device))
-        observation, info, midway = self.dialect.reset(seed, no_action)
-        self._nowhere = self._idle = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
-        self._seen, self.midway = self._see(observation, info), self._nowhere if midway is None else midway
-        self.resets, self._is_under_way = self.resets + 1, False
-        return self._seen
+    def begin(self, carrier: TensorDictBase) -> None:
+        """Takes what a reset of `env` gave."""
+        self.carrier, self.resets, self._is_under_way = carrier, self.resets + 1, False
+        self.midway = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
 
     @torch.no_grad()
     def stagger(self, seed: int) -> None:
-        """After a reset, so that the rows do not all reach their time limit at once."""
-        if self.dialect.staggers:
-            self.midway = self.midway | self.dialect.stagger(seed).to(self.device)
+        """Moves each row's count of steps to a random point, so that the rows do not all end at once."""
+        if self.staggers:
+            steps, limit = find(self.layers(), "episode_length_buf"), find(self.layers(), "max_episode_length")
+            shares = torch.rand(self.num_envs, generator=torch.Generator().manual_seed(seed)).to(steps.device)
+            steps.copy_((shares * limit).floor().view_as(steps))
+            self.midway = self.midway | (steps.flatten() > 0).to(self.device)
+
+    def read(self, steps: TensorDictBase, reports: Sequence[Report]) -> Step[Tensor]:
+        """The tensordict of one step or of a rollout as a `Step` of its shape, before any reset."""
+        after, shape, everywhere = steps.get("next"), steps.batch_size, torch.ones_like(self.midway)
+
+        def stacked(flags: Iterable[Tensor | None]) -> Tensor:
+            columns = [everywhere if each is None else each for each in flags]
+            return torch.stack(columns, 1) if len(shape) == 2 else columns[0]
+
+        done, valid = stacked([each.done for each in reports]), None
+        if any(each.valid is not None for each in reports):
+            valid = stacked([each.valid for each in reports])
+        reward = after.get("reward").to(self.device, torch.float32).reshape(shape)
+        terminated = done if self._is_finite_horizon else after.get("terminated").to(self.device).reshape(shape)
+        if self.bootstraps_success:
+            terminated = terminated & ~stacked(map(self._succeeded, reports))
+        final, has_final = self.observe(after), stacked([each.has_final for each in reports])
+        if len(shape) == 2 or done.any():  # a lone step is bound for the host anyway
+            for leaf in named_leaves(final.values).values():  # torchrl's wrappers give NaN for what was not kept
+                has_final = has_final & ~(done & leaf.isnan().reshape(*shape, -1).all(-1))
+            final = where_rows(has_final, final, self.observe(steps))
+        self.has_unused_mask |= not self.spaces.masked and any(each.has_mask for each in reports)
+        self._is_under_way = True
+        return Step(final, final, reward, terminated, done & ~terminated, valid, has_final)
+
+    def _succeeded(self, report: Report) -> Tensor | None:
+        """Where the simulator does not report successes, all the ends that it does not call failures."""
+        if "success" in report.metrics:
+            return (report.metrics["success"] != 0).reshape(self.num_envs, -1).any(1)
+        return None if report.failed is None else (report.failed == 0).reshape(self.num_envs, -1).any(1)
 
     @torch.no_grad()
-    def step_tensors(self, action: Any) -> TensorStep:
-        """Takes actions in the environment's own space."""
-        observation, reward, terminated, truncated, info = self.dialect.step(action)
-        reward, terminated, truncated = (each.to(self.device) for each in (reward, terminated, truncated))
-        following = final = self._see(observation, info)
-        self.has_unused_mask |= MASK_KEY in info and not self.spaces.masked
-        done, idle, mode = terminated | truncated, self._idle, self.dialect.mode
-        unseen, log = self._nowhere, _numbers_in(info.get("log"))  # the rows whose last observation was not given
-        names = [
-            *SUCCESS_KEYS,
-            *(f"metrics.{name}" for each in (info, info.get("final_info", {})) for name in each.get("metrics", ())),
-        ]
-        asked, reported = (self._read(info, done, keys) for keys in (self.info_keys, names))
-        metrics = {
-            "success" if key in SUCCESS_KEYS else key.removeprefix("metrics."): each for key, each in reported.items()
-        }
-        if self.bootstraps_success:
-            succeeded = terminated & self._successes(metrics.get("success"), info, done)
-            terminated, truncated = terminated & ~succeeded, truncated | succeeded
-        if mode is AutoresetMode.NEXT_STEP:
-            reward, terminated, truncated, self._idle = (
-                reward * ~idle,
-                terminated | idle,
-                truncated & ~idle,
-                done & ~idle,
-            )
-        elif mode is AutoresetMode.DISABLED:
-            if (start := self.dialect.reset_rows(done)) is not None:
-                following, unseen = self._see(*start).where(done, final), done & self._is_blank(final)
-                log |= _numbers_in(start[1].get("log"))
-        elif (last := final_observation(info)) is not None and not self._shows_critic:
-            final = self._see(last, info.get("final_info", {})).where(done, following)
-            unseen = done & self._is_blank(final)
-        else:
-            unseen = done
-        if unseen is not self._nowhere:
-            final = self._seen.where(unseen, final)
-        self._seen, self._is_under_way = following, True
-        return TensorStep(
-            final, following, reward, terminated, truncated, idle, unseen & truncated, asked, metrics, log
-        )
-
-    def _successes(self, success: Tensor | None, info: Info, done: Tensor) -> Tensor:
-        """Where the simulator does not report them, all the ends that it does not call failures."""
-        if success is None:
-            success = self._read(info, done, ["fail"]).get("fail", self._nowhere) == 0
-        return (success != 0).reshape(self.num_envs, -1).any(1)
-
-    def _is_blank(self, seen: Seen) -> Tensor:
-        """torchrl's wrappers give NaN in place of a last observation that the simulator has not kept."""
-        blank = self._nowhere
-        for leaf in named_leaves(seen.observation).values():
-            blank = blank | leaf.isnan().reshape(self.num_envs, -1).all(1)
-        return blank
-
-    def _see(self, observation: Any, info: Info) -> Seen:
-        if self._shows_critic:
-            observation = {POLICY: observation, CRITIC: privileged_in(info)}
-        codec, leaves, mask = self.spaces.observations, {}, None
-        for name, space in codec.leaves.items():
-            what, shape = f"The observation {name}".strip(), (self.num_envs, *(space.shape or ()))
-            try:
-                leaf = torch.as_tensor(follow_path(observation, codec.paths[name]))
-            except (KeyError, IndexError, TypeError, RuntimeError) as error:
-                raise Misfit(f"{what} does not fit its space ({type(error).__name__}: {error}).") from error
-            if [side for side in leaf.shape if side != 1] != [side for side in shape if side != 1]:
-                raise Misfit(f"{what} does not fit its space: expected shape {shape}, got shape {tuple(leaf.shape)}.")
-            leaf = leaf.detach().to(self.device, getattr(torch, np.dtype(space.dtype).name), copy=True).reshape(shape)
-            leaves[name] = leaf - leaf.new_tensor(codec.starts[name]) if name in codec.starts else leaf
-        if self.spaces.masked:
-            given = (observation if self.spaces.mask_in_observation else info).get(MASK_KEY)
-            mask = self._nowhere.new_ones(self.num_envs, self.spaces.actions.options)
-            if given is not None:
-                given = given if isinstance(given, Tensor) else torch.as_tensor(np.asarray(given))
-                if given.numel() != mask.numel():
-                    raise Misfit(f"The {MASK_KEY} needs the shape {tuple(mask.shape)}, got {tuple(given.shape)}.")
-                mask = (given != 0).to(self.device).reshape(mask.shape)
-        return Seen(leaves.get("", leaves), mask)
-
-    def _read(self, info: Info, done: Tensor, keys: Any) -> dict[str, Tensor]:
-        """After a reset in the same step, an ended episode's own entries are under `final_info`."""
-        found = {}
-        for key in keys:
-            now, last = (self._column(each, key) for each in (info, info.get("final_info", {})))
-            if last is not None:
-                found[key] = where_rows(done, last, 0.0 if now is None else now)
-            elif now is not None:
-                found[key] = now
-        return found
-
-    def _column(self, info: Info, key: str) -> Tensor | None:
-        if (value := entry(info, key)) is None or key.rpartition(".")[2].startswith("_"):
-            return None
-        try:
-            column = torch.as_tensor(value).detach().to(self.device, torch.float32, copy=True)
-        except (TypeError, ValueError, RuntimeError):
-            if key not in self.info_keys:
-                return None
-            raise UsageError(f"info[{key!r}] must be a tensor, got a {type(value).__name__}.") from None
-        column = column if column.shape[:1] == (self.num_envs,) else column.expand(self.num_envs, *column.shape)
-        has_it = info.get(f"_{key}")
-        return column if has_it is None else where_rows(torch.as_tensor(has_it, device=self.device), column, 0.0)
-
     def reset(self, seed: int) -> Observation:
-        return _on_host(self.reset_tensors(seed))
+        self.env.set_seed(seed)
+        self.begin(self.env.reset())
+        return map_tree(as_array, self.observe(self.carrier))
 
     def begin_scoring(self, seed: int, max_steps: int) -> Observation:
         """A reset would move the curriculum of each row that it cut short, so episodes under way are played out."""
-        limit = self.dialect.find("max_episode_length") if self.dialect.counts_steps else np.inf
-        self._patience = max_steps
+        limit = find(self.layers(), "max_episode_length") if counts_steps(self.layers()) else np.inf
         if not self._is_under_way or torch.as_tensor(limit).max() > max_steps:
             return self.reset(seed)
-        self.midway = ~self._nowhere
+        self.midway = torch.ones_like(self.midway)
         self.resets += 1
-        return _on_host(self._seen)
+        return map_tree(as_array, self.observe(self.carrier))
 
-    def step(self, actions: Any) -> Step:
-        actions = self.spaces.actions.batched(actions)
-        step = self.step_tensors(
-            apply_to_collection(actions, np.ndarray, lambda each: torch.tensor(each, device=self.device))
-        )
-        waiting, self.midway = step.idle | self.midway, self.midway & ~(step.terminated | step.truncated)
-        self._patience -= 1
-        if self._patience == 0:
-            self.midway = self._nowhere
-        reward, terminated, truncated, idle = (
-            each.numpy(force=True) for each in (step.reward, step.terminated, step.truncated, waiting)
-        )
-        reported = {name: each.tolist() for name, each in step.metrics.items()}
-        ended = np.flatnonzero((terminated | truncated) & ~idle).tolist()
+    @torch.no_grad()
+    def step(self, actions: np.ndarray) -> Step[np.ndarray]:
+        self.set_action(self.carrier, self.spaces.actions.batched(actions))
+        tensordict, self.carrier = self.env.step_and_maybe_reset(self.carrier)
+        report = self.report(tensordict)
+        step = self.read(tensordict, [report])
+        reward, terminated, truncated = as_array(step.reward), as_array(step.terminated), as_array(step.truncated)
+        valid = as_array(~self.midway if step.valid is None else step.valid & ~self.midway)
+        self.patience -= 1
+        self.midway = self.midway & ~report.done if self.patience else torch.zeros_like(self.midway)
+        reported = {name: each.tolist() for name, each in report.metrics.items()}
+        ended = np.flatnonzero((terminated | truncated) & valid).tolist()
         metrics = {row: {name: each[row] for name, each in reported.items()} for row in ended}
-        info = {key: step.info[key].tolist() if key in step.info else [] for key in self.info_keys}
-        return Step(
-            _on_host(step.final),
-            _on_host(step.following),
-            reward.astype(float),
-            terminated,
-            truncated,
-            metrics,
-            idle,
-            None,
-            info,
-        )
-
-    def layers(self) -> list[Any]:
-        return layers.all_layers_of(self.dialect.env)
-
-    def ask(self, request: EnvRequest) -> list[Any]:
-        if request.kind == "set" and request.name not in self._as_made:
-            self._as_made[request.name] = copy.copy(super().ask(EnvRequest.of("get", request.name))[0])
-        return super().ask(request)
-
-    @contextmanager
-    def as_made(self) -> Iterator[None]:
-        changed, keys = self.undo_changes(), self.info_keys
-        try:
-            yield
-        finally:
-            self.info_keys = keys
-            self._set(changed)
-
-    def undo_changes(self) -> dict[str, Any]:
-        """Returns the values that had been set."""
-        changed = {name: self.ask(EnvRequest.of("get", name))[0] for name in self._as_made}
-        self._set(self._as_made)
-        return changed
-
-    def _set(self, values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            setattr(EnvRequest.of("get", name).owner(self.layers()), name, value)
+        info = {key: each.tolist() for key, each in report.info.items()}
+        observation, final = map_tree(as_array, self.observe(self.carrier)), map_tree(as_array, step.final_observation)
+        has_final = map_tree(as_array, step.has_final)
+        return Step(observation, final, reward.astype(float), terminated, truncated, valid, has_final, info, metrics)
 
     def snapshot(self) -> bytes | None:
         return super().snapshot() if self.device.type == "cpu" else None
 
-    def restored(self, snapshot: bytes) -> "TensorEnv":
-        saved = unpickling.loads(snapshot)
+    def restored(self, snapshot: bytes) -> Self:
+        saved = vars(unpickling.loads(snapshot))
         self.shut_down()
-        vars(self).update(vars(saved))
+        if "dialect" in saved:
+            self._take_over(saved)
+            saved = {name: saved[name] for name in _PLACE if name in saved}
+        vars(self).update(saved)
         return self
 
-    def close(self) -> None:
-        self.is_training = False
-        if not self.is_kept:
-            self.shut_down()
+    def _take_over(self, saved: StateDict) -> None:
+        """Takes `env` and `carrier` from what format 2 pickled, when every simulator was behind a `dialect`."""
+        self.env, self.carrier = saved["dialect"].env._env, saved["dialect"].env._now
 
     def shut_down(self) -> None:
-        if hasattr(self.dialect.env, "close"):
-            self.dialect.env.close()
+        self.env.close(raise_if_closed=False)
 
 
-def _numbers_in(log: Any, prefix: str = "") -> dict[str, Tensor]:
+def first_tensor(tree: Tree) -> Tensor | None:
+    if isinstance(tree, Tensor):
+        return tree
+    parts = tree.values() if hasattr(tree, "keys") else tree if isinstance(tree, tuple) else ()
+    return next((each for each in map(first_tensor, parts) if each is not None), None)
+
+
+@cache
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return torch.from_numpy(np.zeros(0, dtype)).dtype
+
+
+def fitted(
+    spaces: Spaces, observation: Tree, mask: Tree, rows: Sequence[int], device: torch.device, *, copy: bool
+) -> Observation:
+    """What `ObservationCodec.batch` does for arrays. `rows` is the leading shape, and no mask allows everything."""
+    codec, leaves = spaces.observations, {}
+    for name, space in codec.leaves.items():
+        what, shape = f"The observation {name}".strip(), (*rows, *(space.shape or ()))
+        try:
+            leaf = torch.as_tensor(follow_path(observation, codec.paths[name]))
+        except (KeyError, IndexError, TypeError, RuntimeError) as error:
+            raise Misfit(f"{what} does not fit its space ({type(error).__name__}: {error}).") from error
+        if leaf.shape != shape:
+            if [side for side in leaf.shape if side != 1] != [side for side in shape if side != 1]:
+                raise Misfit(f"{what} does not fit its space: expected shape {shape}, got shape {tuple(leaf.shape)}.")
+            leaf = leaf.reshape(shape)
+        leaf = leaf.detach().to(device, torch_dtype(space.dtype), copy=copy)
+        leaves[name] = leaf - leaf.new_tensor(codec.starts[name]) if name in codec.starts else leaf
+    if not spaces.masked:
+        return Observation(leaves.get("", leaves))
+    allowed = torch.ones(*rows, spaces.actions.options, dtype=torch.bool, device=device)
+    if mask is not None:
+        mask = mask if isinstance(mask, Tensor) else torch.as_tensor(np.asarray(mask))
+        if mask.numel() != allowed.numel():
+            raise Misfit(f"The {MASK_KEY} needs the shape {tuple(allowed.shape)}, got {tuple(mask.shape)}.")
+        allowed = (mask != 0).to(device).reshape(allowed.shape)
+    return Observation(leaves.get("", leaves), allowed)
+
+
+def read_report(
+    info: InfoMapping, info_keys: Sequence[str], done: Tensor, valid: Tensor | None, has_final: Tensor | None
+) -> Report:
+    """After a reset in the same step, an ended episode's own entries are under `final_info`."""
+    final_info = info.get("final_info", {})
+
+    def columns(keys: Iterable[str]) -> dict[str, Tensor]:
+        found = {}
+        for key in keys:
+            now = _column(info, key, done, is_needed=key in info_keys)
+            last = _column(final_info, key, done, is_needed=key in info_keys) if final_info else None
+            if last is not None:
+                found[key] = where_rows(done, last, torch.zeros_like(last) if now is None else now)
+            elif now is not None:
+                found[key] = now
+        return found
+
+    names = [f"metrics.{name}" for each in (info, final_info) for name in each.get("metrics", ())]
+    found = columns([key for key in (*SUCCESS_KEYS, "fail") if key in info or key in final_info] + names)
+    failed = found.pop("fail", None)
+    metrics = {"success" if key in SUCCESS_KEYS else key.removeprefix("metrics."): each for key, each in found.items()}
+    log = numbers_in(info.get("log"))
+    return Report(done, valid, has_final, columns(info_keys), metrics, failed, log, MASK_KEY in info)
+
+
+def _column(info: InfoMapping, key: str, rows: Tensor, *, is_needed: bool) -> Tensor | None:
+    value = entry(info, key)
+    if value is None or key.rpartition(".")[2].startswith("_"):
+        return None
+    try:
+        column = torch.as_tensor(value).detach().to(rows.device, torch.float32, copy=True)
+    except (TypeError, ValueError, RuntimeError):
+        if not is_needed:
+            return None
+        raise UsageError(f"info[{key!r}] must be a tensor, got a {type(value).__name__}.") from None
+    if column.shape[:1] != rows.shape:
+        column = column.expand(len(rows), *column.shape)
+    if (has_it := info.get(f"_{key}")) is not None:
+        return where_rows(torch.as_tensor(has_it, device=rows.device), column, torch.zeros_like(column))
+    return column
+
+
+def numbers_in(log: object, prefix: str = "") -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for name, value in log.items() if isinstance(log, Mapping) else ():
         if isinstance(value, Tensor | Real) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
             found[f"{prefix}{name}"] = torch.as_tensor(value).detach().to(torch.float32, copy=True).flatten()
         else:
-            found |= _numbers_in(value, f"{prefix}{name}/")
+            found |= numbers_in(value, f"{prefix}{name}/")
     return found
 
 
-def _on_host(seen: Seen) -> Observation:
-    mask = None if seen.mask is None else seen.mask.numpy(force=True)
-    return Observation(map_leaves(lambda leaf: leaf.numpy(force=True), seen.observation), mask)
+def as_array(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)

@@ -1,9 +1,10 @@
 """`lightrl record`: whole episodes, with what went on inside the agent at each step."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,21 @@ import torch
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.multi_agent import MultiAgent
 from lightrl.algorithms.offline import Offline
-from lightrl.collect.actor import Actor
 from lightrl.collect.info import InfoColumns
+from lightrl.collect.playing import Move, as_float32, even_shares, play_episodes
 from lightrl.config import checks
 from lightrl.envs import simulators
-from lightrl.envs.batched import BatchedEnv, Observation, Step
+from lightrl.envs.batched import BatchedEnv
 from lightrl.envs.factory import Env
-from lightrl.envs.spaces import MASK_KEY, map_leaves
+from lightrl.envs.spaces import MASK_KEY
+from lightrl.envs.step import map_tree
 from lightrl.errors import UsageError
 from lightrl.experiments.team_recording import record_team
 from lightrl.experiments.watching import Arrays, Watcher, action_arrays, in_task_units, observation_arrays, padded
 from lightrl.loading import StoredRun, to_play
 from lightrl.networks.modes import eval_mode
 from lightrl.policies.base import on_device
+from lightrl.policies.rollout import with_privileged
 from lightrl.runtime.devices import torch_threads
 from lightrl.runtime.seeding import derive_seed, fork_rng
 
@@ -33,7 +36,7 @@ _MOST_ENVS = 64
 
 def record_episodes(
     run: Algorithm | str | os.PathLike[str],
-    env: Any = None,
+    env: object = None,
     episodes: int = 10,
     layers: Sequence[str] = (),
     info_keys: Sequence[str] = (),
@@ -74,15 +77,20 @@ def record_episodes(
         stack.enter_context(envs.as_made())
         envs.info_keys, envs.spaces = keys, replace(envs.spaces, exact=not envs.spaces.on_device)
         while len(played) < episodes:
-            steps = _steps(algorithm, envs, str(env), derive_seed(seed, "recording", len(played)), greedy, watcher)
-            played += _cut_into_episodes(steps, envs.num_envs, episodes - len(played), max_steps, columns)
+            first = envs.reset(derive_seed(seed, "recording", len(played)))
+            policy.require_fit(envs.spaces, str(env))
+            shares = even_shares(episodes - len(played), envs.num_envs)
+            moves = play_episodes(policy, envs, first, shares, explore=not greedy, max_steps=max_steps)
+            played += _play(algorithm, envs, moves, watcher, columns)
     columns.report_unseen(sum(len(each["reward"]) for each in played), has_had_its_chance=True)
     return padded(played)
 
 
-def opened(run: Any, env: Any, trust: bool) -> tuple[Any, Env]:
-    stored = None if isinstance(run, Algorithm) else StoredRun(run, trust=trust)
-    algorithm = run if stored is None else stored.algorithm()
+def opened(run: Algorithm | str | os.PathLike[str], env: object, trust: bool) -> tuple[Any, Env]:
+    stored, algorithm = None, run
+    if not isinstance(run, Algorithm):
+        stored = StoredRun(run, trust=trust)
+        algorithm = stored.algorithm()
     if not hasattr(algorithm, "policy"):
         raise UsageError(f"This {type(algorithm).__name__} has no trained policy to record.")
     if env is None and stored is None:
@@ -91,65 +99,39 @@ def opened(run: Any, env: Any, trust: bool) -> tuple[Any, Env]:
     return algorithm, algorithm.as_logged(played) if isinstance(algorithm, Offline) else played
 
 
-def _steps(
-    algorithm: Any, envs: BatchedEnv, name: str, seed: int, greedy: bool, watcher: Watcher
-) -> Iterator[tuple[Arrays, Step]]:
-    policy, obs = algorithm.policy, envs.reset(seed)
-    policy.require_fit(envs.spaces, name)
-    actor, actions = Actor(policy, _as_read(obs), envs.num_envs), policy.spaces.actions
-    has_all = set(policy.preprocessor.privileged.leaves) <= set(envs.spaces.observations.leaves)
-    while True:
-        inputs, action = actor.inputs, actor.act(explore=not greedy)[0]
-        if has_all and policy.spaces.privileged:
-            inputs = inputs._replace(
-                observation=inputs.observation | policy.preprocessor.for_critics(_as_read(obs).observation)
-            )
-        with torch.inference_mode():
-            given = inputs.map(lambda leaf: on_device(leaf[:, None], policy.device))
-            features, chosen = watcher.outputs["trunk"], on_device(action[:, None], policy.device)
-            inside = (
-                algorithm.inspect(features, given, chosen) if has_all else policy.probabilities(features, given.mask)
-            )
-        inside = {key: each[:, 0] for key, each in in_task_units(inside, algorithm).items()}
-        inside |= watcher.take(envs.num_envs)
-        inside |= {"state": actor.core_state} if policy.state_size else {}
-        step = envs.step(actions.to_env(action))
-        row = action_arrays(action, policy.spaces) | observation_arrays("observation", obs.observation, envs.spaces)
-        row |= observation_arrays("next_observation", step.final_obs.observation, envs.spaces)
-        row |= {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
-        masks = {MASK_KEY: obs.mask, f"next_{MASK_KEY}": step.final_obs.mask}
-        row |= {key: mask for key, mask in masks.items() if mask is not None}
-        yield row | {key: each.numpy(force=True).copy() for key, each in inside.items()}, step
-        actor.observe(step._replace(final_obs=_as_read(step.final_obs), next_obs=_as_read(step.next_obs)))
-        obs = step.next_obs
-
-
-def _as_read(obs: Observation) -> Observation:
-    rounded = map_leaves(lambda leaf: leaf.astype(np.float32) if leaf.dtype == np.float64 else leaf, obs.observation)
-    return obs._replace(observation=rounded)
-
-
-def _cut_into_episodes(
-    steps: Iterator[tuple[Arrays, Step]], rows: int, wanted: int, max_steps: int, columns: InfoColumns
+def _play(
+    algorithm: Any, envs: BatchedEnv, moves: Iterable[Move], watcher: Watcher, columns: InfoColumns
 ) -> list[Arrays]:
-    """Each row plays a fixed share, so that short episodes are not favoured. One whose episode is cut plays no more."""
-    owed, lengths = wanted // rows + (np.arange(rows) < wanted % rows), np.zeros(rows, int)
+    """The episodes of the first row, then those of the second, and so on."""
     kept, infos, spans = [], [], []
-    while owed.any():
-        arrays, step = next(steps)
+    for move in moves:
+        step, arrays = move.step, _inside(algorithm, envs, move, watcher)
+        arrays |= action_arrays(move.action, algorithm.policy.spaces)
+        for prefix, (values, mask) in (("", move.observation), ("next_", step.final_observation)):
+            arrays |= observation_arrays(f"{prefix}observation", values, envs.spaces)
+            arrays |= {} if mask is None else {prefix + MASK_KEY: mask}
+        arrays |= {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated.copy()}
         kept.append(arrays)
-        infos.append(step.info or {})
-        lengths += 1 if step.idle is None else ~step.idle
-        for row in [*step.metrics, *np.flatnonzero(lengths >= max_steps).tolist()]:
-            if owed[row] and lengths[row]:
-                spans.append((row, slice(len(kept) - lengths[row], len(kept))))
-                owed[row] = owed[row] - 1 if row in step.metrics else 0
-                arrays["truncated"][row] |= row not in step.metrics
-            lengths[row] = 0
+        infos.append(step.info)
+        for row, episode in move.episodes.items():
+            spans.append((row, len(kept) - episode.length, len(kept)))
+            arrays["truncated"][row] |= row not in step.metrics
     whole = {name: np.stack([each[name] for each in kept], 1) for name in kept[0]}
-    whole |= {f"info/{key}": columns.stack(key, [each.get(key, ()) for each in infos], rows) for key in columns.keys}
-    whole["valid"] = np.ones((rows, len(kept)), bool)
-    return [
-        {name: values[span] for name, values in whole.items()}
-        for span in sorted(spans, key=lambda s: (s[0], s[1].start))
-    ]
+    for key in columns.keys:
+        whole[f"info/{key}"] = columns.stack(key, [each.get(key, ()) for each in infos], envs.num_envs)
+    whole["valid"] = np.ones((envs.num_envs, len(kept)), bool)
+    return [{name: values[row, start:end] for name, values in whole.items()} for row, start, end in sorted(spans)]
+
+
+@torch.inference_mode()
+def _inside(algorithm: Any, envs: BatchedEnv, move: Move, watcher: Watcher) -> Arrays:
+    policy = algorithm.policy
+    given = partial(map_tree, lambda leaf: on_device(leaf[:, None], policy.device))
+    inputs, action, seen = given(move.inputs), given(move.action), given(as_float32(move.observation).values)
+    if set(policy.preprocessor.privileged.leaves) <= set(envs.spaces.observations.leaves):
+        inside = algorithm.inspect(watcher.outputs["trunk"], with_privileged(policy, inputs, seen), action)
+    else:
+        inside = policy.probabilities(watcher.outputs["trunk"], inputs.mask)
+    inside = {key: each[:, 0] for key, each in in_task_units(inside, algorithm).items()} | watcher.take(envs.num_envs)
+    inside |= {"state": move.state} if policy.state_size else {}
+    return {key: each.numpy(force=True).copy() for key, each in inside.items()}

@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from PIL import Image
 
-from lightrl.collect.actor import Actor
 from lightrl.collect.matches import play
+from lightrl.collect.playing import play_episodes
 from lightrl.data.environments import seen_as
 from lightrl.envs.batched import BatchedEnv, EnvList
 from lightrl.envs.factory import Env
 from lightrl.envs.history import image_layout
-from lightrl.envs.spaces import Spaces, named_leaves
-from lightrl.envs.teams import open_game, survey
+from lightrl.envs.spaces import Spaces, Tree, named_leaves
+from lightrl.envs.step import Observation
+from lightrl.envs.teams import infer_spaces, open_game
 from lightrl.errors import RunError, UsageError
 from lightrl.loading import to_play
 from lightrl.policies.base import Policy
@@ -29,11 +29,12 @@ from lightrl.runtime.seeding import fork_rng
 from lightrl.storage.files import replacing, require_writable
 
 _SMALLEST_SIDE = 160
+_Film = tuple[Iterator[np.ndarray], float]  # the images, and how many make a second
 
 
 def record_video(
     policy: Policy | TeamPolicy,
-    env: Any,
+    env: object,
     out: str | os.PathLike[str],
     *,
     episodes: int = 1,
@@ -55,36 +56,36 @@ def record_video(
     if not path.parent.is_dir():
         raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
     require_writable(path.parent)
-    film = _film_of_team if isinstance(policy, TeamPolicy) else _film
-    with fork_rng(seed), film(policy, env, episodes, seed, greedy) as (arrays, rate):
-        pictures = map(_enlarged, islice(arrays, max_frames))
-        first = next(pictures)
+    if isinstance(policy, TeamPolicy):
+        film = _film_of_team(policy, env, episodes, seed, greedy)
+    else:
+        film = _film(policy, env, episodes, seed, greedy)
+    with fork_rng(seed), film as (arrays, rate):
+        images = map(_enlarged, islice(arrays, max_frames))
+        first = next(images)
         with replacing(path) as draft:
             if path.suffix.lower() == ".gif":
-                first.save(draft, "GIF", save_all=True, append_images=pictures, duration=max(1000 / rate, 20), loop=0)
+                first.save(draft, "GIF", save_all=True, append_images=images, duration=max(1000 / rate, 20), loop=0)
             else:
-                _encode(chain([first], pictures), first.size, rate, draft)
+                _encode(chain([first], images), first.size, rate, draft)
 
 
 @contextmanager
-def _film(policy: Any, env: Env, episodes: int, seed: int, greedy: bool) -> Iterator[tuple[Iterator[Any], float]]:
-    """The pictures, and how many make a second."""
-    with closing(envs := _open(seen_as(env, policy.spaces), seed, policy.spaces)), policy.acting():
+def _film(policy: Policy, env: Env, episodes: int, seed: int, greedy: bool) -> Iterator[_Film]:
+    with closing(_open(seen_as(env, policy.spaces), seed, policy.spaces)) as envs, policy.acting():
         single = envs.envs[0] if isinstance(envs, EnvList) and envs.envs[0].render_mode == "rgb_array" else None
         rate = 15 if single is None else single.metadata.get("render_fps") or 30
         yield _play(policy, env, envs, single, episodes, seed, greedy), rate
 
 
 @contextmanager
-def _film_of_team(
-    policy: Any, env: Env, episodes: int, seed: int, greedy: bool
-) -> Iterator[tuple[Iterator[Any], float]]:
-    policy.require_fit(survey(env, plays=False), str(env))
+def _film_of_team(policy: TeamPolicy, env: Env, episodes: int, seed: int, greedy: bool) -> Iterator[_Film]:
+    policy.require_fit(infer_spaces(env, plays=False), str(env))
     try:
         game = open_game(Env(**env.settings | {"render_mode": "rgb_array"}))
     except TypeError as error:
         raise UsageError(f"{env} has no pictures for a video. Give it render_mode='rgb_array'.") from error
-    steps: Any = play(policy, [game], episodes, seed, greedy=greedy, max_steps=2**62, opponent=policy.opponent)
+    steps = play(policy, [game], episodes, seed, greedy=greedy, max_steps=2**62)
     with closing(steps):
         yield (_rendered(game.env) for _ in steps), game.env.metadata.get("render_fps") or 10
 
@@ -103,19 +104,24 @@ def _open(env: Env, seed: int, like: Spaces) -> BatchedEnv:
 
 
 def _play(
-    policy: Policy, env: Env, envs: BatchedEnv, single: Any, episodes: int, seed: int, greedy: bool
+    policy: Policy, env: Env, envs: BatchedEnv, single: gym.Env | None, episodes: int, seed: int, greedy: bool
 ) -> Iterator[np.ndarray]:
-    obs = envs.reset(seed)
+    """An image before each step of the first row."""
+
+    def image(observation: Observation) -> np.ndarray:
+        return _observed(env, envs, observation.values) if single is None else _rendered(single)
+
+    first, shares = envs.reset(seed), np.zeros(envs.num_envs, int)
     policy.require_fit(envs.spaces, str(env))
-    actor = Actor(policy, obs, envs.num_envs)
-    while episodes:
-        yield _observed(env, envs, obs.observation) if single is None else _rendered(single)
-        step = envs.step(policy.spaces.actions.to_env(actor.act(explore=not greedy)[0]))
-        actor.observe(step)
-        obs, episodes = step.next_obs, episodes - (0 in step.metrics)
+    shares[0] = episodes
+    yield image(first)
+    for move in play_episodes(policy, envs, first, shares, explore=not greedy, max_steps=np.inf):
+        episodes -= len(move.episodes)
+        if episodes:
+            yield image(move.step.observation)
 
 
-def _rendered(env: gym.Env) -> Any:
+def _rendered(env: gym.Env) -> np.ndarray:
     try:
         return np.asarray(env.render(), np.uint8)
     except gym.error.DependencyNotInstalled as error:
@@ -128,29 +134,29 @@ def _rendered(env: gym.Env) -> Any:
         ) from error
 
 
-def _observed(env: Env, envs: BatchedEnv, observation: Any) -> np.ndarray:
+def _observed(env: Env, envs: BatchedEnv, observation: Tree) -> np.ndarray:
     for name, space in envs.spaces.observations.leaves.items():
         if (layout := image_layout(space)) and space.dtype == np.uint8:
-            picture = named_leaves(observation)[name][0]
-            picture = picture.transpose(1, 2, 0) if layout == "chw" else picture
-            return picture if layout == "hw" or picture.shape[2] == 3 else picture[..., -1]
+            image = named_leaves(observation)[name][0]
+            image = image.transpose(1, 2, 0) if layout == "chw" else image
+            return image if layout == "hw" or image.shape[2] == 3 else image[..., -1]
     raise UsageError(f"{env} has no pictures for a video. Give it render_mode='rgb_array', as Gymnasium describes.")
 
 
-def _enlarged(picture: np.ndarray) -> Image.Image:
-    times = -(-_SMALLEST_SIDE // max(picture.shape[:2]))
-    return Image.fromarray(picture.repeat(times, 0).repeat(times, 1)).convert("RGB")
+def _enlarged(image: np.ndarray) -> Image.Image:
+    times = -(-_SMALLEST_SIDE // max(image.shape[:2]))
+    return Image.fromarray(image.repeat(times, 0).repeat(times, 1)).convert("RGB")
 
 
-def _encode(pictures: Iterator[Image.Image], size: tuple[int, int], rate: float, path: Path) -> None:
+def _encode(images: Iterator[Image.Image], size: tuple[int, int], rate: float, path: Path) -> None:
     given = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{size[0]}x{size[1]}", "-r", str(rate), "-i", "-"]
     made = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p", "-f", "mp4", "-y", str(path.resolve())]
     command = ["ffmpeg", "-loglevel", "error", "-xerror", *given, *made]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as ffmpeg:
         assert ffmpeg.stdin is not None
         with suppress(BrokenPipeError):  # it has failed, and will say why
-            for picture in pictures:
-                ffmpeg.stdin.write(picture.tobytes())
+            for image in images:
+                ffmpeg.stdin.write(image.tobytes())
         complaint = ffmpeg.communicate()[1].decode(errors="replace").strip()
     if ffmpeg.returncode or complaint:  # some versions end with 0 on a full disk
         cause = complaint.splitlines()[0] if complaint else f"status {ffmpeg.returncode}"

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from lightrl.envs.dialects import first_tensor
-from lightrl.envs.spaces import Spaces, named_leaves
+from lightrl.algorithms.base import Algorithm
+from lightrl.envs.spaces import Spaces, Tree, named_leaves
+from lightrl.envs.tensor_env import first_tensor
 from lightrl.errors import UsageError, suggest
 from lightrl.rewards.scalers import RewardRMS
 
@@ -20,8 +20,8 @@ _IN_REWARD_UNITS = {"value", "q", "quantiles", "atoms"}
 class Watcher:
     """Keeps the first output of each watched module in a step."""
 
-    def __init__(self, algorithm: Any, layers: Sequence[str], stack: ExitStack) -> None:
-        self.layers, self.outputs = layers, dict[str, Any]()
+    def __init__(self, algorithm: Algorithm, layers: Sequence[str], stack: ExitStack) -> None:
+        self.layers, self.outputs = layers, dict[str, Tensor]()
         known: dict[str, nn.Module] = {}
         for owner in (algorithm, algorithm.policy.trunk, algorithm.policy):
             known |= {name: module for name, module in owner.named_modules() if name}
@@ -30,7 +30,7 @@ class Watcher:
         for name in ("trunk", *layers):
             stack.enter_context(known[name].register_forward_hook(partial(self._keep, name)))
 
-    def _keep(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+    def _keep(self, name: str, module: nn.Module, inputs: object, output: object) -> None:
         if name not in self.outputs and (tensor := first_tensor(output)) is not None:
             self.outputs[name] = tensor.detach().clone()  # a later layer may work in place
 
@@ -53,7 +53,7 @@ def in_task_units(inside: dict[str, Tensor], algorithm: nn.Module) -> dict[str, 
     return inside | {key: inside[key] * scaler.unit for key in inside.keys() & _IN_REWARD_UNITS}
 
 
-def observation_arrays(prefix: str, observation: Any, spaces: Spaces) -> Arrays:
+def observation_arrays(prefix: str, observation: Tree, spaces: Spaces) -> Arrays:
     starts, leaves = spaces.observations.starts, named_leaves(observation).items()
     return {f"{prefix}/{name}".rstrip("/"): leaf + starts[name] if name in starts else leaf for name, leaf in leaves}
 

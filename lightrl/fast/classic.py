@@ -5,30 +5,34 @@ and of a rigid rod, in Gymnasium's order of operations so that they round alike.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv, PendulumEnv
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+from numpy.typing import ArrayLike
 
-from lightrl.envs.batched import BatchedEnv, EnvList, Observation, Outcome, Rows
+from lightrl.envs.batched import BatchedEnv, EnvList, Rows
 from lightrl.envs.factory import Env
 from lightrl.envs.layers import layers_of
 from lightrl.envs.partial import KeepEntries
+from lightrl.envs.step import Metrics, Observation, Step
+from lightrl.envs.tensor_env import TensorEnv
 from lightrl.fast import switch
+from lightrl.fast.batches import batch_of
 
 _FEWEST_WORTH_ARRAYS = 3
+_Moved: TypeAlias = tuple[ArrayLike, ArrayLike, np.ndarray, np.ndarray]
 
 
 def fastest_form(made: BatchedEnv, source: Env) -> BatchedEnv:
     """Takes environments that have just been made. Only those of a stock id are known to be held by nobody else."""
-    if (
-        not (switch.is_on() and type(made) is EnvList and isinstance(source.target, EnvSpec))
-        or source.registration
-        or source.wrappers
-    ):
+    if isinstance(made, TensorEnv) and hasattr(type(made.env), "make_tensordict"):
+        made.env.make_tensordict = batch_of
+    is_stock = isinstance(source.target, EnvSpec) and not (source.registration or source.wrappers)
+    if not (switch.is_on() and type(made) is EnvList and is_stock):
         return made
     envs = made.envs
     env: Any = envs[0]
@@ -46,24 +50,26 @@ class _ArrayPhysics(EnvList):
     variables: int
     may_sample_spaces = False
 
-    def __init__(self, envs: list[gym.Env], limit: float, entries: Any) -> None:
+    def __init__(self, envs: list[gym.Env], limit: float, entries: slice | list[int]) -> None:
         super().__init__(envs)
         self.model: Any = envs[0].unwrapped
         self.limit, self.entries = limit, entries
         self.state, self.steps = np.zeros((self.variables, len(envs))), np.zeros(len(envs), np.int64)
 
     def start_rows(self, rows: Sequence[int], seeds: Sequence[int] | None = None) -> Observation:
-        obs = super().start_rows(rows, seeds)
+        observation = super().start_rows(rows, seeds)
         for row in rows:
             self.state[:, row], self.steps[row] = vars(self.envs[row].unwrapped)["state"], 0
-        return obs
+        return observation
 
-    def step_rows(self, rows: Rows, actions: np.ndarray) -> Outcome:
+    def step_rows(self, rows: Rows, actions: np.ndarray) -> Step[np.ndarray]:
         state, seen, reward, terminated = self.move(self.state[:, rows], actions)
         self.state[:, rows] = state
         self.steps[rows] = steps = self.steps[rows] + 1
-        observation = np.array(seen, np.float32).T[:, self.entries].copy()
-        return Outcome(Observation(observation, None), reward, terminated, steps >= self.limit, None)
+        observation = Observation(np.array(seen, np.float32).T[:, self.entries].copy())
+        truncated = steps >= self.limit
+        metrics: dict[int, Metrics] = {row: {} for row in (terminated | truncated).nonzero()[0].tolist()}
+        return Step(observation, observation, reward, terminated, truncated, None, None, {}, metrics)
 
     def plain(self) -> BatchedEnv:
         for row, env in enumerate(self.envs):
@@ -75,7 +81,7 @@ class _ArrayPhysics(EnvList):
         singles.info_keys = self.info_keys
         return singles
 
-    def move(self, state: np.ndarray, actions: np.ndarray) -> tuple[Any, Any, np.ndarray, np.ndarray]:
+    def move(self, state: np.ndarray, actions: np.ndarray) -> _Moved:
         """The next [variables, N] state, the [entries, N] observation, the rewards and the terminations."""
         raise NotImplementedError
 
@@ -83,7 +89,7 @@ class _ArrayPhysics(EnvList):
 class _CartPoles(_ArrayPhysics):
     variables = 4
 
-    def move(self, state: np.ndarray, actions: np.ndarray) -> tuple[Any, Any, np.ndarray, np.ndarray]:
+    def move(self, state: np.ndarray, actions: np.ndarray) -> _Moved:
         model, (_, speed, angle, spin) = self.model, state
         cos, sin = np.cos(angle), np.sin(angle)
         force = np.array([-model.force_mag, model.force_mag]).take(actions)
@@ -100,7 +106,7 @@ class _CartPoles(_ArrayPhysics):
 class _Pendulums(_ArrayPhysics):
     variables = 2
 
-    def move(self, state: np.ndarray, actions: np.ndarray) -> tuple[Any, Any, np.ndarray, np.ndarray]:
+    def move(self, state: np.ndarray, actions: np.ndarray) -> _Moved:
         model, (angle, spin) = self.model, state
         torque = actions[:, 0].clip(-model.max_torque, model.max_torque)
         lean = (angle + np.pi) % (2 * np.pi) - np.pi

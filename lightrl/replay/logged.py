@@ -13,9 +13,10 @@ from lightrl.data.environments import time_limit
 from lightrl.data.logs import Leaves, Steps, check_steps, spaces_by_path
 from lightrl.envs.factory import Env
 from lightrl.envs.padding import Padded
-from lightrl.envs.spaces import MASK_KEY, ObservationCodec, is_under, named_leaves
+from lightrl.envs.spaces import MASK_KEY, ObservationCodec, Tree, is_under
 from lightrl.errors import UsageError
-from lightrl.policies.base import Policy
+from lightrl.policies.base import LOG_PROB, Policy
+from lightrl.policies.rollout import Transitions, build_rollout
 from lightrl.replay.samples import SamplePlan, gather
 from lightrl.replay.storage import Key, Storage
 
@@ -92,34 +93,26 @@ class LoggedReplay:
     def _as_rollout(self, steps: Steps) -> dict[Key, np.ndarray]:
         """A stack is rebuilt from its newest frames on sampling, so only those need be right."""
         preprocessor, spaces, count = self._policy.preprocessor, self._policy.spaces, len(steps.reward)
-        done, reward = steps.terminated | steps.truncated, steps.reward.astype(np.float32)
-        is_init, action = np.roll(done, 1), spaces.actions.from_env(steps.action)
-        seen, reached = (_encoded(spaces.observations, each) for each in (steps.observation, steps.next_observation))
-        now = preprocessor.begin(seen, None, is_init)
+        is_init, reward = np.roll(steps.terminated | steps.truncated, 1), steps.reward.astype(np.float32)
+        action, mask, next_mask = spaces.actions.from_env(steps.action), None, None
+        if spaces.masked and steps.masks is not None:
+            mask, next_mask = (spaces.actions.mask(each, count) for each in steps.masks)
+        now = preprocessor.begin(_encoded(spaces.observations, steps.observation), mask, is_init)
         if preprocessor.history.time_aware:
             times = np.arange(count)
             now.observation[preprocessor.history.time_key][:, 0] = times - np.maximum.accumulate(times * is_init)
+        final = _encoded(spaces.observations, steps.next_observation)
         chosen = preprocessor.encode(action) if preprocessor.is_recurrent else None
-        after = preprocessor.advance(reached, None, np.zeros(count, bool), now.observation, chosen, reward)
-        found: dict[Key, np.ndarray] = {
-            ("action",): action,
-            ("is_init",): is_init,
-            ("weight",): np.ones(count, np.float32),
-        }
-        flags = {"terminated": steps.terminated, "truncated": steps.truncated, "done": done}
-        found |= {("next", name): each for name, each in (flags | {"reward": reward, "is_init": after.is_init}).items()}
-        for side, inputs, given in (((), now, steps.observation), (("next",), after, steps.next_observation)):
-            hidden = preprocessor.for_critics(_encoded(spaces.privileged, given)) if spaces.privileged else {}
-            found |= {(*side, *_key(name)): leaf for name, leaf in (named_leaves(inputs.observation) | hidden).items()}
-        if spaces.masked and steps.masks is not None:
-            found[MASK_KEY,], found["next", MASK_KEY] = (spaces.actions.mask(each, count) for each in steps.masks)
+        after = preprocessor.advance(final, next_mask, np.zeros(count, bool), now.observation, chosen, reward)
         if preprocessor.is_recurrent:
-            found["feedback",], found["next", "feedback"] = (
-                np.roll(after.feedback, 1, 0) * ~is_init[:, None],
-                after.feedback,
-            )
-            found["state",] = np.zeros((count, 1), np.float32)
-        return found
+            now.feedback[~is_init] = np.roll(after.feedback, 1, 0)[~is_init]
+        if spaces.privileged:
+            for inputs, given in ((now, steps.observation), (after, steps.next_observation)):
+                inputs.observation.update(preprocessor.for_critics(_encoded(spaces.privileged, given)))
+        logged = Transitions(now, action, {}, after, reward, steps.terminated, steps.truncated)
+        rollout = _flattened(build_rollout(self._policy, logged))
+        del rollout[LOG_PROB,]
+        return rollout | ({("state",): np.zeros((count, 1), np.float32)} if preprocessor.is_recurrent else {})
 
     def gather(self, slots: np.ndarray) -> TensorDict:
         """The samples that start at these [B] slots, with the keys of a `ReplayBuffer`'s."""
@@ -138,6 +131,12 @@ class LoggedReplay:
 
 def _key(name: str) -> Key:
     return ("observation", name) if name else ("observation",)
+
+
+def _flattened(tree: Tree, path: Key = ()) -> dict[Key, np.ndarray]:
+    if not isinstance(tree, dict):
+        return {path: tree}
+    return {key: leaf for name, part in tree.items() for key, leaf in _flattened(part, (*path, name)).items()}
 
 
 def _rename(leaves: Leaves, wanted: Iterable[str]) -> None:
@@ -159,7 +158,7 @@ def _repad(name: str, leaves: Leaves, padded: Padded) -> None:
         leaves[key][:, : leaf.shape[1]] = leaf[:, :limit]
 
 
-def _encoded(codec: ObservationCodec, leaves: Leaves) -> Any:
+def _encoded(codec: ObservationCodec, leaves: Leaves) -> Tree:
     """What `codec.batch` gives, from leaves that are already flat and checked."""
     found = {name: leaves[name] - codec.starts[name] if name in codec.starts else leaves[name] for name in codec.leaves}
     found = {name: leaf.astype(codec.leaves[name].dtype, copy=False) for name, leaf in found.items()}

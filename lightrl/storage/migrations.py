@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightrl.aliases import Plain, StateDict
 from lightrl.config import serialization, unpickling
 from lightrl.config.configurable import Configurable
 
 _TARGET_NETWORKS = {r"^lagged\.": "target_network.", r"^lagged_(critics|head|novelty_q|option_net)\.": r"target_\1."}
 
 
-def upgrade_checkpoint(content: dict[str, Any]) -> None:
+def upgrade_checkpoint(content: StateDict) -> None:
     """Takes Lightning's whole dictionary, and changes it in place."""
     version = content["lightrl"]["format_version"]
     if version < 2:
@@ -28,19 +30,19 @@ def upgrade_checkpoint(content: dict[str, Any]) -> None:
         _move_to_reward_pipeline(content)
 
 
-def _rename_weights(content: dict[str, Any], patterns: dict[str, str]) -> None:
+def _rename_weights(content: StateDict, patterns: dict[str, str]) -> None:
     for old, new in patterns.items():
         content["state_dict"] = {re.sub(old, new, name): each for name, each in content["state_dict"].items()}
 
 
-def _keep_epsilon(weights: dict[str, Any]) -> None:
+def _keep_epsilon(weights: StateDict) -> None:
     """Normalisers added 1e-8 to the variance whenever they used it."""
     for name in weights:
         if re.search(r"moments(\.\d+)?\.var$", name):
             weights[name] = weights[name] + 1e-8
 
 
-def _move_to_reward_pipeline(content: dict[str, Any]) -> None:
+def _move_to_reward_pipeline(content: StateDict) -> None:
     """RND's predictor was Q-learning's last optimiser, or else a parameter group of another method's."""
     member = r"^(learners\.\d+\.)?"
     moves = {member + r"reward_moments\.": r"\1reward_pipeline.scaler."}
@@ -66,7 +68,23 @@ def split_returns(saved: tuple[Any, ...]) -> tuple[tuple[Any, ...], Any]:
     return saved, None
 
 
-def stored_returns(learner: dict[str, Any]) -> dict[str, torch.Tensor]:
+def upgrade_streams(columns: dict[tuple[str, ...], np.ndarray], state: StateDict, fresh: StateDict) -> StateDict:
+    """Format 2 kept a team's steps under way by their keys in a batch. `fresh` is what new streams save."""
+    inputs, own = fresh["actor"][1], fresh["own"]
+    seen = inputs["observation"] if isinstance(inputs["observation"], dict) else {"": inputs["observation"]}
+    arrays: dict[tuple[str, ...], np.ndarray]
+    arrays = {("observation", name): leaf for name, leaf in (seen | own["privileged"]).items()}
+    arrays |= {("is_init",): inputs["is_init"], ("feedback",): inputs["feedback"], ("action_mask",): inputs["mask"]}
+    arrays |= {("action",): fresh["action"], ("state",): own["state"]}
+    for key, values in columns.items():
+        if key in arrays:
+            arrays[key][:] = values
+        else:
+            own["extras"][key[0]] = values
+    return fresh | {"actor": (state.pop("core"), inputs, state.pop("exploration", {}), state)}
+
+
+def stored_returns(learner: StateDict) -> dict[str, torch.Tensor]:
     """A learner's running returns, by the names of their scalers. It may unpickle, so it is only for resuming."""
     if "returns" in learner or not (collectors := (learner.get("source") or {}).get("collectors")):
         return learner.get("returns", {})
@@ -81,17 +99,17 @@ def stored_returns(learner: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {f"{name}reward_pipeline.scaler": torch.tensor(np.concatenate(parts)) for name, parts in owners.items()}
 
 
-def _keep_sides(spaces: dict[str, Any]) -> None:
+def _keep_sides(spaces: Plain) -> None:
     """A game's sides came from its agents' names, as in red_0 and blue_0. With one such name, each was its own."""
     if "is_zero_sum" not in spaces:
         return
-    sides: dict[str, list[Any]] = {}
+    sides: dict[str, list[str | int]] = {}
     for agent, _ in spaces["agents"]:
         sides.setdefault(str(agent).rpartition("_")[0] or str(agent), []).append(agent)
     spaces["sides"] = sides if len(sides) > 1 else {str(agent): [agent] for agent, _ in spaces["agents"]}
 
 
-def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+def _from_format_1(stored: StateDict) -> StateDict:
     run, last = stored["run"], stored["run"]["milestones"]
     evaluation = {
         "begun_at": last.get("submitted", last["evaluated"]),
@@ -121,7 +139,7 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def upgrade_env(encoded: dict[str, Any], package: str | None) -> dict[str, Any]:
+def upgrade_env(encoded: Plain, package: str | None) -> Plain:
     """An id such as PongNoFrameskip-v4 meant ale-py's raw game, which now has that package's name before it."""
     source = encoded["settings"].get("source")
     if package == "ale_py" and isinstance(source, str) and ":" not in source:
@@ -130,17 +148,17 @@ def upgrade_env(encoded: dict[str, Any], package: str | None) -> dict[str, Any]:
 
 
 @cache
-def first_defaults() -> dict[str, dict[str, Any]]:
+def first_defaults() -> dict[str, Plain]:
     """The encoded defaults of 0.1.0, by class. That release's folder names and settings are read against them."""
     return json.loads((Path(__file__).parent / "defaults-0.1.0.json").read_bytes())
 
 
-def first_digest(parts: list[Any]) -> str:
+def first_digest(parts: Sequence[object]) -> str:
     """What 0.1.0 put in the folder names of `--resume auto`. Later settings count only where they are used."""
     return hashlib.sha256(json.dumps(_as_first_encoded(parts), sort_keys=True).encode()).hexdigest()[:6]
 
 
-def _as_first_encoded(value: Any) -> Any:
+def _as_first_encoded(value: Any) -> object:
     if type(value) in (list, tuple):
         items = list(map(_as_first_encoded, value))
         return items if type(value) is list else {"$tuple": items}
