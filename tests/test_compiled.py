@@ -3,11 +3,16 @@
 Machine code takes half a minute to build, so most of these tests run the traced graph in Python.
 """
 
+import builtins
 import itertools
 import random
+import sys
 import time
+import types
 from contextlib import contextmanager, nullcontext
+from datetime import datetime
 from functools import partial
+from time import perf_counter
 from unittest.mock import Mock
 
 import numpy as np
@@ -25,6 +30,7 @@ from lightrl.fast import compiling, kernels
 from lightrl.runtime import machine
 
 FACTOR, KEPT = 1.0, []
+CONFIG, GENERATOR, TICKS = types.SimpleNamespace(cost=1.0, best=0), np.random.default_rng(0), [0]
 
 
 @pytest.fixture
@@ -122,6 +128,7 @@ def with_term(term, **attributes):
         def build(self, spaces):
             super().build(spaces)
             self.extra, self.cost, self.table, self.counter = nn.Linear(4, 1), 0.5, {"cost": 0.5}, itertools.count()
+            self.counts, self.tick = [0], ticker()
             self.drop, self.array, self.mean = nn.Dropout(0.5), np.ones(1), torch.zeros(())
 
         def loss(self, batch):
@@ -129,7 +136,7 @@ def with_term(term, **attributes):
             loss.terms["own"] = term(self, batch) * loss.outputs["value"].square()
             return loss
 
-    return lambda: type("Own", (Own,), attributes)(hidden=8, rollout_steps=8, epochs=2, batch_size=16)
+    return lambda: type("Own", (Own,), {"ticks": 0, **attributes})(hidden=8, rollout_steps=8, epochs=2, batch_size=16)
 
 
 def running_mean(self, batch):
@@ -144,6 +151,7 @@ def running_mean(self, batch):
         lambda self, batch: self.now(self.lr) * self.table["cost"] * FACTOR,
         lambda self, batch: self.drop(batch["weight"]) * torch.rand(()),
         running_mean,
+        lambda self, batch: np.log(2) * torch.tensor([1.0, 2.0]).mul_(2).sum(),
         lambda self, batch: self.mean.data.add_(1).clone(),
     ],
 )
@@ -183,6 +191,55 @@ def rounds_straight_through(self, batch):
     return seen
 
 
+def counts_in_a_list(self, batch):
+    self.counts[0] += 1
+    return self.counts[0]
+
+
+def counts_on_its_class(self, batch):
+    type(self).ticks += 1
+    return self.ticks
+
+
+def counts_in_a_closure(self, batch):
+    return self.tick()
+
+
+def ticker():
+    count = 0
+
+    def tick():
+        nonlocal count
+        count += 1
+        return count
+
+    return tick
+
+
+def keeps_a_tensor(self, batch):
+    self.latest = batch["weight"].mean()
+    return 1.0
+
+
+def counts_and_then_reads(self, batch):
+    self.counts[0] += 1
+    self.mean.add_(1)
+    return self.counts[0] * self.mean.item()
+
+
+def imports_time(self, batch):
+    import time
+
+    return 1.0 if time.time() > 0 else 0.0
+
+
+def catches_the_refusal(self, batch):
+    try:
+        return self.clock.progress
+    except Exception:
+        return 0.0
+
+
 def logs(self, batch):
     self.log("own", batch["weight"].mean())
     return 1.0
@@ -194,9 +251,26 @@ def logs(self, batch):
         (counts, "it changes cost"),
         (appends, "it changes table"),
         (once, "it changes table"),
-        (rebinds, "it changes the data of a tensor"),
+        (rebinds, "it replaces the data of a tensor"),
         (sets, "it changes the data of a tensor"),
         (rounds_straight_through, "it replaces the data of a tensor"),
+        (counts_in_a_list, "it changes counts"),
+        (counts_on_its_class, "it changes ticks"),
+        (counts_in_a_closure, "it changes a variable of a closure"),
+        (keeps_a_tensor, "it changes latest"),
+        (counts_and_then_reads, "Python reads the value"),
+        (imports_time, "calls time"),
+        (catches_the_refusal, "reads clock"),
+        (lambda self, batch: 1.0 if self.clock.updates < 5 else 3.0, "reads clock"),
+        (lambda self, batch: 1.0 if np.random.rand() < 0.9 else 3.0, "NumPy's random numbers"),
+        (lambda self, batch: 1.0 if GENERATOR.random() < 1 else 3.0, "GENERATOR"),
+        (lambda self, batch: 1.0 if perf_counter() > 0 else 3.0, "perf_counter"),
+        (lambda self, batch: 1.0 if datetime.now().year > 2000 else 3.0, "datetime"),
+        (lambda self, batch: 1 + 1e-9 * np.random.default_rng().random(), "two traces of it differ"),
+        (lambda self, batch: torch.tensor(np.random.default_rng().random()) * 0 + 1, "two traces of it differ"),
+        (lambda self, batch: 1.0 if self.critic[0].weight.grad is None else 3.0, "grad"),
+        (lambda self, batch: print("an update") or 1.0, "calls print"),
+        (lambda self, batch: self.trainer.optimizers[0].param_groups[0]["lr"], "the trainer"),
         (logs, "calls log of lightning"),
         (lambda self, batch: self.clock.progress, "reads clock"),
         (lambda self, batch: self.global_step * 0 + 1, "global_step"),
@@ -228,8 +302,10 @@ CHANGES = {
     "which parameters take gradients": lambda algorithm: algorithm.critic[0].requires_grad_(False),
     "a hook": lambda algorithm: algorithm.critic.register_forward_hook(lambda *given: 2 * given[2]),
     "a module or a tensor": lambda algorithm: algorithm.critic.__setitem__(1, nn.ReLU()),
-    "betas": lambda algorithm: algorithm.all_optimizers()[0].param_groups[0].update(betas=(0.1, 0.5)),
-    "state": lambda algorithm: algorithm.all_optimizers()[0].state.clear(),
+    "an optimiser": lambda algorithm: algorithm.trainer.strategy.setup_optimizers(algorithm.trainer),
+    "value_loss": lambda algorithm: setattr(type(algorithm), "value_loss", lambda self, batch, value: value.abs()),
+    "betas": lambda algorithm: algorithm.updater.optimizers(algorithm)[0].param_groups[0].update(betas=(0.1, 0.5)),
+    "state": lambda algorithm: algorithm.updater.optimizers(algorithm)[0].state.clear(),
 }
 
 
@@ -251,7 +327,8 @@ class Change(Callback):
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_value_that_changes_between_updates_is_noticed(compare, calls, name):
-    _, said = compare(with_term(uses_everything, shared=1.0), callbacks=lambda: [Change(CHANGES[name])])
+    make = with_term(uses_everything, shared=1.0, value_loss=PPO.value_loss)
+    _, said = compare(make, callbacks=lambda: [Change(CHANGES[name])])
     assert len(calls) == 8 and f"because {name} has changed" in said
 
 
@@ -272,6 +349,123 @@ def test_a_value_that_learn_changes_within_a_batch_is_noticed(compare, calls):
 
     _, said = compare(partial(Annealing, **SMALL[DQN]))
     assert len(calls) == 3 and "reward_scale has changed" in said
+
+
+class Defaults:
+    cost = 1.0
+
+
+def scaled_by(box):
+    return lambda: box["cost"]
+
+
+HELPERS = types.ModuleType("helpers_of_a_user")
+exec("COST = 1.0\ndef cost():\n    return COST", vars(HELPERS))
+
+
+class Changing(DQN):
+    """`learn` makes its change before the fourth update, which is not the first of a batch."""
+
+    change = None
+
+    def build(self, spaces):
+        super().build(spaces)
+        self.costs, self.defaults, self.box = [1.0], Defaults(), {"cost": 1.0}
+        self.scaled = scaled_by(self.box)
+        self.register_buffer("level", torch.ones(()))
+        CONFIG.cost = Defaults.cost = HELPERS.COST = 1.0
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        cost = self.costs[0] * self.scaled() * CONFIG.cost * self.defaults.cost * HELPERS.cost() * self.level
+        loss.terms["q"] = cost * getattr(self, "bonus", 1.0) * loss.terms["q"]
+        return loss
+
+    def learn(self, batch):
+        if self.clock.updates == 3:
+            type(self).change(self)
+        super().learn(batch)
+
+
+def changing(change):
+    return partial(type("Own", (Changing,), {"change": change}), **SMALL[DQN])
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda self: self.costs.insert(0, 5.0), "costs"),
+        (lambda self: self.box.update(cost=5.0), "a variable of a closure"),
+        (lambda self: setattr(CONFIG, "cost", 5.0), "cost"),
+        (lambda self: setattr(Defaults, "cost", 5.0), "cost"),
+        (lambda self: setattr(HELPERS, "COST", 5.0), "COST"),
+        (lambda self: setattr(self, "level", self.level.clone()), "a module or a tensor"),
+        (lambda self: self.policy.head.register_forward_hook(lambda *given: 2 * given[2]), "a hook"),
+        (lambda self: self.policy.head[0].requires_grad_(False), "which parameters take gradients"),
+        (lambda self: self.updater.optimizers(self)[0].state.clear(), "state"),
+    ],
+)
+def test_whatever_learn_changes_is_noticed_before_the_next_update(compare, calls, change, name):
+    _, said = compare(changing(change))
+    assert len(calls) == 3 and f"because {name} has changed" in said
+
+
+def test_data_that_learn_assigns_is_used_at_once(compare, calls):
+    _, said = compare(changing(lambda self: setattr(self.level, "data", 5 * self.level)))
+    assert "the data of a tensor has changed" in said
+
+
+@pytest.mark.parametrize(
+    "change", [lambda self: setattr(self, "bonus", 5.0), lambda self: setattr(self.defaults, "cost", 5.0)]
+)
+def test_an_attribute_that_was_absent_is_compiled_in(compare, calls, change):
+    algorithm, said = compare(changing(change))
+    assert len(calls) == algorithm.clock.updates and "eagerly" not in said
+
+
+def test_values_that_the_update_never_reads_may_change(compare, calls):
+    seen = []
+
+    class Busy(Changing):
+        history, steps = [], 0
+
+        def learn(self, batch):
+            self.steps += 1
+            self.reward_scale = float(str(self.reward_scale))  # equal, and another object
+            self.history.append(GENERATOR.random())
+            seen.append(time.time())
+            TICKS[0] += 1
+            CONFIG.best += 1
+            DQN.learn(self, batch)
+
+    algorithm, said = compare(partial(Busy, **SMALL[DQN]))
+    assert len(calls) == algorithm.clock.updates > 3 and "eagerly" not in said
+
+
+def test_an_object_that_keeps_gaining_attributes_is_not_traced_for_ever(compare, calls):
+    class Hoarding(DQN):
+        def learn(self, batch):
+            setattr(self, f"note_{self.clock.updates}", None)
+            super().learn(batch)
+
+    _, said = compare(partial(Hoarding, **SMALL[DQN]))
+    assert len(calls) == 10 and "keep gaining attributes" in said
+
+
+@pytest.mark.parametrize("term", [uses_everything, counts_and_then_reads])
+def test_tracing_leaves_python_as_it_was_and_a_profiler_running(engine, calls, term):
+    algorithm, profiled = with_term(term, shared=1.0)(), set()
+    spaces = [vars(builtins), globals(), *map(vars, type(algorithm).__mro__[:4])]
+    before = [dict(each) for each in spaces]
+    change = Callback()
+    change.on_rollout = lambda *_: sys.setprofile(lambda frame, *_: profiled.add(frame.f_code.co_name))
+    try:
+        engine(32, num_envs=4, compile=True, callbacks=[change]).fit(algorithm, "CartPole-v1")
+    finally:
+        sys.setprofile(None)
+    assert all(each[name] is value for each, old in zip(spaces, before, strict=True) for name, value in old.items())
+    assert {type(key) for each in (*spaces, *map(vars, algorithm.modules())) for key in each} == {str}
+    assert term.__name__ in profiled and "now" not in vars(algorithm)
 
 
 @pytest.mark.parametrize("method", [PPO, TD3])

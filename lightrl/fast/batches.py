@@ -1,7 +1,6 @@
 """Making and cutting TensorDicts without their checks on each leaf."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +10,12 @@ from torch import Tensor
 from lightrl.fast import switch
 
 
-def batch_of(tree: Mapping[str, Any], shape: tuple[int, ...]) -> TensorDict:
+def batch_of(tree: Mapping[str, object], shape: tuple[int, ...]) -> TensorDict:
     """From nested dicts of arrays and tensors that are known to begin with this shape."""
     return _wrap(tree, torch.Size(shape)) if switch.is_on() else TensorDict(tree, shape)
 
 
-def _wrap(tree: Mapping[str, Any], shape: torch.Size) -> TensorDict:
+def _wrap(tree: Mapping[str, object], shape: torch.Size) -> TensorDict:
     source = {
         name: torch.from_numpy(each) if type(each) is np.ndarray else _wrap(each, shape) if type(each) is dict else each
         for name, each in tree.items()

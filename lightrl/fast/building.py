@@ -13,7 +13,7 @@ aten = torch.ops.aten
 _HEAVY_PRODUCT = 2**19  # multiplications
 
 
-def _product(onednn: bool, left: Tensor, right: Tensor) -> Any:
+def _product(onednn: bool, left: Tensor, right: Tensor) -> Tensor:
     """A product with a vector becomes a loop, which joins its neighbours. A large one may go to oneDNN."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
     if min(rows, inner, columns) == 1:
@@ -26,12 +26,12 @@ def _product(onednn: bool, left: Tensor, right: Tensor) -> Any:
     return torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
 
 
-def _with_bias(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
+def _with_bias(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Tensor:
     """The bias is then added in the loop that applies the activation."""
     return NotImplemented if scales else (left.mm(right) if left.ndim == 2 else left.bmm(right)) + bias
 
 
-def _lower_onednn(x: Any, weight: Any, *_: Any) -> Any:
+def _lower_onednn(x: Any, weight: Any, *_: object) -> object:
     """Inductor's own lowering of this product takes only weights that never change."""
     from torch._inductor import ir
     from torch._inductor.mkldnn_ir import LinearUnary

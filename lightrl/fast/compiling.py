@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from lightrl.fast import kernels
-from lightrl.fast.graphs import Untraceable, describe
+from lightrl.fast.graphs import Untraceable
 
 Compiled = Callable[[list[Tensor]], Sequence[Tensor]]
 COMPILER = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
@@ -43,7 +43,7 @@ def _machine_code(graph: fx.GraphModule, inputs: list[Tensor], say: Callable[[st
     request = json.dumps(
         {
             "code": graph.code,
-            "inputs": describe(inputs),
+            "inputs": [(each.shape, each.stride(), str(each.dtype).removeprefix("torch.")) for each in inputs],
             "threads": torch.get_num_threads(),
             "onednn": kernels.MKL_IS_SLOW,
             "for": [torch.__version__, sys.platform, repr(torch.cpu.get_capabilities()), _BUILDER.read_text("utf-8")],

@@ -36,7 +36,7 @@ def with_fast_paths(root: nn.Module) -> Iterator[None]:
                 del vars(module)[_SLOT]
 
 
-def _call(module: nn.Module, kind: type, *args: Any, **kwargs: Any) -> Any:
+def _call(module: nn.Module, kind: type, *args: object, **kwargs: object) -> object:
     """A shortcut returns None where it does not apply."""
     if may_skip_modules() and is_stock(module, kind):
         result = _SHORTCUTS[kind](module, *args, **kwargs)
@@ -48,7 +48,7 @@ def _call(module: nn.Module, kind: type, *args: Any, **kwargs: Any) -> Any:
 def as_fused(layers: Layers) -> tuple[list[str | None], list[Tensor]] | None:
     """Its activations and parameters, if the layers are stock ones that nothing watches."""
     activations: list[str | None] = []
-    parameters: list[Any] = []
+    parameters: list[Tensor] = []
     for layer in layers._modules.values():
         if layer is None or is_watched(layer):
             return None
@@ -99,7 +99,7 @@ def _convolutions(stack: ConvolutionStack, x: Tensor) -> Tensor | None:
     return x
 
 
-def _lstm(layer: nn.LSTM, *args: Any, **kwargs: Any) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+def _lstm(layer: nn.LSTM, *args: Any, **kwargs: object) -> tuple[Tensor, tuple[Tensor, ...]] | None:
     """A single step, for which the kernel of whole sequences takes long to start."""
     is_simple = layer.batch_first and layer.num_layers == 1 and not (layer.bidirectional or layer.proj_size or kwargs)
     if not (is_simple and len(args) == 2 and args[1] and type(args[0]) is Tensor and args[0].shape[1:-1] == (1,)):
@@ -108,7 +108,7 @@ def _lstm(layer: nn.LSTM, *args: Any, **kwargs: Any) -> tuple[Tensor, tuple[Tens
     return hidden[:, None], (hidden[None], cell[None])
 
 
-_SHORTCUTS: dict[type, Callable[..., Any]] = {
+_SHORTCUTS: dict[type, Callable[..., object]] = {
     Layers: _layers,
     QEnsemble: _critics,
     ConvolutionStack: _convolutions,

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -13,14 +12,14 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
 from torch.optim import optimizer as _optimizers
 
-_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class _Switch(threading.local):
     is_on = False
 
 
-_switch = _Switch()
+state = _Switch()
 
 
 def missing_name() -> str | None:
@@ -29,10 +28,10 @@ def missing_name() -> str | None:
         *("_C._are_functorch_transforms_active", "_C._is_torch_function_mode_enabled", "_C._len_torch_dispatch_stack"),
         *("_foreach_add_", "_foreach_copy_", "_foreach_lerp_", "_foreach_mul_", "_fused_adam_"),
     )
-    needed: tuple[tuple[Any, tuple[str, ...]], ...] = (
+    needed: tuple[tuple[object, tuple[str, ...]], ...] = (
         (torch, of_torch),
-        (nn.Module(), ("_call_impl", "_compiled_call_impl", "_modules", "_parameters", *(f"_{n}" for n in _HOOKS))),
-        (_modules, tuple(f"_global_{name}" for name in _HOOKS)),
+        (nn.Module(), ("_call_impl", "_compiled_call_impl", "_modules", "_parameters", *HOOKS)),
+        (_modules, tuple(f"_global{name}" for name in HOOKS)),
         (_optimizers, ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")),
         (forward_ad, ("_current_level",)),
         (TensorDict, ("_new_unsafe",)),
@@ -49,15 +48,15 @@ def missing_name() -> str | None:
 @contextmanager
 def fast_paths(on: bool) -> Iterator[None]:
     """They are off outside a run or an evaluation."""
-    before, _switch.is_on = _switch.is_on, on and missing_name() is None
+    before, state.is_on = state.is_on, on and missing_name() is None
     try:
         yield
     finally:
-        _switch.is_on = before
+        state.is_on = before
 
 
 def is_on() -> bool:
-    return _switch.is_on
+    return state.is_on
 
 
 def _has_no_mode() -> bool:
@@ -70,7 +69,7 @@ def _has_no_mode() -> bool:
 
 
 def is_unobserved() -> bool:
-    return _switch.is_on and _has_no_mode()
+    return state.is_on and _has_no_mode()
 
 
 def nothing_watches_all() -> bool:
@@ -88,7 +87,7 @@ def nothing_watches_all() -> bool:
 
 
 def may_skip_modules() -> bool:
-    return _switch.is_on and nothing_watches_all()
+    return state.is_on and nothing_watches_all()
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -103,10 +102,10 @@ def is_watched(module: nn.Module) -> bool:
     )
 
 
-def is_stock(module: Any, kind: type) -> bool:
+def is_stock(module: nn.Module, kind: type) -> bool:
     is_kind = type(module) is kind
     return is_kind and not is_watched(module)
 
 
-def is_cpu_float(x: Any) -> bool:
+def is_cpu_float(x: object) -> bool:
     return type(x) is Tensor and x.is_cpu and x.dtype is torch.float32 and x.layout is torch.strided and x.numel() > 0

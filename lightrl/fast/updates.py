@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim import optimizer as _optimizers
 
+from lightrl.aliases import Settings
 from lightrl.fast import switch
 
 SWEEP_EVERY = 128  # updates, in which a decay of 0.9 takes nothing from `NEGLIGIBLE` to a denormal
@@ -26,9 +27,12 @@ def norm_on_host(gradients: Sequence[Tensor]) -> float | None:
     return math.sqrt(sum([float(np.vdot(array, array)) for array in map(Tensor.numpy, gradients)]))
 
 
-def scale_(tensors: list[Tensor], factor: float) -> None:
-    """For gradients that `norm_on_host` took."""
-    torch._foreach_mul_(tensors, factor)
+def clip_(parameters: Sequence[Any], limit: float, norm: Tensor | float) -> None:
+    """Scales their gradients down from this norm to the limit."""
+    if isinstance(norm, Tensor):
+        torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+    elif norm > limit:
+        torch._foreach_mul_([each.grad for each in parameters], limit / (norm + 1e-6))
 
 
 def lerp_(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
@@ -47,7 +51,7 @@ def copy_(tensors: list[Tensor], sources: list[Tensor]) -> None:
         tensor.copy_(source)
 
 
-def step_on_host(optimizer: Any) -> None:
+def step_on_host(optimizer: Optimizer) -> None:
     """Takes a plain fused Adam straight to its kernel, with its own hooks."""
     if (work := _adams_work(optimizer)) is None:
         optimizer.step()
@@ -72,7 +76,7 @@ def step_on_host(optimizer: Any) -> None:
         hook(optimizer, (optimizer,), {})
 
 
-def _adams_work(optimizer: Any) -> list[tuple[dict[str, Any], list[Any], list[dict[str, Tensor]]]] | None:
+def _adams_work(optimizer: Optimizer) -> list[tuple[Settings, list[Any], list[dict[str, Tensor]]]] | None:
     """Each group with its parameters that have gradients, and their states. None if torch must take the step."""
     own = vars(optimizer)  # a scheduler puts its own `step` there
     if type(optimizer) is not torch.optim.Adam or "step" in own or not own.keys() >= HOOKS:
@@ -93,7 +97,7 @@ def _adams_work(optimizer: Any) -> list[tuple[dict[str, Any], list[Any], list[di
 HOOKS = {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
 
 
-def is_hooked(optimizer: Any) -> bool:
+def is_hooked(optimizer: Optimizer) -> bool:
     everyones = _optimizers._global_optimizer_pre_hooks or _optimizers._global_optimizer_post_hooks
     return bool(everyones or any(vars(optimizer)[name] for name in HOOKS))
 

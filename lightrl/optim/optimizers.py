@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from lightrl.aliases import Settings, StateDict
 from lightrl.config import checks, serialization
 from lightrl.errors import UsageError
 from lightrl.fast import switch
@@ -40,14 +40,14 @@ class Optimization:
         self.optimizer_eps = checks.positive("optimizer_eps", self.optimizer_eps)
 
     @staticmethod
-    def fixed_at_start(settings: dict[str, Any]) -> dict[str, Any]:
+    def fixed_at_start(settings: Settings) -> Settings:
         text = serialization.as_text(serialization.encode(settings.get("optimizer")))
         name = "partial" if text.startswith("partial(") else text.rpartition(":")[2]  # its class is compared on loading
         betas, eps = checks.several(settings.get("betas")), settings.get("optimizer_eps")
         has_two_rates = settings.get("critic_lr") is not None
         return {"optimizer": name, "betas": betas, "optimizer_eps": eps, "Whether there is a critic_lr": has_two_rates}
 
-    def make(self, groups: list[dict[str, Any]]) -> Optimizer:
+    def make(self, groups: list[Settings]) -> Optimizer:
         """Each of the parameter groups has its own `lr`."""
         if not isinstance(self.optimizer, str):
             optimizer = self._make_users(self.optimizer, groups)[0]
@@ -55,18 +55,17 @@ class Optimization:
             return optimizer
         if self.optimizer == "rmsprop":
             return torch.optim.RMSprop(groups, alpha=self.betas[1], eps=self.optimizer_eps, foreach=True)
-        kind: Any = torch.optim.AdamW if self.optimizer == "adamw" else torch.optim.Adam
+        kind: Callable[..., Optimizer] = torch.optim.AdamW if self.optimizer == "adamw" else torch.optim.Adam
         return kind(groups, betas=self.betas, eps=self.optimizer_eps, fused=switch.missing_name() is None)
 
     def try_out(self) -> list[str]:
         """Refuses a user's optimiser that cannot be made. Returns notes of whatever has no effect with it."""
         if isinstance(self.optimizer, str):
             return []
-        return self._make_users(self.optimizer, [{"params": [torch.zeros(2, 2, requires_grad=True)], "lr": 1.234e-4}])[
-            1
-        ]
+        group = {"params": [torch.zeros(2, 2, requires_grad=True)], "lr": 1.234e-4}
+        return self._make_users(self.optimizer, [group])[1]
 
-    def _make_users(self, make: Any, groups: list[dict[str, Any]]) -> tuple[Optimizer, list[str]]:
+    def _make_users(self, make: Callable[..., object], groups: list[Settings]) -> tuple[Optimizer, list[str]]:
         fixed = make.keywords if isinstance(make, partial) else {}
         takes, rate = inspect.signature(make).parameters.keys() - fixed.keys(), groups[0]["lr"]
         arguments, notices = {"lr": rate} if "lr" in takes else {}, []
@@ -96,7 +95,7 @@ def _keep_edits_on_loading(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         group[_MADE_WITH] = made_with
 
-    def keep_edits(_: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    def keep_edits(_: Optimizer, state: StateDict) -> StateDict:
         groups = []
         for group in state["param_groups"]:
             before = group.get(_MADE_WITH, made_with)
@@ -111,7 +110,7 @@ def _keep_edits_on_loading(optimizer: Optimizer) -> None:
     optimizer.register_load_state_dict_pre_hook(keep_edits)
 
 
-def optimizers_in(configured: Any) -> list[Optimizer]:
+def optimizers_in(configured: object) -> list[Optimizer]:
     """The optimisers in any of the forms that Lightning lets `configure_optimizers` return."""
     if isinstance(configured, Optimizer):
         return [configured]

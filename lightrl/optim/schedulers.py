@@ -31,7 +31,7 @@ class _Stepped:
 class Schedulers:
     """The interval "step" is an update of the scheduler's optimiser, and "epoch" a batch with all its updates."""
 
-    def __init__(self, configs: Sequence[tuple[Any, str, int]] = ()) -> None:
+    def __init__(self, configs: Sequence[tuple[LRScheduler, str, int]] = ()) -> None:
         """Takes each scheduler with its interval and frequency."""
         self._all = [
             _Stepped(
@@ -77,7 +77,7 @@ class Schedulers:
             each.count, each.by_hand = count, by_hand
 
 
-def schedulers_in(configured: Any) -> list[tuple[Any, str, int]]:
+def schedulers_in(configured: object) -> list[tuple[LRScheduler, str, int]]:
     """From any of the forms that Lightning lets `configure_optimizers` return."""
     if isinstance(configured, LRScheduler):
         return [(configured, "epoch", 1)]

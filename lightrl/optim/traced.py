@@ -1,35 +1,54 @@
 """What `optimize`, `record`, `now` and noise do while an update is traced: the same, on tensors alone."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
+from lightrl.aliases import Settings
+from lightrl.config.schedules import Rate
 from lightrl.fast.graphs import Untraceable, unrecorded
 from lightrl.fast.updates import NEGLIGIBLE, is_hooked
 from lightrl.optim.loss import Loss
+from lightrl.optim.updater import CheckedStep, Learner, record_step
+
+_ADAMS = ("exp_avg", "exp_avg_sq")
+_MOMENTS: dict[type, Sequence[str]] = {Adam: _ADAMS, AdamW: _ADAMS, RMSprop: ("square_avg",)}
 
 
 class Tracer:
-    """Attributes:
-    scalars: inputs of the graph, each with the function that gives its value.
-    draws: inputs of the graph, each with the function that draws it.
-    optimizers: the indices of those that were stepped.
-    findings: for each step, the names of its terms, its parameters, and a vector that the graph writes: the loss plus
-        the gradient's norm, each term's sum, and each parameter's norm. It keeps the first that is not finite.
-    names, totals: what was recorded, and the [len(names), 2] sums and counts that the graph adds to.
+    """Stands in for an algorithm's `updater`, `_records` and `now`.
+
+    Attributes:
+        scalars: inputs of the graph, each with the function that gives its value.
+        draws: inputs of the graph, each with the function that draws it.
+        stepped: the optimisers that took a step, by index.
+        findings: for each step, what the graph writes of it. That keeps the first that is not finite.
+        written: the tensors that hold those, and the totals.
+        names, totals: what was recorded, and the [len(names), 2] sums and counts that the graph adds to.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    graphs = None  # so a `run_update` within the step joins its graph
+
+    def __init__(
+        self,
+        device: torch.device,
+        optimizers: Sequence[Optimizer],
+        now: Callable[[Rate], float],
+        before_step: Callable[[Optimizer, Sequence[Tensor]], None],
+    ) -> None:
+        self.device, self._optimizers, self._now, self._before_step = device, optimizers, now, before_step
         self.scalars: dict[object, tuple[Tensor, Callable[[], float]]] = {}
         self.draws: list[tuple[Tensor, Callable[[Tensor], Tensor]]] = []
-        self.optimizers: list[int] = []
-        self.findings: list[tuple[list[str], list[Any], Tensor]] = []
+        self.stepped: dict[int, Optimizer] = {}
+        self.findings: list[CheckedStep] = []
+        self.written: list[Tensor] = []
         self.names: list[str] = []
         self._sums: list[Tensor] = []
+
+    def now(self, rate: Rate) -> Tensor | float:
+        return self.scalar(rate, lambda: self._now(rate)) if callable(rate) else rate
 
     def scalar(self, key: object, value: Callable[[], float]) -> Tensor:
         return self._scalar(id(key), value).clone()  # which the caller may write to
@@ -56,25 +75,30 @@ class Tracer:
     def finish(self) -> None:
         with unrecorded():
             self.totals = torch.zeros(len(self.names), 2, dtype=torch.float64, device=self.device)
+        self.written.append(self.totals)
         if self._sums:
             self.totals.add_(torch.stack(self._sums).view(-1, 2))
 
     def step(
         self,
-        algorithm: Any,
+        algorithm: Learner,
         loss: Loss,
-        total: Tensor,
+        weight: Tensor | None,
         index: int,
         max_grad_norm: float | None,
-        lr_scale: Tensor | None,
-    ) -> Tensor:
-        optimizer = algorithm.all_optimizers()[index]
-        if index in self.optimizers:
+        lr_scale: Tensor | None = None,
+    ) -> None:
+        if index in self.stepped:
             raise Untraceable("it steps one optimiser twice")
-        self.optimizers.append(index)
+        optimizer = self.stepped[index] = self._optimizers[index]
+        total = loss.total(weight)
         members = [(each, group) for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
         found = torch.autograd.grad(total, [each for each, _ in members], allow_unused=True)
         moved = [(*member, grad) for member, grad in zip(members, found, strict=True) if grad is not None]
+        with unrecorded():
+            for parameter, group, _ in moved:
+                _prepare_state(optimizer, group, parameter)
+            self._before_step(optimizer, [each for each, *_ in moved])
         with torch.no_grad():
             squares = [grad.square().sum() for *_, grad in moved]
             norm = sum(squares, torch.zeros_like(total)).sqrt()
@@ -84,23 +108,22 @@ class Tracer:
             for parameter, group, grad in moved:
                 for tensor, value in self._new_values(optimizer, group, parameter, grad * scale, lr_scale):
                     tensor.copy_(value.where(is_finite, tensor))
-        return norm
+        record_step(algorithm, loss, weight, None if max_grad_norm is None else norm)
 
-    def _keep_first_failure(self, loss: Loss, parameters: list[Any], checked: Tensor, squares: list[Tensor]) -> None:
+    def _keep_first_failure(self, loss: Loss, parameters: list[Tensor], checked: Tensor, squares: list[Tensor]) -> None:
         now = torch.stack([checked, *(term.sum() for term in loss.terms.values()), *squares]).float()
         with unrecorded():
             kept = torch.zeros_like(now)
+            terms = dict(zip(loss.terms, kept[1:], strict=False))
+            self.findings.append(CheckedStep(kept[0], terms, parameters, kept[1 + len(terms) :]))
         kept.copy_(now.where(kept[0].isfinite(), kept))
-        self.findings.append((list(loss.terms), parameters, kept))
+        self.written.append(kept)
 
     def _new_values(
-        self, optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, grad: Tensor, lr_scale: Tensor | None
+        self, optimizer: Optimizer, group: Settings, parameter: Tensor, grad: Tensor, lr_scale: Tensor | None
     ) -> list[tuple[Tensor, Tensor]]:
         """The parameter and each tensor of its state, with what a step of torch's optimiser makes of it."""
-        kind, state = type(optimizer), optimizer.state[parameter]
-        is_unusual = any(group.get(name) for name in ("amsgrad", "maximize", "centered", "momentum"))
-        if kind not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop) or is_unusual or is_hooked(optimizer):
-            raise Untraceable("only torch's plain Adam, AdamW and RMSprop, without hooks, are compiled")
+        state = optimizer.state[parameter]
         rate, count, weights = self._scalar(("lr", id(group)), lambda: group["lr"]), state["step"], parameter
         rate = rate if lr_scale is None else rate * lr_scale
         if group["weight_decay"] and group.get("decoupled_weight_decay"):
@@ -108,7 +131,7 @@ class Tracer:
         elif group["weight_decay"]:
             grad = grad + group["weight_decay"] * parameter
         counted = [(count, count + 1)] if count.device == grad.device else []
-        if kind is torch.optim.RMSprop:
+        if type(optimizer) is RMSprop:
             square = _decayed(state["square_avg"], grad * grad, group["alpha"])
             weights = weights - rate * grad / (square.sqrt() + group["eps"])
             return [(parameter, weights), (state["square_avg"], square), *counted]
@@ -127,6 +150,16 @@ class Tracer:
         with unrecorded():
             view = count.numpy()
         return self._scalar((decay, group, float(view)), lambda: 1 / (1 - decay ** (float(view) + 1)))
+
+
+def _prepare_state(optimizer: Optimizer, group: Settings, parameter: Tensor) -> None:
+    """Refuses an optimiser that is not restated here. Makes the state that torch would make on its first step."""
+    is_unusual = any(group.get(name) for name in ("amsgrad", "maximize", "centered", "momentum"))
+    if type(optimizer) not in _MOMENTS or is_unusual or is_hooked(optimizer):
+        raise Untraceable("only torch's plain Adam, AdamW and RMSprop, without hooks, are compiled")
+    if not (state := optimizer.state[parameter]):
+        state["step"] = torch.zeros((), device=parameter.device if group.get("fused") or group["capturable"] else "cpu")
+        state.update({name: torch.zeros_like(parameter) for name in _MOMENTS[type(optimizer)]})
 
 
 def _decayed(average: Tensor, value: Tensor, decay: float) -> Tensor:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ current = _Current()
 
 
 @contextmanager
-def traced_by(tracer: Any) -> Iterator[None]:
+def traced_by(tracer: Tracer | None) -> Iterator[None]:
     before, current.tracer = current.tracer, tracer
     try:
         yield
