@@ -19,6 +19,7 @@ from simulators import SameStep
 from lightrl import Callback, Engine, Env
 from lightrl.algorithms import IMPALA, PPO, SAC
 from lightrl.distributed import processes
+from lightrl.distributed.torchrl_transport import LocalWorkers
 
 STEPS, FRAMES = 8, 320
 
@@ -108,6 +109,17 @@ class CountReads(Callback):
         self.reads = len(self.path.read_text().split())
 
 
+def forbid_early_release():
+    """A worker that is told to continue overwrites its buffer, so the learner's copy must be done by then."""
+    import stand_in_device
+
+    def free_buffer(self, index):
+        assert not stand_in_device.QUEUED, "the learner's copy is only queued"
+        original(self, index)
+
+    original, LocalWorkers._free_buffer = LocalWorkers._free_buffer, free_buffer
+
+
 def refuse(*_):
     raise RuntimeError("invalid device context")
 
@@ -164,6 +176,7 @@ if __name__ == "__main__":
     import workers_on_device  # so that workers can import what they are sent
 
     stand_in_device.pose_as_the_gpu()
+    forbid_early_release()
     findings, spawning = {}, processes.spawning
     for name in sys.argv[2:]:
         try:
