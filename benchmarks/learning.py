@@ -27,7 +27,7 @@ def train_and_score(name: str, seed: int, settings: dict, episodes: int, best: b
     return {
         "frames": summary["frames"],
         "seconds": round(summary["seconds"]),
-        "score": scored.score(results),
+        "score": scored.problem.score(results),
         **results,
     }
 

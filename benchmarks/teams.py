@@ -45,7 +45,7 @@ def alone(env, log: list[dict], is_turn_based: bool) -> None:
 
 def ratios(name: str) -> list[float]:
     team, env, found = IPPO(past_share=0), Env(name), []
-    team.ensure_built(team.infer_spaces(env)[0])
+    team.ensure_built(team.problem.infer_spaces(env)[0])
     collector = TeamCollector(team.policy, team.rollout_plan(), WorkerSpec(env, 0, 32, 0, 0, torch.device("cpu")))
     games, twins = collector.envs.games, [open_game(env) for _ in range(32)]
     for seed, (game, twin) in enumerate(zip(games, twins, strict=True)):

@@ -12,6 +12,8 @@ from typing import Any
 import gymnasium as gym
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.stored_weights import restore
+from lightrl.aliases import Plain, Settings
 from lightrl.config import serialization, trust, unpickling
 from lightrl.data.dataset import Dataset
 from lightrl.envs.factory import Env, Task
@@ -64,10 +66,10 @@ class StoredRun:
             if not isinstance(algorithm, Algorithm):
                 raise UsageError(f"{self.path} names a {type(algorithm).__name__}, which is not an algorithm.")
             algorithm = algorithm.replace(**changes) if changes else algorithm
-            algorithm.restore(self.checkpoint)
+            restore(algorithm, self.checkpoint)
         return algorithm
 
-    def env(self, encoded: dict[str, Any] | None = None) -> Task:
+    def env(self, encoded: Plain | None = None) -> Task:
         with self._guard():
             task = self._rebuild("env", self.checkpoint.env) if encoded is None else serialization.decode(encoded)
             if not isinstance(task, Task):
@@ -125,7 +127,7 @@ class StoredRun:
         ):
             raise UsageError(f"This run makes its environment by calling {env}. If you trust the run, add --trust.")
 
-    def evaluation_settings(self) -> dict[str, Any]:
+    def evaluation_settings(self) -> Settings:
         """The run's own Engine settings that bear on evaluation."""
         settings = {} if self.folder is None else layout.read_config(self.folder)["engine"]["settings"]
         return {
@@ -173,7 +175,7 @@ class StoredRun:
             return Recipe(**{name: kind(**given) for name, (kind, given) in pickled["parts"].items()})
         return None
 
-    def _rebuild(self, part: str, stored: dict[str, Any]) -> Any:
+    def _rebuild(self, part: str, stored: Plain) -> Any:
         """From the stored settings; the user's own code among them comes from the recipe copy, or else by import."""
         stored = stored | {"settings": {name: self._relocated(each) for name, each in stored["settings"].items()}}
         if part == "env" and (package := self.checkpoint.env_package):
@@ -216,7 +218,7 @@ class StoredRun:
         return f"{moved}{colon}{name}" if moved != Path(file) and (self.trust or is_own) else setting
 
 
-def _stands_alone(stored: Any, original: Any) -> bool:
+def _stands_alone(stored: object, original: object) -> bool:
     """Whether stored code is to be found by its name, and not taken from the run's copy of its recipe or objects.
 
     That is so for a named file, which may have been edited since, and for what was set over the recipe's own.

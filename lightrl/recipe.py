@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.stored_weights import take_weights
+from lightrl.aliases import Plain
 from lightrl.config.configurable import Configurable
 from lightrl.config.hints import suggest_setting
 from lightrl.config.shipped import find_recipe
@@ -21,12 +23,12 @@ PARTS = ("algorithm", "env", "engine")
 class Recipe:
     """A recipe file sets `recipe = Recipe(algorithm=PPO(...), env=..., engine=Engine(...))`."""
 
-    def __init__(self, algorithm: Algorithm, env: Any, engine: Engine | None = None) -> None:
+    def __init__(self, algorithm: Algorithm, env: object, engine: Engine | None = None) -> None:
         if not isinstance(algorithm, Algorithm):
             raise UsageError(f"A recipe's algorithm must be an instance, such as PPO(), got {algorithm!r}.")
         if not isinstance(engine, Engine | None):
             raise UsageError(f"A recipe's engine must be an instance, such as Engine(), got {engine!r}.")
-        self.algorithm, self.env, self.engine = algorithm, algorithm.task(env), engine or Engine()
+        self.algorithm, self.env, self.engine = algorithm, algorithm.problem.task(env), engine or Engine()
         self._origin = Origin()
         self._pretrained = algorithm.spaces is not None
 
@@ -35,7 +37,7 @@ class Recipe:
         """Executes a recipe file, given by its path or by the name of one that ships with lightrl."""
         return read_recipe(find_recipe(recipe))
 
-    def override(self, changes: Mapping[str, Any]) -> Self:
+    def override(self, changes: Mapping[str, object]) -> Self:
         """A copy with `changes` such as {"algorithm.lr": 1e-3, "engine.seed": 2}, and an algorithm of its own.
 
         That is untrained, unless this recipe was made with a trained one, whose weights it then takes.
@@ -57,12 +59,12 @@ class Recipe:
         if parts["algorithm"] is self.algorithm:  # or a loop over seeds would go on training one set of weights
             parts["algorithm"] = self.algorithm.replace() if self.algorithm.spaces else copy.deepcopy(self.algorithm)
         if self._pretrained:
-            parts["algorithm"].take_weights(self.algorithm.spaces, self.algorithm.state_dict())
+            take_weights(parts["algorithm"], self.algorithm.spaces, self.algorithm.state_dict())
         changed = type(self)(**parts)
         changed._origin = self._origin
         return changed
 
-    def fit(self, *, resume: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    def fit(self, *, resume: str | os.PathLike[str] | None = None) -> Plain:
         """`Engine.fit`, which also keeps a copy of the recipe's file in the run folder."""
         return self.engine._fit(self.algorithm, self.env, resume, self._origin)
 

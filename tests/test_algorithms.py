@@ -252,7 +252,7 @@ def test_an_idle_units_momentum_never_decays_into_denormal_numbers():
     for update in range(1200):
         with fast_paths(True):
             algorithm.optimize(Loss({"once": weight.sum() * (update == 0)}), batch)
-        momentum = algorithm.all_optimizers()[0].state[weight]["exp_avg"].max().item()
+        momentum = algorithm.updater.optimizers(algorithm)[0].state[weight]["exp_avg"].max().item()
         assert momentum == 0 or momentum >= torch.finfo().tiny
         assert update > 500 or momentum == pytest.approx(0.1 * 0.9**update, rel=1e-3, abs=0)
 

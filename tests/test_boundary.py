@@ -143,7 +143,7 @@ def test_any_spaces_train_evaluate_and_reload(engine, observations, actions, ext
     spaces = Spaces(observations, actions)
     restored = Spaces.from_plain(spaces.to_plain())
     assert (restored.observation, restored.action) == (observations, actions)
-    for method in (PPO, SAC)[: 1 if SAC.unsupported_reason(spaces) else 2]:
+    for method in (PPO, SAC)[: 1 if SAC.capabilities.why_not_spaces(spaces) else 2]:
         trainer = engine(80, num_envs=2, eval_every=80, eval_episodes=2)
         summary = trainer.fit(small(method, **extras), lambda: Strict(observations, actions))
         assert summary["updates"] > 0 and summary["evaluation"]["length_mean"] == 6

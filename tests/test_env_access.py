@@ -154,7 +154,7 @@ def test_the_rate_adapts_to_the_analytic_kl(lr, factor):
     algorithm.learn(batch)
     assert algorithm.lr_scale == 1  # the first minibatch has not moved
     algorithm.policy.log_std.data += 0.2 if factor < 1 else 0.02
-    (adam,), bias = algorithm.all_optimizers(), algorithm.critic[-1].bias
+    (adam,), bias = algorithm.updater.optimizers(algorithm), algorithm.critic[-1].bias
     adam.state.clear()
     before = bias.item()
     algorithm._gradient_step(batch)

@@ -45,7 +45,7 @@ def test_large_policies_get_the_diagonal_form(engine):
 
 def test_cem_refits_to_the_cheapest_fifth():
     algorithm, rng = CEM(population=64, start=[0, 0]), np.random.default_rng(0)
-    algorithm.ensure_built(algorithm.infer_spaces(None)[0])
+    algorithm.ensure_built(algorithm.problem.infer_spaces(None)[0])
     candidates, costs = rng.normal(size=(64, 2)), rng.normal(size=64)
     elites = np.array([x for _, x in sorted(zip(costs, candidates.tolist(), strict=True))[:12]])
     np.testing.assert_allclose([algorithm.tell(candidates, costs), algorithm.variance], [elites.mean(0), elites.var(0)])

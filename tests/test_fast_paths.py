@@ -121,7 +121,7 @@ def test_on_the_plain_route_a_step_reads_nothing_back(engine, optimizer):
 
     class Watched(PPO):
         def optimize(self, *arguments, **more):
-            counts.update({id(each["step"]): each["step"] for each in self.all_optimizers()[0].state.values()})
+            counts.update({id(each["step"]): each["step"] for each in self.updater.optimizers(self)[0].state.values()})
             with Counting():
                 super().optimize(*arguments, **more)
             if self.clock.updates == 1:  # torch makes and reads its count of steps, which it keeps on the host

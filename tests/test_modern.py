@@ -306,8 +306,8 @@ def test_the_bonus_is_learned_from_and_all_resumes_exactly(engine, method):
     assert not same_weights(whole.policy.head, fit(0.0)[0].policy.head) and same_weights(load_policy(run), whole.policy)
     assert seen.rows[-1]["loss/rnd"] > 0 and "novelty" not in seen.rollouts[0]["next"]
     predictor = set(whole.reward_pipeline.novelty.predictor.parameters())
-    whole.updater.set_rates(whole, whole.all_optimizers()[-1])
-    (group,) = [each for each in whole.all_optimizers()[-1].param_groups if predictor & set(each["params"])]
+    whole.updater.set_rates(whole, whole.updater.optimizers(whole)[-1])
+    (group,) = [each for each in whole.updater.optimizers(whole)[-1].param_groups if predictor & set(each["params"])]
     assert group["lr"] == 1e-2 and set(group["params"]) == predictor
 
 

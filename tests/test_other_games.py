@@ -203,7 +203,7 @@ def test_a_game_that_misspells_an_agent_is_refused(engine, game, message):
 
 def test_act_refuses_a_misspelt_agent():
     team = IPPO(**TINY)
-    team.ensure_built(team.infer_spaces(Env(Relay))[0])
+    team.ensure_built(team.problem.infer_spaces(Env(Relay))[0])
     for arguments in (
         {"observation": {"early": 0, "stedy": np.zeros(2)}},
         {"observation": {"early": 0, "bob": np.zeros(2)}},

@@ -118,7 +118,7 @@ def test_an_optimiser_from_a_factory_follows_the_schedule(engine, capsys, method
             return torch.optim.SGD(self.parameters(), 1.0, momentum=0.5)
 
         def learn(self, batch):
-            self.all_optimizers()[0].param_groups[0]["lr"] = self.now(rate)
+            self.updater.optimizers(self)[0].param_groups[0]["lr"] = self.now(rate)
             super().learn(batch)
 
     engine(128, workers=workers, num_envs=2).fit(by_hand := ByHand(hidden=32, **SMALL[method]), "CartPole-v1")

@@ -27,7 +27,7 @@ def tagging(rng, time):
 
 
 def sides_of(pay, agents="ab", steps=1, **settings):
-    spaces = IPPO(**settings).infer_spaces(Env(Scripted, pay=pay, agents=agents, steps=steps))[0]
+    spaces = IPPO(**settings).problem.infer_spaces(Env(Scripted, pay=pay, agents=agents, steps=steps))[0]
     return sorted(spaces.sides.values()) if spaces.is_zero_sum else spaces.is_zero_sum
 
 

@@ -87,7 +87,7 @@ def test_a_run_of_format_2_keeps_its_predictors_moments_and_its_running_returns(
 
     class Look(Callback):
         def on_train_start(self, trainer, algorithm):
-            found["steps"] = {int(each["step"]) for each in algorithm.all_optimizers()[-1].state.values()}
+            found["steps"] = {int(each["step"]) for each in algorithm.updater.optimizers(algorithm)[-1].state.values()}
             found["returns"] = [each.clone() for each in returns_in(algorithm).values() if len(each)]
             found["updates"] = algorithm.clock.updates
 

@@ -180,7 +180,7 @@ def scheduled(method, form, by_hand=False, **settings):
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self.scheduler, "interval": "step"}}
 
         def optimize(self, *arguments, **named):
-            self.record("rate", self.all_optimizers()[0].param_groups[0]["lr"])
+            self.record("rate", self.updater.optimizers(self)[0].param_groups[0]["lr"])
             super().optimize(*arguments, **named)
             if by_hand:
                 self.scheduler.step()

@@ -2,8 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from textwrap import shorten
 from typing import Any, ClassVar, Self
@@ -11,12 +10,14 @@ from typing import Any, ClassVar, Self
 import torch
 from lightning import LightningModule
 from tensordict import TensorDict
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightrl.algorithms.capabilities import Capabilities, methods_that_fit
 from lightrl.algorithms.hooks import Hooks
-from lightrl.algorithms.stored_weights import match_modules
+from lightrl.algorithms.problems import Problem
+from lightrl.algorithms.stored_weights import restore
+from lightrl.aliases import Results, Settings
 from lightrl.collect.evaluation import evaluate_policy
 from lightrl.collect.source import Setup, Source
 from lightrl.config import serialization, trust, user_code
@@ -24,27 +25,22 @@ from lightrl.config.configurable import Configurable
 from lightrl.config.schedules import Rate, schedules_in, value_at
 from lightrl.envs import simulators
 from lightrl.envs.actions import walk
-from lightrl.envs.factory import Env
-from lightrl.envs.layers import statistics_notices
 from lightrl.envs.spaces import MASK_KEY, Spaces, is_under
 from lightrl.errors import UsageError, suggest
-from lightrl.exploration.strategies import RND, CorrelatedNoise, beside_sampling
 from lightrl.networks.architecture import Architecture
 from lightrl.networks.autoencoders import FrozenCodes
-from lightrl.networks.layers import FirstFeatures
 from lightrl.networks.memory import TensorBudget
 from lightrl.networks.modes import FrozenParts
-from lightrl.networks.trunk import PolicyInput, Trunk
+from lightrl.networks.trunk import PolicyInput
 from lightrl.optim.loss import Loss
 from lightrl.optim.metrics import MetricAccumulator
 from lightrl.optim.optimizers import Optimization
-from lightrl.optim.updater import NOVELTY_OPTIMIZER, Updater
+from lightrl.optim.updater import Updater
 from lightrl.policies.base import Policy
-from lightrl.rewards.novelty import Novelty
-from lightrl.rewards.pipeline import RewardPipeline, predictors_in
-from lightrl.runtime import notes, tracing
+from lightrl.rewards.pipeline import predictors_in
+from lightrl.runtime import tracing
 from lightrl.runtime.clock import Clock
-from lightrl.runtime.seeding import fork_rng
+from lightrl.runtime.devices import batch_to
 from lightrl.storage import checkpoint as stored
 from lightrl.storage import layout
 from lightrl.storage.replay_files import SavedInParts
@@ -63,18 +59,15 @@ class Algorithm(Configurable, Hooks, LightningModule):
     default_asynchronous: ClassVar[bool] = False  # given that there are workers
 
     _instance_settings: ClassVar[tuple[str, ...]] = ()  # those that take an object, or the name of its class
+    # These cannot change on resuming, since a checkpoint would overwrite their effect. A class adds to its bases'.
+    _fixed_at_start: ClassVar[set[str]] = set()
+    _set_at_start: ClassVar[set[str]] = set()  # these may change, but not to or from None
 
     # A method that acts has these two.
     architecture: Architecture
     policy: Policy
-    # One with a critic may have these.
+    # One with a critic may have this.
     privileged_keys: tuple[str, ...] = ()
-    privileged_trunk: Trunk
-    # One that learns from rewards by gradients has these.
-    reward_pipeline: RewardPipeline
-    _novelty_lr: Rate | None = None  # with one, rollouts get `next.novelty`
-    _rnd: RND | None = None  # whose bonus joins the rewards
-    _correlated_noise: CorrelatedNoise | None = None
     starts_trained = False  # whether the run took its first weights from another
 
     __repr__ = LightningModule.__repr__  # the networks, not the settings
@@ -117,12 +110,8 @@ class Algorithm(Configurable, Hooks, LightningModule):
         """Learns from one batch."""
         raise NotImplementedError
 
-    def evaluate(self, env: Any, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
+    def evaluate(self, env: Any, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> Results:
         return evaluate_policy(self.policy, env, episodes, seed, greedy=greedy, max_steps=max_steps)
-
-    def score(self, results: dict[str, Any]) -> float:
-        """The number by which the best evaluation is chosen: the higher, the better."""
-        return results["return_mean"]
 
     def inspect(self, features: Tensor, inputs: PolicyInput, action: Tensor) -> dict[str, Tensor]:
         """What a recording keeps of these [B, T] steps, such as `value` and `probs`, from the policy's features."""
@@ -165,33 +154,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
 
         `lr_scale` is a tensor of one number, by which this step's rates are multiplied.
         """
-        weight = batch.get("weight", None)
-        self.updater.step(self, loss, weight, optimizer, max_grad_norm, lr_scale)
-        if optimizer == 0 and self._novelty_lr is not None and (novelty := self.reward_pipeline.novelty) is not None:
-            error = novelty.error(PolicyInput.of(batch["next"]))
-            self.updater.step(self, Loss({"rnd": error}), weight, NOVELTY_OPTIMIZER, None)
-
-    def add_privileged_trunk(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> tuple[nn.Module, int]:
-        """Returns the head for the policy, and the number of features that critics get.
-
-        With `privileged_keys` their features follow the policy's, and the head is made blind to them.
-        """
-        if not spaces.privileged:
-            return head, trunk.size
-        self.privileged_trunk = Trunk(spaces, self.architecture, privileged=True)
-        return FirstFeatures(head, trunk.size), trunk.size + self.privileged_trunk.size
-
-    def with_privileged(self, features: Tensor, steps: Any) -> Tensor:
-        """The policy's [B, T, _] features of a batch or a `PolicyInput`, followed by those of its privileged keys."""
-        if not self.privileged_keys:
-            return features
-        return self.privileged_trunk.join(features, steps if isinstance(steps, PolicyInput) else PolicyInput.of(steps))
-
-    def track_observations(self, rollout: TensorDict) -> None:
-        """Moves the moments of `normalize_observations`."""
-        self.policy.trunk.scaler.track(rollout)
-        if self.privileged_keys:
-            self.privileged_trunk.scaler.track(rollout)
+        self.updater.step(self, loss, batch.get("weight", None), optimizer, max_grad_norm, lr_scale)
 
     def run_update(self, step: Callable[[TensorDict], Any], batch: TensorDict) -> Any:
         """Returns `step(batch)`, which a run that compiles takes as one graph.
@@ -202,60 +165,15 @@ class Algorithm(Configurable, Hooks, LightningModule):
             raise UsageError(f"{type(self).__name__} has no networks yet. {_HOW_TO_TRAIN}")
         return step(batch) if self.updater.graphs is None else self.updater.graphs.run(step, batch)
 
-    def _explore_by(self, exploration: Any) -> None:
-        if exploration is not None:
-            self._rnd, self._correlated_noise = beside_sampling(exploration, type(self).__name__)
-            self._novelty_lr = None if self._rnd is None else self._rnd.lr
-
-    @property
-    def _explores_little(self) -> bool:
-        """A strategy's default schedule starts with random actions, which trained weights are spared."""
-        if not self.starts_trained or "exploration" not in self.settings:
-            return self.starts_trained
-        is_unset = "exploration" not in self._first_given and serialization.is_default(self, "exploration")
-        return is_unset or isinstance(self.settings["exploration"], str)
-
-    @property
-    def _bonus(self) -> float | None:
-        """The present weight of novelty, beside what `scale_rewards` gives."""
-        return None if self._rnd is None else self.now(self._rnd.scale)
-
     # What the Engine asks.
 
     def expected_updates(self, setup: Setup) -> float:
         """About how many the whole run takes, by which `compile="auto"` decides."""
         return 0
 
-    def task(self, env: Any) -> Any:
-        """The `Task` that the Engine's `env` argument names."""
-        return Env.of(env)
-
-    def infer_spaces(self, env: Any) -> tuple[Any, int | None]:
-        """What `build` is to be given, and the number of environments if `env` makes that many whatever it is asked."""
-        with fork_rng(0), closing(env.probe(self.spaces)) as envs:
-            envs.read_like(self._as_read(envs.spaces, whole=True) if self._acts else None).reset(0)
-            for notice in statistics_notices(envs.layers()):
-                notes.warn(notice, notice)
-            return envs.spaces, envs.num_envs if envs.size_is_fixed else None
-
-    def will_evaluate_on(self, env: Any) -> None:
-        """Before `infer_spaces`, it is told the run's `eval_env` as a task, or None."""
-
-    def choose_budget(self, frames: int | None, *, resuming: bool) -> int:
-        """From the Engine's `frames`."""
-        return frames or (self.clock.budget if resuming else self.default_frames)
-
-    def spaces_from_plain(self, plain: dict[str, Any]) -> Any:
-        """The inverse of their `to_plain`."""
-        return Spaces.from_plain(plain)
-
-    def describe_spaces(self) -> str:
-        return str(self.spaces)
-
-    @classmethod
-    def unsupported_reason(cls, spaces: Spaces) -> str | None:
-        """Why this method cannot act in these spaces, if it cannot."""
-        return cls.capabilities.why_not_spaces(spaces)
+    @property
+    def problem(self) -> Problem:
+        return Problem(self)
 
     @property
     def _acts(self) -> bool:
@@ -263,10 +181,8 @@ class Algorithm(Configurable, Hooks, LightningModule):
 
     def _as_read(self, spaces: Spaces, *, whole: bool = False) -> Spaces:
         """With the settings that bear on them."""
-        keys, paths = (
-            () if whole else self.privileged_keys,
-            [".".join(map(str, p)) for p, _ in walk(spaces.observation)],
-        )
+        keys = () if whole else self.privileged_keys
+        paths = [".".join(map(str, path)) for path, _ in walk(spaces.observation)]
         for key in keys:
             if not any(is_under(path, (key,)) for path in paths):
                 known = suggest(key, paths) if any(paths) else "Make the observation a Dict."
@@ -280,26 +196,20 @@ class Algorithm(Configurable, Hooks, LightningModule):
         name = type(self).__name__
         if self._acts:
             spaces = self._as_read(spaces)
-            if reason := self.unsupported_reason(spaces):
+            if reason := self.capabilities.why_not_spaces(spaces):
                 fitting = ", ".join(methods_that_fit(spaces))
                 raise UsageError(f"{name} {reason} These fit the environment as it is: {fitting}.")
             self.architecture.require_memory(spaces)
         if self.spaces is None:
             with TensorBudget(f"The networks of {shorten(Configurable.__repr__(self), 200)}"):
-                self.build(spaces)
-                self._build_exploration()
+                self._build(spaces)
             self.spaces, self.frozen_as_built = spaces, FrozenParts.of(self)
         elif difference := self.spaces.difference(spaces):
             raise UsageError(f"This {name} was built for other spaces: {difference}. Make a new {name}.")
 
-    def _build_exploration(self) -> None:
-        if self._correlated_noise is not None:
-            if not (spaces := self.policy.spaces).actions.floats:
-                raise UsageError(f"CorrelatedNoise needs continuous actions, and these are {spaces.action}.")
-            self.policy.noise_correlation = self._correlated_noise.correlation
-        if self._novelty_lr is not None:
-            self.reward_pipeline.novelty = Novelty(self.policy.spaces, self.architecture)
-            self.reward_pipeline.novelty.trunk.scaler = self.policy.trunk.scaler
+    def _build(self, spaces: Spaces) -> None:
+        """The networks, with any that a family adds to each of its methods."""
+        self.build(spaces)
 
     def begin_run(self, setup: Setup) -> list[str]:
         """Readies whatever lasts for one run, or refuses the setup. Returns anything the user should be told."""
@@ -310,29 +220,17 @@ class Algorithm(Configurable, Hooks, LightningModule):
             )
         return notices + self._optimization.try_out()
 
-    @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """Those of these settings whose effect a checkpoint would overwrite, and so cannot change on resuming."""
-        normalizers = {name: settings.get(name) for name in ("normalize_observations", "normalize_rewards")}
-        return Optimization.fixed_at_start(settings) | normalizers
-
     def unused_settings(self) -> dict[str, str]:
         """Those that have no effect, given the others and the spaces. Each reason follows the words "has no effect"."""
         return self.architecture.unused_settings(self.spaces) if self._acts and self.spaces else {}
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
         """The settings that are annotated as a `Rate` and that are schedules."""
-        rates = {} if self._rnd is None else self._rnd.schedules()
-        return schedules_in(self, self.settings) | {
-            name: each for name, each in rates.items() if name.startswith("rnd_")
-        }
+        return schedules_in(self, self.settings)
 
     def saved_replay(self) -> SavedInParts | None:
         """State too large for a checkpoint. It is saved beside it, and read only to resume."""
         return None
-
-    def all_optimizers(self) -> Sequence[Optimizer]:
-        return self.updater.optimizers(self)
 
     def take_records(self) -> dict[str, tuple[float, int]]:
         """The sum and count of each recorded value since the last call."""
@@ -349,30 +247,22 @@ class Algorithm(Configurable, Hooks, LightningModule):
                 "lightrl.experiments.TrainEncoder."
             )
 
-    def training_step(self, batch: TensorDict, batch_idx: int) -> Any:
+    def training_step(self, batch: TensorDict, batch_idx: int) -> None:
         self.update(batch)
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
-        return self.to_learner(batch)
-
-    def to_learner(self, batch: TensorDict) -> TensorDict:
-        """To this module's device. A copy to a GPU is pinned, and overlaps with the work queued there."""
-        if batch.device is not None and batch.device.type != "cpu":  # a simulator's
-            return batch.to(self.device)
-        if self.device.type == "cuda":
-            return batch.apply(lambda leaf: leaf.contiguous().pin_memory()).to(self.device, non_blocking=True)
-        return batch if self.device.type == "cpu" else batch.to(self.device)
+        return batch_to(batch, self.device)
 
     # Loading.
 
     @classmethod
-    def _load_named(cls, settings: dict[str, Any]) -> dict[str, Any]:
+    def _load_named(cls, settings: Settings) -> Settings:
         makers = ("core", "encoder", "optimizer", "activation") if Architecture in cls._parts else ()
         return user_code.load_parts(settings, makers, cls._instance_settings)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: str | os.PathLike[str], map_location: Any = None, **changes: Any
+        cls, checkpoint_path: str | os.PathLike[str], map_location: object = None, **changes: Any
     ) -> Self:
         """The trained algorithm, from a checkpoint or a run folder. `changes` replace stored settings."""
         checkpoint, notices = stored.read_newest_whole(layout.find_checkpoint(checkpoint_path))
@@ -395,27 +285,5 @@ class Algorithm(Configurable, Hooks, LightningModule):
                 f"{checkpoint_path} holds a {name}, not a {cls.__name__}. Use {name}.load_from_checkpoint."
             )
         algorithm: Any = (kind if issubclass(kind, cls) else cls)(**settings | changes)
-        algorithm.restore(checkpoint)
+        restore(algorithm, checkpoint)
         return algorithm.to(map_location) if isinstance(map_location, str | torch.device) else algorithm
-
-    def restore(self, checkpoint: stored.Checkpoint) -> None:
-        """Takes the stored weights and clock. If need be it builds first, and freezes what was frozen."""
-        is_new = self.spaces is None
-        self.take_weights(self.spaces_from_plain(checkpoint.spaces), checkpoint.weights)
-        if is_new and checkpoint.frozen:
-            self.frozen_as_built.changed(checkpoint.frozen["now"]).apply(self)
-        self.clock = Clock(**checkpoint.clock)
-        self._first_given = checkpoint.first_given
-        self.on_load_checkpoint(checkpoint.lightning)
-
-    def take_weights(self, spaces: Spaces, state_dict: dict[str, Any]) -> None:
-        with fork_rng(0):  # loading a policy in the middle of a run must not change the run
-            self.ensure_built(spaces)
-        match_modules(self, state_dict, self.settings)
-        try:
-            self.load_state_dict(state_dict)
-        except RuntimeError as error:
-            detail = str(error).splitlines()[1].strip()[:200]
-            raise UsageError(
-                f"The stored weights do not fit these settings; keep the run's own network. {detail}"
-            ) from error

@@ -25,17 +25,6 @@ class BC(Offline):
     _needs_rewards = False
     policy: StochasticPolicy
 
-    def build(self, spaces: Spaces) -> None:
-        trunk = Trunk(spaces, self.architecture)
-        self.policy = self.make_policy(spaces, trunk, checked(self.make_head, trunk.size, spaces.actions.size))
-
-    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> StochasticPolicy:
-        return cloning_policy(spaces, trunk, head)
-
-    def make_head(self, features: int, outputs: int) -> nn.Module:
-        """From [B, T, features] to [B, T, outputs] logits, or means of continuous actions before their tanh."""
-        return mlp(features, self.hidden, outputs, self.architecture.activation)
-
     def loss(self, batch: TensorDict) -> Loss:
         """The term `cloning`. Outputs `features` and `log_prob`."""
         features = (
@@ -47,6 +36,17 @@ class BC(Offline):
     def learn(self, batch: TensorDict) -> None:
         super().learn(batch)
         keep_some_spread(self.policy)
+
+    def build(self, spaces: Spaces) -> None:
+        trunk = Trunk(spaces, self.architecture)
+        self.policy = self.make_policy(spaces, trunk, checked(self.make_head, trunk.size, spaces.actions.size))
+
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> StochasticPolicy:
+        return cloning_policy(spaces, trunk, head)
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        """From [B, T, features] to [B, T, outputs] logits, or means of continuous actions before their tanh."""
+        return mlp(features, self.hidden, outputs, self.architecture.activation)
 
 
 def cloning_policy(spaces: Spaces, trunk: Trunk, head: nn.Module) -> StochasticPolicy:

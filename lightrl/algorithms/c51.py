@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from tensordict import TensorDict
@@ -37,7 +37,20 @@ class C51(DQN):
         v_max: the highest, likewise.
     """
 
+    _fixed_at_start = {"v_min", "v_max"}
     _without = ("huber",)
+
+    def loss(self, batch: TensorDict) -> Loss:
+        """The term `q`, a cross-entropy. Outputs `features`, the [B, L, atoms] `logits` and `target`, and `error`."""
+        features, logits, next_logits = taken_and_next(self, batch)
+        support, probs = self.policy.head.get_buffer("support"), next_logits.softmax(-1)
+        returns = self.reward(batch).unsqueeze(-1) + batch["next", "discount"].unsqueeze(-1) * support
+        target = categorical_projection(returns, probs, support)
+        cross_entropy = -(target * logits.log_softmax(-1)).sum(-1)
+        excess = (returns - returns.clamp(support[0], support[-1])).abs() / (support[-1] - support[0])
+        self.record("clipped", (probs * excess).sum(-1), batch["weight"])
+        kl = cross_entropy.detach() + torch.xlogy(target, target).sum(-1)
+        return Loss({"q": cross_entropy}, {"features": features, "logits": logits, "target": target, "error": kl})
 
     def __init__(
         self,
@@ -102,23 +115,7 @@ class C51(DQN):
     def inspect(self, features: Tensor, inputs: PolicyInput, action: Tensor) -> dict[str, Tensor]:
         return super().inspect(features, inputs, action) | self.policy.head.inspect(features)  # type: ignore[operator]
 
-    def loss(self, batch: TensorDict) -> Loss:
-        """The term `q`, a cross-entropy. Outputs `features`, the [B, L, atoms] `logits` and `target`, and `error`."""
-        features, logits, next_logits = taken_and_next(self, batch)
-        support, probs = self.policy.head.get_buffer("support"), next_logits.softmax(-1)
-        returns = self.reward(batch).unsqueeze(-1) + batch["next", "discount"].unsqueeze(-1) * support
-        target = categorical_projection(returns, probs, support)
-        cross_entropy = -(target * logits.log_softmax(-1)).sum(-1)
-        excess = (returns - returns.clamp(support[0], support[-1])).abs() / (support[-1] - support[0])
-        self.record("clipped", (probs * excess).sum(-1), batch["weight"])
-        kl = cross_entropy.detach() + torch.xlogy(target, target).sum(-1)
-        return Loss({"q": cross_entropy}, {"features": features, "logits": logits, "target": target, "error": kl})
-
     def on_metrics(self, run: Run, row: dict[str, float]) -> None:
         is_given = self.v_min is not None or self.v_max is not None
         if is_given and self.clock.updates > _SETTLING_UPDATES and row.get("stats/clipped", 0) > 1 / 400:
             notes.warn("support", "Returns reach beyond the atoms, and are clipped. Leave v_min and v_max out.")
-
-    @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return super().fixed_at_start(settings) | {name: settings.get(name) for name in ("v_min", "v_max")}

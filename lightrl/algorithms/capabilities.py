@@ -8,6 +8,7 @@ from gymnasium.spaces import Discrete
 
 from lightrl.config import checks
 from lightrl.envs.spaces import Spaces
+from lightrl.envs.teams import TeamSpaces
 
 METHODS: dict[str, Any] = {}  # those that ship, by their names on the command line; the package fills it in
 _ACTIONS = ("any", "discrete", "bounded", "discrete or bounded", "none")
@@ -17,10 +18,10 @@ _FEATURES = (
 )
 
 
-def methods_that_fit(spaces: Any) -> list[str]:
+def methods_that_fit(spaces: Spaces | TeamSpaces) -> list[str]:
     """The names of those that can learn by playing an environment of these spaces."""
     online = {name: method for name, method in METHODS.items() if not method.capabilities.is_offline}
-    return [name for name, method in online.items() if not method.unsupported_reason(spaces)]
+    return [name for name, method in online.items() if not method.capabilities.why_not_spaces(spaces)]
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,13 @@ class Capabilities:
             The features are "workers", "local workers", "num_envs" above 1, "asynchronous", "publish_every",
             "learners", "compile", "precision", "gpu" and "mps". `{name}` in a reason is the method's.
         is_offline: whether it learns from a data set, and not by playing.
+        is_team: whether it trains the several agents of a PettingZoo environment. `actions` are then each agent's.
     """
 
     actions: str = "any"
     refuses: Mapping[Any, str] = field(default_factory=dict)
     is_offline: bool = False
+    is_team: bool = False
 
     def __post_init__(self) -> None:
         checks.one_of("actions", self.actions, _ACTIONS)
@@ -46,12 +49,15 @@ class Capabilities:
             for feature in checks.several(features):
                 checks.one_of("A feature", feature, _FEATURES)
 
-    def why_not_spaces(self, spaces: Spaces) -> str | None:
+    def why_not_spaces(self, spaces: Spaces | TeamSpaces) -> str | None:
         """The reason follows the method's name."""
         if self.actions == "none":
             return "does not act."
-        if not isinstance(spaces, Spaces):
-            return "is for a single agent."
+        if isinstance(spaces, TeamSpaces):
+            return None if self.is_team else "is for a single agent."
+        return "needs a PettingZoo environment." if self.is_team else self.why_not_actions(spaces)
+
+    def why_not_actions(self, spaces: Spaces) -> str | None:
         if self.actions == "discrete" and not isinstance(spaces.action, Discrete):
             return f"needs Discrete actions, and this environment's are {spaces.action}."
         if self.actions == "discrete or bounded" and isinstance(spaces.action, Discrete):

@@ -1,6 +1,6 @@
 """The cross-entropy method, with the added noise of Szita and Lorincz (2006)."""
 
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -23,6 +23,17 @@ class CEM(Evolution):
     """
 
     variance: Tensor
+    _fixed_at_start = {"sigma"}
+
+    def ask(self) -> np.ndarray:
+        deviation = np.sqrt(self.variance.numpy(force=True) + self.now(self.extra_variance))
+        return self.mean.numpy(force=True) + deviation * self.noise(self.population)
+
+    def tell(self, candidates: np.ndarray, costs: np.ndarray) -> np.ndarray:
+        elites = candidates[np.argsort(costs, kind="stable")[: min(self.elites, np.isfinite(costs).sum())]]
+        self.variance.copy_(torch.from_numpy(elites.var(0)))
+        self.record("sigma", self.variance.sqrt())
+        return elites.mean(0)
 
     def __init__(
         self,
@@ -37,20 +48,6 @@ class CEM(Evolution):
         self.elites = max(int(checks.fraction("elite_share", elite_share) * self.population), 1)
         self.extra_variance = check_rate("extra_variance", extra_variance)
 
-    @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return super().fixed_at_start(settings) | {"sigma": settings.get("sigma")}
-
     def build(self, spaces: Spaces) -> None:
         super().build(spaces)
         self.register_buffer("variance", torch.full_like(self.mean, self.sigma**2))
-
-    def ask(self) -> np.ndarray:
-        deviation = np.sqrt(self.variance.numpy(force=True) + self.now(self.extra_variance))
-        return self.mean.numpy(force=True) + deviation * self.noise(self.population)
-
-    def tell(self, candidates: np.ndarray, costs: np.ndarray) -> np.ndarray:
-        elites = candidates[np.argsort(costs, kind="stable")[: min(self.elites, np.isfinite(costs).sum())]]
-        self.variance.copy_(torch.from_numpy(elites.var(0)))
-        self.record("sigma", self.variance.sqrt())
-        return elites.mean(0)

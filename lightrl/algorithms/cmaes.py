@@ -8,6 +8,7 @@ import torch
 
 from lightrl.algorithms.evolution import Evolution
 from lightrl.algorithms.settings import SearchSettings
+from lightrl.aliases import StateDict
 from lightrl.config import checks
 from lightrl.envs.spaces import Spaces
 
@@ -23,6 +24,18 @@ class CMAES(Evolution):
         diagonal: adapt only each weight's own variance (Ros and Hansen 2008). None does so above 200 weights.
     """
 
+    _fixed_at_start = {"population", "sigma", "diagonal"}
+
+    def ask(self) -> np.ndarray:
+        return np.array([self.search.ask() for _ in range(self.population)])
+
+    def tell(self, candidates: np.ndarray, costs: np.ndarray) -> np.ndarray:
+        self.search.tell(list(zip(candidates, costs.tolist(), strict=True)))
+        self.record("sigma", self.search._sigma)
+        if self.start is not None and self.search.should_stop():  # equal returns, as on a solved task, are no reason to
+            self.trainer.should_stop = True
+        return self.search.mean
+
     def __init__(
         self,
         *,
@@ -35,12 +48,6 @@ class CMAES(Evolution):
         self._own_population = None if population is None else checks.whole("population", population, 4)
         self.sigma = checks.positive("sigma", sigma)
         self.diagonal = None if diagonal is None else checks.flag("diagonal", diagonal)
-
-    @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return super().fixed_at_start(settings) | {
-            name: settings.get(name) for name in ("population", "sigma", "diagonal")
-        }
 
     def build(self, spaces: Spaces) -> None:
         super().build(spaces)
@@ -60,7 +67,7 @@ class CMAES(Evolution):
             )
             self.search._rng.set_state(saved["rng"])
 
-    def search_state(self) -> dict[str, Any]:
+    def search_state(self) -> StateDict:
         """The package's own pickle leaves out the generator, and would tie a checkpoint to its classes."""
         values = {
             name: torch.tensor(value) if isinstance(value, np.ndarray) else getattr(value, "item", lambda v=value: v)()
@@ -69,13 +76,3 @@ class CMAES(Evolution):
         }
         kind, key, *rest = self.search._rng.get_state()
         return {"values": values, "rng": (kind, key.tolist(), *rest)}
-
-    def ask(self) -> np.ndarray:
-        return np.array([self.search.ask() for _ in range(self.population)])
-
-    def tell(self, candidates: np.ndarray, costs: np.ndarray) -> np.ndarray:
-        self.search.tell(list(zip(candidates, costs.tolist(), strict=True)))
-        self.record("sigma", self.search._sigma)
-        if self.start is not None and self.search.should_stop():  # equal returns, as on a solved task, are no reason to
-            self.trainer.should_stop = True
-        return self.search.mean

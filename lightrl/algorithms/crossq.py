@@ -30,25 +30,6 @@ class CrossQ(SAC):
     default_settings = {"betas": (0.5, 0.999)}
     _without = ("tau",)
 
-    def __init__(self, *, policy_delay: int = 3, **settings: Unpack[SACSettings]) -> None:
-        super().__init__(**settings)
-        self.policy_delay = checks.whole("policy_delay", policy_delay)
-
-    def build(self, spaces: Spaces) -> None:
-        super().build(spaces)
-        del self.target_critics
-
-    def make_head(self, features: int, outputs: int) -> nn.Module:
-        network, widths = nn.Sequential(BatchRenorm(features)), (features, *self.hidden)
-        for inputs, width in pairwise(widths):
-            network.extend(
-                [nn.Linear(inputs, width), make_activation(self.architecture.activation), BatchRenorm(width)]
-            )
-        return network.append(nn.Linear(widths[-1], outputs))
-
-    def make_critic(self, features: int) -> nn.Module:
-        return CrossQ.make_head(self, features, 1)
-
     def loss(self, batch: TensorDict) -> Loss:
         """The term `critic`, with the outputs of SAC's."""
         features, next_features = self.features(batch)
@@ -68,3 +49,22 @@ class CrossQ(SAC):
 
     def update_targets(self, tau: float) -> None:
         pass
+
+    def __init__(self, *, policy_delay: int = 3, **settings: Unpack[SACSettings]) -> None:
+        super().__init__(**settings)
+        self.policy_delay = checks.whole("policy_delay", policy_delay)
+
+    def build(self, spaces: Spaces) -> None:
+        super().build(spaces)
+        del self.target_critics
+
+    def make_head(self, features: int, outputs: int) -> nn.Module:
+        network, widths = nn.Sequential(BatchRenorm(features)), (features, *self.hidden)
+        for inputs, width in pairwise(widths):
+            network.extend(
+                [nn.Linear(inputs, width), make_activation(self.architecture.activation), BatchRenorm(width)]
+            )
+        return network.append(nn.Linear(widths[-1], outputs))
+
+    def make_critic(self, features: int) -> nn.Module:
+        return CrossQ.make_head(self, features, 1)

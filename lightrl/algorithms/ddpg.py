@@ -27,19 +27,6 @@ class DDPG(QActorCritic):
     critic_count = 1
     default_settings = {"lr": 1e-3}
 
-    def __init__(self, *, exploration_noise: Rate = 0.1, **settings: Unpack[QActorCriticSettings]) -> None:
-        super().__init__(**settings)
-        self.exploration_noise = check_rate("exploration_noise", exploration_noise)
-
-    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> DeterministicPolicy:
-        return DeterministicPolicy(spaces, trunk, head)
-
-    def build(self, spaces: Spaces) -> None:
-        super().build(spaces)
-        if not isinstance(self.policy, DeterministicPolicy):
-            raise UsageError(f"{type(self).__name__}.make_policy must return a lightrl.policies.DeterministicPolicy.")
-        self.target_head = target_copy(self.policy.head)
-
     def next_value(self, next_features: Tensor) -> Tensor:
         return self.target_critics(next_features, self.next_action(next_features)).amin(0)
 
@@ -54,6 +41,19 @@ class DDPG(QActorCritic):
     def update_targets(self, tau: float) -> None:
         super().update_targets(tau)
         soft_update(self.target_head, self.policy.head, tau)
+
+    def __init__(self, *, exploration_noise: Rate = 0.1, **settings: Unpack[QActorCriticSettings]) -> None:
+        super().__init__(**settings)
+        self.exploration_noise = check_rate("exploration_noise", exploration_noise)
+
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> DeterministicPolicy:
+        return DeterministicPolicy(spaces, trunk, head)
+
+    def build(self, spaces: Spaces) -> None:
+        super().build(spaces)
+        if not isinstance(self.policy, DeterministicPolicy):
+            raise UsageError(f"{type(self).__name__}.make_policy must return a lightrl.policies.DeterministicPolicy.")
+        self.target_head = target_copy(self.policy.head)
 
     def set_exploration(self) -> None:
         super().set_exploration()

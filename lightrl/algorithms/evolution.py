@@ -15,12 +15,14 @@ from torch import Tensor, nn
 
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.capabilities import Capabilities
+from lightrl.algorithms.problems import Problem
 from lightrl.algorithms.settings import NetworkSettings
+from lightrl.aliases import Results, StateDict
 from lightrl.collect.generations import Generations
 from lightrl.collect.scoring import EpisodeScorer, FunctionScorer, cost_of
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
-from lightrl.envs.factory import Env
+from lightrl.envs.factory import Env, Task
 from lightrl.envs.objective import Objective
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
@@ -32,6 +34,29 @@ from lightrl.policies.population import evolved
 from lightrl.runtime.seeding import derive_seed, fork_rng
 
 _NO_GRADIENTS = "{name} takes no gradient steps. Leave compile, asynchronous, learners and precision out."
+
+
+class _PolicySearch(Problem):
+    def infer_spaces(self, task: Env, eval_task: Task | None = None) -> tuple[Spaces, None]:
+        spaces, fixed_size = super().infer_spaces(task)
+        if fixed_size is not None:
+            raise UsageError(f"{task} always makes {fixed_size} environments. Give the function a num_envs parameter.")
+        return spaces, None
+
+
+class _Minimization(Problem):
+    def task(self, env: object) -> Objective:
+        return Objective.of(env)
+
+    def infer_spaces(self, task: Objective, eval_task: Task | None = None) -> tuple[Spaces, None]:
+        points = Box(-np.inf, np.inf, self.algorithm.start.shape)
+        return Spaces(points, points), None
+
+    def describe_spaces(self) -> str:
+        return f"a function of {len(self.algorithm.start)} numbers"
+
+    def score(self, results: Results) -> float:
+        return -results["cost"]
 
 
 class Evolution(Algorithm):
@@ -59,6 +84,7 @@ class Evolution(Algorithm):
     )
     default_frames = 500_000
     default_settings = {"hidden": (16,), "activation": "tanh", "core_size": 8}
+    _fixed_at_start = {"start"}
     _parts = (Architecture,)
 
     mean: Tensor
@@ -103,22 +129,9 @@ class Evolution(Algorithm):
         rng = np.random.default_rng(derive_seed(self._seed, "candidates", self.clock.updates))
         return rng.standard_normal((count, len(self.mean)))
 
-    def task(self, env: Any) -> Env:
-        return Env.of(env) if self.start is None else Objective.of(env)
-
-    def infer_spaces(self, env: Env) -> tuple[Spaces, int | None]:
-        if self.start is None:
-            spaces, fixed_size = super().infer_spaces(env)
-            if fixed_size is not None:
-                raise UsageError(
-                    f"{env} always makes {fixed_size} environments. Give the function a num_envs parameter."
-                )
-            return spaces, None
-        points = Box(-np.inf, np.inf, self.start.shape)
-        return Spaces(points, points), None
-
-    def describe_spaces(self) -> str:
-        return super().describe_spaces() if self.start is None else f"a function of {len(self.start)} numbers"
+    @property
+    def problem(self) -> Problem:
+        return _PolicySearch(self) if self.start is None else _Minimization(self)
 
     def build(self, spaces: Spaces) -> None:
         if self.start is None:
@@ -137,10 +150,6 @@ class Evolution(Algorithm):
     @property
     def default_num_envs(self) -> int:  # type: ignore[override]
         return self.population * self.episodes
-
-    @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return {"start": np.asarray(settings.get("start")).tolist()}
 
     def unused_settings(self) -> dict[str, str]:
         of_policies = [*inspect.signature(Architecture).parameters, "episodes", "max_episode_steps"]
@@ -189,15 +198,12 @@ class Evolution(Algorithm):
         if self.target_cost is not None and self.best_cost <= self.target_cost:
             self.trainer.should_stop = True
 
-    def evaluate(self, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
+    def evaluate(self, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> Results:
         """For a function, the `cost` at the mean, and the `best_cost` so far."""
         if not isinstance(env, Objective):
             return super().evaluate(env, episodes, seed, greedy=greedy, max_steps=max_steps)
         with fork_rng(seed):
             return {"cost": cost_of(env.function, self.mean.numpy(force=True)), "best_cost": self.best_cost.item()}
-
-    def score(self, results: dict[str, Any]) -> float:
-        return super().score(results) if self.start is None else -results["cost"]
 
     def configure_optimizers(self) -> None:
         return None
@@ -205,10 +211,10 @@ class Evolution(Algorithm):
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
         return batch  # the search is NumPy's
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: StateDict) -> None:
         checkpoint["search"] = self.search_state()
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, checkpoint: StateDict) -> None:
         self._saved = checkpoint["search"]
 
     def _weights(self) -> Tensor:
@@ -233,7 +239,7 @@ class Evolution(Algorithm):
             moments.merge(count.to(self.device), mean.to(moments.mean), var.to(moments.var))
 
 
-def _check_point(start: Any) -> np.ndarray:
+def _check_point(start: object) -> np.ndarray:
     values = start.tolist() if isinstance(start, np.ndarray | Tensor) else start
     point = [checks.number("Each entry of start", value, -math.inf) for value in checks.several(values)]
     if not point:

@@ -1,7 +1,7 @@
 """Which agents share a policy, and which play against each other."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from lightrl.config import checks
 from lightrl.envs.games import Agent, misspelt
@@ -15,7 +15,7 @@ _MOSTLY = 0.75
 _STATE_SIDES = 'State them, as in sides={"red": [...], "blue": [...]}'
 
 
-def check_groups(groups: Any) -> Groups:
+def check_groups(groups: object) -> Groups:
     if isinstance(groups, Mapping):
         return _lists_by_name("groups", groups)
     if not isinstance(groups, str):
@@ -25,7 +25,7 @@ def check_groups(groups: Any) -> Groups:
     return checks.one_of("groups", groups, ("shared", "separate"))
 
 
-def check_sides(sides: Any) -> Sides | None:
+def check_sides(sides: object) -> Sides | None:
     if sides is None:
         return None
     if not (isinstance(sides, Mapping) and sides and all(map(checks.several, sides.values()))):
@@ -33,7 +33,7 @@ def check_sides(sides: Any) -> Sides | None:
     return _lists_by_name("sides", sides)
 
 
-def _lists_by_name(setting: str, given: Mapping[Any, Any]) -> dict[str, list[Agent]]:
+def _lists_by_name(setting: str, given: Mapping[object, object]) -> dict[str, list[Agent]]:
     found = {str(name): list(checks.several(agents)) for name, agents in given.items()}
     named: set[Agent] = set()
     for agent in (agent for agents in found.values() for agent in agents):

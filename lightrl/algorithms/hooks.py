@@ -6,6 +6,7 @@ from typing import Any
 
 from tensordict import TensorDict
 
+from lightrl.aliases import Plain, Results
 from lightrl.collect.episodes import Episode
 from lightrl.console.plain import Console
 from lightrl.envs.access import EnvRequest
@@ -25,11 +26,11 @@ class Environments:
         """The attribute of each."""
         return self._ask(EnvRequest.of("get", name))
 
-    def set_attr(self, name: str, value: Any) -> None:
+    def set_attr(self, name: str, value: object) -> None:
         """Gives each a copy of the value. It holds after a worker's restart, and after a resume."""
         self._ask(EnvRequest.of("set", name, value))
 
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: object, **kwargs: object) -> list[Any]:
         """Calls a method of each. The latest call of one whose name starts with `set_` holds as `set_attr` does."""
         return self._ask(EnvRequest.of("call", name, *args, **kwargs))
 
@@ -74,7 +75,7 @@ class Hooks:
     def on_episode(self, run: Run, episode: Episode) -> None:
         """A training episode has ended. `episode` has `total_reward`, `length` and the task's `metrics`."""
 
-    def on_evaluation(self, run: Run, results: dict[str, Any]) -> None:
+    def on_evaluation(self, run: Run, results: Results) -> None:
         """An evaluation has ended, with what `Engine.evaluate` would return."""
 
     def on_metrics(self, run: Run, row: dict[str, float]) -> None:
@@ -83,5 +84,5 @@ class Hooks:
     def on_checkpoint(self, run: Run, path: Path) -> None:
         """A checkpoint file is complete. One save can write several: last, best and a numbered one."""
 
-    def on_finish(self, run: Run, summary: dict[str, Any]) -> None:
+    def on_finish(self, run: Run, summary: Plain) -> None:
         """The run has ended or been stopped, and everything is saved."""

@@ -1,7 +1,7 @@
 """IMPALA: Espeholt et al. (2018), https://arxiv.org/abs/1802.01561, with the mixed replay of CLEAR and LASER."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from tensordict import TensorDict
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightrl.algorithms.on_policy import OnPolicy
 from lightrl.algorithms.settings import ActorCriticSettings
+from lightrl.aliases import StateDict
 from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate, schedules_in
@@ -21,6 +22,7 @@ from lightrl.optim.loss import Loss
 from lightrl.policies.heads import RecordingPolicy
 from lightrl.replay.trajectories.mixture import Mixture, check_shares
 from lightrl.replay.trajectories.sampling import UniformReplay, as_buffers
+from lightrl.runtime.devices import batch_to
 from lightrl.runtime.seeding import derive_seed
 
 
@@ -52,6 +54,63 @@ class IMPALA(OnPolicy):
     _instance_settings = ("replay",)
 
     policy: RecordingPolicy
+
+    def loss(self, batch: TensorDict) -> Loss:
+        """Terms `policy`, `value`, `entropy`, `policy_cloning` and `value_cloning`. Outputs as in `OnPolicy`."""
+        policy, outputs = self.evaluate_actions(batch)
+        log_prob, value = outputs["log_prob"], outputs["value"]
+        mask, weight = batch.get(MASK_KEY, None), batch["weight"]
+        behaviour = self.policy.recorded_distribution(batch["behaviour"], mask) if "behaviour" in batch else None
+        trusted = torch.ones_like(weight, dtype=torch.bool)
+        if behaviour is not None and self.trust_region is not None:
+            trusted = policy.kl(behaviour) < self.trust_region
+            self.record("trusted", trusted, weight)
+        target, advantage = self.targets(batch, log_prob - batch["action_log_prob"], value, trusted)
+        batch["value_target"], batch["advantage"] = target, advantage
+        terms = {
+            "policy": self.policy_loss(batch, log_prob),
+            "value": self.now(self.value_cost) * trusted * self.value_loss(batch, value),
+        }
+        if self.entropy_cost:
+            terms["entropy"] = -self.now(self.entropy_cost) * outputs["entropy"]
+        if self.policy_cloning_cost and behaviour is not None and self.replays:
+            cost = self.now(self.policy_cloning_cost) * (trusted & batch["replayed"])
+            terms["policy_cloning"] = cost * behaviour.kl(policy)
+        if self.value_cloning_cost and "state_value" in batch and self.replays:
+            cost = self.now(self.value_cloning_cost) * (trusted & batch["replayed"])
+            terms["value_cloning"] = cost * value_loss(value, batch["state_value"])
+        return Loss(terms, outputs)
+
+    def policy_loss(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
+        return policy_gradient_loss(log_prob, batch["advantage"])
+
+    @torch.no_grad()
+    def targets(self, batch: TensorDict, log_ratio: Tensor, value: Tensor, trusted: Tensor) -> tuple[Tensor, Tensor]:
+        """The [B, T] value targets and advantages."""
+        after, weight = batch["next"], batch["weight"]
+        steps = (
+            self.scale_rewards(after["reward"]),
+            self.gamma * ~after["terminated"],
+            value,
+            self.bootstrap_values(batch, value),
+        )
+        target, advantage = vtrace(
+            log_ratio, *steps, after["done"], trusted=trusted, rho_max=self.rho_max, trace_max=self.trace_max
+        )
+        self.record("explained_variance", explained_variance(value, target, weight > 0))
+        self.record("rho", log_ratio.exp().clamp(max=self.rho_max), weight)
+        return target, advantage
+
+    def update(self, batch: TensorDict) -> None:
+        self.mixture.add(self.reward_pipeline.take_in(batch, self.gamma), self.present_features)
+        for sample in self.mixture.batches(self.present_features):
+            self.learn(self.reward_pipeline.finish(batch_to(sample, self.device), self._bonus))
+        self.track_observations(batch)
+
+    def learn(self, batch: TensorDict) -> None:
+        if self.sum_losses:
+            batch["weight"] = batch["weight"] * batch["weight"].count_nonzero()
+        super().learn(batch)
 
     def __init__(
         self,
@@ -101,67 +160,10 @@ class IMPALA(OnPolicy):
     def critic(self) -> nn.Module:  # type: ignore[override]
         return self.policy.critic
 
-    def update(self, batch: TensorDict) -> None:
-        self.mixture.add(self.reward_pipeline.take_in(batch, self.gamma), self.present_features)
-        for sample in self.mixture.batches(self.present_features):
-            self.learn(self.reward_pipeline.finish(self.to_learner(sample), self._bonus))
-        self.track_observations(batch)
-
-    def learn(self, batch: TensorDict) -> None:
-        if self.sum_losses:
-            batch["weight"] = batch["weight"] * batch["weight"].count_nonzero()
-        super().learn(batch)
-
-    def loss(self, batch: TensorDict) -> Loss:
-        """Terms `policy`, `value`, `entropy`, `policy_cloning` and `value_cloning`. Outputs as in `OnPolicy`."""
-        policy, outputs = self.evaluate_actions(batch)
-        log_prob, value = outputs["log_prob"], outputs["value"]
-        mask, weight = batch.get(MASK_KEY, None), batch["weight"]
-        behaviour = self.policy.recorded_distribution(batch["behaviour"], mask) if "behaviour" in batch else None
-        trusted = torch.ones_like(weight, dtype=torch.bool)
-        if behaviour is not None and self.trust_region is not None:
-            trusted = policy.kl(behaviour) < self.trust_region
-            self.record("trusted", trusted, weight)
-        target, advantage = self.targets(batch, log_prob - batch["action_log_prob"], value, trusted)
-        batch["value_target"], batch["advantage"] = target, advantage
-        terms = {
-            "policy": self.policy_loss(batch, log_prob),
-            "value": self.now(self.value_cost) * trusted * self.value_loss(batch, value),
-        }
-        if self.entropy_cost:
-            terms["entropy"] = -self.now(self.entropy_cost) * outputs["entropy"]
-        if self.policy_cloning_cost and behaviour is not None and self.replays:
-            cost = self.now(self.policy_cloning_cost) * (trusted & batch["replayed"])
-            terms["policy_cloning"] = cost * behaviour.kl(policy)
-        if self.value_cloning_cost and "state_value" in batch and self.replays:
-            cost = self.now(self.value_cloning_cost) * (trusted & batch["replayed"])
-            terms["value_cloning"] = cost * value_loss(value, batch["state_value"])
-        return Loss(terms, outputs)
-
-    def policy_loss(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
-        return policy_gradient_loss(log_prob, batch["advantage"])
-
-    @torch.no_grad()
-    def targets(self, batch: TensorDict, log_ratio: Tensor, value: Tensor, trusted: Tensor) -> tuple[Tensor, Tensor]:
-        """The [B, T] value targets and advantages."""
-        after, weight = batch["next"], batch["weight"]
-        steps = (
-            self.scale_rewards(after["reward"]),
-            self.gamma * ~after["terminated"],
-            value,
-            self.bootstrap_values(batch, value),
-        )
-        target, advantage = vtrace(
-            log_ratio, *steps, after["done"], trusted=trusted, rho_max=self.rho_max, trace_max=self.trace_max
-        )
-        self.record("explained_variance", explained_variance(value, target, weight > 0))
-        self.record("rho", log_ratio.exp().clamp(max=self.rho_max), weight)
-        return target, advantage
-
     def present_features(self, trajectories: TensorDict) -> Tensor:
         """What an actor with the present weights would record as `features`, on the CPU."""
         with self.policy.acting(), torch.inference_mode():
-            features = self.features(self.to_learner(trajectories.exclude("next")))
+            features = self.features(batch_to(trajectories.exclude("next"), self.device))
             return self.policy.compared(features[..., : self.policy.trunk.size]).cpu()
 
     # What the Engine asks.
@@ -202,10 +204,10 @@ class IMPALA(OnPolicy):
     def saved_replay(self) -> "IMPALA":
         return self
 
-    def take_part(self, number: int, *, whole: bool) -> tuple[dict[str, Any], list[int]]:
+    def take_part(self, number: int, *, whole: bool) -> tuple[StateDict, list[int]]:
         return self.mixture.take_part(number, whole=whole)
 
-    def load_parts(self, parts: dict[int, dict[str, Any]]) -> None:
+    def load_parts(self, parts: dict[int, StateDict]) -> None:
         """Actors go on recording what the stored trajectories hold."""
         self.mixture.load_parts(parts)
         if self.mixture.is_empty:
@@ -217,7 +219,7 @@ class IMPALA(OnPolicy):
             )
         self.policy.recorded = stored
 
-    def _recordable(self) -> dict[str, Any]:
+    def _recordable(self) -> dict[str, object]:
         """What actors can record, and whether these settings need it."""
         return {
             "behaviour": self.trust_region or (self.replays and self.policy_cloning_cost),

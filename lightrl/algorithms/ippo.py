@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Space
 from torch import Tensor, nn
 
 from lightrl.algorithms.multi_agent import MultiAgent
@@ -64,7 +64,7 @@ class MAPPO(IPPO):
 class _OwnObservation(nn.Module):
     """Gives a user's encoder the agent's observation, and not the Dict that holds it beside the state."""
 
-    def __init__(self, make: Callable[[Any], nn.Module], space: Dict) -> None:
+    def __init__(self, make: Callable[[Space], nn.Module], space: Dict) -> None:
         super().__init__()
         self.encoder = make(space[OWN])
 

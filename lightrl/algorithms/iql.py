@@ -40,6 +40,32 @@ class IQL(Offline, QActorCritic):
     capabilities = Capabilities("discrete or bounded", NOTHING_TO_COLLECT, is_offline=True)
     default_settings = {"lr": Linear(1e-3, 0.0, after=0.3)}
 
+    def loss(self, batch: TensorDict) -> Loss:
+        """Terms `value`, `critic` and `actor`. Outputs `features`, `value`, `advantage`, `q` and `target`."""
+        features, next_features = self.features(batch)
+        value = self.value(features).squeeze(-1)
+        with torch.no_grad():
+            logged = self.target_critics(features, batch["action"]).amin(0)
+            next_value = self.value(next_features).squeeze(-1)
+            target = td_target(self.scale_rewards(batch["next", "reward"]), batch["next", "discount"], next_value)
+        advantage, q = logged - value, self.critics(features, batch["action"])
+        weight = (self.inverse_temperature * advantage.detach()).clamp(max=math.log(_MOST_WEIGHT)).exp()
+        terms = {
+            "value": torch.where(advantage < 0, 1 - self.expectile, self.expectile) * advantage.square(),
+            "critic": (q - target).square().sum(0),
+            "actor": -weight * log_likelihood(self.policy, features, batch),
+        }
+        self.record("q", logged, batch["weight"])
+        return Loss(terms, {"features": features, "value": value, "advantage": advantage, "q": q, "target": target})
+
+    def learn(self, batch: TensorDict) -> None:
+        self.run_update(self._step_and_move_targets, batch)
+        keep_some_spread(self.policy)
+
+    def _step_and_move_targets(self, batch: TensorDict) -> None:
+        self._gradient_step(batch)
+        self.update_targets(self.now(self.tau))
+
     def __init__(
         self,
         *,
@@ -67,32 +93,6 @@ class IQL(Offline, QActorCritic):
         actor = {*self.policy.head.parameters(), *self.policy.parameters(recurse=False)}
         trained = [each for each in self.parameters() if each.requires_grad]
         return self.make_optimizer((p for p in trained if p in actor), (p for p in trained if p not in actor))
-
-    def loss(self, batch: TensorDict) -> Loss:
-        """Terms `value`, `critic` and `actor`. Outputs `features`, `value`, `advantage`, `q` and `target`."""
-        features, next_features = self.features(batch)
-        value = self.value(features).squeeze(-1)
-        with torch.no_grad():
-            logged = self.target_critics(features, batch["action"]).amin(0)
-            next_value = self.value(next_features).squeeze(-1)
-            target = td_target(self.scale_rewards(batch["next", "reward"]), batch["next", "discount"], next_value)
-        advantage, q = logged - value, self.critics(features, batch["action"])
-        weight = (self.inverse_temperature * advantage.detach()).clamp(max=math.log(_MOST_WEIGHT)).exp()
-        terms = {
-            "value": torch.where(advantage < 0, 1 - self.expectile, self.expectile) * advantage.square(),
-            "critic": (q - target).square().sum(0),
-            "actor": -weight * log_likelihood(self.policy, features, batch),
-        }
-        self.record("q", logged, batch["weight"])
-        return Loss(terms, {"features": features, "value": value, "advantage": advantage, "q": q, "target": target})
-
-    def learn(self, batch: TensorDict) -> None:
-        self.run_update(self._step_and_move_targets, batch)
-        keep_some_spread(self.policy)
-
-    def _step_and_move_targets(self, batch: TensorDict) -> None:
-        self._gradient_step(batch)
-        self.update_targets(self.now(self.tau))
 
     def _reward_unit(self) -> float:
         starts = self._logged.starts

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from lightrl.algorithms.dqn import QLearning
 from lightrl.algorithms.settings import QLearningSettings
-from lightrl.aliases import Settings
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
@@ -40,58 +39,8 @@ class LESSON(QLearning):
     """
 
     policy: OptionPolicy
+    _fixed_at_start = {"options"}
     _without = ("exploration",)
-
-    def __init__(
-        self,
-        *,
-        options: Sequence[str] = OPTIONS,
-        rnd_scale: Rate = 0.01,
-        novelty_scale: float = 10.0,
-        novelty_lr: Rate = 1e-4,
-        inverse_temperature: float = 50.0,
-        **settings: Unpack[QLearningSettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.options = tuple(checks.one_of("options", name, OPTIONS) for name in checks.several(options))
-        if not self.options or len(set(self.options)) < len(self.options):
-            raise UsageError(f"options must name one or more of {', '.join(OPTIONS)}, each once.")
-        self.rnd_scale = check_rate("rnd_scale", rnd_scale)
-        self.novelty_scale = checks.positive("novelty_scale", novelty_scale)
-        self.novelty_lr = self._novelty_lr = check_rate("novelty_lr", novelty_lr)
-        self.inverse_temperature = checks.number("inverse_temperature", inverse_temperature)
-
-    @classmethod
-    def fixed_at_start(cls, settings: Settings) -> Settings:
-        return super().fixed_at_start(settings) | {"options": checks.several(settings.get("options"))}
-
-    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> OptionPolicy:
-        plan, novelty_q = self.architecture, self.make_q_network(spaces)
-        memoryless = Trunk(spaces, replace(plan, core=None))
-        option_net = QNetwork(memoryless, mlp(memoryless.size, plan.hidden, 2 * len(self.options), plan.activation))
-        memoryless.scaler = novelty_q.trunk.scaler = trunk.scaler
-        return OptionPolicy(
-            spaces, QNetwork(trunk, head), novelty_q, option_net, self.options, self.inverse_temperature
-        )
-
-    def build(self, spaces: Spaces) -> None:
-        super().build(spaces)
-        self.target_novelty_q: QNetwork = target_copy(self.policy.novelty_q)
-        self.target_option_net: QNetwork = target_copy(self.policy.option_net)
-
-    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        own = [(self.target_novelty_q, self.policy.novelty_q), (self.target_option_net, self.policy.option_net)]
-        return [*super().target_pairs(), *own]
-
-    def annotate(self, rollout: TensorDict) -> TensorDict:
-        """Also logs each option's share of the steps, and its chance of ending after one."""
-        with torch.no_grad():
-            ends = end_probability(option_outputs(self.policy.option_net, PolicyInput.of(rollout["next"]))[1])
-        for index, name in enumerate(self.options):
-            active = (rollout["option"] == index).float()
-            self.record(f"share/{name}", active, rollout["weight"])
-            self.record(f"termination/{name}", ends[..., index], active * rollout["weight"])
-        return rollout
 
     def loss(self, batch: TensorDict) -> Loss:
         """Adds the terms `novelty_q`, `option_value` and `termination`."""
@@ -126,3 +75,50 @@ class LESSON(QLearning):
             "option_value": value_loss(value_of(values, option), td_target(reward, discount, arrival)) / 2,
             "termination": termination_loss(ends, advantage, discount > 0, batch["weight"] > 0),
         }
+
+    def __init__(
+        self,
+        *,
+        options: Sequence[str] = OPTIONS,
+        rnd_scale: Rate = 0.01,
+        novelty_scale: float = 10.0,
+        novelty_lr: Rate = 1e-4,
+        inverse_temperature: float = 50.0,
+        **settings: Unpack[QLearningSettings],
+    ) -> None:
+        super().__init__(**settings)
+        self.options = tuple(checks.one_of("options", name, OPTIONS) for name in checks.several(options))
+        if not self.options or len(set(self.options)) < len(self.options):
+            raise UsageError(f"options must name one or more of {', '.join(OPTIONS)}, each once.")
+        self.rnd_scale = check_rate("rnd_scale", rnd_scale)
+        self.novelty_scale = checks.positive("novelty_scale", novelty_scale)
+        self.novelty_lr = self._novelty_lr = check_rate("novelty_lr", novelty_lr)
+        self.inverse_temperature = checks.number("inverse_temperature", inverse_temperature)
+
+    def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> OptionPolicy:
+        plan, novelty_q = self.architecture, self.make_q_network(spaces)
+        memoryless = Trunk(spaces, replace(plan, core=None))
+        option_net = QNetwork(memoryless, mlp(memoryless.size, plan.hidden, 2 * len(self.options), plan.activation))
+        memoryless.scaler = novelty_q.trunk.scaler = trunk.scaler
+        return OptionPolicy(
+            spaces, QNetwork(trunk, head), novelty_q, option_net, self.options, self.inverse_temperature
+        )
+
+    def build(self, spaces: Spaces) -> None:
+        super().build(spaces)
+        self.target_novelty_q: QNetwork = target_copy(self.policy.novelty_q)
+        self.target_option_net: QNetwork = target_copy(self.policy.option_net)
+
+    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        own = [(self.target_novelty_q, self.policy.novelty_q), (self.target_option_net, self.policy.option_net)]
+        return [*super().target_pairs(), *own]
+
+    def annotate(self, rollout: TensorDict) -> TensorDict:
+        """Also logs each option's share of the steps, and its chance of ending after one."""
+        with torch.no_grad():
+            ends = end_probability(option_outputs(self.policy.option_net, PolicyInput.of(rollout["next"]))[1])
+        for index, name in enumerate(self.options):
+            active = (rollout["option"] == index).float()
+            self.record(f"share/{name}", active, rollout["weight"])
+            self.record(f"termination/{name}", ends[..., index], active * rollout["weight"])
+        return rollout

@@ -19,11 +19,14 @@ from lightrl.algorithms.grouping import Groups, check_groups, check_sides, choos
 from lightrl.algorithms.impala import IMPALA
 from lightrl.algorithms.off_policy import OffPolicy
 from lightrl.algorithms.on_policy import OnPolicy
+from lightrl.algorithms.problems import Problem
 from lightrl.algorithms.settings import PPOSettings
+from lightrl.aliases import Results, Settings
 from lightrl.collect.matches import evaluate_team
 from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks, user_code
+from lightrl.envs.factory import Env, Task
 from lightrl.envs.games import Agent
 from lightrl.envs.spaces import Spaces
 from lightrl.envs.teams import TeamSpaces, listed, survey
@@ -57,6 +60,31 @@ class _UpdateCount(nn.Module):
         self.taken = int(state)
 
 
+class _Game(Problem):
+    def infer_spaces(self, task: Env, eval_task: Task | None = None) -> tuple[TeamSpaces, None]:
+        """Only a new method weighs the evidence. One that has been built keeps what it found."""
+        team = self.algorithm
+        with fork_rng(0):
+            spaces = survey(task, plays=team.spaces is None)
+        if spaces.payoffs is None:
+            return spaces, None
+        competes, sides = choose_sides(spaces.payoffs, team.self_play, team.sides)
+        if team.eval_opponent is not None and not competes:
+            raise UsageError("eval_opponent needs self-play, which is off here. Leave it out, or set self_play=True.")
+        return replace(spaces, is_zero_sum=competes, sides=sides, payoffs=None), None
+
+    def stored_spaces(self, checkpoint: Checkpoint) -> TeamSpaces:
+        had_self_play = any(name.startswith("policy.pool.") for name in checkpoint.weights)
+        if self.algorithm.self_play not in ("auto", had_self_play):
+            raise UsageError(
+                f"self_play cannot change on resuming: the run's is {had_self_play}. Start a new run for that."
+            )
+        return TeamSpaces.from_plain(checkpoint.spaces)
+
+    def score(self, results: Results) -> float:
+        return results["return_mean" if self.algorithm.policy.past_share is None else "wins_less_losses"]
+
+
 class MultiAgent(Algorithm):
     """Comes before a method among a class's bases, as in `class IDQN(MultiAgent, DQN)`, to train several agents.
 
@@ -81,16 +109,18 @@ class MultiAgent(Algorithm):
             "learners": "{name}'s batches differ in size from learner to learner. Set learners to 1, and use workers.",
         }
     )
+    _fixed_at_start = {"pool_size", "groups", "sides"}
     policy: Any
     spaces: Any
     critic: Any
     rollout_steps: int
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if cls.capabilities is MultiAgent.capabilities:
             own = super().capabilities
             cls.capabilities = replace(own, refuses={**own.refuses, **MultiAgent.capabilities.refuses})
+        cls.capabilities = replace(cls.capabilities, is_team=True)
 
     def __init__(
         self,
@@ -166,7 +196,7 @@ class MultiAgent(Algorithm):
     def _make_member(self, own: Spaces, team: TeamSpaces, groups: int) -> "MultiAgent":
         member: Any = self.replace()
         spaces = member.spaces = member._as_read(self.member_spaces(member, own, team))
-        if reason := super(MultiAgent, member).unsupported_reason(spaces):
+        if reason := self.capabilities.why_not_actions(spaces):
             raise UsageError(f"{type(self).__name__} {reason} IPPO and MAPPO take any actions.")
         member.architecture.require_memory(spaces)
         first_layer = _privileged_bytes(spaces) // 4 * (*member.hidden, 1)[0]
@@ -174,8 +204,7 @@ class MultiAgent(Algorithm):
         checks.fits_in_memory(
             f"The critics of {text.plural(groups, 'group')}", _BYTES_TO_TRAIN * groups * first_layer, remedy
         )
-        member.build(spaces)
-        member._build_exploration()
+        member._build(spaces)
         if isinstance(member, OffPolicy):
             member.update_count = _UpdateCount()
             for core in (each for each in member.modules() if getattr(each, "has_large_state", False)):
@@ -196,14 +225,6 @@ class MultiAgent(Algorithm):
                 for group in own.param_groups:
                     joint.add_param_group(group)
         return first
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        had_self_play = any(name.startswith("policy.pool.") for name in checkpoint.weights)
-        if self.self_play not in ("auto", had_self_play):
-            raise UsageError(
-                f"self_play cannot change on resuming: the run's is {had_self_play}. Start a new run for that."
-            )
-        super().restore(checkpoint)
 
     def training_step(self, batch: TensorDict, batch_idx: int) -> None:
         for name, member in self.members.items():
@@ -254,29 +275,15 @@ class MultiAgent(Algorithm):
         rows = min(math.ceil(batch_size / sequence_length), len(sequences))  # a graph takes one size
         return (_padded(each, rows) for each in minibatches)
 
-    def evaluate(self, env: Any, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
+    def evaluate(self, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> Results:
         self.policy.opponent = self.eval_opponent
         return evaluate_team(self.policy, env, episodes, seed, greedy=greedy, max_steps=max_steps)
 
-    def score(self, results: dict[str, Any]) -> float:
-        return super().score(results) if self.policy.past_share is None else results["wins_less_losses"]
-
     # What the Engine asks.
 
-    @classmethod
-    def unsupported_reason(cls, spaces: Any) -> str | None:
-        return None if isinstance(spaces, TeamSpaces) else "needs a PettingZoo environment."
-
-    def infer_spaces(self, env: Any) -> tuple[TeamSpaces, None]:
-        """Only a new method weighs the evidence. One that has been built keeps what it found."""
-        with fork_rng(0):
-            spaces = survey(env, plays=self.spaces is None)
-        if spaces.payoffs is None:
-            return spaces, None
-        competes, sides = choose_sides(spaces.payoffs, self.self_play, self.sides)
-        if self.eval_opponent is not None and not competes:
-            raise UsageError("eval_opponent needs self-play, which is off here. Leave it out, or set self_play=True.")
-        return replace(spaces, is_zero_sum=competes, sides=sides, payoffs=None), None
+    @property
+    def problem(self) -> Problem:
+        return _Game(self)
 
     def make_source(self, setup: Setup) -> Source:
         policy = self.policy
@@ -284,9 +291,6 @@ class MultiAgent(Algorithm):
             policy = copy.copy(policy)
             policy.opponent = None
         return rollout_source(policy, self.rollout_plan(), setup)
-
-    def spaces_from_plain(self, plain: dict[str, Any]) -> TeamSpaces:
-        return TeamSpaces.from_plain(plain)
 
     def begin_run(self, setup: Setup) -> list[str]:
         shares = (f"{name} ({text.plural(len(some), 'agent')})" for name, some in self.policy.agents.items())
@@ -322,9 +326,9 @@ class MultiAgent(Algorithm):
 
     def _describe_play(self) -> list[str]:
         if self.spaces.is_zero_sum:
-            rival = "random play" if self.eval_opponent is None else "eval_opponent"
+            opponent = "random play" if self.eval_opponent is None else "eval_opponent"
             sides = [name if len(some) == 1 else f"{name} ({listed(some)})" for name, some in self.spaces.sides.items()]
-            return [f"Self-play is on, so evaluation is against {rival}, on each side in turn: {listed(sides)}."]
+            return [f"Self-play is on, so evaluation is against {opponent}, on each side in turn: {listed(sides)}."]
         if self.self_play != "auto" or self.sides is not None or len(self.spaces.agents) == 1:
             return []
         found = "was paid nothing" if self.spaces.is_zero_sum is None else "earned rewards that do not cancel"
@@ -337,15 +341,7 @@ class MultiAgent(Algorithm):
         return idle | dict.fromkeys(unused, "without self-play")
 
     @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return super().fixed_at_start(settings) | {
-            "pool_size": settings.get("pool_size"),
-            "groups": check_groups(settings.get("groups", "shared")),
-            "sides": check_sides(settings.get("sides")),
-        }
-
-    @classmethod
-    def _load_named(cls, settings: dict[str, Any]) -> dict[str, Any]:
+    def _load_named(cls, settings: Settings) -> Settings:
         return user_code.load_parts(super()._load_named(settings), ("eval_opponent",))
 
 

@@ -12,16 +12,15 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.gradient_method import GradientMethod
 from lightrl.algorithms.settings import PartSettings
 from lightrl.collect.collector import RolloutPlan
-from lightrl.collect.rollouts import LocalRollouts, rollout_source
+from lightrl.collect.rollouts import LocalRollouts
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
 from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.data.dataset import Dataset
 from lightrl.envs import simulators
-from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
 from lightrl.exploration import Exploration
 from lightrl.fast.batches import split_batch
@@ -49,7 +48,7 @@ _SIZE_WORTH_SAYING = 10**8
 _DRAWN_BYTES = 2**18  # of observations, at once: small samples share the cost of a draw
 
 
-class OffPolicy(Algorithm):
+class OffPolicy(GradientMethod):
     """Learns from replay. A subclass defines `build`, which makes its `policy`, and `loss`.
 
     Args:
@@ -87,7 +86,7 @@ class OffPolicy(Algorithm):
     default_num_envs = 1
     summed_keys: ClassVar[Sequence[str | Key]] = ()  # under `next`, those that are summed over `n_step` as rewards are
     _parts = (Architecture, Optimization)
-    _instance_settings = ("exploration",)
+    _fixed_at_start = {"hindsight"}
     _was_trained = _is_asynchronous = False
     _local_source: weakref.ref[LocalRollouts] | None = None
 
@@ -140,7 +139,7 @@ class OffPolicy(Algorithm):
         self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.batch_size = checks.whole("batch_size", batch_size)
         self.buffer_size = checks.whole("buffer_size", buffer_size)
-        if self.buffer_size < self.batch_size and "buffer_size" not in self._without:
+        if self.buffer_size < self.batch_size and not self.capabilities.is_offline:
             raise UsageError(f"buffer_size ({self.buffer_size}) must be at least batch_size ({self.batch_size}).")
         self.warmup_frames = checks.whole("warmup_frames", warmup_frames, 0)
         self.updates_per_frame = (
@@ -274,10 +273,6 @@ class OffPolicy(Algorithm):
             return self.with_privileged(_memoryless_next(batch, trunk), batch["next"])
         return self.features(batch, trunk, offset)[1]
 
-    def scale_rewards(self, reward: Tensor) -> Tensor:
-        """As `normalize_rewards` asks."""
-        return self.reward_pipeline.rescale(reward)
-
     def _updates_due(self) -> Iterator[int]:
         """In groups to draw together. Counters pace them, not clocks, so the ratio holds whichever side is slower."""
         if not len(self.replay):  # none of a group's agents has acted yet
@@ -299,7 +294,8 @@ class OffPolicy(Algorithm):
             drawn = mixed_sample(
                 self.replay, self._logged, self.now(self.demonstration_share), samples, updates, exponent
             )
-        drawn = self.to_learner(drawn) if self.replay.storage.allocator.device.type == "cpu" else drawn.to(self.device)
+        is_on_host = self.replay.storage.allocator.device.type == "cpu"
+        drawn = devices.batch_to(drawn, self.device) if is_on_host else drawn.to(self.device)
         if self._hindsight is not None and isinstance(size := self.reward_pipeline.scaler, RewardRMS):
             # Until a real goal is reached, relabelled steps may be the only ones that pay.
             size.add(drawn["next", "reward"], (drawn["weight"] > 0) & (size.count == 0))
@@ -313,7 +309,7 @@ class OffPolicy(Algorithm):
         return RolloutPlan(self.rollout_steps, info_keys=self.info_keys, sequence_length=every, is_for_replay=True)
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
-        return self.to_learner(batch) if self._works_on_rollouts or batch.device is not None else batch
+        return devices.batch_to(batch, self.device) if self._works_on_rollouts or batch.device is not None else batch
 
     @property
     def _works_on_rollouts(self) -> bool:
@@ -322,7 +318,7 @@ class OffPolicy(Algorithm):
         return any(getattr(type(self), name) is not getattr(OffPolicy, name) for name in names)
 
     def make_source(self, setup: Setup) -> Source:
-        source = rollout_source(self.policy, self.rollout_plan(), setup)
+        source = super().make_source(setup)
         if self.updates_per_frame is None:
             self._source = weakref.proxy(source)
         if self._hindsight is not None and isinstance(source, LocalRollouts):
@@ -418,15 +414,11 @@ class OffPolicy(Algorithm):
             idle["demonstration_share"] = "without demonstrations"
         return idle | ({} if self.core else dict.fromkeys(("sequence_length", "burn_in"), "without a core"))
 
-    @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return super().fixed_at_start(settings) | {"hindsight": settings.get("hindsight", False)}
-
     def saved_replay(self) -> ReplayBuffer:
         return self.replay
 
-    def take_weights(self, spaces: Spaces, state_dict: dict[str, Any]) -> None:
-        super().take_weights(spaces, state_dict)
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
         self._was_trained = True
 
 

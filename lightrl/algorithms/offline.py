@@ -12,12 +12,14 @@ from torch import Tensor
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.off_policy import OffPolicy
+from lightrl.algorithms.problems import Problem
+from lightrl.aliases import Results, StateDict
 from lightrl.collect.examples import Draws
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
 from lightrl.data.dataset import Dataset
 from lightrl.data.environments import seen_as
-from lightrl.envs.factory import Env
+from lightrl.envs.factory import Env, Task
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.errors import UsageError
 from lightrl.fast.batches import split_batch
@@ -25,12 +27,32 @@ from lightrl.functional import weighted_mean
 from lightrl.networks.modes import eval_mode
 from lightrl.optim.metrics import MetricAccumulator
 from lightrl.replay.logged import LoggedReplay
+from lightrl.runtime.devices import batch_to
 from lightrl.runtime.seeding import fork_rng
 
 NOTHING_TO_COLLECT = dict.fromkeys(
     ("workers", "num_envs"), "{name} learns from a data set, and collects nothing. Leave out workers and num_envs."
 )
 _MOST_UPDATES_AT_ONCE, _DRAWN_BYTES, _MOST_SCORED = 16, 2**20, 2**14
+
+
+class _LoggedData(Problem):
+    def task(self, env: Any) -> Dataset | Env:
+        if isinstance(env, Dataset):
+            return env
+        return Dataset(env) if Dataset.is_named_by(env) else Env.of(env)
+
+    def infer_spaces(self, task: Dataset | Env, eval_task: Task | None = None) -> tuple[Spaces, int | None]:
+        if not isinstance(task, Dataset):
+            return super().infer_spaces(self.algorithm.as_logged(task))
+        if task.log.are_spaces_guessed and self.algorithm.spaces is not None:
+            return self.algorithm.spaces, None
+        if task.log.are_spaces_guessed and isinstance(eval_task, Env):
+            return super().infer_spaces(eval_task)[0], None
+        return task.spaces, None
+
+    def score(self, results: Results) -> float:
+        return results["return_mean"] if "return_mean" in results else -results["action_error"]
 
 
 class Offline(OffPolicy):
@@ -44,6 +66,7 @@ class Offline(OffPolicy):
         *("prioritized", "priority_exponent", "importance_exponent", "replay_device", "replay_folder", "hindsight"),
         *("demonstrations", "demonstration_share", "exploration", "exploration_noise"),
     )
+    _fixed_at_start = {"reward_scale"}
     _needs_rewards: ClassVar[bool] = True
     _eval_env: Env | None = None
     _is_scaled = False
@@ -83,29 +106,23 @@ class Offline(OffPolicy):
 
     def action_error(self, batch: TensorDict) -> Tensor:
         """[B, L]. Whether the greedy action differs from the logged one, or if continuous their squared error."""
-        chosen, logged = (
-            self.policy.choose(self.features(batch)[0], batch.get(MASK_KEY, None), False)[0],
-            batch["action"],
-        )
+        chosen, _ = self.policy.choose(self.features(batch)[0], batch.get(MASK_KEY, None), False)
+        logged = batch["action"]
         error = (chosen - logged).square() if self.policy.spaces.actions.floats else (chosen != logged).float()
         return error.reshape(*batch["weight"].shape, -1).mean(-1)
 
-    def evaluate(self, env: Any, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
-        played = env.playable if isinstance(env, Dataset) else self.as_logged(env)
-        if isinstance(played, Env):
-            return super().evaluate(played, episodes, seed, greedy=greedy, max_steps=max_steps)
+    def evaluate(self, env: Dataset | Env, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> Results:
+        if isinstance(env, Env):
+            return super().evaluate(self.as_logged(env), episodes, seed, greedy=greedy, max_steps=max_steps)
+        if isinstance(env.playable, Env):
+            return super().evaluate(env.playable, episodes, seed, greedy=greedy, max_steps=max_steps)
         logged = self._logged if self._source_name == env.source else self._load(env)
         slots = _split(logged, env.held_out)[1]
+        stride = len(slots) * self.sample_plan.sequence_length // _MOST_SCORED + 1
         records, self._records = self._records, MetricAccumulator()
         try:
             with fork_rng(seed), eval_mode(self), torch.no_grad():
-                sums = torch.stack(
-                    list(
-                        self._held_out_sums(
-                            logged, slots[:: len(slots) * self.sample_plan.sequence_length // _MOST_SCORED + 1]
-                        )
-                    )
-                )
+                sums = torch.stack(list(self._held_out_sums(logged, slots[::stride])))
         finally:
             self._records = records
         count, loss, error = sums.sum(0).tolist()
@@ -113,7 +130,7 @@ class Offline(OffPolicy):
 
     def _held_out_sums(self, logged: LoggedReplay, slots: np.ndarray) -> Iterator[Tensor]:
         for start in range(0, len(slots), self._samples):
-            batch = self.to_learner(logged.gather(slots[start : start + self._samples]))
+            batch = batch_to(logged.gather(slots[start : start + self._samples]), self.device)
             weight = batch["weight"]
             means = self.loss(batch).total(weight), weighted_mean(self.action_error(batch), weight)
             yield weight.sum() * torch.stack([torch.ones_like(means[0]), *means])
@@ -128,27 +145,15 @@ class Offline(OffPolicy):
             logged.storage.fields["next", "reward"] += self.reward_shift  # here, so that a sum has it for each step
         return logged
 
-    def score(self, results: dict[str, Any]) -> float:
-        return results["return_mean"] if "return_mean" in results else -results["action_error"]
-
     @property
     def _samples(self) -> int:
         return max(self.batch_size // self.sample_plan.sequence_length, 1)
 
     # What the Engine asks.
 
-    def task(self, env: Any) -> Dataset | Env:
-        return env if isinstance(env, Dataset) else Dataset(env) if Dataset.is_named_by(env) else Env.of(env)
-
-    def will_evaluate_on(self, env: Any) -> None:
-        self._eval_env = env if isinstance(env, Env) else None
-
-    def infer_spaces(self, env: Any) -> tuple[Spaces, int | None]:
-        if not isinstance(env, Dataset):
-            return super().infer_spaces(self.as_logged(env))
-        if env.log.are_spaces_guessed and (self.spaces is not None or self._eval_env is not None):
-            return self.spaces or super().infer_spaces(self._eval_env)[0], None
-        return env.spaces, None
+    @property
+    def problem(self) -> Problem:
+        return _LoggedData(self)
 
     def begin_run(self, setup: Setup) -> list[str]:
         if not isinstance(data := setup.env, Dataset):
@@ -157,6 +162,7 @@ class Offline(OffPolicy):
                 "an HDF5 file, or an .npz file such as `lightrl record` writes."
             )
         self._require_memory()
+        self._eval_env = setup.eval_env if isinstance(setup.eval_env, Env) else None
         self._logged, self._source_name = self._load(data), data.source
         self._require_episodes(data)
         notices = [*self._logged.notices, *self.architecture.notices(self.policy.spaces, is_atari=False)]
@@ -217,26 +223,24 @@ class Offline(OffPolicy):
         return Draws(draw, frames, at_once, f"{about}; a frame is one step drawn from them", setup)
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
-        return self.to_learner(batch)
+        return batch_to(batch, self.device)
 
     def expected_updates(self, setup: Setup) -> float:
         return self.clock.budget / self.batch_size
 
     def unused_settings(self) -> dict[str, str]:
-        idle = {} if self.core else dict.fromkeys(("sequence_length", "burn_in"), "without a core")
-        return Algorithm.unused_settings(self) | idle
+        unused = Algorithm.unused_settings(self) | dict.fromkeys(self._without, f"in {type(self).__name__}")
+        if not self.core:
+            unused |= dict.fromkeys(("sequence_length", "burn_in"), "without a core")
+        return unused
 
     def saved_replay(self) -> Any:
         return None
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+    def _load_from_state_dict(self, state_dict: StateDict, prefix: str, *others: Any) -> None:
         if self._is_scaled:  # a TD3BC of format 2 has no scale, and goes on without
             state_dict.setdefault(f"{prefix}scale", self.scale)
         super()._load_from_state_dict(state_dict, prefix, *others)
-
-    @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return super().fixed_at_start(settings) | {"reward_scale": settings.get("reward_scale")}
 
 
 def _split(logged: LoggedReplay, share: float) -> tuple[np.ndarray, np.ndarray]:

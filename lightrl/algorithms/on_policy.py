@@ -8,11 +8,10 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.gradient_method import GradientMethod
 from lightrl.algorithms.settings import PartSettings
 from lightrl.collect.collector import RolloutPlan
-from lightrl.collect.rollouts import rollout_source
-from lightrl.collect.source import Setup, Source
+from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
@@ -33,7 +32,7 @@ from lightrl.runtime import noise
 from lightrl.runtime.tracing import is_free_to_read
 
 
-class OnPolicy(Algorithm):
+class OnPolicy(GradientMethod):
     """A stochastic actor and a state-value critic. A subclass defines `policy_loss`.
 
     With a core the `hidden` layers come before it, and the head and the critic are linear. Without one each has
@@ -61,7 +60,7 @@ class OnPolicy(Algorithm):
     """
 
     _parts = (Architecture, Optimization)
-    _instance_settings = ("exploration",)
+    _fixed_at_start = {"initial_std", "squash_mean"}
     policy: StochasticPolicy
 
     def __init__(
@@ -254,7 +253,8 @@ class OnPolicy(Algorithm):
         times = unknown.any(0).nonzero()[:, 0].tolist() if is_free_to_read(value) else range(value.shape[1])
         state, values, start = self._first_state(batch), value.roll(-1, 1), 0
         for time in times:
-            state = trunk(PolicyInput.of(batch).between(start, start := time + 1), state)[1]
+            state = trunk(PolicyInput.of(batch).between(start, time + 1), state)[1]
+            start = time + 1
             reached = PolicyInput.of(after).between(time, time + 1)
             own = self.state_value(trunk.unroll(reached, state), reached).flatten()
             values[:, time] = own.where(unknown[:, time], values[:, time])
@@ -275,17 +275,10 @@ class OnPolicy(Algorithm):
         features, _ = self.policy.trunk(inputs, after["state"][where] if self.core else torch.empty(0))
         return value.roll(-1, 1).index_put_(where, self.state_value(features, inputs).flatten())
 
-    def scale_rewards(self, reward: Tensor) -> Tensor:
-        """As `normalize_rewards` asks."""
-        return self.reward_pipeline.rescale(reward)
-
     # What the Engine asks.
 
     def rollout_plan(self) -> RolloutPlan:
         return RolloutPlan(self.rollout_steps, needs_log_prob=True, info_keys=self.info_keys)
-
-    def make_source(self, setup: Setup) -> Source:
-        return rollout_source(self.policy, self.rollout_plan(), setup)
 
     def expected_updates(self, setup: Setup) -> float:
         return self.clock.budget / (setup.num_envs * self.rollout_steps)
@@ -297,18 +290,8 @@ class OnPolicy(Algorithm):
         self.reward_pipeline.begin_run(setup.num_envs)
         return super().begin_run(setup)
 
-    @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return super().fixed_at_start(settings) | {
-            "initial_std": settings.get("initial_std"),
-            "squash_mean": settings.get("squash_mean", False),
-            "privileged_keys": checks.several(settings.get("privileged_keys", ())),
-        }
-
     def unused_settings(self) -> dict[str, str]:
-        idle = (
-            {}
-            if self.policy.spaces.actions.floats
-            else dict.fromkeys(("initial_std", "squash_mean"), "on discrete actions")
-        )
-        return super().unused_settings() | idle
+        unused = super().unused_settings()
+        if not self.policy.spaces.actions.floats:
+            unused |= dict.fromkeys(("initial_std", "squash_mean"), "on discrete actions")
+        return unused

@@ -7,6 +7,7 @@ import torch
 
 from lightrl.algorithms.evolution import Evolution
 from lightrl.algorithms.settings import EvolutionSettings
+from lightrl.aliases import StateDict
 from lightrl.config import checks
 from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.errors import UsageError
@@ -22,6 +23,23 @@ class OpenAIES(Evolution):
         mirrored: try each draw with both signs.
         rank_shaping: weigh candidates by their rank, not by their cost.
     """
+
+    def ask(self) -> np.ndarray:
+        noise = self.noise(self.population // 2 if self.mirrored else self.population)
+        self._noise = np.concatenate([noise, -noise]) if self.mirrored else noise
+        self._sigma = max(self.now(self.sigma), 1e-12)
+        return self._point.numpy() + self._sigma * self._noise
+
+    def tell(self, candidates: np.ndarray, costs: np.ndarray) -> np.ndarray:
+        self._point.grad = torch.from_numpy(self.gradient(self._noise, self._sigma, costs))
+        self._adam.param_groups[0]["lr"] = self.now(self.lr)
+        self._adam.step()
+        return self._point.numpy()
+
+    def gradient(self, noise: np.ndarray, sigma: float, costs: np.ndarray) -> np.ndarray:
+        worst = costs[np.isfinite(costs)].max()
+        shaped = centered_ranks(torch.tensor(costs)).numpy() if self.rank_shaping else np.minimum(costs, worst)
+        return (shaped - shaped.mean()) / (shaped.std() + 1e-12) @ noise / (len(costs) * sigma)
 
     def __init__(
         self,
@@ -45,22 +63,5 @@ class OpenAIES(Evolution):
         if saved is not None:
             self._adam.load_state_dict(saved)
 
-    def search_state(self) -> dict[str, Any]:
+    def search_state(self) -> StateDict:
         return self._adam.state_dict()
-
-    def ask(self) -> np.ndarray:
-        noise = self.noise(self.population // 2 if self.mirrored else self.population)
-        self._noise = np.concatenate([noise, -noise]) if self.mirrored else noise
-        self._sigma = max(self.now(self.sigma), 1e-12)
-        return self._point.numpy() + self._sigma * self._noise
-
-    def tell(self, candidates: np.ndarray, costs: np.ndarray) -> np.ndarray:
-        self._point.grad = torch.from_numpy(self.gradient(self._noise, self._sigma, costs))
-        self._adam.param_groups[0]["lr"] = self.now(self.lr)
-        self._adam.step()
-        return self._point.numpy()
-
-    def gradient(self, noise: np.ndarray, sigma: float, costs: np.ndarray) -> np.ndarray:
-        worst = costs[np.isfinite(costs)].max()
-        shaped = centered_ranks(torch.tensor(costs)).numpy() if self.rank_shaping else np.minimum(costs, worst)
-        return (shaped - shaped.mean()) / (shaped.std() + 1e-12) @ noise / (len(costs) * sigma)

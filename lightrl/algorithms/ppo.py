@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from tensordict import TensorDict
@@ -45,6 +45,7 @@ class PPO(OnPolicy):
     """
 
     lr_scale: Tensor
+    _set_at_start = {"desired_kl"}
     default_settings = {
         "lr": 5e-4,
         "rollout_steps": 128,
@@ -122,8 +123,9 @@ class PPO(OnPolicy):
         # Where every step pays alike, as until a goal is found, a critic that is too hopeful is what explores.
         reward, goes_on = after["reward"], (weight > 0) & ~after["terminated"]
         varies = reward.where(goes_on, -torch.inf).max() > reward.where(goes_on, torch.inf).min()
-        collectives.average(means := [weighted_mean(error, weight) * varies, weighted_mean(1 - discount, weight)])
-        shift = (means[0] / means[1].clamp(min=_LEAST_DECAY)).nan_to_num(0, 0, 0)  # the loss will name a NaN
+        mean_error, decay = weighted_mean(error, weight).where(varies, 0), weighted_mean(1 - discount, weight)
+        collectives.average([mean_error, decay])
+        shift = (mean_error / decay.clamp(min=_LEAST_DECAY)).nan_to_num(0, 0, 0)  # the loss will name a NaN
         bias.add_(shift)
         return shift
 
@@ -136,7 +138,8 @@ class PPO(OnPolicy):
         loss = self.loss(batch)
         kl = self._record_drift(batch, loss.outputs["log_prob"].detach())
         if self.target_kl is not None:
-            collectives.average([mean_kl := weighted_mean(kl, batch["weight"])])
+            mean_kl = weighted_mean(kl, batch["weight"])
+            collectives.average([mean_kl])
             if mean_kl > self.target_kl:
                 return True
         if self.desired_kl is None:
@@ -156,10 +159,6 @@ class PPO(OnPolicy):
         scale.copy_(lower.where(kl > 2 * desired, higher.where((kl > _UNMOVED) & (kl < desired / 2), scale)))
         self.record("lr", lr * scale)
         return scale
-
-    @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return super().fixed_at_start(settings) | {"Whether there is a desired_kl": bool(settings.get("desired_kl"))}
 
     def minibatches(self, rollout: TensorDict) -> Iterator[TensorDict]:
         """Shuffled sequences, each of which starts from the recurrent state that the actor had there."""

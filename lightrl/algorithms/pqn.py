@@ -57,6 +57,24 @@ class PQN(OnPolicy):
     )
     policy: Any
 
+    def loss(self, batch: TensorDict) -> Loss:
+        """The term `q`. Outputs `features` and the [B, T] `q`."""
+        features = self.features(batch)
+        q = value_of(self.policy.head(features), batch["action"])
+        self.record("q", q, batch["weight"])
+        return Loss({"q": value_loss(q, batch["value_target"]) / 2}, {"features": features, "q": q})
+
+    def learn(self, batch: TensorDict) -> None:
+        with torch.no_grad():  # the lambda-return of the highest values is GAE's target for a critic
+            self.add_targets(batch, self.state_value(self.features(batch), PolicyInput.of(batch)))
+        for minibatch in self.shuffled(batch, self.batch_size, self.sequence_length, self.epochs):
+            super().learn(minibatch)
+        self.policy.progress.fill_(1.0 if self._explores_little else self.clock.progress)
+
+    def state_value(self, features: Tensor, inputs: PolicyInput) -> Tensor:
+        values = self.policy.head(features)
+        return greedy_value(values, values, inputs.mask)
+
     def __init__(
         self,
         *,
@@ -93,22 +111,6 @@ class PQN(OnPolicy):
 
     def configure_optimizers(self) -> Optimizer:
         return self.make_optimizer(self.parameters())
-
-    def state_value(self, features: Tensor, inputs: PolicyInput) -> Tensor:
-        return greedy_value(q := self.policy.head(features), q, inputs.mask)
-
-    def learn(self, batch: TensorDict) -> None:
-        with torch.no_grad():  # the lambda-return of the highest values is GAE's target for a critic
-            self.add_targets(batch, self.state_value(self.features(batch), PolicyInput.of(batch)))
-        for minibatch in self.shuffled(batch, self.batch_size, self.sequence_length, self.epochs):
-            super().learn(minibatch)
-        self.policy.progress.fill_(1.0 if self._explores_little else self.clock.progress)
-
-    def loss(self, batch: TensorDict) -> Loss:
-        """The term `q`. Outputs `features` and the [B, T] `q`."""
-        q = value_of(self.policy.head(features := self.features(batch)), batch["action"])
-        self.record("q", q, batch["weight"])
-        return Loss({"q": value_loss(q, batch["value_target"]) / 2}, {"features": features, "q": q})
 
     def begin_run(self, setup: Setup) -> list[str]:
         self.policy.progress.fill_(1.0 if self._explores_little else self.clock.progress)

@@ -46,6 +46,7 @@ class QActorCritic(OffPolicy):
 
     capabilities = Capabilities(actions="bounded")
     default_settings = {"hidden": (256, 256)}
+    _fixed_at_start = {"action_bound"}
     policy: Any
     critic_count: ClassVar[int] = 2
     outputs_per_action: ClassVar[int] = 1  # of the head
@@ -82,14 +83,6 @@ class QActorCritic(OffPolicy):
         return super().unused_settings() | (
             {"action_bound": "on actions that have bounds"} if self._has_own_bounds else {}
         )
-
-    @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        keys = checks.several(settings.get("privileged_keys", ()))
-        return super().fixed_at_start(settings) | {
-            "privileged_keys": keys,
-            "action_bound": settings.get("action_bound"),
-        }
 
     def build(self, spaces: Spaces) -> None:
         trunk, actions = Trunk(spaces, self.architecture), spaces.actions.size

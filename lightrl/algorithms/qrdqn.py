@@ -29,6 +29,15 @@ class QRDQN(DQN):
 
     default_settings = {"huber": None}
 
+    def loss(self, batch: TensorDict) -> Loss:
+        """The term `q`. Outputs `features`, the [B, L, quantiles] `quantiles` and `target`, and `error`."""
+        features, quantiles, next_quantiles = taken_and_next(self, batch)
+        target = self.reward(batch).unsqueeze(-1) + batch["next", "discount"].unsqueeze(-1) * next_quantiles
+        loss = quantile_loss(quantiles, target, delta=self.huber).sum(-1)
+        return Loss(
+            {"q": loss}, {"features": features, "quantiles": quantiles, "target": target, "error": loss.detach()}
+        )
+
     def __init__(self, *, quantiles: int = 32, **settings: Unpack[DQNSettings]) -> None:
         super().__init__(**settings)
         self.outputs_per_action = checks.whole("quantiles", quantiles, 2)
@@ -43,12 +52,3 @@ class QRDQN(DQN):
 
     def inspect(self, features: Tensor, inputs: PolicyInput, action: Tensor) -> dict[str, Tensor]:
         return super().inspect(features, inputs, action) | self.policy.head.inspect(features)  # type: ignore[operator]
-
-    def loss(self, batch: TensorDict) -> Loss:
-        """The term `q`. Outputs `features`, the [B, L, quantiles] `quantiles` and `target`, and `error`."""
-        features, quantiles, next_quantiles = taken_and_next(self, batch)
-        target = self.reward(batch).unsqueeze(-1) + batch["next", "discount"].unsqueeze(-1) * next_quantiles
-        loss = quantile_loss(quantiles, target, delta=self.huber).sum(-1)
-        return Loss(
-            {"q": loss}, {"features": features, "quantiles": quantiles, "target": target, "error": loss.detach()}
-        )

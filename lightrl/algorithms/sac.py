@@ -4,7 +4,7 @@ On discrete actions, expectations are exact sums: Christodoulou (2019), https://
 """
 
 import math
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from tensordict import TensorDict
@@ -38,6 +38,7 @@ class SAC(QActorCritic):
 
     capabilities = Capabilities(actions="discrete or bounded")
     default_settings = {"lr": 1e-3, "n_step": 3, "warmup_frames": 500}
+    _fixed_at_start = {"temperature", "learn_temperature"}
     outputs_per_action = 2
 
     def bootstrap(self, batch: TensorDict, next_features: Tensor) -> Tensor:
@@ -108,7 +109,3 @@ class SAC(QActorCritic):
 
     def actor_parameters(self) -> list[Tensor]:
         return [*super().actor_parameters(), self.log_temperature]
-
-    @classmethod
-    def fixed_at_start(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return super().fixed_at_start(settings) | {n: settings.get(n) for n in ("temperature", "learn_temperature")}

@@ -22,6 +22,11 @@ class TD3(DDPG):
 
     critic_count = 2
 
+    def next_action(self, next_features: Tensor) -> Tensor:
+        action, limit = super().next_action(next_features), self.target_noise_clip
+        smoothing = (self.now(self.target_noise) * noise.normal_like(action)).clamp(-limit, limit)
+        return (action + smoothing).clamp(-1, 1)
+
     def __init__(
         self,
         *,
@@ -34,8 +39,3 @@ class TD3(DDPG):
         self.policy_delay = checks.whole("policy_delay", policy_delay)
         self.target_noise = check_rate("target_noise", target_noise)
         self.target_noise_clip = checks.number("target_noise_clip", target_noise_clip)
-
-    def next_action(self, next_features: Tensor) -> Tensor:
-        action, limit = super().next_action(next_features), self.target_noise_clip
-        smoothing = (self.now(self.target_noise) * noise.normal_like(action)).clamp(-limit, limit)
-        return (action + smoothing).clamp(-1, 1)

@@ -28,6 +28,14 @@ class TD3BC(Offline, TD3):
     capabilities = Capabilities("bounded", NOTHING_TO_COLLECT, is_offline=True)
     default_settings = {"lr": Linear(1e-3, 0.0, after=0.3)}
 
+    def actor_loss(self, batch: TensorDict, features: Tensor) -> Loss:
+        """Terms `actor` and `cloning`. Outputs `action`."""
+        loss = super().actor_loss(batch, features)
+        size = weighted_mean(loss.terms["actor"].detach().abs(), batch["weight"])
+        loss.terms["actor"] = self.value_weight / size.clamp(min=1e-8) * loss.terms["actor"]
+        loss.terms["cloning"] = (loss.outputs["action"] - batch["action"]).square().mean(-1)
+        return loss
+
     def __init__(
         self,
         *,
@@ -39,11 +47,3 @@ class TD3BC(Offline, TD3):
         super().__init__(**settings)
         self.value_weight = checks.number("value_weight", value_weight)
         self._transform_rewards(reward_scale, reward_shift)
-
-    def actor_loss(self, batch: TensorDict, features: Tensor) -> Loss:
-        """Terms `actor` and `cloning`. Outputs `action`."""
-        loss = super().actor_loss(batch, features)
-        size = weighted_mean(loss.terms["actor"].detach().abs(), batch["weight"])
-        loss.terms["actor"] = self.value_weight / size.clamp(min=1e-8) * loss.terms["actor"]
-        loss.terms["cloning"] = (loss.outputs["action"] - batch["action"]).square().mean(-1)
-        return loss

@@ -27,15 +27,6 @@ class TQC(SAC):
 
     capabilities = Capabilities(actions="bounded")
 
-    def __init__(self, *, quantiles: int = 25, dropped_quantiles: int = 2, **settings: Unpack[SACSettings]) -> None:
-        super().__init__(**settings)
-        self.outputs_per_critic = checks.whole("quantiles", quantiles, 2)
-        self.dropped_quantiles = checks.whole("dropped_quantiles", dropped_quantiles, 0, self.outputs_per_critic - 1)
-
-    def begin_run(self, setup: Setup) -> list[str]:
-        require_pairs_fit(self.batch_size * (self.critic_count * self.outputs_per_critic) ** 2, setup.learner_device)
-        return super().begin_run(setup)
-
     def loss(self, batch: TensorDict) -> Loss:
         """The term `critic`. Outputs `features`, `quantiles` ([critics, B, L, quantiles]), `target` and `error`."""
         features, next_features = self.features(batch)
@@ -54,6 +45,15 @@ class TQC(SAC):
 
     def action_value(self, features: Tensor, action: Tensor) -> Tensor:
         return self.critics(features, action).mean((0, -1))
+
+    def __init__(self, *, quantiles: int = 25, dropped_quantiles: int = 2, **settings: Unpack[SACSettings]) -> None:
+        super().__init__(**settings)
+        self.outputs_per_critic = checks.whole("quantiles", quantiles, 2)
+        self.dropped_quantiles = checks.whole("dropped_quantiles", dropped_quantiles, 0, self.outputs_per_critic - 1)
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        require_pairs_fit(self.batch_size * (self.critic_count * self.outputs_per_critic) ** 2, setup.learner_device)
+        return super().begin_run(setup)
 
     def inspect(self, features: Tensor, inputs: PolicyInput, action: Tensor) -> dict[str, Tensor]:
         return {"value": self.action_value(self.with_privileged(features, inputs), action)}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -15,8 +15,10 @@ from torch.optim import Optimizer
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.hooks import Run
+from lightrl.algorithms.problems import Problem
 from lightrl.algorithms.settings import VAESettings
 from lightrl.algorithms.vae_encoder import VAEEncoder
+from lightrl.aliases import Results
 from lightrl.collect.examples import ShuffledExamples
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
@@ -25,6 +27,7 @@ from lightrl.data import pictures
 from lightrl.data.data import Data
 from lightrl.data.forms import as_floats
 from lightrl.distributed import collectives
+from lightrl.envs.factory import Task
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
 from lightrl.functional.variational import LIKELIHOODS, log_importance, prior_kl, reconstruction_loss
@@ -33,10 +36,39 @@ from lightrl.networks.modes import eval_mode
 from lightrl.optim.loss import Loss
 from lightrl.runtime import noise
 from lightrl.runtime.seeding import fork_rng
-from lightrl.storage.checkpoint import KEY
+from lightrl.storage.checkpoint import Checkpoint
 
 _MOST_SAMPLES = 100_000
 _IN_MEMORY = "A {name} has its data in memory. Leave out workers, num_envs and backend."
+
+
+class _Examples(Problem):
+    def task(self, env: object) -> Data:
+        return env if isinstance(env, Data) else Data(env)
+
+    def infer_spaces(self, task: Data, eval_task: Task | None = None) -> tuple[Spaces, None]:
+        train = task.examples.train
+        if self.algorithm.likelihood == "bernoulli" and train.is_floating_point():
+            low, high = min(part.min() for part in task.examples), max(part.max() for part in task.examples)
+            if low < 0 or high > 1:
+                raise UsageError(
+                    f"{task} has values from {low:.3g} to {high:.3g}. Scale them to 0..1, or set likelihood='gaussian'."
+                )
+        return Spaces(Box(-np.inf, np.inf, train.shape[1:]), Discrete(1)), None
+
+    def describe_spaces(self) -> str:
+        return f"examples of {' x '.join(map(str, self.algorithm.shape))}, codes of {self.algorithm.latent_size}"
+
+    def budget(self, task: Data, frames: int | None, resumed: Checkpoint | None) -> int:
+        epochs, before = self.algorithm.epochs, self.algorithm.clock.budget
+        if resumed is not None and resumed.algorithm["settings"].get("epochs", epochs) == epochs:
+            return frames or before
+        if resumed is not None and frames == before:  # the run's config holds it, and must not overrule `epochs`
+            frames = None
+        return frames or epochs * len(task.examples.train)
+
+    def score(self, results: Results) -> float:
+        return results["elbo"]
 
 
 class VAE(Algorithm):
@@ -55,6 +87,18 @@ class VAE(Algorithm):
 
     capabilities = Capabilities(actions="none", refuses={"workers": _IN_MEMORY, "num_envs": _IN_MEMORY})
     default_num_envs = 1
+
+    def loss(self, batch: TensorDict) -> Loss:
+        """Terms `reconstruction` and `kl`. Outputs `mean`, `log_var`, `code` and `output`."""
+        example = as_floats(batch["example"])
+        mean, log_var = self.encoder(example).chunk(2, -1)
+        code = _draw(mean, log_var)
+        output = self.decoder(code)
+        terms = {
+            "reconstruction": reconstruction_loss(output, example, self.likelihood),
+            "kl": self.now(self.beta) * prior_kl(mean, log_var),
+        }
+        return Loss(terms, {"mean": mean, "log_var": log_var, "code": code, "output": output})
 
     def __init__(
         self,
@@ -75,7 +119,6 @@ class VAE(Algorithm):
         self.likelihood = checks.one_of("likelihood", likelihood, LIKELIHOODS)
         self.batch_size, self.epochs = checks.whole("batch_size", batch_size), checks.whole("epochs", epochs)
         self.importance_samples = checks.whole("importance_samples", importance_samples, high=_MOST_SAMPLES)
-        self._stored_epochs = self.epochs
 
     def make_encoder(self, shape: tuple[int, ...]) -> nn.Module:
         """From [N, *shape] examples to [N, 2 * latent_size]: a code's mean, then its log-variance."""
@@ -100,17 +143,6 @@ class VAE(Algorithm):
     def _gradient_step(self, batch: TensorDict) -> None:
         self.optimize(self.loss(batch), batch)
 
-    def loss(self, batch: TensorDict) -> Loss:
-        """Terms `reconstruction` and `kl`. Outputs `mean`, `log_var`, `code` and `output`."""
-        example = as_floats(batch["example"])
-        mean, log_var = self.encoder(example).chunk(2, -1)
-        output = self.decoder(code := _draw(mean, log_var))
-        terms = {
-            "reconstruction": reconstruction_loss(output, example, self.likelihood),
-            "kl": self.now(self.beta) * prior_kl(mean, log_var),
-        }
-        return Loss(terms, {"mean": mean, "log_var": log_var, "code": code, "output": output})
-
     @torch.no_grad()
     def encode(self, examples: Tensor) -> Tensor:
         """The mean codes of [N, *shape] examples: bytes, or floats as in training."""
@@ -127,9 +159,9 @@ class VAE(Algorithm):
         return VAEEncoder(self, None if self.spaces is None else self.shape)
 
     @torch.no_grad()
-    def evaluate(self, env: Data, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> dict[str, Any]:
+    def evaluate(self, env: Data, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> Results:
         """On all test examples: the `elbo`, its `reconstruction` and `kl` costs, and Burda et al.'s (2016) `iwae`."""
-        self.ensure_built(self.infer_spaces(env)[0])
+        self.ensure_built(self.problem.infer_spaces(env)[0])
         test = env.examples.test
         with fork_rng(seed), eval_mode(self):
             parts = [self._bounds(as_floats(some.to(self.device))) for some in test.split(256)]
@@ -149,10 +181,7 @@ class VAE(Algorithm):
         iwae = (log_importance(codes, mean, log_var) - costs).logsumexp(0) - math.log(len(codes))
         return torch.stack([costs.mean(0), prior_kl(mean, log_var), iwae], 1)
 
-    def score(self, results: dict[str, Any]) -> float:
-        return results["elbo"]
-
-    def on_evaluation(self, run: Run, results: dict[str, Any]) -> None:
+    def on_evaluation(self, run: Run, results: Results) -> None:
         if len(self.shape) == 3 and collectives.rank == 0:
             shown = self._data.examples.test[:32]
             pairs = torch.stack([as_floats(shown), self.decode(self.encode(shown)).cpu()], 1).flatten(0, 1)
@@ -162,35 +191,9 @@ class VAE(Algorithm):
                     images.numpy(force=True), run.folder / "pictures" / f"{name}-{self.clock.frames:010d}.png"
                 )
 
-    def task(self, env: Any) -> Data:
-        return env if isinstance(env, Data) else Data(env)
-
-    def infer_spaces(self, env: Data) -> tuple[Spaces, None]:
-        train = env.examples.train
-        if self.likelihood == "bernoulli" and train.is_floating_point():
-            low, high = min(part.min() for part in env.examples), max(part.max() for part in env.examples)
-            if low < 0 or high > 1:
-                raise UsageError(
-                    f"{env} has values from {low:.3g} to {high:.3g}. Scale them to 0..1, or set likelihood='gaussian'."
-                )
-        self._examples_in_epoch = len(train)
-        return Spaces(Box(-np.inf, np.inf, train.shape[1:]), Discrete(1)), None
-
-    def describe_spaces(self) -> str:
-        return f"examples of {' x '.join(map(str, self.shape))}, codes of {self.latent_size}"
-
-    def choose_budget(self, frames: int | None, *, resuming: bool) -> int:
-        """A resumed run's config holds its `frames`, which must not overrule a change of `epochs`."""
-        if resuming and self.epochs == self._stored_epochs:
-            return frames or self.clock.budget
-        return (
-            frames
-            if frames and not (resuming and frames == self.clock.budget)
-            else self.epochs * self._examples_in_epoch
-        )
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._stored_epochs = checkpoint[KEY]["algorithm"]["settings"].get("epochs", self.epochs)
+    @property
+    def problem(self) -> Problem:
+        return _Examples(self)
 
     def begin_run(self, setup: Setup) -> list[str]:
         self._data: Data = setup.env

@@ -50,7 +50,7 @@ def open_run(arguments: Namespace) -> tuple[Any, Any, Any]:
     for notice in stored.notices:
         print(text.printable(notice))
     algorithm = stored.algorithm(**{name: parse_count(count) for name, count in changes["algorithm"].items()})
-    env = stored.env_to_score() if arguments.env is None else algorithm.task(arguments.env)
+    env = stored.env_to_score() if arguments.env is None else algorithm.problem.task(arguments.env)
     return stored, algorithm, with_wrappers(with_arguments(env, changes["env"]), arguments.wrapper)
 
 

@@ -107,7 +107,7 @@ def described_recipe(arguments: Namespace) -> "Recipe":
 
     if file is not None:
         recipe = read_recipe(file)
-        recipe.env = recipe.env if arguments.env is None else recipe.algorithm.task(arguments.env)
+        recipe.env = recipe.env if arguments.env is None else recipe.algorithm.problem.task(arguments.env)
     else:
         recipe = Recipe(_named_method(arguments.algo)(), arguments.env)
         if tuned := recipes_for(arguments.env, type(recipe.algorithm).__name__):
@@ -121,7 +121,9 @@ def described_recipe(arguments: Namespace) -> "Recipe":
 
 def _with_eval_env(recipe: "Recipe", arguments: Namespace) -> "Recipe":
     if source := arguments.eval_env or (arguments.wrapper and recipe.engine.eval_env):
-        recipe.engine = recipe.engine.replace(eval_env=with_wrappers(recipe.algorithm.task(source), arguments.wrapper))
+        recipe.engine = recipe.engine.replace(
+            eval_env=with_wrappers(recipe.algorithm.problem.task(source), arguments.wrapper)
+        )
     return recipe
 
 

@@ -48,7 +48,7 @@ def run(arguments: Namespace) -> None:
     steps = sum(arrays[f"{each}valid"].sum() for each in prefixes)
     mean = sum(arrays[f"{each}reward"].sum(1).mean() for each in prefixes) / len(prefixes)
     lines = [("episodes", f"{arguments.episodes:,}, with {steps:,} steps in all and a mean return of {mean:.4g}")]
-    spaces, spec = algorithm.spaces if is_team else algorithm.infer_spaces(env)[0], env.plain_spec()
+    spaces, spec = algorithm.spaces if is_team else algorithm.problem.infer_spaces(env)[0], env.plain_spec()
     if is_minari:
         lines.append(("folder", str(minari_log.write_minari(name, arrays, spaces, spec, type(algorithm).__name__))))
     else:

@@ -46,7 +46,7 @@ class Hogwild(Source):
         agent = self.agent
         self._start = replace(agent.clock)
         self._reported = torch.zeros(self.setup.workers, 2, dtype=torch.int64)  # frames and updates
-        for optimizer in agent.all_optimizers():
+        for optimizer in agent.updater.optimizers(agent):
             _make_state(optimizer)
         self._layouts = [_layout_of(state) for state in _states(agent)]
         tensors = [self._reported, *tensors_of(agent), *(each for state in _states(agent) for each in _tensors(state))]
@@ -117,7 +117,7 @@ def _make_state(optimizer: Optimizer) -> None:
 
 
 def _states(agent: Agent) -> list[StateDict]:
-    return [optimizer.state[each] for optimizer in agent.all_optimizers() for each in _parameters(optimizer)]
+    return [optimizer.state[each] for optimizer in agent.updater.optimizers(agent) for each in _parameters(optimizer)]
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -153,7 +153,7 @@ def _attach(agent: Agent, layouts: list[StateDict], views: Iterator[Tensor]) -> 
         buffer.data = next(views)
     for state, layout in zip(_states(agent), layouts, strict=True):
         state.update({key: next(views) if value is Tensor else value for key, value in layout.items()})
-    for optimizer in agent.all_optimizers():
+    for optimizer in agent.updater.optimizers(agent):
         optimizer.register_step_pre_hook(lambda *_: point_at(common))
         optimizer.register_step_post_hook(take_copy)
 

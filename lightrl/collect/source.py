@@ -58,6 +58,7 @@ class Setup:
     seed: int
     clock: Clock
     report_frames: int  # a source that reports in lumps should keep them below this
+    eval_env: object = None  # the task of evaluations, if it is another
     rollouts_wanted: bool = False  # whether any hook looks at rollouts
     publish_every: int = 1  # updates between the weights that asynchronous workers get
     backend: str = "local"

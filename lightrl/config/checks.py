@@ -24,7 +24,7 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> f
     return float(value)
 
 
-def fraction(name: str, value: Any) -> float:
+def fraction(name: str, value: object) -> float:
     return number(name, value, 0.0, 1.0)
 
 
@@ -43,13 +43,13 @@ def whole(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
     return int(value)
 
 
-def names(name: str, value: Any) -> tuple[str, ...]:
+def names(name: str, value: object) -> tuple[str, ...]:
     if not all(isinstance(each, str) and each for each in several(value)):
         raise UsageError(f"{name} must be names, such as ('a', 'b'), got {value!r}.")
     return tuple(dict.fromkeys(several(value)))
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if value not in (True, False):
         raise UsageError(f"{name} must be True or False, got {value!r}.")
     return bool(value)
@@ -62,7 +62,7 @@ def one_of(name: str, value: Any, options: Iterable[str]) -> str:
     return value
 
 
-def maker(name: str, value: Any, argument: str, options: Iterable[str] = ()) -> None:
+def maker(name: str, value: object, argument: str, options: Iterable[str] = ()) -> None:
     """One of the `options`, or a class or a function that makes a part from this `argument`."""
     if isinstance(value, str) and options:
         one_of(name, value, options)
@@ -83,13 +83,13 @@ def takes(name: str, make: Any, argument: str) -> None:
         pass
 
 
-def device(setting: str, name: Any) -> str:
+def device(setting: str, name: object) -> str:
     """Only the spelling: a recipe for a GPU must still load where there is none."""
     name = str(name)
     return name if re.fullmatch(r"cuda:\d+", name) else one_of(setting, name, ("cpu", "auto", "gpu", "cuda", "mps"))
 
 
-def devices(setting: str, names: Any) -> tuple[str, ...]:
+def devices(setting: str, names: object) -> tuple[str, ...]:
     return tuple(device(setting, name) for name in several(names))
 
 
@@ -107,7 +107,7 @@ def can_use_backend(backend: str, ray_address: str | None) -> None:
         raise UsageError("backend='ray' needs Ray, as in lightrl's ray extra. Install it with: pip install ray")
 
 
-def several(value: Any) -> tuple[Any, ...]:
+def several(value: object) -> tuple[Any, ...]:
     """A tuple from a list, a lone item or None, since `--set algorithm.hidden=64` means (64,)."""
     if value is None:
         return ()

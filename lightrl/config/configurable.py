@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
+from lightrl.aliases import Settings
 from lightrl.config import documentation
 from lightrl.config.hints import suggest_setting
 from lightrl.errors import UsageError
@@ -23,8 +24,8 @@ class Configurable:
     _parts: ClassVar[tuple[type, ...]] = ()  # dataclasses whose fields are the rest of its constructor's settings
     _without: ClassVar[tuple[str, ...]] = ()  # inherited settings that it does not have
 
-    _given: dict[str, Any]
-    _defaults: dict[str, Any]
+    _given: Settings
+    _defaults: Settings
     _fixed: set[str]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -40,7 +41,7 @@ class Configurable:
         _explain_inherited(cls, known)
 
     @classmethod
-    def _load_named(cls, settings: dict[str, Any]) -> dict[str, Any]:
+    def _load_named(cls, settings: Settings) -> Settings:
         """The settings, with the user's code in place of any text that names it."""
         return settings
 
@@ -55,7 +56,7 @@ class Configurable:
         ]
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         """Every constructor argument, defaults included."""
         return {**vars(self).get("_defaults", {}), **vars(self).get("_given", {})}
 
@@ -89,7 +90,7 @@ def _own_parameters(cls: type) -> list[inspect.Parameter]:
     return parameters[:-1] + [each for part in parts for each in inspect.signature(part).parameters.values()]
 
 
-def _changed_defaults(cls: type, declarer: type) -> dict[str, Any]:
+def _changed_defaults(cls: type, declarer: type) -> Settings:
     """Those that `cls` and its bases, as far as `declarer`, set in `default_settings`."""
     classes = cls.__mro__[: cls.__mro__.index(declarer) + 1]
     return {name: value for each in classes[::-1] for name, value in vars(each).get("default_settings", {}).items()}

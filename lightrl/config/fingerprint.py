@@ -30,7 +30,7 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.
 _NO_EFFECT = ("NOP", "RESUME", "EXTENDED_ARG")
 
 
-def fingerprint(value: Any, project: Path | None = None) -> str:
+def fingerprint(value: object, project: Path | None = None) -> str:
     walk = _Walk(project)
     walk.add(value)
     return walk.hash.hexdigest()[:8]
@@ -44,13 +44,13 @@ def portable(text: str, project: Path | None) -> str:
 class _Walk:
     def __init__(self, project: Path | None) -> None:
         self.hash, self.project = hashlib.sha256(), project
-        self._followed: dict[int, Any] = {}  # which keeps them alive, so that their ids stay theirs
+        self._followed: dict[int, object] = {}  # which keeps them alive, so that their ids stay theirs
         self._open: set[int] = set()
 
     def note(self, *words: Any) -> None:
         self.hash.update(repr(words).encode(errors="backslashreplace"))
 
-    def add(self, value: Any) -> None:
+    def add(self, value: object) -> None:
         if type(value) in _SIMPLE:
             self.note(value)
         elif isinstance(value, str | PurePath):

@@ -7,14 +7,13 @@ import sysconfig
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 # Libraries even where they are installed from a checkout, or lie on the path as plain folders.
 _FOUNDATIONS = {"lightrl", "cloudpickle", "gymnasium", "lightning", "numpy", "scipy", "tensordict", "torch", "torchrl"}
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
 
-def is_own(code: Any) -> bool:
+def is_own(code: object) -> bool:
     """Whether this class or function is the user's."""
     return is_own_module(getattr(code, "__module__", None) or "builtins")
 

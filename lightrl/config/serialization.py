@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 from lightning_utilities import apply_to_collection
 
+from lightrl.aliases import Plain
 from lightrl.config import trust, user_code
 from lightrl.config.configurable import Configurable
 from lightrl.config.user_code import FILE_MODULE
@@ -30,7 +31,7 @@ class Missing:
     def __repr__(self) -> str:
         return self.name
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         if self.refusal is not None:
             raise UsageError(self.refusal)
         name = f"{self.name.partition(':')[2]} from its recipe" if self.name.startswith(FILE_MODULE) else self.name
@@ -66,7 +67,7 @@ def find(name: str) -> Any:
     return found
 
 
-def encode(value: Any) -> Any:
+def encode(value: object) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -121,7 +122,7 @@ def decode(plain: Any) -> Any:
     return {key: decode(item) for key, item in plain.items()}
 
 
-def _decode_partial(plain: dict[str, Any]) -> Any:
+def _decode_partial(plain: Plain) -> Any:
     missing: list[Missing] = []
     code, args, keywords = decoded = [decode(plain[key]) for key in ("$partial", "args", "keywords")]
     apply_to_collection(decoded, Missing, missing.append)
@@ -153,7 +154,7 @@ def as_source(plain: Any) -> str:
     return "{" + ", ".join(f"{key!r}: {as_source(value)}" for key, value in plain.items()) + "}"
 
 
-def mentions_user_code(plain: Any) -> bool:
+def mentions_user_code(plain: object) -> bool:
     """Whether encoded settings hold anything that lightrl alone could not rebuild."""
     if not isinstance(plain, list | dict):
         return False
@@ -164,7 +165,7 @@ def mentions_user_code(plain: Any) -> bool:
     return any(map(mentions_user_code, plain.values() if isinstance(plain, dict) else plain))
 
 
-def needs_trust(plain: Any) -> bool:
+def needs_trust(plain: object) -> bool:
     """Whether another process, which distrusts encoded settings as this one now does, could not rebuild them."""
     if not isinstance(plain, list | dict):
         return False
@@ -177,7 +178,7 @@ def needs_trust(plain: Any) -> bool:
     return any(map(needs_trust, plain.values() if isinstance(plain, dict) else plain))
 
 
-def code_names(plain: Any) -> list[str]:
+def code_names(plain: object) -> list[str]:
     """Of the classes and functions in encoded settings."""
     if not isinstance(plain, list | dict):
         return []
@@ -185,7 +186,7 @@ def code_names(plain: Any) -> list[str]:
     return own + [name for item in (plain.values() if isinstance(plain, dict) else plain) for name in code_names(item)]
 
 
-def as_text(plain: Any) -> str:
+def as_text(plain: object) -> str:
     """Encoded settings as a person would read them."""
     if isinstance(plain, list):
         return f"({', '.join(map(as_text, plain))})"

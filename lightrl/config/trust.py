@@ -16,7 +16,6 @@ from contextvars import ContextVar
 from itertools import accumulate
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from lightrl.config import origins
 from lightrl.config.configurable import Configurable
@@ -68,7 +67,7 @@ def check_file(file: Path) -> None:
             raise Untrusted(file, "is not a file of your own project")
 
 
-def check_code(name: str, found: Any) -> None:
+def check_code(name: str, found: object) -> None:
     """Before a class or a function is handed to anything that may call it."""
     if _opening.get() is None or _is_a_part(found):
         return
@@ -84,14 +83,14 @@ def check_code(name: str, found: Any) -> None:
         )
 
 
-def check_arguments(name: str, found: Any) -> None:
+def check_arguments(name: str, found: object) -> None:
     """Before code that has passed `check_code` is given stored arguments, with which a function could do anything."""
     is_harmless = _is_a_part(found) or getattr(found, "__module__", None) in _HARMLESS_MODULES
     if _opening.get() is not None and not is_harmless:
         raise Untrusted(name, "would be called with stored arguments")
 
 
-def _is_a_part(found: Any) -> bool:
+def _is_a_part(found: object) -> bool:
     import gymnasium as gym
     import numpy as np
     import torch

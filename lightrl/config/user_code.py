@@ -12,6 +12,7 @@ from typing import Any
 
 import cloudpickle
 
+from lightrl.aliases import Settings
 from lightrl.config import trust
 from lightrl.errors import UsageError, suggest
 
@@ -67,7 +68,7 @@ def code_in(module: ModuleType, name: str) -> Any:
     return found
 
 
-def is_name(value: Any) -> bool:
+def is_name(value: object) -> bool:
     """Whether it reads as `file.py:Name` or `module:Name`."""
     return isinstance(value, str) and bool(_NAME.fullmatch(value))
 
@@ -92,7 +93,7 @@ def named_file_of(code: Any) -> str | None:
     return module.__file__ if module is not None and getattr(module, code.__name__, None) is code else None
 
 
-def load_parts(settings: dict[str, Any], code: Collection[str], instances: Collection[str] = ()) -> dict[str, Any]:
+def load_parts(settings: Settings, code: Collection[str], instances: Collection[str] = ()) -> Settings:
     """Loads what these settings name. Those among `instances` are also made, with their defaults."""
 
     def load(setting: str, value: Any) -> Any:

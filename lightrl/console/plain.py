@@ -36,7 +36,7 @@ class Console:
         mixed = "" if setup.precision == "32-true" else f", {setup.precision}"
         resuming = f", resuming at {clock.frames:,}" if clock.frames else ""
         lines = [
-            ("spaces", algorithm.describe_spaces()),
+            ("spaces", algorithm.problem.describe_spaces()),
             ("settings", given or "defaults"),
             ("learner", f"{weights:,} parameters on {', '.join(map(str, learners))}{mixed}"),
             source,

@@ -3,7 +3,7 @@
 They follow from the settings, never from the clock or a cache, so that a seed repeats and a resume is exact.
 """
 
-from typing import Any
+from types import UnionType
 
 import torch
 from torch import nn
@@ -28,7 +28,7 @@ def _size(algorithm: Algorithm, setup: Setup) -> str:
     return "large" if is_large else "small"
 
 
-def _has(algorithm: Algorithm, kind: Any) -> bool:
+def _has(algorithm: Algorithm, kind: type | UnionType) -> bool:
     return any(isinstance(each, kind) for each in algorithm.modules())
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lightrl.aliases import StateDict
 from lightrl.console.plain import Console
 from lightrl.distributed import collectives
 from lightrl.engine.plan import RunPlan
@@ -113,8 +114,8 @@ class Checkpointer:
         if not self._plan.rank and (best := self.folder / layout.BEST).is_file():
             files.rename(best, best.with_name(f"best-until-{self._clock.frames:010d}.ckpt"))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"numbered_at": self.numbered_at}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.numbered_at = state["numbered_at"]

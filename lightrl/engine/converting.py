@@ -3,7 +3,6 @@
 import inspect
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.grouping import group_agents
+from lightrl.aliases import Settings
 from lightrl.config import serialization
 from lightrl.envs.actions import ActionCodec
 from lightrl.envs.spaces import Spaces
@@ -29,7 +29,7 @@ _USUAL_STD = 0.3  # for a policy that explores by a deviation, from one that had
 _SAME_SPACES = "Give the environment the spaces of that run, or train that run again with this environment as eval_env."
 
 
-def network_settings(algorithm: Algorithm) -> dict[str, Any]:
+def network_settings(algorithm: Algorithm) -> Settings:
     """Encoded, as they are in force. A subclass may have fixed some that are not among its settings."""
     if not hasattr(algorithm, "architecture"):
         return {}
@@ -37,7 +37,7 @@ def network_settings(algorithm: Algorithm) -> dict[str, Any]:
     return serialization.encode(found | {"squash_mean": _squashes(getattr(algorithm, "policy", None))})
 
 
-def stored_settings(stored: Checkpoint) -> dict[str, Any]:
+def stored_settings(stored: Checkpoint) -> Settings:
     """The method's, encoded, with `network_settings` among them."""
     settings = stored.algorithm["settings"] | stored.networks
     if "action" in stored.spaces and not stored.networks:  # before format 3
@@ -97,7 +97,7 @@ def _acts_alike(theirs: ActionCodec, ours: ActionCodec) -> bool:
     return True
 
 
-def _check_team(policy: TeamPolicy, theirs: TeamSpaces, settings: dict[str, Any]) -> bool:
+def _check_team(policy: TeamPolicy, theirs: TeamSpaces, settings: Settings) -> bool:
     """A group's weights are found by its place among the groups."""
     groups = list(group_agents(serialization.decode(settings.get("groups", "shared")), theirs).values())
     places = {agent: place for place, agents in enumerate(groups) for agent in agents}

@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import Logger
 
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.hooks import Hooks
+from lightrl.aliases import Plain, Results, Settings
 from lightrl.collect.evaluation import EvaluationOptions, evaluate_policy
 from lightrl.collect.matches import evaluate_team
 from lightrl.config import checks, serialization, user_code
@@ -105,7 +106,7 @@ class Engine(Configurable, Hooks):
         accelerator: str = "cpu",
         worker_devices: Sequence[str] = (),
         threads: int | Literal["auto"] = "auto",
-        eval_env: Any = None,
+        eval_env: object = None,
         eval_every: Interval = "auto",
         eval_episodes: int = 20,
         eval_max_steps: int = 30_000,
@@ -157,7 +158,7 @@ class Engine(Configurable, Hooks):
         self.wandb = wandb if isinstance(wandb, str) else checks.flag("wandb", wandb)
         self.console = checks.flag("console", console)
 
-    def fit(self, algorithm: Algorithm, env: Any, *, resume: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    def fit(self, algorithm: Algorithm, env: object, *, resume: str | os.PathLike[str] | None = None) -> Plain:
         """Trains, and returns what summary.json holds. An algorithm that already has weights starts from them.
 
         A stop signal ends the batch and saves. Then SIGINT raises KeyboardInterrupt, and the others SystemExit.
@@ -179,7 +180,7 @@ class Engine(Configurable, Hooks):
         episodes: int | None = None,
         seed: int | None = None,
         greedy: bool = True,
-    ) -> dict[str, Any]:
+    ) -> Results:
         """Plays fresh episodes with frozen weights and normalisers. It takes an algorithm, or a loaded policy.
 
         Returns:
@@ -193,10 +194,10 @@ class Engine(Configurable, Hooks):
             with self._evaluating(algorithm, options):
                 return play(algorithm, Env.of(env), episodes, seed, greedy=greedy, max_steps=self.eval_max_steps)
         _check_algorithm(algorithm)
-        env = algorithm.task(env)
+        env = algorithm.problem.task(env)
         if algorithm.spaces is None:  # an untrained baseline, with the weights that `fit` would start from
             with fork_rng(derive_seed(self.seed, "weights")):
-                algorithm.ensure_built(algorithm.infer_spaces(env)[0])
+                algorithm.ensure_built(algorithm.problem.infer_spaces(env)[0])
         with self._evaluating(algorithm, options):
             return algorithm.evaluate(env, episodes, seed, greedy=greedy, max_steps=self.eval_max_steps)
 
@@ -220,12 +221,12 @@ class Engine(Configurable, Hooks):
                     module.to(home)
 
     @classmethod
-    def _load_named(cls, settings: dict[str, Any]) -> dict[str, Any]:
+    def _load_named(cls, settings: Settings) -> Settings:
         return user_code.load_parts(settings, (), ("callbacks", "loggers"))
 
-    def _fit(self, algorithm: Algorithm, env: Any, resume: Any, origin: Origin) -> dict[str, Any]:
+    def _fit(self, algorithm: Algorithm, env: object, resume: str | os.PathLike[str] | None, origin: Origin) -> Plain:
         _check_algorithm(algorithm)
-        return fitting.fit(self._freeze(), algorithm, algorithm.task(env), resume, origin, self)
+        return fitting.fit(self._freeze(), algorithm, algorithm.problem.task(env), resume, origin, self)
 
     def _freeze(self) -> EngineSettings:
         values = {each.name: getattr(self, each.name) for each in fields(EngineSettings) if each.name != "given"}
@@ -234,7 +235,7 @@ class Engine(Configurable, Hooks):
         return EngineSettings(**values, given=frozenset([*self._given, *self._fixed, *assigned]))
 
 
-def _check_algorithm(algorithm: Any) -> None:
+def _check_algorithm(algorithm: object) -> None:
     if not isinstance(algorithm, Algorithm):
         raise UsageError(
             f"algorithm must be an instance of one of lightrl.algorithms, such as PPO(), got {algorithm!r}."
@@ -245,7 +246,7 @@ def _check_interval(name: str, value: Any) -> Interval:
     return value if value is None or value == "auto" else checks.whole(name, value)
 
 
-def _check_instances(name: str, values: Any, kind: type) -> tuple[Any, ...]:
+def _check_instances(name: str, values: object, kind: type) -> tuple[Any, ...]:
     for value in checks.several(values):
         if isinstance(value, serialization.Missing):
             value()

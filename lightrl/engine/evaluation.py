@@ -5,8 +5,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
+from lightrl.aliases import Results, StateDict
 from lightrl.collect.episodes import summarize
 from lightrl.collect.evaluation import CANNOT_OPEN
 from lightrl.console.plain import Console
@@ -26,7 +27,7 @@ class Record:
 
     begun_at: int = 0  # ahead of `results_frames` while evaluators are at work
     results_frames: int = 0
-    results: dict[str, Any] | None = None
+    results: Results | None = None
     best_frames: int | None = None
     best_score: float | None = None
     is_owed: bool = False  # one was due as the run was stopped, so the resumed run begins with it
@@ -75,7 +76,7 @@ class Evaluation:
             or (final and self._clock.frames > record.begun_at)
         )
 
-    def run(self, *, final: bool) -> tuple[dict[str, Any] | None, bool]:
+    def run(self, *, final: bool) -> tuple[Results | None, bool]:
         """Evaluates here and now. Returns the results if there are any, and whether they are the best so far."""
         results, self.record.is_owed = None, True
         if not self._plan.rank:
@@ -86,7 +87,7 @@ class Evaluation:
         self.record.begun_at, self.record.is_owed = self._clock.frames, False
         return (results, self._take(self._clock.frames, results)) if results else (None, False)
 
-    def _score(self, final: bool) -> dict[str, Any]:
+    def _score(self, final: bool) -> Results:
         """Empty if there is no score to be had yet without harm to training."""
         play = partial(evaluate, self._algorithm, self._plan.eval_env, self._plan.settings)
         if not self._must_be_alone:
@@ -111,7 +112,7 @@ class Evaluation:
         self._tell("No more environments can be opened, so those of training are closed for each evaluation.")
         return results
 
-    def _watch(self, simulator: TensorEnv) -> dict[str, Any]:
+    def _watch(self, simulator: TensorEnv) -> Results:
         self._tell(
             "There is one simulator, so until the run ends its score is that of every row's latest training episodes. "
             "If a second can be made, set env.single_instance=False."
@@ -147,11 +148,12 @@ class Evaluation:
                 self._checkpoints.snapshot_path(frames).unlink(missing_ok=True)
         return any_best
 
-    def _take(self, frames: int, results: dict[str, Any]) -> bool:
+    def _take(self, frames: int, results: Results) -> bool:
         self.record.results_frames, self.record.results = frames, results
         self._events.announce("on_evaluation", results)
         before = self.record.best_score
-        is_best = self.note_score(frames, score := self._algorithm.score(results))
+        score = self._algorithm.problem.score(results)
+        is_best = self.note_score(frames, score)
         self._algorithm.updater.schedulers.after_evaluation(score)
         self._console.evaluation(frames, results, is_best=is_best and score != before)  # a tie is no news
         return is_best
@@ -168,10 +170,10 @@ class Evaluation:
         self.record = Record(self.record.begun_at, is_owed=self.record.is_owed)
         self.evaluators.pending.clear()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return asdict(self.record) | {"pending": list(self.evaluators.pending)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.record = Record(**{name: value for name, value in state.items() if name != "pending"})
         self.record.is_owed &= self._plan.eval_every is not None
         if self.evaluators:

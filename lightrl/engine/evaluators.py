@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.stored_weights import restore
+from lightrl.aliases import Results
 from lightrl.collect.evaluation import EvaluationOptions
 from lightrl.distributed import processes
 from lightrl.distributed.pipe_transport import PipeTransport
@@ -28,7 +29,7 @@ _WAITING_EACH = 2  # beyond this many snapshots for each evaluator, training wai
 
 def evaluate(
     algorithm: Algorithm, env: Task, settings: EngineSettings, on_step: Callable[[], None] = lambda: None
-) -> dict[str, Any]:
+) -> Results:
     """The run's evaluation at the algorithm's frame count."""
     seed = derive_seed(settings.seed, "evaluation", algorithm.clock.frames)
     options = EvaluationOptions(settings.eval_epsilon, settings.eval_num_envs, on_step)
@@ -52,7 +53,7 @@ class Evaluators:
         self._pool, self._path_of = WorkerPool(PipeTransport(patience=0.5)), path_of
         self.pending: deque[int] = deque()
         self._given: dict[int, int] = {}  # by evaluator, the frames that it is scoring
-        self._results: dict[int, dict[str, Any]] = {}
+        self._results: dict[int, Results] = {}
 
     def __len__(self) -> int:
         return len(self._assignments)
@@ -60,7 +61,7 @@ class Evaluators:
     def start(self) -> None:
         self._pool.start(self._assignments)
 
-    def results(self, *, all_of_them: bool, unless: Callable[[], bool]) -> Iterator[tuple[int, dict[str, Any]]]:
+    def results(self, *, all_of_them: bool, unless: Callable[[], bool]) -> Iterator[tuple[int, Results]]:
         """Those that are ready, or that must be waited for while `unless()` is false."""
         while self.pending:
             must_wait = (all_of_them or len(self.pending) > _WAITING_EACH * len(self)) and not unless()
@@ -102,7 +103,7 @@ class _Scoring:
 
     def work(self, request: Path) -> Reply:
         self._next_heartbeat = 0.0
-        self.algorithm.restore(checkpoint.read(request))
+        restore(self.algorithm, checkpoint.read(request))
         return None, evaluate(self.algorithm.to(self.device), self.env, self.settings, self._show_life)
 
     def _show_life(self) -> None:

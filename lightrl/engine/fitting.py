@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.aliases import Plain
 from lightrl.config import serialization, trust
 from lightrl.config.configurable import Configurable
 from lightrl.console.choosing import make_console
@@ -38,7 +39,7 @@ from lightrl.storage.experiment import Experiment, describe_task
 
 def fit(
     settings: EngineSettings, algorithm: Algorithm, env: Task, resume: Any, origin: Origin, owner: Configurable
-) -> dict[str, Any]:
+) -> Plain:
     """`owner` is where the settings came from. It has hooks, and is recorded in the config."""
     with ExitStack() as stack:
         stack.enter_context(fork_rng(0))
@@ -50,14 +51,15 @@ def fit(
         resumed, kept = None if checkpoint is None else Resumption.read(checkpoint.absolute()), {}
         if resumed is not None:
             resumed.keep_settings(algorithm)
-            settings = replace(settings, **(kept := settings.to_keep(resumed.engine_settings())))
+            kept = settings.to_keep(resumed.engine_settings())
+            settings = replace(settings, **kept)
         adopted = adopt_networks(settings.init_from if resumed is None else None, algorithm)
         as_given = experiment = Experiment.of(algorithm, env, project)
         if resumed is not None:
             experiment = resumed.compare(as_given)
         eval_env = None
         if settings.eval_env is not None:
-            settings = replace(settings, eval_env=algorithm.task(settings.eval_env))
+            settings = replace(settings, eval_env=algorithm.problem.task(settings.eval_env))
             eval_env = describe_task(settings.eval_env, project)
 
         others = _pack_for_other_learners(settings, algorithm, env, experiment, resumed)
@@ -173,7 +175,7 @@ def _train(session: Session, shown_path: Path) -> None:
         raise
 
 
-def _conclude(session: Session, shown_path: Path) -> dict[str, Any]:
+def _conclude(session: Session, shown_path: Path) -> Plain:
     run, env = session.run, session.plan.setup.env
     summary = session.summary() | {"folder": str(shown_path)}
     files.write_json(run.folder / layout.SUMMARY, summary)
@@ -190,7 +192,7 @@ def _conclude(session: Session, shown_path: Path) -> dict[str, Any]:
     return summary
 
 
-def _report_already_finished(session: Session, shown_path: Path) -> dict[str, Any]:
+def _report_already_finished(session: Session, shown_path: Path) -> Plain:
     run, resumed = session.run, session.resumed
     run.say(f"This run has already had its {run.clock.budget:,} frames. To extend it, raise {option('frames')}.")
     if resumed is not None and resumed.differences:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -49,7 +48,13 @@ def _raise_any_failure(reply: Reply) -> None:
 
 class _Following:
     def __init__(
-        self, prepare: bytes, folder: Path, meeting: Path, devices: Sequence[torch.device], rank: int, _heartbeat: Any
+        self,
+        prepare: bytes,
+        folder: Path,
+        meeting: Path,
+        devices: Sequence[torch.device],
+        rank: int,
+        _heartbeat: object,
     ) -> None:
         self._train: Callable[[], None] = processes.unpack(prepare)(rank, folder)
         self._joined = partial(collectives.joined, meeting, rank, len(devices), devices[rank])

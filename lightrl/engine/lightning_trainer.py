@@ -20,6 +20,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.aliases import StateDict
 from lightrl.distributed import collectives
 from lightrl.errors import UsageError
 from lightrl.networks.modes import FrozenParts
@@ -188,10 +189,10 @@ class _WholeFiles(TorchCheckpointIO):
         super().__init__()
         self._fail = fail
 
-    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+    def load_checkpoint(self, path: str | Path, *_: Any, **__: Any) -> StateDict:
         return stored.read(Path(path)).lightning  # in the present format
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: StateDict, path: str | Path, storage_options: object = None) -> None:
         if "://" in str(path):  # a callback's own, in the cloud
             return super().save_checkpoint(checkpoint, path, storage_options)
         problems = stored.make_loadable(checkpoint)

@@ -4,10 +4,10 @@ import copy
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
+from lightrl.aliases import Results, StateDict
 from lightrl.collect.episodes import Episode, EpisodeSummary
 from lightrl.collect.source import Totals, add_totals
 from lightrl.console.plain import Console
@@ -53,7 +53,7 @@ class MetricsLog:
     def is_due(self) -> bool:
         return self._clock.crossed(self._plan.log_every, self.logged_at)
 
-    def write_row(self, seconds: float, evaluation: Mapping[str, Any] | None) -> None:
+    def write_row(self, seconds: float, evaluation: Results | None) -> None:
         """Means over the interval. No episode, no return: a gap is never padded."""
         algorithm, clock, now = self._algorithm, self._clock, time.perf_counter()
         if clock.frames == self.logged_at:
@@ -85,7 +85,7 @@ class MetricsLog:
         self._publish(row, clock.frames, by_self_log)
         self._events.announce("on_metrics", row | by_self_log)
 
-    def add_evaluation(self, frames: int, results: Mapping[str, Any]) -> None:
+    def add_evaluation(self, frames: int, results: Results) -> None:
         """For results that come after their row."""
         if self._file is not None:
             self._file.amend(frames, columns("eval", results))
@@ -113,7 +113,7 @@ class MetricsLog:
         self._recent_returns.clear()
         self._episodes = EpisodeSummary()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         self.add([], self._algorithm.take_records())
         gathered = {
             "summary": copy.deepcopy(vars(self._episodes)),
@@ -122,7 +122,7 @@ class MetricsLog:
         }
         return {"logged_at": self.logged_at, "recent_returns": list(self._recent_returns), **gathered}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.logged_at, self._sums = state["logged_at"], dict(state["sums"])
         self.stopwatch.seconds.update(state.get("spent", {}))
         self._recent_returns.extend(state["recent_returns"])
@@ -136,7 +136,7 @@ def column_name(name: str) -> str:
     return name if "/" in name and name[0].isalpha() else f"stats/{name}"
 
 
-def columns(group: str, results: Mapping[str, Any]) -> Row:
+def columns(group: str, results: Results) -> Row:
     """A list becomes columns numbered from 1."""
     row: Row = {}
     for name, value in results.items():

@@ -103,7 +103,8 @@ def _reached(kind: type, called: set[str]) -> set[str]:
     shipped = {name for cls in kind.__mro__ if not origins.is_own(cls) for name in vars(cls)}
     reached: set[str] = set()
     while waiting:
-        reached.add(name := waiting.pop())
+        name = waiting.pop()
+        reached.add(name)
         for cls in (cls for cls in kind.__mro__ if name in vars(cls)):
             mentioned = set(_names_in(vars(cls)[name]))
             waiting |= (mentioned & (names if origins.is_own(cls) else shipped)) - reached

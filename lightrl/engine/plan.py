@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from lightrl.algorithms.base import Algorithm
+from lightrl.algorithms.stored_weights import restore
 from lightrl.collect.source import Setup
 from lightrl.config import checks, serialization
 from lightrl.distributed.pool import Supervision
 from lightrl.engine import automatic, trackers
+from lightrl.engine.resuming import refuse_changes_without_effect
 from lightrl.engine.settings import EngineSettings
 from lightrl.engine.starting import start_from
 from lightrl.envs import simulators
@@ -81,13 +83,14 @@ def make_plan(
     evaluators = [devices.find(name) for name in settings.evaluator_devices or ("cpu",)] * settings.evaluators
 
     if checkpoint is not None:  # first, since its spaces say how to read some environments
-        _refuse_changes_without_effect(algorithm, settings.seed, checkpoint)
-        algorithm.restore(checkpoint)
-    algorithm.will_evaluate_on(None if settings.eval_env is None else algorithm.task(settings.eval_env))
+        refuse_changes_without_effect(algorithm, settings.seed, checkpoint)
+        restore(algorithm, checkpoint)
+    problem = algorithm.problem
+    eval_task = None if settings.eval_env is None else problem.task(settings.eval_env)
     to_make = _simulator_plan(settings, algorithm, workers, acting[0])
     notices: list[str] = []
     with simulators.planned(to_make._replace(notices=notices if hasattr(algorithm, "rollout_plan") else None)):
-        spaces, fixed_size = algorithm.infer_spaces(env)
+        spaces, fixed_size = problem.infer_spaces(env, eval_task)
     seed_everything(derive_seed(settings.seed, "weights"))
     with devices.torch_threads(1):  # or the first weights would depend on the machine
         algorithm.ensure_built(spaces)
@@ -96,14 +99,15 @@ def make_plan(
     if getattr(spaces, "on_device", False):  # so that evaluation has the rows of training
         settings = replace(settings, eval_num_envs=eval_rows)
     with simulators.planned(to_make._replace(num_envs=eval_rows)):
-        eval_env = env if settings.eval_env is None else _fitting_task(algorithm, settings.eval_env)
+        if eval_task is not None and hasattr(algorithm, "policy"):
+            algorithm.policy.require_fit(problem.infer_spaces(eval_task)[0], f"eval_env, {eval_task}")
     if settings.learners > 1 and asynchronous and num_envs % workers:
         raise UsageError(f"Several learners need batches of one size. Make num_envs a multiple of {workers} workers.")
     leave_eval_mode(algorithm)
     algorithm.take_records()
     if checkpoint is None:
         algorithm.clock = Clock()
-    budget = algorithm.choose_budget(settings.frames, resuming=checkpoint is not None)
+    budget = problem.budget(env, settings.frames, checkpoint)
     if checkpoint is not None and budget != algorithm.clock.budget and algorithm.clock.frames < budget:
         notices.append(_budget_notice(algorithm, budget))
     algorithm.clock.budget, algorithm.starts_trained = budget, settings.init_from is not None
@@ -117,6 +121,7 @@ def make_plan(
     setup = Setup(env, num_envs, workers, asynchronous, acting, settings.seed, algorithm.clock, log_every)
     setup = replace(
         setup,
+        eval_env=eval_task,
         publish_every=settings.publish_every,
         backend=settings.backend,
         ray_address=settings.cluster,
@@ -151,7 +156,7 @@ def make_plan(
     return RunPlan(
         settings,
         setup,
-        eval_env,
+        env if eval_task is None else eval_task,
         eval_every,
         checkpoint_every,
         log_every,
@@ -161,13 +166,6 @@ def make_plan(
         threads,
         tuple(notices),
     )
-
-
-def _fitting_task(algorithm: Algorithm, eval_env: Any) -> Task:
-    task = algorithm.task(eval_env)
-    if hasattr(algorithm, "policy"):
-        algorithm.policy.require_fit(algorithm.infer_spaces(task)[0], f"eval_env, {task}")
-    return task
 
 
 def _simulator_plan(
@@ -257,21 +255,11 @@ def _count_envs(settings: EngineSettings, algorithm: Algorithm, env: Task, worke
     return num_envs
 
 
-def _refuse_changes_without_effect(algorithm: Algorithm, seed: int, checkpoint: Checkpoint) -> None:
-    stored = serialization.decode(checkpoint.algorithm["settings"])
-    before = {"seed": checkpoint.run["seed"], **algorithm.fixed_at_start(stored)}
-    for name, value in {"seed": seed, **algorithm.fixed_at_start(algorithm.settings)}.items():
-        if value != before[name]:
-            raise UsageError(
-                f"{name} cannot change on resuming: the run's is {before[name]!r}. Start a new run for that."
-            )
-
-
 def _budget_notice(algorithm: Algorithm, budget: int) -> str:
     clock = algorithm.clock
     before, after = clock.progress, clock.frames / budget
     moves = [f"{name} {rate(before):.3g} to {rate(after):.3g}" for name, rate in algorithm.schedules().items()]
     effect = f"Any schedule moves from {before:.0%} to {after:.0%} of its course"
-    return (
-        f"The budget goes from {clock.budget:,} to {budget:,} frames. {effect}{': ' * bool(moves)}{', '.join(moves)}."
-    )
+    if moves:
+        effect += f": {', '.join(moves)}"
+    return f"The budget goes from {clock.budget:,} to {budget:,} frames. {effect}."

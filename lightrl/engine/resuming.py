@@ -1,11 +1,17 @@
 """What a resumed run takes from its checkpoint, and what it must leave because the experiment has changed."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from lightrl.algorithms.base import Algorithm
-from lightrl.config import serialization
+from lightrl.aliases import Settings
+from lightrl.config import checks, serialization
+from lightrl.errors import UsageError
+from lightrl.optim.optimizers import Optimization
 from lightrl.storage import checkpoint, layout
 from lightrl.storage.checkpoint import Checkpoint
 from lightrl.storage.experiment import Difference, Experiment
@@ -30,7 +36,7 @@ class Resumption:
     def scores_compare(self) -> bool:
         return not self.is_scored_otherwise and not any(each.is_task or each.is_code for each in self.differences)
 
-    def engine_settings(self) -> dict[str, Any]:
+    def engine_settings(self) -> Settings:
         folder = layout.run_folder_of(self.checkpoint.path)
         settings = {} if folder is None else layout.read_config(folder)["engine"]["settings"]
         eval_env = settings.pop("eval_env", None)
@@ -72,3 +78,29 @@ class Resumption:
         if self.is_other_task:
             notice += " The environments start new episodes, and any replay starts empty."
         return [notice]
+
+
+def refuse_changes_without_effect(algorithm: Algorithm, seed: int, stored: Checkpoint) -> None:
+    before = _fixed_values(algorithm, serialization.decode(stored.algorithm["settings"]), stored.run["seed"])
+    for name, value in _fixed_values(algorithm, algorithm.settings, seed).items():
+        if _comparable(value) != _comparable(before[name]):
+            raise UsageError(
+                f"{name} cannot change on resuming: the run's is {before[name]!r}. Start a new run for that."
+            )
+
+
+def _fixed_values(algorithm: Algorithm, settings: Settings, seed: int) -> Settings:
+    settings = algorithm._defaults | settings  # a run may be older than a setting
+    values = {"seed": seed} | Optimization.fixed_at_start(settings)
+    for declared in map(vars, type(algorithm).__mro__):
+        values |= {name: settings.get(name) for name in sorted(declared.get("_fixed_at_start", ()))}
+        for name in declared.get("_set_at_start", ()):
+            values[f"Whether there is a {name}"] = settings.get(name) is not None
+    return values
+
+
+def _comparable(value: object) -> object:
+    """A list, a tuple, an array and a lone item mean the same."""
+    if isinstance(value, Mapping):
+        return {str(name): _comparable(each) for name, each in value.items()}
+    return checks.several(value.tolist() if isinstance(value, np.ndarray | Tensor) else value)

@@ -15,7 +15,7 @@ class Callback(Hooks, lightning.Callback):
     """A Lightning callback that also has the hooks of `lightrl.algorithms.hooks.Hooks`."""
 
 
-def _hooks_named(name: str, listeners: Sequence[Any]) -> list[Callable[..., None]]:
+def _hooks_named(name: str, listeners: Sequence[object]) -> list[Callable[..., None]]:
     hooks = [getattr(each, name) for each in listeners if hasattr(each, name)]
     return [hook for hook in hooks if getattr(hook, "__func__", None) is not getattr(Hooks, name)]
 
@@ -23,7 +23,7 @@ def _hooks_named(name: str, listeners: Sequence[Any]) -> list[Callable[..., None
 class Events:
     """Calls the hooks. The first error in the user's code is held back until the run has been saved."""
 
-    def __init__(self, run: Run, listeners: Sequence[Any]) -> None:
+    def __init__(self, run: Run, listeners: Sequence[object]) -> None:
         self.run = run
         self.failure: BaseException | None = None
         self._hooks = {name: _hooks_named(name, listeners) for name in vars(Hooks) if name.startswith("on_")}
@@ -52,6 +52,7 @@ class Events:
             raise
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             if exit_by is not None and isinstance(error, SystemExit):
-                self.fail(failure := RunError(f"{exit_by} called sys.exit({error.code!r}), which ended the run."))
+                failure = RunError(f"{exit_by} called sys.exit({error.code!r}), which ended the run.")
+                self.fail(failure)
                 failure.__cause__ = error
             self.fail(error)

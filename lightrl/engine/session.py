@@ -10,6 +10,7 @@ import lightning
 from lightning import LightningModule, Trainer
 from tensordict import TensorDict
 
+from lightrl.aliases import Plain, StateDict
 from lightrl.collect.source import CollectedBatch, Source
 from lightrl.config import serialization
 from lightrl.console.plain import Console
@@ -58,7 +59,7 @@ class Session(lightning.Callback):
         self.evaluation = Evaluation(plan, events, console, self.metrics, self.checkpoints, self)
         self.description: Description | None = None
         self._started, self._seconds_before = time.perf_counter(), 0.0
-        self._stored_learner: dict[str, Any] = {}
+        self._stored_learner: StateDict = {}
         self._last_source_state: Any = None  # once the source has been given up
         self._first_frames = self.clock.frames
         self._is_open = False  # whether there may be work to save
@@ -299,7 +300,7 @@ class Session(lightning.Callback):
         self._last_source_state = self.source.state_dict()
         simulators.end_training()
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: StateDict) -> None:
         algorithm, env, built = self.algorithm, self.plan.setup.env, self.algorithm.frozen_as_built
         assert algorithm.spaces is not None
         source = self._last_source_state or self.source.state_dict()
@@ -371,7 +372,7 @@ class Session(lightning.Callback):
             if name in own and own[name].shape == returns.shape:
                 own[name].copy_(returns)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Plain:
         record = self.evaluation.record
         is_finished = self.clock.spent and not self.evaluation.is_behind
         return {

@@ -3,10 +3,12 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import lightning
 from lightning.pytorch.loggers import Logger
+
+from lightrl.aliases import Plain, Settings
 
 Interval = int | Literal["auto"] | None
 # The others say where this process runs and how loudly, which is not for an earlier one to decide.
@@ -50,7 +52,7 @@ class EngineSettings:
     accelerator: str
     worker_devices: tuple[str, ...]
     threads: int | Literal["auto"]
-    eval_env: Any
+    eval_env: object
     eval_every: Interval
     eval_episodes: int
     eval_max_steps: int
@@ -72,9 +74,9 @@ class EngineSettings:
         """The address of the Ray to join."""
         return self.ray_address or (os.environ.get("RAY_ADDRESS") if self.backend == "ray" else None) or None
 
-    def to_keep(self, stored: dict[str, Any]) -> dict[str, Any]:
+    def to_keep(self, stored: Plain) -> Settings:
         """The stored settings that were not given now, but for any that those which were would contradict."""
-        kept: dict[str, Any] = {
+        kept: Settings = {
             name: int(value) if isinstance(value, float) and name != "eval_epsilon" else value  # 1e4 is a whole number
             for name, value in stored.items()
             if name in _KEPT and name not in self.given

@@ -123,7 +123,7 @@ def _refuse_acting_otherwise(algorithm: Algorithm, stored: Checkpoint, *, is_who
         )
 
 
-def _comparable(name: str, encoded: Any) -> str:
+def _comparable(name: str, encoded: object) -> str:
     """An activation's name is its class, a lone item is a tuple of one, and a class is known by its own name."""
     if name == "activation" and isinstance(encoded, str) and encoded in ACTIVATIONS:
         return ACTIVATIONS[encoded].__name__
@@ -145,7 +145,7 @@ def _class_name(stored: Checkpoint) -> str:
     return stored.algorithm["$class"].rpartition(":")[2]
 
 
-def _by_module(tensors: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _by_module(tensors: dict[str, Tensor]) -> dict[str, dict[str, Any]]:
     """Their shapes. A tensor that the method or its policy holds itself counts as a module."""
     shapes: dict[str, dict[str, Any]] = {}
     for name, tensor in tensors.items():

@@ -140,7 +140,9 @@ def _difference(recipe: Recipe, folder: Path, config: Plain) -> str:
         if now is None and name in usual:  # the config has what the run made of that
             now = before if name in config.get("automatic", usual) else usual[name]
         if name == "eval_env" and now is not None and config.get(name):  # which also has the digest of its code
-            before, now = map(task_as_text, (config[name], describe_task(algorithm.task(engine.eval_env), project)))
+            before, now = map(
+                task_as_text, (config[name], describe_task(algorithm.problem.task(engine.eval_env), project))
+            )
         if name != "frames" and now != before:
             found.append(Difference(f"engine.{name}", *map(serialization.as_text, (before, now))))
     if stored.changed_at and not found:

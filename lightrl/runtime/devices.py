@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any
 
 import torch
+from tensordict import TensorDict
 from threadpoolctl import ThreadpoolController
 
 from lightrl.errors import UsageError
@@ -15,10 +15,10 @@ CPU = torch.device("cpu")
 
 def find(name: str) -> torch.device:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count() if name != "cpu" else 0)]
-    present = (
-        present if present and torch.cuda.is_available() else []
-    )  # the count includes GPUs whose driver is too old
-    present += ["mps:0"] * torch.backends.mps.is_available()
+    if present and not torch.cuda.is_available():  # the count includes GPUs whose driver is too old
+        present = []
+    if torch.backends.mps.is_available():
+        present.append("mps:0")
     matching = [device for device in present if name in ("auto", "gpu", device, device.partition(":")[0])]
     if matching:
         return torch.device(matching[0])
@@ -46,6 +46,15 @@ def elsewhere(name: str) -> torch.device:
     return CPU if name in ("cpu", "auto") else torch.device("cuda:0" if name in ("gpu", "cuda") else name)
 
 
+def batch_to(batch: TensorDict, device: torch.device) -> TensorDict:
+    """A copy from the host to a GPU is pinned, and overlaps with the work queued there."""
+    if batch.device is not None and batch.device.type != "cpu":  # a simulator's
+        return batch.to(device)
+    if device.type == "cuda":
+        return batch.apply(lambda leaf: leaf.contiguous().pin_memory()).to(device, non_blocking=True)
+    return batch if device.type == "cpu" else batch.to(device)
+
+
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
@@ -57,7 +66,7 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def one_numpy_thread() -> AbstractContextManager[Any]:
+def one_numpy_thread() -> AbstractContextManager[object]:
     """Holds from the call. NumPy's products here are small, and its idle threads would spin on torch's cores."""
     return _blas().limit(limits=1)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightrl.aliases import StateDict
 from lightrl.runtime import noise
 
 
@@ -29,7 +30,7 @@ def seed_everything(seed: int) -> None:
     noise.seed(derive_seed(seed, "noise"))
 
 
-def global_state() -> dict[str, Any]:
+def global_state() -> StateDict:
     """Tensors and plain values only, so that a checkpoint can hold it."""
     numpy_state: Any = np.random.get_state(legacy=False)
     numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
@@ -38,7 +39,7 @@ def global_state() -> dict[str, Any]:
     return shared | {"own": noise.state_dict()}
 
 
-def restore_globals(state: dict[str, Any]) -> None:
+def restore_globals(state: StateDict) -> None:
     if "own" in state:  # format 1 had none
         noise.load_state_dict(state["own"])
     random.setstate(state["python"])

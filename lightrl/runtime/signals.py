@@ -47,7 +47,7 @@ class StopSignals:
         if self.received is not None:
             raise SystemExit(128 + self.received)
 
-    def _handle(self, number: int, frame: Any) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > 1.0:  # launchers pass on an echo
@@ -67,11 +67,11 @@ def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _do_nothing(number: int, frame: Any) -> None:
+def _do_nothing(number: int, frame: object) -> None:
     pass
 
 
-def _is_ours(handler: Any) -> bool:
+def _is_ours(handler: object) -> bool:
     return handler is _do_nothing or isinstance(getattr(handler, "__self__", None), StopSignals)
 
 

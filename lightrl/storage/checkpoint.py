@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightrl.aliases import Plain, StateDict
 from lightrl.errors import UsageError
 from lightrl.storage import files, layout, migrations
 
@@ -35,24 +36,24 @@ class Checkpoint:
     lightning: the whole dictionary, with the weights and the optimisers.
     """
 
-    algorithm: dict[str, Any]
-    env: dict[str, Any]
+    algorithm: Plain
+    env: Plain
     env_package: str | None
-    spaces: dict[str, Any]
+    spaces: Plain
     clock: dict[str, int]
-    frozen: dict[str, Any]
-    experiment: dict[str, Any] | None
-    run: dict[str, Any]
-    networks: dict[str, Any] = field(default_factory=dict)
+    frozen: Plain
+    experiment: Plain | None
+    run: Plain
+    networks: Plain = field(default_factory=dict)
     first_given: list[str] = field(default_factory=list)
-    lightning: dict[str, Any] = field(default_factory=dict)
+    lightning: StateDict = field(default_factory=dict)
     path: Path = Path()
 
     @property
-    def weights(self) -> dict[str, Any]:
+    def weights(self) -> StateDict:
         return self.lightning["state_dict"]
 
-    def add_to(self, lightning: dict[str, Any]) -> None:
+    def add_to(self, lightning: StateDict) -> None:
         ours = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in ("lightning", "path")}
         lightning[KEY] = {"format_version": layout.FORMAT_VERSION, **ours}
 
@@ -108,7 +109,7 @@ def copy_without_environments(source: Path, target: Path) -> None:
     files.write_tensors(target, content)
 
 
-def make_loadable(lightning: dict[str, Any]) -> list[str]:
+def make_loadable(lightning: StateDict) -> list[str]:
     """Turns NumPy's numbers into Python's, and takes out each entry that would not load. Returns what was wrong."""
     problems: list[str] = []
     if "hyper_parameters" in lightning:  # from save_hyperparameters; our own entry has them all
@@ -150,9 +151,10 @@ def _plain(value: Any, where: str, problems: list[str]) -> Any:
     return value
 
 
-def _loads(value: Any) -> bool:
+def _loads(value: object) -> bool:
     try:
-        torch.save(value, file := io.BytesIO())
+        file = io.BytesIO()
+        torch.save(value, file)
         file.seek(0)
         torch.load(file, weights_only=True)
     except Exception:  # pickling and unpickling each fail in their own way

@@ -10,6 +10,7 @@ from typing import Any
 
 import cloudpickle
 
+from lightrl.aliases import Plain, Settings
 from lightrl.config import origins, serialization
 from lightrl.runtime.version import __version__
 from lightrl.storage import files, layout
@@ -55,7 +56,7 @@ class Description:
         self,
         folder: Path,
         parts: Mapping[str, Any],
-        resolved: dict[str, Any],
+        resolved: Settings,
         experiment: Experiment,
         origin: Origin,
         project: Path,
@@ -114,7 +115,7 @@ class Description:
         return (self._folder / layout.CONFIG).is_file() and (self._folder / layout.CHECKPOINTS).is_dir()
 
 
-def _was_automatic(config: dict[str, Any] | None, name: str, value: Any) -> bool:
+def _was_automatic(config: Plain | None, name: str, value: object) -> bool:
     return config is not None and name in config.get("automatic", ()) and config["engine"]["settings"][name] == value
 
 

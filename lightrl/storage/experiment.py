@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, Self
 
+from lightrl.aliases import Plain
 from lightrl.config import serialization
 from lightrl.config.configurable import Configurable
 from lightrl.config.user_code import FILE_MODULE
@@ -91,7 +92,7 @@ class Experiment:
         return cls(dict(experiment["values"]), frozenset(experiment["defaults"]), tuple(experiment["changed_at"]))
 
     @classmethod
-    def in_config(cls, config: Mapping[str, Any]) -> Self:
+    def in_config(cls, config: Plain) -> Self:
         return cls.stored(config.get("experiment"), config["algorithm"], config["env"])
 
     @classmethod
@@ -121,7 +122,7 @@ class Experiment:
         theirs = earlier.contents.get("env.source")
         return theirs is not None and theirs in (self.contents.get("env.source"), self.earlier_code)
 
-    def to_plain(self) -> dict[str, Any]:
+    def to_plain(self) -> Plain:
         return {"values": self.values, "defaults": sorted(self.defaults), "changed_at": list(self.changed_at)}
 
     def differences(self, earlier: "Experiment") -> list[Difference]:
@@ -178,7 +179,7 @@ def describe_task(task: Any, project: Path | None, defaults: set[str] | None = N
     return values
 
 
-def describe_eval_env(config: Mapping[str, Any], *, with_code: bool = True) -> dict[str, str]:
+def describe_eval_env(config: Plain, *, with_code: bool = True) -> dict[str, str]:
     """A stored run's `eval_env` as `describe_task` gives it; empty if it has none. Before format 3 it has no digest."""
     if with_code and config.get("eval_env"):
         return config["eval_env"]
@@ -201,7 +202,7 @@ def without_digests(text: str) -> str:
     return re.sub(f"{_DIGEST}[0-9a-f]{{8}}", "", text)
 
 
-def _describe(name: str, value: Any, project: Path | None, values: dict[str, str], defaults: set[str]) -> None:
+def _describe(name: str, value: object, project: Path | None, values: dict[str, str], defaults: set[str]) -> None:
     from lightrl.config.fingerprint import fingerprint, portable
 
     encoded = serialization.encode(value)
@@ -248,7 +249,7 @@ def _describe_encoded(name: str, encoded: Any, values: dict[str, str], defaults:
         )
 
 
-def _text(encoded: Any) -> str:
+def _text(encoded: object) -> str:
     """`hidden=64` means `hidden=(64,)`. A long array counts by its digest."""
     items = encoded.get("$tuple") if isinstance(encoded, dict) else encoded
     text = serialization.as_text(items[0] if isinstance(items, list) and len(items) == 1 else encoded)

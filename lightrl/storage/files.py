@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from lightrl.aliases import Plain
 from lightrl.errors import RunError, UsageError, option
 from lightrl.storage import layout
 
@@ -106,7 +107,7 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"Cannot write in {path.parent}: {error.strerror or error}. {remedy}") from error
 
 
-def write_tensors(path: Path, content: Any) -> None:
+def write_tensors(path: Path, content: object) -> None:
     import torch
 
     with replacing(path) as draft, draft.open("wb") as file:
@@ -125,12 +126,12 @@ def is_whole(path: Path) -> bool:
         return False
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Plain) -> None:
     with replacing(path) as draft:
         draft.write_text(json.dumps(finite(content), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def finite(content: Any) -> Any:
+def finite(content: object) -> Any:
     """With None for NaN and the infinities, which JSON lacks."""
     if isinstance(content, dict):
         return {key: finite(value) for key, value in content.items()}

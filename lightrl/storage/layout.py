@@ -3,8 +3,8 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
 
+from lightrl.aliases import Plain
 from lightrl.errors import UsageError, option, suggest
 
 FORMAT_VERSION = 3
@@ -39,7 +39,7 @@ def run_folder_of(checkpoint: Path) -> Path | None:
     return folder if (folder / CONFIG).is_file() else None
 
 
-def relocated(path: Path, folder: Path, config: dict[str, Any]) -> Path:
+def relocated(path: Path, folder: Path, config: Plain) -> Path:
     """Where a path of the run's project is now, if the project has been moved or copied along with the run."""
     folder = folder.resolve()
     if "folder" in config:
@@ -54,7 +54,7 @@ def relocated(path: Path, folder: Path, config: dict[str, Any]) -> Path:
     return next((each for each in candidates if each.exists()), path)
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Path) -> Plain:
     path = folder / CONFIG
     try:
         config = json.loads(path.read_bytes())
@@ -64,14 +64,14 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def read_summary(folder: Path) -> dict[str, Any] | None:
+def read_summary(folder: Path) -> Plain | None:
     try:
         return json.loads((folder / SUMMARY).read_bytes())
     except (OSError, ValueError):
         return None
 
 
-def check_version(stored: Any, path: Path) -> None:
+def check_version(stored: object, path: Path) -> None:
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if not isinstance(version, int):
         raise UsageError(f"{path} was not written by lightrl: it has no format_version.")

@@ -8,8 +8,8 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from lightrl.aliases import Plain
 from lightrl.errors import RunError, UsageError
 from lightrl.storage import files, layout
 
@@ -194,5 +194,5 @@ class MetricsFile:
         return status.st_size, status.st_mtime_ns
 
 
-def _line(entry: dict[str, Any]) -> bytes:
+def _line(entry: Plain) -> bytes:
     return json.dumps(entry, default=float).encode() + b"\n"

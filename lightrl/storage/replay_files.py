@@ -2,18 +2,19 @@
 
 import re
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
+from lightrl.aliases import StateDict
 from lightrl.storage import files
 
 
 class SavedInParts(Protocol):
-    def take_part(self, number: int, *, whole: bool) -> tuple[dict[str, Any], list[int]]:
+    def take_part(self, number: int, *, whole: bool) -> tuple[StateDict, list[int]]:
         """What has changed since the last part, or all of it, and the numbers of the earlier parts that it needs."""
 
-    def load_parts(self, parts: dict[int, dict[str, Any]]) -> str | None:
+    def load_parts(self, parts: dict[int, StateDict]) -> str | None:
         """Takes them by number, oldest first. Returns what could not be kept, as a sentence."""
 
 
@@ -41,7 +42,7 @@ class ReplayFiles:
             if (found := re.fullmatch(rf"replay-(\d+){self._suffix}", path.stem)) and int(found[1]) not in self._parts:
                 path.unlink()
 
-    def read(self, folder: Path, frames: int) -> dict[int, dict[str, Any]] | None:
+    def read(self, folder: Path, frames: int) -> dict[int, StateDict] | None:
         """The parts for the checkpoint of these frames. None if any is damaged or gone."""
         if (newest := self._load(folder, frames)) is None:
             return None
@@ -56,7 +57,7 @@ class ReplayFiles:
     def start_anew(self) -> None:
         self._parts = []
 
-    def _load(self, folder: Path, number: int) -> dict[str, Any] | None:
+    def _load(self, folder: Path, number: int) -> StateDict | None:
         path = self._path(folder, number)
         return torch.load(path, weights_only=True, mmap=True) if files.is_whole(path) else None
 
