@@ -318,3 +318,9 @@ def test_demonstrations_take_their_share_stay_apart_and_resume_exactly(engine, m
 def test_demonstrations_must_fit(engine):
     with pytest.raises(UsageError, match="does not fit the environment"):
         engine(64).fit(SAC(demonstrations=flat()), "Pendulum-v1")
+
+
+def test_cloning_names_the_settings_that_it_has_no_use_for(engine, capsys):
+    engine(128, console=True).fit(BC(**QUICK, gamma=0.5, buffer_size=10), flat())
+    said = capsys.readouterr().out
+    assert "gamma has no effect in BC" in said and "buffer_size has no effect in BC" in said

@@ -61,7 +61,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
     _instance_settings: ClassVar[tuple[str, ...]] = ()  # those that take an object, or the name of its class
     # These cannot change on resuming, since a checkpoint would overwrite their effect. A class adds to its bases'.
     _fixed_at_start: ClassVar[set[str]] = set()
-    _set_at_start: ClassVar[set[str]] = set()  # these may change, but not to or from None
+    _stays_on_or_off: ClassVar[set[str]] = set()  # these may change, but not to or from None
 
     # A method that acts has these two.
     architecture: Architecture

@@ -30,8 +30,9 @@ _EPSILON_GREEDY = EpsilonGreedy()
 class QLearning(OffPolicy):
     """Moves Q(s, a) towards R + g max Q'(s', a'), where Q' is the target network.
 
-    R sums `n_step` rewards, and g is the discount over them. A subclass defines `make_policy`.
-    The `hidden` layers follow the core.
+    R sums `n_step` discounted rewards, and g is gamma to the power of their number, or 0 after a termination. Override
+    `td_target` to change this. A batch has B sequences of L steps, where L is 1 without a recurrent `core`.
+    The `hidden` layers follow the core. A subclass defines `make_policy`.
 
     Args:
         double: the online network picks the next action, and the target network values it.
@@ -76,7 +77,7 @@ class QLearning(OffPolicy):
         return self.reward(batch) + batch["next", "discount"] * value_of(next_values, best)
 
     def reward(self, batch: TensorDict) -> Tensor:
-        """[B, L], what the task's values are to predict."""
+        """[B, L], R in the units that are learned."""
         return self.reward_scale * self.scale_rewards(batch["next", "reward"])
 
     def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
@@ -89,7 +90,7 @@ class QLearning(OffPolicy):
             self.update_targets(self.now(self.tau))
 
     def online_features(self, batch: TensorDict) -> Tensor:
-        """[B, L, _]. A core passes the next observations on its way, and `next_values` may want them."""
+        """[B, L, _]. With a core, the same pass gives the next features, which the batch keeps for `next_values`."""
         if not self.core:
             return self.policy.trunk.unroll(PolicyInput.of(batch), torch.empty(0))
         features, batch["next", "features"] = self.features(batch)
@@ -146,10 +147,10 @@ class QLearning(OffPolicy):
 
     @property
     def _bonus(self) -> float | None:
-        return None if self._rnd is None else self.now(self._rnd.scale) / self.reward_scale  # which `reward` undoes
+        return None if self._rnd is None else self.now(self._rnd.scale) / self.reward_scale  # `reward` multiplies it
 
     def unused_settings(self) -> dict[str, str]:
-        idle = {} if self.critic_lr is None else {"lr": "beside critic_lr, since all is critic"}
+        idle = {} if self.critic_lr is None else {"lr": "beside critic_lr, which sets the rate of every weight here"}
         if not any(isinstance(each, Dueling) for each in self.policy.head.modules()):
             idle["dueling"] = "with this head"
         return super().unused_settings() | idle
@@ -175,7 +176,7 @@ class DQN(QLearning):
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> QPolicy:
         if isinstance(self.exploration, Missing):  # it may be an RND, whose networks the stored weights then hold
-            self.exploration()
+            self.exploration()  # raises, and names the missing code
         return QPolicy(spaces, trunk, head, self.exploration)
 
     def schedules(self) -> dict[str, Callable[[float], float]]:

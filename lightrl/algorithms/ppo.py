@@ -19,15 +19,17 @@ from lightrl.envs.spaces import MASK_KEY
 from lightrl.errors import UsageError
 from lightrl.functional import clipped_policy_loss, td_target, value_loss, weighted_mean
 
-_LEAST_DECAY = 0.01  # with gamma near 1 the exact shift would be mostly noise
+_LEAST_GAP = 0.01  # between the discount and 1; below it the exact shift would be mostly noise
 _UNMOVED = 1e-7  # a KL that is only rounding, as on a rollout's first minibatch
 
 
 class PPO(OnPolicy):
     """Several epochs of minibatches on each rollout, with the probability ratio clipped.
 
-    The loss is `policy_loss + value_cost * value_loss - entropy_cost * entropy`, which `OnPolicy.loss` sums. Before the
-    epochs, `add_targets` gives each step GAE's `advantage`, and the lambda-return as its `value_target`.
+    The loss is the mean over steps of `policy_loss + value_cost * value_loss - entropy_cost * entropy`.
+    Before the epochs, `add_targets` gives each step its `state_value` V, GAE's `advantage` A, and the `value_target`
+    V + A. A is the sum over later steps of (gamma * gae_lambda)^k (r + gamma V(s') - V(s)), and is then standardised
+    over the rollout. Override `add_targets` to change them.
 
     Args:
         epochs: passes over each rollout.
@@ -37,15 +39,15 @@ class PPO(OnPolicy):
         target_kl: stop a rollout's updates at the first minibatch whose KL from the acting policy exceeds this.
         desired_kl: adapt the rate before each minibatch, as rsl_rl does, to keep that KL within a factor of two of
             this. `lr` is then where it starts, and it stays from 1e-5 to 1e-2.
-        sequence_length: with a core, the steps that gradients flow through. It must divide `rollout_steps`;
+        sequence_length: with a recurrent `core`, the steps that gradients flow through. It must divide `rollout_steps`;
             None takes the whole rollout.
         center_values: before each rollout's advantages, move the critic's last bias until its mean one-step error is
             0. Gradient steps alone take long to reach values far from 0, and meanwhile bias the advantages.
-            A rollout whose steps all pay alike is left as it is.
+            This is skipped if all steps that do not terminate have the same reward.
     """
 
     lr_scale: Tensor
-    _set_at_start = {"desired_kl"}
+    _stays_on_or_off = {"desired_kl"}
     default_settings = {
         "lr": 5e-4,
         "rollout_steps": 128,
@@ -73,7 +75,7 @@ class PPO(OnPolicy):
                 value = value + self._center(batch, value)
             self.add_targets(batch, value)
             if self.desired_kl is not None:
-                batch["behaviour"] = self.policy.behaviour(self.policy.head(features))
+                batch["behaviour"] = self.policy.behaviour(self.policy.head(features))  # the old distribution
         for minibatch in self.minibatches(batch):
             has_moved_too_far = self.run_update(self._gradient_step, minibatch)
             if has_moved_too_far:
@@ -110,7 +112,7 @@ class PPO(OnPolicy):
             raise UsageError(f"sequence_length ({length}) must divide rollout_steps ({self.rollout_steps}).")
 
     def _center(self, batch: TensorDict, value: Tensor) -> Tensor | float:
-        """Adding c to all values lowers a step's error by c (1 - discount). Returns the c that it has added."""
+        """Shifts the critic's bias, and returns the shift. A shift of c lowers an error by c (1 - discount)."""
         bias, after, weight = self._critic_bias(), batch["next"], batch["weight"]
         if (
             bias is None
@@ -120,12 +122,13 @@ class PPO(OnPolicy):
             return 0.0
         discount = self.gamma * ~after["terminated"]
         error = td_target(self.scale_rewards(after["reward"]), discount, self.bootstrap_values(batch, value)) - value
-        # Where every step pays alike, as until a goal is found, a critic that is too hopeful is what explores.
+        # While all rewards are equal, as until a goal is found, values that are too high drive exploration.
         reward, goes_on = after["reward"], (weight > 0) & ~after["terminated"]
-        varies = reward.where(goes_on, -torch.inf).max() > reward.where(goes_on, torch.inf).min()
-        mean_error, decay = weighted_mean(error, weight).where(varies, 0), weighted_mean(1 - discount, weight)
-        collectives.average([mean_error, decay])
-        shift = (mean_error / decay.clamp(min=_LEAST_DECAY)).nan_to_num(0, 0, 0)  # the loss will name a NaN
+        highest = torch.where(goes_on, reward, -torch.inf).max()
+        lowest = torch.where(goes_on, reward, torch.inf).min()
+        mean_error, gap = weighted_mean(error, weight).where(highest > lowest, 0), weighted_mean(1 - discount, weight)
+        collectives.average([mean_error, gap])
+        shift = (mean_error / gap.clamp(min=_LEAST_GAP)).nan_to_num(0, 0, 0)  # a NaN is reported later, by the loss
         bias.add_(shift)
         return shift
 
@@ -156,7 +159,8 @@ class PPO(OnPolicy):
         kl = weighted_mean(before.kl(self.policy.distribution(logits, mask)), batch["weight"])
         collectives.average([kl])
         lower, higher = (scale / 1.5).clamp(min=1e-5 / lr), (scale * 1.5).clamp(max=1e-2 / lr)
-        scale.copy_(lower.where(kl > 2 * desired, higher.where((kl > _UNMOVED) & (kl < desired / 2), scale)))
+        is_too_fast, is_too_slow = kl > 2 * desired, (kl > _UNMOVED) & (kl < desired / 2)
+        scale.copy_(torch.where(is_too_fast, lower, torch.where(is_too_slow, higher, scale)))
         self.record("lr", lr * scale)
         return scale
 

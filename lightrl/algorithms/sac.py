@@ -25,23 +25,24 @@ from lightrl.policies.heads import SquashedPolicy, StochasticPolicy
 class SAC(QActorCritic):
     """Maximises the return plus the policy's entropy, weighted by a temperature.
 
-    Each of two critics takes the squared error to R + g `next_value`, where R sums `n_step` rewards and g is the
-    discount over them. The actor then takes a step on `actor_loss`, and the target critics move by `tau`.
-    `QActorCritic.loss` and `QActorCritic.learn` do that.
+    Each update takes a step on `loss`, the sum over two critics of (Q(s, a) - R - g `bootstrap`)^2. R sums `n_step`
+    discounted rewards, without entropy, and g is gamma to the power of their number, or 0 after a termination. It then
+    takes a step on `actor_loss`, and moves the target critics the share `tau` of the way to the critics.
 
     Args:
         temperature: its first value.
         learn_temperature: move it so that the entropy meets `target_entropy`.
         target_entropy: of actions scaled to -1..1. None is minus the number of action dimensions, or for
-            discrete actions 0.3 of the highest that the allowed ones could have.
+            discrete actions 0.3 log(the number of allowed actions).
     """
 
     capabilities = Capabilities(actions="discrete or bounded")
     default_settings = {"lr": 1e-3, "n_step": 3, "warmup_frames": 500}
     _fixed_at_start = {"temperature", "learn_temperature"}
-    outputs_per_action = 2
+    outputs_per_action = 2  # the mean and the log deviation of each continuous action
 
     def bootstrap(self, batch: TensorDict, next_features: Tensor) -> Tensor:
+        """The soft value of the next state. It takes no gradient."""
         if self.policy.spaces.actions.continuous:
             return self.next_value(next_features)
         return self._soft_value(self.target_critics, next_features, batch.get(("next", MASK_KEY), None))[0]
@@ -93,14 +94,16 @@ class SAC(QActorCritic):
     ) -> None:
         super().__init__(**settings)
         log_temperature = torch.tensor(math.log(checks.positive("temperature", temperature)))
-        self.log_temperature = nn.Parameter(log_temperature, checks.flag("learn_temperature", learn_temperature))
+        self.log_temperature = nn.Parameter(
+            log_temperature, requires_grad=checks.flag("learn_temperature", learn_temperature)
+        )
         self.target_entropy = (
             None if target_entropy is None else checks.number("target_entropy", target_entropy, -math.inf)
         )
 
     def build(self, spaces: Spaces) -> None:
-        for name in () if spaces.actions.continuous else ("next_value", "action_value"):
-            if getattr(type(self), name) is not getattr(SAC, name):
+        for name in ("next_value", "action_value"):
+            if not spaces.actions.continuous and getattr(type(self), name) is not getattr(SAC, name):
                 raise UsageError(f"SAC calls {name} only on continuous actions. Override bootstrap or actor_loss.")
         super().build(spaces)
 

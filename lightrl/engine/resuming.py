@@ -94,7 +94,7 @@ def _fixed_values(algorithm: Algorithm, settings: Settings, seed: int) -> Settin
     values = {"seed": seed} | Optimization.fixed_at_start(settings)
     for declared in map(vars, type(algorithm).__mro__):
         values |= {name: settings.get(name) for name in sorted(declared.get("_fixed_at_start", ()))}
-        for name in declared.get("_set_at_start", ()):
+        for name in declared.get("_stays_on_or_off", ()):
             values[f"Whether there is a {name}"] = settings.get(name) is not None
     return values
 
