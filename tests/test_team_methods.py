@@ -1,7 +1,11 @@
 """`MultiAgent` turns any of these methods into one for a team."""
 
+from functools import partial
+
+import lightning
 import numpy as np
 import pytest
+import torch
 from helpers import SMALL, StopAt, checkpoint_of, learning_columns, same_weights
 
 pytest.importorskip("pettingzoo")
@@ -127,3 +131,33 @@ def test_the_command_records_a_game_of_turns(engine, tmp_path, capsys):
     assert (abs(returns[0]) == 1).all() and (returns[0] == -returns[1]).all()
     assert main(["fit", "--algo", "bc", "--env", str(tmp_path / "nim.npz"), "--out", str(tmp_path / "bc")]) != 0
     assert "no array 'observation'" in capsys.readouterr().err
+
+
+class Guest(Relay):
+    """`steady` takes part in one episode in three, so a learner's batch may hold none of its steps."""
+
+    def reset(self, seed=None, options=None):
+        seen, infos = super().reset(seed)
+        if self.rng.random() < 2 / 3:
+            self.agents = ["early"]
+        return {agent: seen[agent] for agent in self.agents}, infos
+
+
+class SaveEachLearner(lightning.Callback):
+    def on_train_end(self, trainer, module):
+        torch.save(module.state_dict(), f"{trainer.default_root_dir}/{trainer.global_rank}.pt")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "game"),
+    [
+        (partial(MAPPO, batch_size=2, epochs=1), Guest),
+        (partial(IDQN, warmup_frames=0, batch_size=8, normalize_rewards=True), Guest),
+        (partial(IPPO, batch_size=3, epochs=1, pool_size=4), Nim),
+    ],
+)
+def test_two_learners_whose_agents_act_unequally_keep_equal_weights(engine, algorithm, game):
+    trainer = engine(128, learners=2, num_envs=1, callbacks=[SaveEachLearner()])
+    summary = trainer.fit(algorithm(hidden=(8,), rollout_steps=4), game)
+    first, second = (torch.load(trainer.out / f"{rank}.pt") for rank in (0, 1))
+    assert summary["updates"] > 16 and same_weights(first, second)

@@ -14,7 +14,6 @@ from tensordict import TensorDict
 from torch import nn
 
 from lightrl.algorithms.base import Algorithm
-from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.grouping import Groups, check_groups, check_sides, choose_sides, group_agents
 from lightrl.algorithms.impala import IMPALA
 from lightrl.algorithms.off_policy import OffPolicy
@@ -26,6 +25,7 @@ from lightrl.collect.matches import evaluate_team
 from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks, user_code
+from lightrl.distributed import collectives
 from lightrl.envs.factory import Env, Task
 from lightrl.envs.games import Agent
 from lightrl.envs.spaces import Spaces
@@ -104,11 +104,6 @@ class MultiAgent(Algorithm):
             plays at random.
     """
 
-    capabilities = Capabilities(
-        refuses={
-            "learners": "{name}'s batches differ in size from learner to learner. Set learners to 1, and use workers.",
-        }
-    )
     _fixed_at_start = {"pool_size", "groups", "sides"}
     policy: Any
     spaces: Any
@@ -117,9 +112,6 @@ class MultiAgent(Algorithm):
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.capabilities is MultiAgent.capabilities:
-            own = super().capabilities
-            cls.capabilities = replace(own, refuses={**own.refuses, **MultiAgent.capabilities.refuses})
         cls.capabilities = replace(cls.capabilities, is_team=True)
 
     def __init__(
@@ -236,12 +228,11 @@ class MultiAgent(Algorithm):
             own["collector", "traj_ids"] = streams.reshape(-1, 1).expand(rows)
             if isinstance(member, OffPolicy):
                 self._update_from_replay(member, own)
-            elif own["weight"].any():
+            elif any(collectives.gather(bool(own["weight"].any()))):
                 with self._lent_to(member):
                     member.update(own)
-        if len(self.policy.pool) and self.clock.crossed(
-            -(-self.clock.budget // self.pool_size), self.clock.frames - batch.numel()
-        ):
+        before = self.clock.frames - batch.numel() * collectives.world_size
+        if len(self.policy.pool) and self.clock.crossed(math.ceil(self.clock.budget / self.pool_size), before):
             self.policy.take_snapshot()
 
     def _update_from_replay(self, member: Any, rollout: TensorDict) -> None:
@@ -267,8 +258,11 @@ class MultiAgent(Algorithm):
     def shuffled(self, rollout: TensorDict, batch_size: int, sequence_length: int, epochs: int) -> Iterator[TensorDict]:
         sequences = rollout.reshape(-1, sequence_length)
         present = sequences[sequences["weight"].any(1)]
-        parts = -(-present.numel() // batch_size)  # of equal size, or the last might be a few steps
-        size = -(-len(present) // parts) * sequence_length
+        most = max(collectives.gather(len(present)))  # several learners must take the same number of steps
+        if len(present) < most:
+            present = _padded(present if len(present) else sequences, most)
+        parts = math.ceil(present.numel() / batch_size)  # of equal size, or the last might be a few steps
+        size = math.ceil(len(present) / parts) * sequence_length
         minibatches = super().shuffled(present, size, sequence_length, epochs)  # type: ignore[misc]
         if self.updater.graphs is None:
             return minibatches

@@ -20,6 +20,7 @@ from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
 from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.data.dataset import Dataset
+from lightrl.distributed import collectives
 from lightrl.envs import simulators
 from lightrl.errors import UsageError
 from lightrl.exploration import Exploration
@@ -275,7 +276,7 @@ class OffPolicy(GradientMethod):
 
     def _updates_due(self) -> Iterator[int]:
         """In groups to draw together. Counters pace them, not clocks, so the ratio holds whichever side is slower."""
-        if not len(self.replay):  # none of a group's agents has acted yet
+        if self.replay.drops_padding and not all(collectives.gather(len(self.replay))):  # a group has yet to act
             return
         if (ratio := self.updates_per_frame) is not None:
             done, due = (int(max(n - self.warmup_frames, 0) * ratio) for n in (self._frames_learned, self.clock.frames))
