@@ -30,10 +30,12 @@ def test_each_agent_learns_its_part(engine, method):
     assert [results[f"return/{agent}"] for agent in Relay.possible_agents] == [2, 2, 4]
 
 
-@pytest.mark.parametrize("method", [SAC, TD3])
-def test_each_agent_learns_its_own_continuous_action(engine, method):
+@pytest.mark.parametrize(
+    ("method", "settings"), [(SAC, {"lr": 1e-2}), (TD3, {"lr": 3e-3, "critic_lr": 1e-2, "exploration_noise": 0.5})]
+)
+def test_each_agent_learns_its_own_continuous_action(engine, method, settings):
     trainer = engine(1200, num_envs=4)
-    trainer.fit(algorithm := team(method, groups="separate", lr=1e-2, updates_per_frame=0.25), Steer)
+    trainer.fit(algorithm := team(method, groups="separate", updates_per_frame=0.25, **settings), Steer)
     actions = algorithm.policy.act(Steer().reset()[0])
     assert [actions[agent].item() for agent in Steer.possible_agents] == pytest.approx([-0.5, 0.5], abs=0.15)
 

@@ -24,16 +24,11 @@ from lightrl.distributed.torchrl_transport import LocalWorkers
 STEPS, FRAMES = 8, 320
 
 
-class StayingIMPALA(IMPALA):
-    def transfer_batch_to_device(self, batch, device, dataloader_idx):
-        return batch if batch.device is None else self.to_learner(batch)
-
-
 METHODS = {
     "PPO": lambda device: small(PPO, rollout_steps=STEPS),
     # Three trajectories a batch leave some in the queue.
-    "IMPALA": lambda device: StayingIMPALA(hidden=(32,), rollout_steps=STEPS, batch_size=3 * STEPS),
-    "SAC": lambda device: small(SAC, rollout_steps=STEPS, updates_per_frame=0.05, replay_device=device),
+    "IMPALA": lambda device: IMPALA(hidden=(32,), rollout_steps=STEPS, batch_size=3 * STEPS),
+    "SAC": lambda device: small(SAC, rollout_steps=STEPS, updates_per_frame=0.05),
 }
 
 

@@ -38,7 +38,6 @@ from lightrl.optim.optimizers import Optimization
 from lightrl.optim.updater import Updater
 from lightrl.policies.base import Policy
 from lightrl.rewards.pipeline import predictors_in
-from lightrl.runtime import tracing
 from lightrl.runtime.clock import Clock
 from lightrl.runtime.devices import batch_to
 from lightrl.storage import checkpoint as stored
@@ -121,8 +120,6 @@ class Algorithm(Configurable, Hooks, LightningModule):
 
     def now(self, rate: Rate) -> float:
         """The present value of a number or a schedule. In a compiled update a schedule's is a tensor."""
-        if (tracer := tracing.current.tracer) and callable(rate):
-            return tracer.scalar(rate, lambda: value_at(rate, self.clock.progress))  # type: ignore[return-value]
         return value_at(rate, self.clock.progress)
 
     def record(self, name: str, values: Tensor | float, weight: Tensor | None = None) -> None:

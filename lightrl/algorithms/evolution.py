@@ -45,7 +45,7 @@ class _PolicySearch(Problem):
 
 
 class _Minimization(Problem):
-    def task(self, env: object) -> Objective:
+    def task(self, env: Any) -> Objective:
         return Objective.of(env)
 
     def infer_spaces(self, task: Objective, eval_task: Task | None = None) -> tuple[Spaces, None]:

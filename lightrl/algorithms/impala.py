@@ -186,7 +186,7 @@ class IMPALA(OnPolicy):
         return super().begin_run(setup)
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
-        return batch if batch.device is None else batch.cpu()  # it goes to the queue first
+        return batch if batch.device is None else batch_to(batch, self.device)  # the host's goes to the queue first
 
     def schedules(self) -> dict[str, Callable[[float], float]]:
         rates = super().schedules()

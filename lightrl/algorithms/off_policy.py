@@ -333,10 +333,8 @@ class OffPolicy(GradientMethod):
         self._refuse_misfit(setup)
         self.reward_pipeline.begin_run(setup.num_envs)
         place = devices.find_near(self.replay_device or "cpu", setup.learner_device)
-        if (
-            not (self.replay_device or self.replay_folder or setup.workers)
-            and simulators.device_in_use() == setup.learner_device
-        ):
+        arrives_on_device = simulators.device_in_use() == setup.learner_device and setup.backend != "ray"
+        if arrives_on_device and not (self.replay_device or self.replay_folder):
             place = setup.learner_device
         allocator = Allocator(place, self.replay_folder)
         step_bytes, held = (

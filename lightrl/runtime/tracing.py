@@ -12,7 +12,6 @@ from torch import Tensor
 class Tracer(Protocol):
     """Turns values that differ from one update to the next into inputs of the graph."""
 
-    def scalar(self, key: object, value: Callable[[], float]) -> Tensor: ...
     def drawn(self, draw: Callable[[Tensor], Tensor], like: Tensor) -> Tensor: ...
 
 
