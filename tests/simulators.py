@@ -211,6 +211,18 @@ class TorchRL(EnvBase):
         return TensorDict(observation=seen.clone(), cost=physics.cost, **columns, batch_size=self.batch_size)
 
 
+class Overwriting(TorchRL):
+    """It gives its own buffers, which its next step or reset writes into."""
+
+    def _reset(self, tensordict):
+        return super()._reset(tensordict).set("observation", self.physics.obs)
+
+    def _step(self, tensordict):
+        physics = self.physics
+        buffers = {"observation": physics.obs, "reward": physics.reward[:, None], "done": physics.over[:, None]}
+        return super()._step(tensordict).update(buffers)
+
+
 class Blanking(TorchRL):
     """As Isaac Lab's wrapper: it resets within the step, and gives NaN for what the episode reached."""
 
@@ -238,7 +250,7 @@ class Native(TorchRL):
 
 PRIVILEGED = [RslRl2, Genesis, LeggedGym, LeggedFork, Paired]
 LOSING = [IsaacLab, RslRl, Unprivileged, *PRIVILEGED, Blanking, Native]  # their last observations
-DIALECTS = [SameStep, ManiSkill, OnRequest, NextStep, Mjlab, TorchRL, *LOSING]
+DIALECTS = [SameStep, ManiSkill, OnRequest, NextStep, Mjlab, TorchRL, Overwriting, *LOSING]
 
 
 class Ground(gym.vector.VectorEnv):

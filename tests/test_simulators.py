@@ -23,6 +23,7 @@ from simulators import (
     Mjlab,
     NextStep,
     OnRequest,
+    Overwriting,
     RslRl,
     SameStep,
     Terrain,
@@ -93,17 +94,17 @@ def test_every_dialect_stores_the_same_transitions(dialect):
     assert torch.equal(leaf(ours["next", "observation"]), seen.where(lost[:, None], reference["next", "observation"]))
 
 
+@pytest.mark.parametrize("simulator", [SameStep, Overwriting])
 @pytest.mark.parametrize("settings", [{}, {"core": "gru", "frame_stack": 2, "time_aware": True}])
-def test_a_rollout_is_that_of_the_collector_of_arrays(settings):
-    algorithm, env = small(PPO, **settings), in_step(SameStep, num_envs=3, limit=5)
+def test_a_rollout_is_that_of_the_collector_of_arrays(settings, simulator):
+    algorithm, env = small(PPO, **settings), in_step(simulator, num_envs=3, limit=5)
     (ours, episodes), (theirs, expected) = (
         collect(algorithm, env, 12, kind) for kind in (open_collector, ArrayCollector)
     )
     for key, values in theirs.items(True, True):
         torch.testing.assert_close(ours[key], values, msg=str(key), atol=1e-5, rtol=1e-5)
-    assert [each.metrics for each in episodes] == [each.metrics for each in expected] and "success" in episodes[
-        0
-    ].metrics
+    assert [each.metrics for each in episodes] == [each.metrics for each in expected]
+    assert ("success" in episodes[0].metrics) == (simulator is SameStep)
 
 
 def test_a_lost_end_bootstraps_from_its_own_step_and_replay_leaves_it_out():

@@ -72,7 +72,7 @@ class TensorCollector(ArrayCollector):
         self.loop.module.state = initial_state(self.policy, envs.num_envs, placement.first_env, placement.all_envs)
         envs.stagger(seed)
         envs.latest, envs.is_training = {}, True
-        self._midway, self._resets, self._seed = envs.midway.numpy(force=True).copy(), envs.resets, seed
+        self._midway, self._resets, self._seed = envs.midway.copy(), envs.resets, seed
         self._observation, self.counter = None, EpisodeCounter(envs.num_envs)
         self._last_inputs: PolicyInput | None = None  # what the latest step led to
 

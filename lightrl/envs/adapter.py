@@ -25,7 +25,16 @@ from lightrl.envs.layers import all_layers_of, is_maniskill
 from lightrl.envs.simulators import Stated, counts_steps, find, find_setting
 from lightrl.envs.spaces import Spaces, Tree, follow_path, map_leaves
 from lightrl.envs.step import Observation, where_rows
-from lightrl.envs.tensor_env import Report, TensorEnv, first_tensor, fitted, numbers_in, read_report, torch_dtype
+from lightrl.envs.tensor_env import (
+    Report,
+    TensorEnv,
+    as_array,
+    first_tensor,
+    fitted,
+    numbers_in,
+    read_report,
+    torch_dtype,
+)
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
 
@@ -276,7 +285,7 @@ class AdaptedSimulator(TensorEnv):
 
     def begin(self, carrier: TensorDictBase) -> None:
         super().begin(carrier)
-        self.midway = self.env.midway
+        self.midway = as_array(self.env.midway)
 
     def observe(self, tensordict: TensorDictBase) -> Observation:
         values = tensordict.get("observation")

@@ -5,7 +5,7 @@ Nothing here imports torchrl, so that a run without a simulator need not.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -27,7 +27,7 @@ from lightrl.errors import UsageError
 if TYPE_CHECKING:
     from torchrl.envs import EnvBase
 
-_PLACE = ("resets", "midway", "latest", "_as_made", "_is_under_way")  # how far a run has come in it
+_PLACE = ("resets", "latest", "_as_made", "_is_under_way")  # how far a run has come in it
 
 
 class Report(NamedTuple):
@@ -61,6 +61,7 @@ class TensorEnv(Simulator):
         super().__init__(env.batch_size[0], spaces, stated)
         self.env, self.device, self.resets = env, device, 0
         self.spaces = replace(spaces, only_clips=self._is_only_a_clip(spaces.action))
+        self._everywhere = torch.ones(self.num_envs, dtype=torch.bool, device=device)
         self._is_finite_horizon = bool(find_setting(self.layers(), "is_finite_horizon"))
         if stated.stagger_episodes and not counts_steps(self.layers()):
             raise UsageError("stagger_episodes needs a simulator with an episode_length_buf and a max_episode_length.")
@@ -72,10 +73,12 @@ class TensorEnv(Simulator):
         """Of one step's tensordict, or of a rollout's."""
         values = tensordict.get("observation") if self.has_one_key else tensordict
         mask = values.get(MASK_KEY) if self.spaces.masked else None
-        return fitted(self.spaces, values, mask, tensordict.batch_size, self.device, copy=False)
+        return fitted(self.spaces, values, mask, tensordict.batch_size, self.device, copy=tensordict.ndim == 1)
 
     def set_action(self, tensordict: TensorDictBase, action: Tree) -> None:
         """Takes it in the environment's own space."""
+        for key in self.env.observation_keys:  # the step may overwrite the buffers that they are in
+            tensordict.set(key, tensordict.get(key).clone())
         spec = self.env.full_action_spec[self.env.action_key]
         action = torch.as_tensor(action, device=spec.device)
         if self.is_one_hot:
@@ -85,7 +88,7 @@ class TensorEnv(Simulator):
     def report(self, tensordict: TensorDictBase) -> Report:
         """Of the latest step, whose tensordict this is."""
         info = {key: each for key, each in tensordict.get("next").items() if isinstance(each, Tensor)}
-        done = info["done"].to(self.device, copy=True).flatten()
+        done = info["done"].to(self.device).flatten()
         extras = getattr(all_layers_of(self.env)[-1], "extras", None)  # which torchrl's wrappers leave behind
         log = extras.get("log") if isinstance(extras, dict) else None
         # As torchrl's wrappers of Isaac Lab and mjlab have it with `native_autoreset=True`.
@@ -102,7 +105,7 @@ class TensorEnv(Simulator):
     def begin(self, carrier: TensorDictBase) -> None:
         """Takes what a reset of `env` gave."""
         self.carrier, self.resets, self._is_under_way = carrier, self.resets + 1, False
-        self.midway = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
+        self.midway = np.zeros(self.num_envs, bool)
 
     @torch.no_grad()
     def stagger(self, seed: int) -> None:
@@ -111,11 +114,11 @@ class TensorEnv(Simulator):
             steps, limit = find(self.layers(), "episode_length_buf"), find(self.layers(), "max_episode_length")
             shares = torch.rand(self.num_envs, generator=torch.Generator().manual_seed(seed)).to(steps.device)
             steps.copy_((shares * limit).floor().view_as(steps))
-            self.midway = self.midway | (steps.flatten() > 0).to(self.device)
+            self.midway = self.midway | as_array(steps.flatten() > 0)
 
     def read(self, steps: TensorDictBase, reports: Sequence[Report]) -> Step[Tensor]:
         """The tensordict of one step or of a rollout as a `Step` of its shape, before any reset."""
-        after, shape, everywhere = steps.get("next"), steps.batch_size, torch.ones_like(self.midway)
+        after, shape, everywhere = steps.get("next"), steps.batch_size, self._everywhere
 
         def stacked(flags: Iterable[Tensor | None]) -> Tensor:
             columns = [everywhere if each is None else each for each in flags]
@@ -154,8 +157,7 @@ class TensorEnv(Simulator):
         limit = find(self.layers(), "max_episode_length") if counts_steps(self.layers()) else np.inf
         if not self._is_under_way or torch.as_tensor(limit).max() > max_steps:
             return self.reset(seed)
-        self.midway = torch.ones_like(self.midway)
-        self.resets += 1
+        self.midway, self.resets = np.ones(self.num_envs, bool), self.resets + 1
         return map_tree(as_array, self.observe(self.carrier))
 
     @torch.no_grad()
@@ -165,14 +167,15 @@ class TensorEnv(Simulator):
         report = self.report(tensordict)
         step = self.read(tensordict, [report])
         reward, terminated, truncated = as_array(step.reward), as_array(step.terminated), as_array(step.truncated)
-        valid = as_array(~self.midway if step.valid is None else step.valid & ~self.midway)
-        self.patience -= 1
-        self.midway = self.midway & ~report.done if self.patience else torch.zeros_like(self.midway)
+        valid = ~self.midway if step.valid is None else as_array(step.valid) & ~self.midway
+        done, self.patience = terminated | truncated, self.patience - 1
+        self.midway = self.midway & ~done if self.patience else np.zeros_like(done)
         reported = {name: each.tolist() for name, each in report.metrics.items()}
-        ended = np.flatnonzero((terminated | truncated) & valid).tolist()
+        ended = np.flatnonzero(done & valid).tolist()
         metrics = {row: {name: each[row] for name, each in reported.items()} for row in ended}
         info = {key: each.tolist() for key, each in report.info.items()}
-        observation, final = map_tree(as_array, self.observe(self.carrier)), map_tree(as_array, step.final_observation)
+        observation = map_tree(as_array, self.observe(self.carrier))
+        final = map_tree(as_array, step.final_observation)
         has_final = map_tree(as_array, step.has_final)
         return Step(observation, final, reward.astype(float), terminated, truncated, valid, has_final, info, metrics)
 
@@ -191,9 +194,21 @@ class TensorEnv(Simulator):
     def _take_over(self, saved: StateDict) -> None:
         """Takes `env` and `carrier` from what format 2 pickled, when every simulator was behind a `dialect`."""
         self.env, self.carrier = saved["dialect"].env._env, saved["dialect"].env._now
+        copy_after_steps(self.env)
 
     def shut_down(self) -> None:
         self.env.close(raise_if_closed=False)
+
+
+def copy_after_steps(env: "EnvBase") -> None:
+    """torchrl keeps what a step gave until the rollout ends, but a reset or the next step may overwrite it."""
+    env._post_step_mdp_hooks = partial(_with_copies, env)
+
+
+def _with_copies(env: "EnvBase", step: TensorDictBase, carrier: TensorDictBase) -> tuple[TensorDictBase, ...]:
+    step.set("next", step.get("next").clone())
+    own_hook = type(env)._post_step_mdp_hooks
+    return (step, carrier) if own_hook is None else own_hook(env, step, carrier)
 
 
 def first_tensor(tree: Tree) -> Tensor | None:

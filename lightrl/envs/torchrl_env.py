@@ -13,7 +13,7 @@ from lightrl.envs.access import EnvRequest
 from lightrl.envs.layers import all_layers_of
 from lightrl.envs.simulators import Stated
 from lightrl.envs.spaces import Spaces
-from lightrl.envs.tensor_env import TensorEnv, first_tensor
+from lightrl.envs.tensor_env import TensorEnv, copy_after_steps, first_tensor
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
 
@@ -27,6 +27,7 @@ def adapted(
     is_one_by_one = any(isinstance(each, SerialEnv | ParallelEnv) for each in all_layers_of(env))
     if not env.batch_size or (is_one_by_one and env.device in (None, torch.device("cpu"))):
         return TorchRLSingles(env, make, num_envs, wanted)
+    copy_after_steps(env)
     env.set_seed(seed)
     tensor = first_tensor(env.reset().select(*env.observation_keys))
     assert tensor is not None
