@@ -35,7 +35,7 @@ def digest(method: type, core: str | None, out: Path) -> str:
     elif method is IMPALA:
         settings |= {"rollout_steps": 4, "batch_size": 32, "replay": "elite", "warmup_frames": 0}
     if method.capabilities.is_team:
-        env = "mpe2.simple_spread_v3:parallel_env"
+        env = "mpe2.simple_speaker_listener_v4:parallel_env"
     elif method.capabilities.is_offline:
         env = logged_steps(out)
     algorithm = method(**settings)
