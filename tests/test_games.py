@@ -88,9 +88,9 @@ def test_minigrid_pays_and_reports_success_and_keeps_both_step_limits():
 def test_a_mission_that_varies_is_shown(task):
     pytest.importorskip("minigrid")
     name = max(each for each in gym.registry if each.startswith(f"MiniGrid-{task}-v"))  # MiniGrid drops old versions
-    missions = Env(name).make(12).reset(0).observation["mission"]
+    missions = Env(name).make(12).reset(0).values["mission"]
     assert len(np.unique(missions, axis=0)) > 1
-    assert Env(name, mission=False).make(1).reset(0).observation.shape == (1, 7, 7, 3)
+    assert Env(name, mission=False).make(1).reset(0).values.shape == (1, 7, 7, 3)
 
 
 def test_a_minigrid_run_is_checked_trained_and_evaluated_by_the_commands(tmp_path, capsys):

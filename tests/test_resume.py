@@ -68,7 +68,7 @@ def raw_atari():
 def test_a_simulator_saved_mid_episode_goes_on_exactly(package, env):
     def play(envs, actions):
         steps = [envs.step(action[None]) for action in actions]
-        return [[leaf.tobytes() for leaf in (*named_leaves(s.next_obs.observation).values(), s.reward)] for s in steps]
+        return [[leaf.tobytes() for leaf in (*named_leaves(s.observation.values).values(), s.reward)] for s in steps]
 
     pytest.importorskip(package)
     with closing(env.make(1)) as envs:

@@ -150,7 +150,7 @@ def test_draws_on_arrays_follow_their_distributions():
 def test_classic_control_on_arrays_is_gymnasiums_to_the_bit(env):
     ours, theirs = fastest_form(env.make(5), env), EnvList([env.make_one() for _ in range(5)])
     assert type(ours) is not EnvList
-    assert np.array_equal(ours.reset(3).observation, theirs.reset(3).observation)
+    assert np.array_equal(ours.reset(3).values, theirs.reset(3).values)
     space = gym.vector.utils.batch_space(ours.spaces.action, 5)
     space.seed(0)
     for _ in range(1000):

@@ -91,7 +91,7 @@ def test_it_resumes_exactly_and_exports(engine, tmp_path, make, env):
 
     policy, envs = load_policy(whole.out), env.make(1)
     signature, first = export(policy, tmp_path / "policy.pt2"), envs.read_like(policy.spaces).reset(0)
-    given = {f"observation.{name}": leaf for name, leaf in first.observation.items()} | {"action_mask": first.mask}
+    given = {f"observation.{name}": leaf for name, leaf in first.values.items()} | {"action_mask": first.mask}
     inputs = [
         given.get(name, np.full(shape, name == "episode_start", dtype))
         for name, (shape, dtype) in signature["inputs"].items()

@@ -29,7 +29,7 @@ from lightrl.distributed import collectives
 from lightrl.envs.factory import Env, Task
 from lightrl.envs.games import Agent
 from lightrl.envs.spaces import Spaces
-from lightrl.envs.teams import TeamSpaces, listed, survey
+from lightrl.envs.teams import TeamSpaces, infer_spaces, listed
 from lightrl.errors import UsageError
 from lightrl.networks.modes import FrozenParts
 from lightrl.optim.optimizers import optimizers_in
@@ -65,7 +65,7 @@ class _Game(Problem):
         """Only a new method weighs the evidence. One that has been built keeps what it found."""
         team = self.algorithm
         with fork_rng(0):
-            spaces = survey(task, plays=team.spaces is None)
+            spaces = infer_spaces(task, plays=team.spaces is None)
         if spaces.payoffs is None:
             return spaces, None
         competes, sides = choose_sides(spaces.payoffs, team.self_play, team.sides)

@@ -16,7 +16,7 @@ from lightrl.config import checks
 from lightrl.config.serialization import Missing
 from lightrl.data import files, forms
 from lightrl.envs.factory import Env, Task
-from lightrl.envs.history import History
+from lightrl.envs.history import FrameStack
 from lightrl.errors import UsageError, suggest
 from lightrl.runtime.seeding import fork_rng
 
@@ -159,14 +159,14 @@ def _read_held(content: Any) -> files.Split:
 def _collect(env: Env, frames: int) -> np.ndarray:
     """Observations as a policy's encoder would be given them."""
     with closing(env.make(8)) as envs:
-        seen, actions = [envs.reset(0).observation], envs.spaces.action
+        seen, actions = [envs.reset(0).values], envs.spaces.action
         space = envs.spaces.observations.leaves.get("")
         if not isinstance(space, gym.spaces.Box):
             raise UsageError(f"An autoencoder needs one array as the observation, but {env} has {envs.spaces}.")
         actions.seed(0)
         while len(seen) * envs.num_envs < frames:
-            seen.append(envs.step(np.array([actions.sample() for _ in range(envs.num_envs)])).next_obs.observation)
-    history = History({"": space}, 1, False, "auto")
+            seen.append(envs.step(np.array([actions.sample() for _ in range(envs.num_envs)])).observation.values)
+    history = FrameStack({"": space}, 1, False, "auto")
     view = history.begin(np.concatenate(seen)[:frames])
     if not history.images:
         return view.reshape(frames, -1).astype(np.float32)

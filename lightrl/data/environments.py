@@ -56,8 +56,8 @@ def time_limit(env: Env, spaces: Spaces) -> int | None:
         seen, rng, length = envs.reset(0), np.random.default_rng(0), 0
         for _ in range(0 if envs.spaces.on_device else _LONGEST_PLAY):
             step = envs.step(spaces.actions.to_env(spaces.actions.random(envs.num_envs, seen.mask, rng)))
-            seen = step.next_obs
-            if step.idle is None or not step.idle[0]:
+            seen = step.observation
+            if step.valid is None or step.valid[0]:
                 length += 1
             if step.terminated[0]:
                 length = 0

@@ -10,7 +10,8 @@ import numpy as np
 from lightrl.aliases import Info, Settings
 from lightrl.config import checks
 from lightrl.envs.access import EnvRequest
-from lightrl.envs.batched import BatchedEnv, EnvList, EnvPool, Observation, Step
+from lightrl.envs.batched import BatchedEnv, EnvList, EnvPool
+from lightrl.envs.step import Observation, Step
 from lightrl.errors import UsageError, suggest
 from lightrl.runtime import notes
 

@@ -40,9 +40,6 @@ class AgentStep(NamedTuple):
         return bool(self.terminated or self.truncated)
 
 
-Sighting = AgentStep
-
-
 def is_game(env: object) -> bool:
     zoo = sys.modules.get("pettingzoo")
     return zoo is not None and isinstance(env, zoo.ParallelEnv | zoo.AECEnv)

@@ -38,7 +38,7 @@ def zeros_beside(rows: Any, width: int) -> Any:
     return library.zeros((rows.shape[0], width), dtype=library.float32, device=rows.device)
 
 
-class History:
+class FrameStack:
     """Turns a batch of environment observations into the policy's. They may be arrays or tensors.
 
     A stack is oldest first, and starts an episode filled with its first frame. Images stack along their channels,

@@ -22,10 +22,6 @@ class Observation(NamedTuple):
     values: Tree  # [N, ...]
     mask: Tree = None  # [N, options], if the environment gives one
 
-    @property
-    def observation(self) -> Tree:
-        return self.values
-
 
 class Step(NamedTuple, Generic[Array]):
     """A step of N rows.
@@ -51,14 +47,6 @@ class Step(NamedTuple, Generic[Array]):
     info: Mapping[str, list[object]] = {}
     metrics: Mapping[int, Metrics] = {}
     learner_signal: tuple[Array, Array] | None = None
-
-    @property
-    def next_obs(self) -> Observation:
-        return self.observation
-
-    @property
-    def idle(self) -> Array | None:
-        return None if self.valid is None else ~self.valid
 
 
 def map_tree(function: Callable[..., object], tree: Tree, *others: Tree) -> Tree:

@@ -111,9 +111,6 @@ def infer_spaces(env: Env, *, plays: bool = True) -> TeamSpaces:
     return spaces
 
 
-survey = infer_spaces
-
-
 def _learn_from_play(game: PettingZooAdapter, spaces: TeamSpaces) -> None:
     payoffs, masked, head_counts = Payoffs(spaces.agents), dict[Agent, bool](), set[int]()
     for time, steps in enumerate(play_at_random(game, spaces, 0)):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightrl.envs.history import History
+from lightrl.envs.history import FrameStack
 from lightrl.envs.spaces import MASK_KEY, Spaces, Tree, map_leaves
 from lightrl.errors import UsageError
 from lightrl.networks.architecture import ENCODERS, Architecture
@@ -67,7 +67,7 @@ class Trunk(nn.Module):
         plan, codec = architecture, spaces.observations
         if privileged and spaces.privileged:
             plan, codec = replace(plan, core=None, encoder=None, frame_stack=1, time_aware=False), spaces.privileged
-        self.history = History(codec.leaves, plan.frame_stack, plan.time_aware, plan.image_layout)
+        self.history = FrameStack(codec.leaves, plan.frame_stack, plan.time_aware, plan.image_layout)
         leaves, images, padded = self.history.leaves, self.history.images, list(codec.padded.values())
         self.image_layout, self.selects = plan.image_layout, bool(spaces.privileged)
         self.scaler = ObservationScaler(leaves, images, plan.normalize_observations, padded)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lightrl.aliases import PolicyState
-from lightrl.envs.history import History, library_of, zeros_beside
+from lightrl.envs.history import FrameStack, library_of, zeros_beside
 from lightrl.envs.spaces import Spaces, Tree, map_leaves, named_leaves
 from lightrl.networks.arrays import Array, beside
 from lightrl.networks.trunk import PolicyInput, Trunk
@@ -18,7 +18,9 @@ class Preprocessor:
 
     def __init__(self, trunk: Trunk, spaces: Spaces) -> None:
         actions, self._own = spaces.actions, list(spaces.observations.leaves) if spaces.privileged else None
-        self.privileged = History(spaces.privileged.leaves if spaces.privileged else {}, 1, False, trunk.image_layout)
+        self.privileged = FrameStack(
+            spaces.privileged.leaves if spaces.privileged else {}, 1, False, trunk.image_layout
+        )
         self.history, self.actions, self.is_recurrent = trunk.history, actions, trunk.core is not None
         self.core_inputs, self.feedback_size = trunk.core_inputs, trunk.feedback_size
         self.kept = {name: leaf for name, leaf in self.history.leaves.items() if self.history.depths.get(name, 2) > 1}

@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
-from lightrl.envs.games import Agent, Sighting, forbids_all, idle_action, is_like_one_of, mask_in, misspelt
+from lightrl.envs.games import Agent, AgentStep, forbids_all, idle_action, is_like_one_of, mask_in, misspelt
 from lightrl.envs.spaces import MASK_KEY, Misfit, Tree
 from lightrl.envs.teams import TeamSpaces
 from lightrl.errors import UsageError, suggest
@@ -106,7 +106,7 @@ class TeamPolicy(nn.Module):
             if agent not in self.group_of:
                 continue
             policy, mask = self.groups[self.group_of[agent]], masks.get(agent)
-            if forbids_all(mask_in(Sighting(seen, {MASK_KEY: mask}, 0.0, False, False))):
+            if forbids_all(mask_in(AgentStep(seen, {MASK_KEY: mask}, 0.0, False, False))):
                 actions[agent] = idle_action(policy.spaces.actions)
                 continue
             policy._state, policy._starting = self._memories.get(agent, (None, True))

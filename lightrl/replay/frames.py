@@ -14,7 +14,7 @@ _CELLS_AT_ONCE = 4096
 class Frames:
     """A ring holds the frame that each step led to, and a pool the first frames of episodes, which no step led to.
 
-    Stacks are rebuilt as `History` builds them: oldest first, and padded with the episode's first frame.
+    Stacks are rebuilt as `FrameStack` builds them: oldest first, and padded with the episode's first frame.
 
     Args:
         length: the steps of each environment that must stay readable.
