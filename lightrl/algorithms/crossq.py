@@ -11,7 +11,6 @@ from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.sac import SAC
 from lightrl.algorithms.settings import SACSettings
 from lightrl.config import checks
-from lightrl.envs.spaces import Spaces
 from lightrl.functional import td_target
 from lightrl.networks.batch_renorm import BatchRenorm
 from lightrl.networks.layers import make_activation
@@ -28,6 +27,7 @@ class CrossQ(SAC):
 
     capabilities = Capabilities(actions="bounded")
     default_settings = {"betas": (0.5, 0.999)}
+    has_target_critics = False
     _without = ("tau",)
 
     def loss(self, batch: TensorDict) -> Loss:
@@ -47,16 +47,9 @@ class CrossQ(SAC):
         with eval_mode(self.critics):
             return super().action_value(features, action)
 
-    def update_targets(self, tau: float) -> None:
-        pass
-
     def __init__(self, *, policy_delay: int = 3, **settings: Unpack[SACSettings]) -> None:
         super().__init__(**settings)
         self.policy_delay = checks.whole("policy_delay", policy_delay)
-
-    def build(self, spaces: Spaces) -> None:
-        super().build(spaces)
-        del self.target_critics
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         network, widths = nn.Sequential(BatchRenorm(features)), (features, *self.hidden)

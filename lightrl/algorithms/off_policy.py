@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Unpack
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.algorithms.gradient_method import GradientMethod
-from lightrl.algorithms.settings import PartSettings
+from lightrl.algorithms.settings import GradientSettings
 from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.rollouts import LocalRollouts
 from lightrl.collect.source import Setup, Source
@@ -23,13 +23,10 @@ from lightrl.data.dataset import Dataset
 from lightrl.distributed import collectives
 from lightrl.envs import simulators
 from lightrl.errors import UsageError
-from lightrl.exploration import Exploration
 from lightrl.fast.batches import split_batch
-from lightrl.networks.architecture import Architecture
 from lightrl.networks.memory import require_batch_fits
 from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.optim.loss import Loss
-from lightrl.optim.optimizers import Optimization
 from lightrl.policies.base import Policy
 from lightrl.policies.q import QPolicy
 from lightrl.replay.allocator import Allocator
@@ -40,7 +37,6 @@ from lightrl.replay.logged import LoggedReplay
 from lightrl.replay.samplers import PrioritizedSampler, UniformSampler
 from lightrl.replay.samples import SamplePlan
 from lightrl.replay.storage import Key, Storage
-from lightrl.rewards.pipeline import RewardPipeline
 from lightrl.rewards.scalers import RewardRMS
 from lightrl.runtime import devices, text
 from lightrl.runtime.seeding import derive_seed
@@ -53,13 +49,6 @@ class OffPolicy(GradientMethod):
     """Learns from replay. A subclass defines `build`, which makes its `policy`, and `loss`.
 
     Args:
-        lr: the learning rate. Like every `Rate`, a number or a schedule: a function of progress from 0 to 1.
-        critic_lr: the critic's, if it should differ.
-        gamma: the discount.
-        rollout_steps: steps of each environment in a rollout.
-        normalize_rewards: what rewards are divided by for learning. "rms" is the root mean square of those that are
-            not 0, True the deviation of the running discounted return, and False nothing. Reported returns stay raw.
-        max_grad_norm: the limit on the gradient's norm, or None.
         buffer_size: the frames that replay holds, shared equally among the environments.
         batch_size: frames in an update. With a core they come as `batch_size / sequence_length` sequences.
         warmup_frames: frames before the first update, in which lightrl's own policies act at random.
@@ -74,19 +63,15 @@ class OffPolicy(GradientMethod):
         replay_device: where replay is kept: "cpu", or a GPU such as "cuda:0". None is the CPU, but for a
             simulator on the learner's device.
         replay_folder: keep replay in files there instead of in memory. They vanish when the process ends.
-        info_keys: entries of `info` that batches carry, as `batch["next", "info", key]`. They are 0 where missing.
         hindsight: give four samples in five a goal that their episode went on to achieve (Andrychowicz et al. 2017).
             The environment needs Gymnasium's three goal keys, and `compute_reward`.
         demonstrations: a data set, as "minari:ID" or the path of an .npz or HDF5 file. It is kept apart from replay.
         demonstration_share: of each batch that is drawn from it, on average (Ball et al. 2023).
-        exploration: `RND()` adds a bonus for novel observations, and `CorrelatedNoise()` makes the noise of continuous
-            actions drift. Both are in `lightrl.exploration`, and "rnd" and "correlated_noise" name their defaults.
     """
 
     default_frames = 20_000
     default_num_envs = 1
     summed_keys: ClassVar[Sequence[str | Key]] = ()  # under `next`, those that are summed over `n_step` as rewards are
-    _parts = (Architecture, Optimization)
     _fixed_at_start = {"hindsight"}
     _was_trained = _is_asynchronous = False
     _local_source: weakref.ref[LocalRollouts] | None = None
@@ -94,12 +79,6 @@ class OffPolicy(GradientMethod):
     def __init__(
         self,
         *,
-        lr: Rate = 3e-4,
-        critic_lr: Rate | None = None,
-        gamma: float = 0.99,
-        rollout_steps: int = 8,
-        normalize_rewards: bool | Literal["rms"] = "rms",
-        max_grad_norm: float | None = None,
         buffer_size: int = 1_000_000,
         batch_size: int = 256,
         warmup_frames: int = 1000,
@@ -112,32 +91,22 @@ class OffPolicy(GradientMethod):
         burn_in: int = 4,
         replay_device: str | None = None,
         replay_folder: str | os.PathLike[str] | None = None,
-        info_keys: Sequence[str] = (),
         hindsight: bool = False,
         demonstrations: str | os.PathLike[str] | Dataset | None = None,
         demonstration_share: Rate = 0.5,
-        exploration: Exploration | str | None = None,
-        **settings: Unpack[PartSettings],
+        **settings: Unpack[GradientSettings],
     ) -> None:
-        super().__init__()
-        self._explore_by(exploration)
+        super().__init__(**settings)
         self._dataset = demonstrations if isinstance(demonstrations, Dataset | None) else Dataset(demonstrations)
         if self._dataset is not None and not isinstance(demonstrations, Dataset) and "demonstrations" in self._given:
             self._given["demonstrations"] = self._dataset.source
         self.demonstration_share = check_rate("demonstration_share", demonstration_share, 1.0)
         self._hindsight = Hindsight() if checks.flag("hindsight", hindsight) else None
-        self.architecture, self._optimization = self._make_parts(settings)
-        self.hidden, self.core = self.architecture.hidden, self.architecture.core
         if hindsight and self.core:
             raise UsageError(
                 "hindsight cannot go with a core, whose stored states and rewards belong to the real goal. For a "
                 "short memory, use frame_stack."
             )
-        self.lr = check_rate("lr", lr)
-        self.critic_lr = None if critic_lr is None else check_rate("critic_lr", critic_lr)
-        self.gamma, self.rollout_steps = checks.fraction("gamma", gamma), checks.whole("rollout_steps", rollout_steps)
-        self.reward_pipeline = RewardPipeline(normalize_rewards)
-        self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
         self.batch_size = checks.whole("batch_size", batch_size)
         self.buffer_size = checks.whole("buffer_size", buffer_size)
         if self.buffer_size < self.batch_size and not self.capabilities.is_offline:
@@ -147,7 +116,6 @@ class OffPolicy(GradientMethod):
             None if updates_per_frame is None else checks.positive("updates_per_frame", updates_per_frame)
         )
         self.replay_device = None if replay_device is None else checks.device("replay_device", replay_device)
-        self.info_keys = checks.names("info_keys", info_keys)
         self.replay_folder = None if replay_folder is None else Path(str(replay_folder)).expanduser()
         if self.replay_folder is not None and self.replay_device not in (None, "cpu"):
             raise UsageError("Replay is either on a GPU or on disk. Set one of replay_device and replay_folder.")

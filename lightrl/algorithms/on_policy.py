@@ -1,7 +1,7 @@
 """The on-policy loop: estimate advantages for a fresh rollout, learn from it, and throw it away."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Unpack
+from typing import Any, Unpack
 
 import torch
 from tensordict import TensorDict
@@ -9,25 +9,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightrl.algorithms.gradient_method import GradientMethod
-from lightrl.algorithms.settings import PartSettings
+from lightrl.algorithms.settings import GradientSettings
 from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
-from lightrl.exploration import Exploration
 from lightrl.fast.batches import split_batch
 from lightrl.functional import explained_variance, generalized_advantages, standardize, value_loss
 from lightrl.functional.sequences import STATE_PIECES, first_state
-from lightrl.networks.architecture import Architecture
 from lightrl.networks.distributions import Distribution
 from lightrl.networks.layers import mlp
 from lightrl.networks.memory import require_batch_fits
 from lightrl.networks.trunk import PolicyInput, Trunk, checked
 from lightrl.optim.loss import Loss
-from lightrl.optim.optimizers import Optimization
 from lightrl.policies.heads import StochasticPolicy
-from lightrl.rewards.pipeline import RewardPipeline
 from lightrl.runtime import noise
 from lightrl.runtime.tracing import is_free_to_read
 
@@ -39,13 +35,6 @@ class OnPolicy(GradientMethod):
     `hidden` layers of its own, and they share only the encoder.
 
     Args:
-        lr: the learning rate. Like every `Rate`, a number or a schedule: a function of progress from 0 to 1.
-        critic_lr: the critic's, if it should differ.
-        gamma: the discount.
-        rollout_steps: steps of each environment in a rollout.
-        normalize_rewards: what rewards are divided by for learning. "rms" is the root mean square of those that are
-            not 0, True the deviation of the running discounted return, and False nothing. Reported returns stay raw.
-        max_grad_norm: the limit on the gradient's norm, or None.
         entropy_cost: the weight of the entropy bonus.
         value_cost: the weight of the critic's squared error.
         initial_std: the first deviation of continuous actions, where 1 is half their range.
@@ -53,25 +42,16 @@ class OnPolicy(GradientMethod):
         gae_lambda: GAE's trade between bias (0) and variance (1) in the advantages.
         value_lambda: the same for the critic's target: 1 is the discounted return, and None follows `gae_lambda`.
         normalize_advantages: standardise them over each rollout.
-        info_keys: entries of `info` that batches carry, as `batch["next", "info", key]`. They are 0 where missing.
         privileged_keys: keys of a Dict observation that only critics see.
-        exploration: `RND()` adds a bonus for novel observations, and `CorrelatedNoise()` makes the noise of continuous
-            actions drift. Both are in `lightrl.exploration`, and "rnd" and "correlated_noise" name their defaults.
     """
 
-    _parts = (Architecture, Optimization)
+    default_settings = {"rollout_steps": 16, "max_grad_norm": 0.5}
     _fixed_at_start = {"initial_std", "squash_mean"}
     policy: StochasticPolicy
 
     def __init__(
         self,
         *,
-        lr: Rate = 3e-4,
-        critic_lr: Rate | None = None,
-        gamma: float = 0.99,
-        rollout_steps: int = 16,
-        normalize_rewards: bool | Literal["rms"] = "rms",
-        max_grad_norm: float | None = 0.5,
         entropy_cost: Rate = 0.01,
         value_cost: Rate = 0.5,
         initial_std: float = 0.5,
@@ -79,20 +59,10 @@ class OnPolicy(GradientMethod):
         gae_lambda: float = 0.95,
         value_lambda: float | None = 1.0,
         normalize_advantages: bool = False,
-        info_keys: Sequence[str] = (),
         privileged_keys: Sequence[str] = (),
-        exploration: Exploration | str | None = None,
-        **settings: Unpack[PartSettings],
+        **settings: Unpack[GradientSettings],
     ) -> None:
-        super().__init__()
-        self._explore_by(exploration)
-        self.architecture, self._optimization = self._make_parts(settings)
-        self.hidden, self.core = self.architecture.hidden, self.architecture.core
-        self.lr = check_rate("lr", lr)
-        self.critic_lr = None if critic_lr is None else check_rate("critic_lr", critic_lr)
-        self.gamma, self.rollout_steps = checks.fraction("gamma", gamma), checks.whole("rollout_steps", rollout_steps)
-        self.reward_pipeline = RewardPipeline(normalize_rewards)
-        self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
+        super().__init__(**settings)
         self.entropy_cost = check_rate("entropy_cost", entropy_cost)
         self.value_cost = check_rate("value_cost", value_cost)
         self.initial_std = checks.positive("initial_std", initial_std)
@@ -100,7 +70,6 @@ class OnPolicy(GradientMethod):
         self.gae_lambda = checks.fraction("gae_lambda", gae_lambda)
         self.value_lambda = self.gae_lambda if value_lambda is None else checks.fraction("value_lambda", value_lambda)
         self.normalize_advantages = checks.flag("normalize_advantages", normalize_advantages)
-        self.info_keys = checks.names("info_keys", info_keys)
         self.privileged_keys = checks.names("privileged_keys", privileged_keys)
 
     # The networks.

@@ -49,6 +49,7 @@ class QActorCritic(OffPolicy):
     _fixed_at_start = {"action_bound"}
     policy: Any
     critic_count: ClassVar[int] = 2
+    has_target_critics: ClassVar[bool] = True
     outputs_per_action: ClassVar[int] = 1  # of the head
     outputs_per_critic = 1
     policy_delay = 1
@@ -98,7 +99,8 @@ class QActorCritic(OffPolicy):
         else:
             self.critics = Critics(checked(self.make_critic, inputs, width=outputs) for _ in range(count))
         self.critics = DiscreteCritics(self.critics) if is_discrete else self.critics
-        self.target_critics = target_copy(self.critics)
+        if self.has_target_critics:
+            self.target_critics = target_copy(self.critics)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         """The actor, from [B, T, features] to [B, T, outputs]."""
@@ -162,4 +164,5 @@ class QActorCritic(OffPolicy):
         raise NotImplementedError
 
     def update_targets(self, tau: float) -> None:
-        soft_update(self.target_critics, self.critics, tau)
+        if self.has_target_critics:
+            soft_update(self.target_critics, self.critics, tau)

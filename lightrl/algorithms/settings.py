@@ -45,13 +45,16 @@ class LearningSettings(PartSettings, total=False):
     info_keys: Sequence[str]
 
 
-class ActorCriticSettings(LearningSettings, total=False):
+class GradientSettings(LearningSettings, total=False):
+    exploration: Exploration | str | None
+
+
+class ActorCriticSettings(GradientSettings, total=False):
     entropy_cost: Rate
     value_cost: Rate
     initial_std: float
     squash_mean: bool
     privileged_keys: Sequence[str]
-    exploration: Exploration | str | None
 
 
 class OnPolicySettings(ActorCriticSettings, total=False):
