@@ -16,8 +16,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from lightrl.aliases import Plain
 from lightrl.config import checks
-from lightrl.data.logs import Leaves, Log, Steps
+from lightrl.data.logs import Leaves, Log, Masks, Steps
 from lightrl.envs.spaces import MASK_KEY, Spaces
+from lightrl.envs.step import take_rows
 from lightrl.errors import UsageError
 from lightrl.storage import files
 
@@ -77,7 +78,7 @@ class ArrayLog(Log):
         self.lacks_timeouts = time_limit is None and not kinds & {"truncated", "done", "valid", "next_observation"}
         arrays = self._arrays()
         if not self._is_npz:
-            self._checksums = [(name, zlib.crc32(np.ascontiguousarray(each).data)) for name, each in arrays.items()]
+            self.identity = str([(name, zlib.crc32(np.ascontiguousarray(each).data)) for name, each in arrays.items()])
         steps = self._steps(arrays, time_limit)
         self.frames, self.is_masked = len(steps.reward), steps.masks is not None
         self.are_spaces_guessed = not description.startswith(b'{"lightrl"')
@@ -86,7 +87,7 @@ class ArrayLog(Log):
             self.observation_space = _joined({key: _observations_like(seen[key], reached[key]) for key in seen})
             self.action_space = _joined({key: _actions_like(each) for key, each in steps.action.items()})
             if steps.masks is not None and isinstance(self.action_space, Discrete):
-                self.action_space = Discrete(steps.masks[0].shape[1])
+                self.action_space = Discrete(steps.masks.before.shape[1])
         else:
             described = json.loads(description)["lightrl"]
             spaces, self.env = Spaces.from_plain(described["spaces"]), described["env"]
@@ -100,7 +101,7 @@ class ArrayLog(Log):
                 description = archive.read(_DESCRIPTION) if _DESCRIPTION in archive.namelist() else archive.comment
         except (OSError, zipfile.BadZipFile) as error:
             raise UsageError(f"Cannot read {self.path} as an .npz file ({error}).") from error
-        self._checksums = [(each.filename, each.CRC) for each in members]
+        self.identity = str([(each.filename, each.CRC) for each in members])
         return {each.filename.removesuffix(".npy"): each.file_size for each in members}, description
 
     def _survey_hdf5(self) -> tuple[dict[str, int], bytes]:
@@ -124,16 +125,13 @@ class ArrayLog(Log):
         except (OSError, RuntimeError, KeyError) as error:
             raise UsageError(f"Cannot read {self.path} ({error}).") from error
 
-    def identity(self) -> str:
-        return str(self._checksums)
-
     def read(self, time_limit: int | None = None) -> Iterator[Steps]:
         steps = self._steps(self._arrays(), self._time_limit or time_limit)
         starts = np.flatnonzero(np.diff(steps.episode, prepend=-1))
         at_once = max(_BYTES_AT_ONCE // sum(leaf[0].nbytes for leaf in steps.observation.values()), 1)
         edges = [*starts[np.unique(starts // at_once, return_index=True)[1]], len(steps.reward)]
         for start, end in pairwise(edges):
-            yield _selected(steps, slice(start, end))
+            yield take_rows(steps, slice(start, end))
 
     def _steps(self, arrays: dict[str, np.ndarray], time_limit: int | None) -> Steps:
         if "valid" in arrays:
@@ -174,7 +172,7 @@ class ArrayLog(Log):
             episode = np.cumsum(ends) - ends
         masks = None
         if (mask := arrays.get(MASK_KEY)) is not None:
-            masks = mask, arrays.get(f"next_{MASK_KEY}", np.roll(mask, -1, 0).astype(bool) | ends[:, None])
+            masks = Masks(mask, arrays.get(f"next_{MASK_KEY}", np.roll(mask, -1, 0).astype(bool) | ends[:, None]))
         cut = ends & ~terminated
         steps = Steps(seen, _leaves(arrays, "action"), reward, terminated, cut, reached, episode, masks)
         if is_known:
@@ -182,7 +180,7 @@ class ArrayLog(Log):
         # What the last step before a time limit led to was not logged. It goes, and the step before ends the episode.
         if cut.all():
             raise UsageError(f"No step of {self.path.name} has a next observation. Add next_observations.")
-        return _selected(steps._replace(truncated=np.roll(cut, -1) & ~ends), ~cut)
+        return take_rows(steps._replace(truncated=np.roll(cut, -1) & ~ends), ~cut)
 
     def _arrays(self) -> dict[str, np.ndarray]:
         names, arrays = self._names, {}
@@ -229,15 +227,6 @@ def _our_name(key: str) -> str | None:
 
 def _leaves(arrays: dict[str, np.ndarray], kind: str) -> Leaves:
     return {name.partition("/")[2]: each for name, each in arrays.items() if name.partition("/")[0] == kind}
-
-
-def _selected(part: Any, rows: slice | np.ndarray) -> Any:
-    if isinstance(part, dict):
-        return {key: each[rows] for key, each in part.items()}
-    if isinstance(part, tuple):
-        some = [_selected(each, rows) for each in part]
-        return Steps(*some) if isinstance(part, Steps) else tuple(some)
-    return None if part is None else part[rows]
 
 
 def _joined(parts: dict[str, gym.Space]) -> gym.Space:

@@ -3,7 +3,7 @@
 import math
 import os
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -81,8 +81,8 @@ class Dataset(Task):
         """The environment that it names for evaluation, or why that cannot be played."""
         if (named := self.log.env) is None:
             return "it names no environment"
-        if self.trust and (make := self.log.recover_env()):
-            env = Env(make)
+        if self.trust and self.log.spec is not None:
+            env = Env(partial(gym.make, self.log.spec))
         elif named.get("wrappers"):
             return f"its {named['id']} is wrapped in {', '.join(named['wrappers'])}, which only --trust would import"
         elif named["id"] in gym.registry or (named["id"].startswith(_MADE_HERE) and ":" not in named["id"]):
@@ -106,7 +106,7 @@ class Dataset(Task):
         return env
 
     def fingerprinted(self) -> str:
-        return self.log.identity()
+        return self.log.identity
 
 
 def _size(spaces: Spaces) -> int:

@@ -1,10 +1,11 @@
 """Logged episodes, as every format of data set gives them, and what can be wrong with them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from lightrl.aliases import Plain
@@ -13,6 +14,11 @@ from lightrl.errors import UsageError
 
 Leaves = dict[str, np.ndarray]  # by dotted path; a lone one is named ""
 _ROUNDING = 1e-4  # of an action's range
+
+
+class Masks(NamedTuple):
+    before: np.ndarray
+    after: np.ndarray
 
 
 class Steps(NamedTuple):
@@ -25,44 +31,40 @@ class Steps(NamedTuple):
     truncated: np.ndarray
     next_observation: Leaves
     episode: np.ndarray  # each step's number in the data set
-    masks: tuple[np.ndarray, np.ndarray] | None = None  # before and after each step
+    masks: Masks | None = None
 
 
 class Log:
     """An open data set.
 
     Attributes:
+        identity: stands for its contents, whatever their name and place.
         frames: the steps that it has, at most.
         env: what it says of the environment to evaluate in: an `id`, its `arguments`, and any `wrappers`.
+        spec: the same in full. Making it imports whatever it names.
         lacks_timeouts: whether nothing in it shows where an episode was cut.
         are_spaces_guessed: whether they come from the values alone.
     """
 
     observation_space: gym.Space
     action_space: gym.Space
+    identity: str
     frames: int
     is_masked: bool = False
     env: Plain | None = None
+    spec: EnvSpec | None = None
     are_spaces_guessed: bool = False
     has_rewards: bool = True
     lacks_timeouts: bool = False
     notices: list[str]
 
-    def identity(self) -> str:
-        """Stands for its contents, whatever their name and place."""
-        raise NotImplementedError
-
     def earlier_identity(self) -> str:
         """What runs of format 2 know it by."""
-        return self.identity()
+        return self.identity
 
     def read(self, time_limit: int | None = None) -> Iterator[Steps]:
         """`time_limit` is the step at which episodes were cut, for a log that `lacks_timeouts`."""
         raise NotImplementedError
-
-    def recover_env(self) -> Callable[[], gym.Env] | None:
-        """A function that makes its environment, by importing whatever it names."""
-        return None
 
 
 def spaces_by_path(space: gym.Space) -> dict[str, Any]:
@@ -107,5 +109,5 @@ def check_steps(name: str, steps: Steps, seen: dict[str, gym.Space], action_spac
                 refuse(is_outside, what, values, remedy)
     if steps.masks is not None and isinstance(action_space, Discrete):
         index = (steps.action[""] - action_space.start).astype(int)
-        is_forbidden = steps.masks[0][np.arange(len(index)), index] == 0
+        is_forbidden = steps.masks.before[np.arange(len(index)), index] == 0
         refuse(is_forbidden, "the action", steps.action[""], "Its mask forbids that.")

@@ -3,8 +3,8 @@
 import hashlib
 import importlib
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Dict, Graph, Sequence, Text, Tuple
 
-from lightrl.data.logs import Leaves, Log, Steps, spaces_by_path
+from lightrl.data.logs import Leaves, Log, Masks, Steps, spaces_by_path
 from lightrl.envs.actions import nest, walk
 from lightrl.envs.spaces import MASK_KEY, Spaces, follow_path
 from lightrl.errors import UsageError, suggest
@@ -72,7 +72,7 @@ class MinariLog(Log):
             self.notices.append(f"The observation's {', '.join(texts)} is text, and is left out.")
         self.observation_space, self.action_space = _without_text(data.observation_space), data.action_space
         self.frames, self.is_masked = int(data.total_steps), self._masks(next(self._episodes())) is not None
-        self._spec = spec = data._eval_env_spec or data.env_spec  # Minari has no public name for the first
+        self.spec = spec = data._eval_env_spec or data.env_spec  # Minari has no public name for the first
         if spec is not None:
             arguments = {key: each for key, each in spec.kwargs.items() if key != "render_mode"}
             if spec.max_episode_steps is not None:  # some are stored as floats
@@ -83,25 +83,20 @@ class MinariLog(Log):
                 "wrappers": [each.name for each in spec.additional_wrappers],
                 "is_for_evaluation": data._eval_env_spec is not None,
             }
-        self._digest: str | None = None
 
-    def identity(self) -> str:
+    @cached_property
+    def identity(self) -> str:  # type: ignore[override]
         """Its metadata has its name, so only the environment is taken from there."""
-        if self._digest is None:
-            digest = hashlib.sha256(repr(self.env).encode())
-            for path in sorted(self._folder.rglob("*")):
-                if path.is_file() and path.name != "metadata.json" and not path.name.startswith("."):
-                    with path.open("rb") as file:
-                        digest.update(hashlib.file_digest(file, "sha256").digest())
-            self._digest = digest.hexdigest()
-        return self._digest
+        digest = hashlib.sha256(repr(self.env).encode())
+        for path in sorted(self._folder.rglob("*")):
+            if path.is_file() and path.name != "metadata.json" and not path.name.startswith("."):
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def earlier_identity(self) -> str:
         size = sum(each.stat().st_size for each in self._folder.glob("main*"))
         return str([self._data.total_episodes, self.frames, size])
-
-    def recover_env(self) -> Callable[[], gym.Env] | None:
-        return None if self._spec is None else partial(gym.make, self._spec)
 
     def _episodes(self) -> Iterator[Any]:
         try:
@@ -134,7 +129,7 @@ class MinariLog(Log):
             truncated[-1] = True
             before, after = ({key: leaf[some] for key, leaf in seen.items()} for some in (slice(-1), slice(1, None)))
             flags, number = (terminated != 0, truncated & (terminated == 0)), np.full(len(reward), episode.id)
-            both_masks = None if masks is None else (masks[:-1], masks[1:])
+            both_masks = None if masks is None else Masks(masks[:-1], masks[1:])
             yield Steps(before, action, reward, *flags, after, number, both_masks)
 
 
