@@ -85,17 +85,15 @@ class Entry:
 
 
 class Board:
-    def __init__(self, parallel: int | None, backend: str, ray_address: str | None, console: bool) -> None:
+    def __init__(self, runs: int, parallel: int | None, backend: str, ray_address: str | None, console: bool) -> None:
         self.parallel = None if parallel is None else checks.whole("parallel", parallel)
         self.backend, self.ray_address = checks.one_of("backend", backend, ("local", "ray")), ray_address
         checks.can_use_backend(backend, ray_address)
-        self.console = make_console(console)
-        self.entries: list[Entry] = []
-
-    def require_memory(self, runs: int) -> None:
         if self.backend == "local" and self.parallel is not None:
             at_once = min(self.parallel, runs)
             checks.fits_in_memory(f"{at_once:,} runs at a time", at_once * _LEAST_RUN_BYTES, "Lower parallel.")
+        self.console = make_console(console)
+        self.entries: list[Entry] = []
 
     def run(self, next_entry: Callable[[], Entry | None], watch: Callable[[Entry], None]) -> None:
         """Until `next_entry` has no more. `watch` is called with each running entry in turn, and once as it ends."""
@@ -110,16 +108,16 @@ class Board:
                     entry.begin_log()
                     entry.status, last = "running", entry
                     running.append(entry)
-                    runs.start(entry, entry.recipe, entry.log)
+                    runs.start(id(entry), entry.recipe, entry.log)
                 if not running:
                     break
                 redraw()
                 ended = runs.ended(1.0)
                 for entry in list(running):
                     entry.refresh()
-                    if entry in ended and not signals.received:
+                    if id(entry) in ended and not signals.received:
                         running.remove(entry)
-                        self._settle(entry, ended[entry])
+                        self._settle(entry, ended[id(entry)])
                     watch(entry)
         if signals.received:
             self.console.write("Stopped. The same command goes on from here.")
@@ -133,7 +131,7 @@ class Board:
 
     def prune(self, entry: Entry) -> None:
         entry.status = "pruned"
-        self._runs.stop(entry)
+        self._runs.stop(id(entry))
 
     def _settle(self, entry: Entry, error: str | None) -> None:
         if entry.status != "pruned":
@@ -144,11 +142,12 @@ class Board:
     @contextmanager
     def _showing(self) -> Iterator[Callable[[], None]]:
         """A live table on a terminal, and otherwise a line every half minute."""
-        console, printed = self.console, [time.monotonic()]
+        console, printed_at = self.console, time.monotonic()
 
         def print_a_line() -> None:
-            if time.monotonic() - printed[0] > 30:
-                printed[0], statuses = time.monotonic(), [entry.status for entry in self.entries]
+            nonlocal printed_at
+            if time.monotonic() - printed_at > 30:
+                printed_at, statuses = time.monotonic(), [entry.status for entry in self.entries]
                 console.write(", ".join(f"{statuses.count(each)} {each}" for each in dict.fromkeys(statuses)))
 
         if not isinstance(console, LiveConsole):

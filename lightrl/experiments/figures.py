@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import cycle
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
@@ -30,13 +30,12 @@ def draw_all(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
         yield name, f"Training return: {_BAND}.", _curves(some, "training", "return", some[0].training_task)
     for name, some in _numbered("scores", comparable(groups)):
         yield name, "Final scores: each seed, and their interquartile mean.", _scores(some)
-    for number, group in enumerate(groups, 1):
+    for name, (group,) in _numbered("trial-accuracy", [[group] for group in groups]):
         runs = group.scored_runs or group.runs
         curves = [curve for run in runs if (curve := harlow.accuracy_by_fifth(run.folder)) is not None]
         if curves:
             finals = [((run.summary or {}).get("evaluation") or {}).get("trial_accuracy") for run in runs]
             figure = harlow.draw(curves, np.mean(finals, 0).tolist() if all(finals) else None)  # type: ignore[arg-type]
-            name = f"trial-accuracy-{number}" if len(groups) > 1 else "trial-accuracy"
             yield name, f"Accuracy by trial: {group.name}.", figure
 
 
@@ -69,7 +68,7 @@ def _thinned(run: np.ndarray) -> np.ndarray:
 def _curves(groups: Sequence[Group], kind: str, measure: str, title: str) -> Figure:
     figure = Figure(figsize=(7.2, 3.8 + 0.12 * len(groups)), dpi=130, layout="constrained")
     axes, lines, names, drawn = figure.subplots(), [], [], []
-    for number, (group, colour) in enumerate(zip(groups, _colours(), strict=False)):
+    for number, (group, colour) in enumerate(zip(groups, cycle(TABLEAU_COLORS))):
         if curves := [curve for run in group.runs if (curve := getattr(run, kind))]:
             frames, estimate = band(curves)
             dashes, marker = ("-", "--", ":")[number // 10 % 3], "o" if len(frames) == 1 else ""
@@ -91,7 +90,7 @@ def _curves(groups: Sequence[Group], kind: str, measure: str, title: str) -> Fig
 def _scores(groups: Sequence[Group]) -> Figure:
     figure = Figure(figsize=(7.2, 1.3 + 0.45 * len(groups)), dpi=130, layout="constrained")
     axes = figure.subplots()
-    for row, (group, colour) in enumerate(zip(groups, _colours(), strict=False)):
+    for row, (group, colour) in enumerate(zip(groups, cycle(TABLEAU_COLORS))):
         estimate = interquartile_mean(group.scores)
         interval = [estimate.low, estimate.high]
         axes.plot(interval, [row, row], color=colour, alpha=0.35, linewidth=14, solid_capstyle="butt")
@@ -103,10 +102,6 @@ def _scores(groups: Sequence[Group]) -> Figure:
     axes.set(xlabel=label, title=title, ylim=(len(groups) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
     return figure
-
-
-def _colours() -> Iterator[tuple[float, ...]]:
-    return cycle(map(colormaps["tab10"], range(10)))
 
 
 def _label(words: str, width: int) -> str:

@@ -4,7 +4,6 @@ import errno
 import itertools
 import signal
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -48,41 +47,40 @@ class LocalRuns:
 
     def __init__(self) -> None:
         self._transport = PipeTransport(patience=30.0)
-        self._pool, self._numbers = WorkerPool(self._transport), itertools.count()
-        self._running: dict[int, tuple[object, Recipe]] = {}
+        self._pool = WorkerPool(self._transport)
+        self._running: dict[int, Recipe] = {}
 
     def free_cores(self) -> int:
-        return machine.cores() - sum(cores_for(recipe) for _, recipe in self._running.values())
+        return machine.cores() - sum(map(cores_for, self._running.values()))
 
-    def start(self, key: object, recipe: Recipe, log: Path) -> None:
+    def start(self, key: int, recipe: Recipe, log: Path) -> None:
         takes_any = recipe.engine.accelerator in ("auto", "gpu", "cuda") and recipe.engine.learners == 1
         if takes_any and (gpus := [f"cuda:{index}" for index in range(torch.cuda.device_count())]):
-            in_use = [other.engine.accelerator for _, other in self._running.values()]
+            in_use = [other.engine.accelerator for other in self._running.values()]
             recipe = recipe.override({"engine.accelerator": min(gpus, key=in_use.count)})
-        number, device = next(self._numbers), recipe.engine.accelerator
-        self._pool.start({number: Assignment.of(partial(_Fitting, processes.pack(recipe)), 0, devices.find(device))})
-        self._pool.send(number, log)
-        self._running[number] = key, recipe
+        job = processes.pack(recipe)
+        self._pool.start({key: Assignment.of(_Fitting, 0, devices.find(recipe.engine.accelerator))})
+        self._pool.send(key, (job, log))
+        self._running[key] = recipe
 
-    def ended(self, seconds: float) -> dict[object, str | None]:
+    def ended(self, seconds: float) -> dict[int, str | None]:
         """The runs that have ended, within a wait of that long, each with its error if it failed."""
-        found: dict[object, str | None] = {}
+        found: dict[int, str | None] = {}
         while self._running and (replied := self._pool.poll(0.0 if found else seconds)):
-            number, (_, info) = replied
-            key, _ = self._running.pop(number)
+            key, (_, info) = replied
+            del self._running[key]
             found[key] = f"It {info}." if isinstance(info, Exception) else info
-            self._pool.kill(number, patience=10.0)
+            self._pool.kill(key, patience=10.0)
         return found
 
-    def stop(self, key: object) -> None:
+    def stop(self, key: int) -> None:
         """It saves, and then ends."""
-        for number, (running, _) in self._running.items():
-            if running is key:
-                self._transport.processes[number].terminate()
+        if key in self._running:
+            self._transport.processes[key].terminate()
 
     def close(self) -> None:
-        for number in self._running:
-            self._transport.processes[number].terminate()
+        for key in self._running:
+            self.stop(key)
         self._pool.close()
 
 
@@ -94,12 +92,12 @@ class RayRuns:
 
         self.ray, self._cleanup = ray_transport.ray, ExitStack()
         self._inherited = ray_transport.connect(address, None, self._cleanup)
-        self._running: dict[object, tuple[object, int]] = {}  # each task, and its cores
+        self._running: dict[int, tuple[object, int]] = {}  # each task, and its cores
 
     def free_cores(self) -> int:
         return sum(self._on_each_node("CPU")) - sum(cores for _, cores in self._running.values())
 
-    def start(self, key: object, recipe: Recipe, log: Path) -> None:
+    def start(self, key: int, recipe: Recipe, log: Path) -> None:
         cores = min(cores_for(recipe), max(self._on_each_node("CPU")) or cores_for(recipe))  # a task has one node
         gpus = gpus_for(recipe, max(self._on_each_node("GPU")))
         task = self.ray.remote(num_cpus=cores, num_gpus=gpus, max_calls=1, max_retries=2)(_run_on_ray)
@@ -108,9 +106,9 @@ class RayRuns:
     def _on_each_node(self, resource: str) -> list[int]:
         return [int(node["Resources"].get(resource, 0)) for node in self.ray.nodes() if node["Alive"]]
 
-    def ended(self, seconds: float) -> dict[object, str | None]:
+    def ended(self, seconds: float) -> dict[int, str | None]:
         keys = {task: key for key, (task, _) in self._running.items()}
-        found: dict[object, str | None] = {}
+        found: dict[int, str | None] = {}
         for task in self.ray.wait(list(keys), timeout=seconds)[0]:
             del self._running[keys[task]]
             try:
@@ -119,7 +117,7 @@ class RayRuns:
                 found[keys[task]] = f"Ray lost it ({type(error).__name__})."
         return found
 
-    def stop(self, key: object) -> None:
+    def stop(self, key: int) -> None:
         self.ray.cancel(self._running[key][0], force=True)  # it keeps its last checkpoint
 
     def close(self) -> None:
@@ -129,14 +127,13 @@ class RayRuns:
 
 
 class _Fitting:
-    """A job whose one request is the file to log to."""
+    """A job whose one request is the packed recipe and the file to log to."""
 
-    def __init__(self, recipe: bytes, _heartbeat: object) -> None:
+    def __init__(self, _heartbeat: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # by which the sweep stops it
-        self._recipe = recipe
 
-    def work(self, request: Path) -> Reply:
-        return None, _fit(self._recipe, request)
+    def work(self, request: tuple[bytes, Path]) -> Reply:
+        return None, _fit(*request)
 
     def close(self) -> None:
         pass

@@ -59,11 +59,10 @@ def report(
     page = (paths[0] if out is None else Path(out).expanduser()) / "report.html"
     keys = differing([group.settings for group in groups])
     rows = [row | {key: group.settings.get(key) for key in keys} for row, group in zip(scores, groups, strict=True)]
-    contents, captions = _render_figures(groups)
+    contents, figures = _render_figures(groups)
     contents["scores.csv"] = _as_csv(rows)
     if comparisons:
         contents["comparisons.csv"] = _as_csv(comparisons)
-    figures = [(caption, contents[name]) for name, caption in captions.items()]
     files = page.with_suffix("")
     _publish(page, _page(tables, notes, figures).encode(), files, contents)
     shown = make_console(console)
@@ -169,13 +168,13 @@ def _cell(value: str | float | None) -> str | float:
     return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) and not is_number else value
 
 
-def _render_figures(groups: Sequence[Group]) -> tuple[dict[str, bytes], dict[str, str]]:
-    """By their names, the files' contents and the captions of those that are SVG."""
+def _render_figures(groups: Sequence[Group]) -> tuple[dict[str, bytes], list[tuple[str, bytes]]]:
+    """The files' contents by their names, and each figure's caption and SVG."""
     import matplotlib
 
     from lightrl.experiments.figures import draw_all
 
-    contents, captions = {}, {}
+    contents, figures = {}, []
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, caption, figure in draw_all(groups):
@@ -183,8 +182,8 @@ def _render_figures(groups: Sequence[Group]) -> tuple[dict[str, bytes], dict[str
                 picture = io.BytesIO()
                 figure.savefig(picture, format=kind)
                 contents[f"{name}.{kind}"] = picture.getvalue()
-            captions[f"{name}.svg"] = caption
-    return contents, captions
+            figures.append((caption, contents[f"{name}.svg"]))
+    return contents, figures
 
 
 def _page(tables: list[_Table], notes: list[str], figures: list[tuple[str, bytes]]) -> str:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -61,28 +62,24 @@ def search(
             "A search needs Optuna, as in lightrl's search extra. Install it with: pip install optuna"
         ) from error
     base = with_stored_defaults(recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), Path(out))
-    board = Board(parallel, backend, ray_address, console)
     refuse_own_settings(ranges)
     _refuse_unlike_trials(base, ranges)
     if not ranges or base.engine.eval_every is None:
         raise UsageError("A search needs at least one range, and a recipe that evaluates. Set eval_every.")
     trials, folder = checks.whole("trials", trials, high=MOST_RUNS), Path(out).expanduser()
-    board.require_memory(trials)
+    board = Board(trials, parallel, backend, ray_address, console)
     spaces = {key: _Range(key, given, type_in(base, key)) for key, given in ranges.items()}
     for key, space in spaces.items():
         for value in space.extremes:
             base.override({key: value})
-    with writing(folder / _JOURNAL):
-        folder.mkdir(parents=True, exist_ok=True)
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with locked(folder):
-            with writing(folder / _JOURNAL):
-                study = _Study(base, folder, spaces, trials, prune, board)
-            board.run(study.next_entry, study.watch)
-    finally:
-        optuna.logging.set_verbosity(verbosity)
+    with ExitStack() as stack:
+        stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        with writing(folder / _JOURNAL):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder))
+            study = _Study(base, folder, spaces, trials, prune, board)
+        board.run(study.next_entry, study.watch)
     outcomes = [entry.outcome() for entry in board.entries]
     outcomes.sort(key=lambda each: -each["score"] if each["status"] == "finished" else math.inf)
     if outcomes[0]["status"] == "finished":

@@ -51,7 +51,6 @@ def sweep(
         For each run its `setting`, `changes`, `seed`, `folder`, `status`, `score` and `error`.
     """
     base = with_stored_defaults(recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), Path(out))
-    board = Board(parallel, backend, ray_address, console)
     is_count = isinstance(seeds, str) or not isinstance(seeds, Iterable)
     chosen = listed("seeds", range(checks.whole("seeds", seeds, high=MOST_RUNS)) if is_count else seeds)
     chosen = [checks.whole("seed", seed, 0) for seed in chosen]
@@ -60,7 +59,7 @@ def sweep(
     if not (chosen and all(axes.values())):
         raise UsageError("A sweep needs at least one seed, and at least one value for each setting in its grid.")
     runs = checks.whole("The number of runs in a sweep", math.prod(map(len, [chosen, *axes.values()])), high=MOST_RUNS)
-    board.require_memory(runs)
+    board = Board(runs, parallel, backend, ray_address, console)
     combinations = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
     for name, changes in {_folder_name(each, base): each for each in combinations}.items():
         board.entries += [make_entry(base, Path(out), name, changes, seed) for seed in dict.fromkeys(chosen)]

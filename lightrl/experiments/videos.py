@@ -19,7 +19,6 @@ from lightrl.envs.batched import BatchedEnv, EnvList
 from lightrl.envs.factory import Env
 from lightrl.envs.history import image_layout
 from lightrl.envs.spaces import Spaces, Tree, named_leaves
-from lightrl.envs.step import Observation
 from lightrl.envs.teams import infer_spaces, open_game
 from lightrl.errors import RunError, UsageError
 from lightrl.loading import to_play
@@ -75,7 +74,8 @@ def _film(policy: Policy, env: Env, episodes: int, seed: int, greedy: bool) -> I
     with closing(_open(seen_as(env, policy.spaces), seed, policy.spaces)) as envs, policy.acting():
         single = envs.envs[0] if isinstance(envs, EnvList) and envs.envs[0].render_mode == "rgb_array" else None
         rate = 15 if single is None else single.metadata.get("render_fps") or 30
-        yield _play(policy, env, envs, single, episodes, seed, greedy), rate
+        seen = _play(policy, env, envs, episodes, seed, greedy)
+        yield (_observed(env, envs, each) if single is None else _rendered(single) for each in seen), rate
 
 
 @contextmanager
@@ -103,22 +103,16 @@ def _open(env: Env, seed: int, like: Spaces) -> BatchedEnv:
     return env.make(1, seed, like=like)
 
 
-def _play(
-    policy: Policy, env: Env, envs: BatchedEnv, single: gym.Env | None, episodes: int, seed: int, greedy: bool
-) -> Iterator[np.ndarray]:
-    """An image before each step of the first row."""
-
-    def image(observation: Observation) -> np.ndarray:
-        return _observed(env, envs, observation.values) if single is None else _rendered(single)
-
+def _play(policy: Policy, env: Env, envs: BatchedEnv, episodes: int, seed: int, greedy: bool) -> Iterator[Tree]:
+    """The observation before each step of the first row."""
     first, shares = envs.reset(seed), np.zeros(envs.num_envs, int)
     policy.require_fit(envs.spaces, str(env))
     shares[0] = episodes
-    yield image(first)
+    yield first.values
     for move in play_episodes(policy, envs, first, shares, explore=not greedy, max_steps=np.inf):
         episodes -= len(move.episodes)
         if episodes:
-            yield image(move.step.observation)
+            yield move.step.observation.values
 
 
 def _rendered(env: gym.Env) -> np.ndarray:
