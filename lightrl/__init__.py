@@ -9,34 +9,6 @@ from typing import TYPE_CHECKING, Any
 from lightrl.envs.registry import register_environments
 from lightrl.runtime.version import __version__ as __version__
 
-if TYPE_CHECKING:
-    from lightrl.config.schedules import Linear, Polynomial
-    from lightrl.data.data import Data
-    from lightrl.data.dataset import Dataset
-    from lightrl.engine import Callback, Engine
-    from lightrl.envs.factory import Env
-    from lightrl.envs.rl2 import RL2
-    from lightrl.errors import RunError, UsageError
-    from lightrl.loading import load_policy
-    from lightrl.networks.encoders import Convolutions
-    from lightrl.recipe import Recipe
-
-__all__ = [
-    "RL2",
-    "Callback",
-    "Convolutions",
-    "Data",
-    "Dataset",
-    "Engine",
-    "Env",
-    "Linear",
-    "Polynomial",
-    "Recipe",
-    "RunError",
-    "UsageError",
-    "load_policy",
-]
-
 _PACKAGES = ("algorithms", "experiments", "exploration", "functional", "networks", "optim", "policies", "replay")
 _HOMES = {
     "Callback": "lightrl.engine",
@@ -54,6 +26,23 @@ _HOMES = {
     "load_policy": "lightrl.loading",
 }
 
+if TYPE_CHECKING:
+    from lightrl.config.schedules import Linear as Linear
+    from lightrl.config.schedules import Polynomial as Polynomial
+    from lightrl.data.data import Data as Data
+    from lightrl.data.dataset import Dataset as Dataset
+    from lightrl.engine import Callback as Callback
+    from lightrl.engine import Engine as Engine
+    from lightrl.envs.factory import Env as Env
+    from lightrl.envs.rl2 import RL2 as RL2
+    from lightrl.errors import RunError as RunError
+    from lightrl.errors import UsageError as UsageError
+    from lightrl.loading import load_policy as load_policy
+    from lightrl.networks.encoders import Convolutions as Convolutions
+    from lightrl.recipe import Recipe as Recipe
+else:
+    __all__ = list(_HOMES)
+
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
@@ -64,7 +53,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", *_PACKAGES]
+    return [*_HOMES, "__version__", *_PACKAGES]
 
 
 register_environments()

@@ -4,7 +4,7 @@ import inspect
 import json
 import os
 import warnings
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -57,11 +57,12 @@ class StoredRun:
     def __init__(self, run: str | os.PathLike[str], *, trust: bool) -> None:
         self.path = layout.find_checkpoint(run)
         self.folder, self.trust = layout.run_folder_of(self.path), trust
+        self._distrusted = None if trust else self.folder or self.path
         self.checkpoint, self.notices = checkpoint.read_newest_whole(self.path)
         self._original = self._run_own_code() if trust else None
 
     def algorithm(self, **changes: Any) -> Any:
-        with self._guard():
+        with trust.distrusting(self._distrusted):
             algorithm = self._rebuild("algorithm", self.checkpoint.algorithm)
             if not isinstance(algorithm, Algorithm):
                 raise UsageError(f"{self.path} names a {type(algorithm).__name__}, which is not an algorithm.")
@@ -69,8 +70,15 @@ class StoredRun:
             restore(algorithm, self.checkpoint)
         return algorithm
 
-    def env(self, encoded: Plain | None = None) -> Task:
-        with self._guard():
+    def env_to_score(self) -> Task:
+        """Its own task; but a run on a data set is scored where it was in training, in any `eval_env`."""
+        is_offline = self.checkpoint.env["$class"].endswith(":Dataset")
+        encoded = self._engine_settings().get("eval_env") if is_offline else None
+        if isinstance(encoded, str) and Dataset.is_named_by(encoded):
+            return Dataset(encoded)
+        if encoded is not None and not (isinstance(encoded, dict) and "$class" in encoded):
+            encoded = {"$class": "lightrl:Env", "settings": {"source": encoded}}
+        with trust.distrusting(self._distrusted):
             task = self._rebuild("env", self.checkpoint.env) if encoded is None else serialization.decode(encoded)
             if not isinstance(task, Task):
                 raise UsageError(f"{self.path} names a {type(task).__name__}, which is not an environment.")
@@ -81,25 +89,6 @@ class StoredRun:
             if task.environment is not None and not self.trust:
                 self._refuse_unless_harmless(task.environment)
         return task
-
-    def env_to_score(self) -> Task:
-        """Its own task; but a run on a data set is scored where it was in training, in any `eval_env`."""
-        is_offline = self.folder is not None and self.checkpoint.env["$class"].endswith(":Dataset")
-        stored = (
-            layout.read_config(self.folder)["engine"]["settings"].get("eval_env")
-            if is_offline and self.folder
-            else None
-        )
-        if stored is None or (isinstance(stored, str) and Dataset.is_named_by(stored)):
-            return self.env() if stored is None else Dataset(stored)
-        return self.env(
-            stored
-            if isinstance(stored, dict) and "$class" in stored
-            else {"$class": "lightrl:Env", "settings": {"source": stored}}
-        )
-
-    def _guard(self) -> AbstractContextManager[None]:
-        return trust.distrusting(None if self.trust else self.folder or self.path)
 
     def _refuse_unless_harmless(self, env: Env) -> None:
         try:
@@ -112,29 +101,23 @@ class StoredRun:
                     f"{error} If the run's own code provides it and you trust the run, add --trust."
                 ) from error
             raise
-        for wrapper, arguments in env.wrappers:
+        for wrapper, _ in env.wrappers:
             if isinstance(wrapper, serialization.Missing):
                 wrapper()
-            if arguments and not (inspect.isclass(wrapper) and issubclass(wrapper, gym.Env | gym.vector.VectorEnv)):
-                raise UsageError(f"This run makes its environment by calling {env}. If you trust the run, add --trust.")
         # A stored name with stored arguments could otherwise call any function at all.
-        is_env_class = inspect.isclass(target) and issubclass(target, gym.Env | gym.vector.VectorEnv)
-        if (
-            (env.arguments or isinstance(env, Objective))
-            and callable(target)
-            and not is_env_class
-            and not env.is_made_by_lightrl
-        ):
+        called = [wrapper for wrapper, arguments in env.wrappers if arguments]
+        if (env.arguments or isinstance(env, Objective)) and callable(target) and not env.is_made_by_lightrl:
+            called.append(target)
+        if not all(inspect.isclass(each) and issubclass(each, gym.Env | gym.vector.VectorEnv) for each in called):
             raise UsageError(f"This run makes its environment by calling {env}. If you trust the run, add --trust.")
 
     def evaluation_settings(self) -> Settings:
         """The run's own Engine settings that bear on evaluation."""
-        settings = {} if self.folder is None else layout.read_config(self.folder)["engine"]["settings"]
-        return {
-            name: settings[name]
-            for name in ("eval_max_steps", "eval_epsilon", "eval_num_envs", "threads")
-            if name in settings
-        }
+        names = ("eval_max_steps", "eval_epsilon", "eval_num_envs", "threads")
+        return {name: value for name, value in self._engine_settings().items() if name in names}
+
+    def _engine_settings(self) -> Settings:
+        return {} if self.folder is None else layout.read_config(self.folder)["engine"]["settings"]
 
     def recipe(self) -> Recipe:
         """As it was run, overrides included. Fitting it with `resume=self.path` continues the run."""
@@ -224,8 +207,7 @@ def _stands_alone(stored: object, original: object) -> bool:
     That is so for a named file, which may have been edited since, and for what was set over the recipe's own.
     """
     names = serialization.code_names(stored)
-    is_named = any(".py:" in name for name in names) or names != serialization.code_names(
-        serialization.encode(original)
-    )
+    original_names = serialization.code_names(serialization.encode(original))
+    is_named = any(".py:" in name for name in names) or names != original_names
     is_whole = bool(names) and '"$opaque"' not in json.dumps(stored) and not any("__main__:" in name for name in names)
     return is_named and is_whole and not any(isinstance(serialization.find(n), serialization.Missing) for n in names)

@@ -17,9 +17,6 @@ _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) 
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(allow_abbrev=False, **kwargs)  # an abbreviation that works today could break with a new flag
-
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
@@ -34,7 +31,7 @@ class Parser(argparse.ArgumentParser):
         options = {option: action for action in parser._actions for option in action.option_strings}
         names = [word.partition("=")[0] for word in words if re.match(r"--?[A-Za-z]", word)]
         for name in names:
-            if name not in options:
+            if name not in options:  # nor an abbreviation, which could break with a new flag
                 raise UsageError(f"`{parser.prog}` has no option {name}. {suggest(name, options)}")
             if isinstance(options[name], argparse._StoreAction) and names.count(name) > 1:
                 raise UsageError(f"{name} is given more than once, and only one could count. Leave out the others.")
