@@ -6,6 +6,7 @@ Classes and functions are stored by name. Whatever has no importable name comes 
 import importlib
 import inspect
 import math
+from collections.abc import Iterator
 from functools import partial
 from pathlib import PurePath
 from typing import Any, NoReturn
@@ -40,11 +41,10 @@ class Missing:
 
 def qualified_name(code: Any) -> str:
     """`module:Name`, through the public package for our own classes so that their files can move."""
-    for package in (
-        ("lightrl", ".".join(code.__module__.split(".")[:2])) if code.__module__.startswith("lightrl.") else ()
-    ):
-        if code.__name__ in getattr(importlib.import_module(package), "__all__", ()):
-            return f"{package}:{code.__name__}"
+    if code.__module__.startswith("lightrl."):
+        for package in ("lightrl", ".".join(code.__module__.split(".")[:2])):
+            if code.__name__ in getattr(importlib.import_module(package), "__all__", ()):
+                return f"{package}:{code.__name__}"
     return f"{user_code.named_file_of(code) or code.__module__}:{code.__qualname__}"
 
 
@@ -154,36 +154,33 @@ def as_source(plain: Any) -> str:
     return "{" + ", ".join(f"{key!r}: {as_source(value)}" for key, value in plain.items()) + "}"
 
 
-def mentions_user_code(plain: object) -> bool:
-    """Whether encoded settings hold anything that lightrl alone could not rebuild."""
-    if not isinstance(plain, list | dict):
-        return False
-    if isinstance(plain, dict):
-        name = plain.get("$class") or plain.get("$code")
-        if "$opaque" in plain or "$partial" in plain or (name and not name.startswith(("lightrl:", "lightrl."))):
-            return True
-    return any(map(mentions_user_code, plain.values() if isinstance(plain, dict) else plain))
-
-
-def needs_trust(plain: object) -> bool:
-    """Whether another process, which distrusts encoded settings as this one now does, could not rebuild them."""
-    if not isinstance(plain, list | dict):
-        return False
-    if isinstance(plain, dict):
-        name = plain.get("$class") or plain.get("$code")
-        if name and (name.startswith(("__main__:", FILE_MODULE)) or isinstance(find(name), Missing)):
-            return True
-        if "$opaque" in plain or ("$partial" in plain and isinstance(decode(plain), Missing)):
-            return True
-    return any(map(needs_trust, plain.values() if isinstance(plain, dict) else plain))
+def _marked(plain: object, *marks: str) -> Iterator[Plain]:
+    """The entries of encoded settings, at any depth, that have one of these marks."""
+    if isinstance(plain, dict) and plain.keys() & marks:
+        yield plain
+    if isinstance(plain, list | dict):
+        for item in plain.values() if isinstance(plain, dict) else plain:
+            yield from _marked(item, *marks)
 
 
 def code_names(plain: object) -> list[str]:
     """Of the classes and functions in encoded settings."""
-    if not isinstance(plain, list | dict):
-        return []
-    own = [plain[key] for key in ("$class", "$code") if key in plain] if isinstance(plain, dict) else []
-    return own + [name for item in (plain.values() if isinstance(plain, dict) else plain) for name in code_names(item)]
+    marks = ("$class", "$code")
+    return [each[mark] for each in _marked(plain, *marks) for mark in marks if mark in each]
+
+
+def mentions_user_code(plain: object) -> bool:
+    """Whether encoded settings hold anything that lightrl alone could not rebuild."""
+    is_all_ours = all(name.startswith(("lightrl:", "lightrl.")) for name in code_names(plain))
+    return not is_all_ours or any(_marked(plain, "$opaque", "$partial"))
+
+
+def needs_trust(plain: object) -> bool:
+    """Whether another process, which distrusts encoded settings as this one now does, could not rebuild them."""
+    for name in code_names(plain):
+        if name.startswith(("__main__:", FILE_MODULE)) or isinstance(find(name), Missing):
+            return True
+    return any(isinstance(decode(each), Missing) for each in _marked(plain, "$opaque", "$partial"))
 
 
 def as_text(plain: object) -> str:

@@ -52,24 +52,14 @@ def restore_globals(state: StateDict) -> None:
 @contextmanager
 def fork_rng(seed: int) -> Iterator[None]:
     """Seeds every generator for a while. They, and the working directory, are then left as they were found."""
-    state = global_state()
-    seed_everything(seed)
-    try:
-        with same_directory():
-            yield
-    finally:
-        restore_globals(state)
-
-
-@contextmanager
-def same_directory() -> Iterator[None]:
-    """Simulators move to their own folders, and delete them."""
-    before = None
+    state, directory = global_state(), None
     with suppress(OSError):
-        before = os.getcwd()
+        directory = os.getcwd()
+    seed_everything(seed)
     try:
         yield
     finally:
-        if before is not None:
+        restore_globals(state)
+        if directory is not None:  # simulators move to their own folders, and delete them
             with suppress(OSError):
-                os.chdir(before)
+                os.chdir(directory)

@@ -117,12 +117,9 @@ def make_loadable(lightning: StateDict) -> list[str]:
             name: each for name, each in lightning["hyper_parameters"].items() if _loads(each)
         }
     for key in list(lightning):
-        # Each callback's state and each weight stands alone.
-        for holder, name in (
-            [(lightning[key], each) for each in lightning[key]]
-            if key in ("callbacks", "state_dict")
-            else [(lightning, key)]
-        ):
+        is_split = key in ("callbacks", "state_dict")  # each callback's state and each weight stands alone
+        holder = lightning[key] if is_split else lightning
+        for name in list(holder) if is_split else [key]:
             found: list[str] = []
             holder[name] = _plain(holder[name], str(name), found)
             if found:

@@ -34,11 +34,8 @@ class Origin:
 
 def project_for(origin: Origin, task: Any, folder: Path | None = None) -> Path:
     """The folder that paths among the settings count from. `folder` may hold the run as it was before."""
-    if (
-        folder is not None
-        and (folder / layout.CONFIG).is_file()
-        and "project" in (config := layout.read_config(folder))
-    ):
+    config = _earlier_config(folder)
+    if folder is not None and "project" in config:
         return layout.relocated(Path(config["project"]), folder, config)
     file = origin.path or getattr(task.environment, "file", None)
     return Path.cwd() if file is None else origins.project_of(file)
@@ -66,7 +63,7 @@ class Description:
     ) -> None:
         self._folder = folder
         encoded = {name: serialization.encode(part) for name, part in parts.items()}
-        before = layout.read_config(folder) if (folder / layout.CONFIG).is_file() else None
+        before = _earlier_config(folder)
         settings, resolved = encoded["engine"]["settings"], serialization.encode(resolved)
         automatic = [
             name for name in resolved if settings.get(name) is None or _was_automatic(before, name, resolved[name])
@@ -75,7 +72,7 @@ class Description:
         recipe, self._code = origin.path and str(origin.path), {}
         if origin.path is not None:
             self._code = {layout.RECIPE: origin.text}
-        elif before is not None and not is_changed:  # the first copy stands
+        elif before and not is_changed:  # the first copy stands
             recipe = before["recipe"]
             self._code = {
                 name: (folder / name).read_bytes()
@@ -98,7 +95,6 @@ class Description:
             "experiment": experiment.to_plain(),
             "eval_env": eval_env,
         }
-        self._outdated = {layout.OBJECTS} - self._code.keys()
 
     def write(self) -> None:
         with files.writing(self._folder / layout.CONFIG):
@@ -108,15 +104,19 @@ class Description:
             for name, content in self._code.items():
                 with files.replacing(self._folder / name) as draft:
                     draft.write_bytes(content)
-            for name in self._outdated:
-                (self._folder / name).unlink(missing_ok=True)
+            if layout.OBJECTS not in self._code:
+                (self._folder / layout.OBJECTS).unlink(missing_ok=True)
 
     def is_intact(self) -> bool:
         return (self._folder / layout.CONFIG).is_file() and (self._folder / layout.CHECKPOINTS).is_dir()
 
 
-def _was_automatic(config: Plain | None, name: str, value: object) -> bool:
-    return config is not None and name in config.get("automatic", ()) and config["engine"]["settings"][name] == value
+def _earlier_config(folder: Path | None) -> Plain:
+    return layout.read_config(folder) if folder is not None and (folder / layout.CONFIG).is_file() else {}
+
+
+def _was_automatic(config: Plain, name: str, value: object) -> bool:
+    return name in config.get("automatic", ()) and config["engine"]["settings"][name] == value
 
 
 def _recipe_text(parts: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from lightrl.aliases import Plain
 from lightrl.config import serialization
 from lightrl.config.configurable import Configurable
+from lightrl.config.fingerprint import fingerprint, portable
 from lightrl.config.user_code import FILE_MODULE
 from lightrl.storage import migrations
 
@@ -71,8 +72,6 @@ class Experiment:
     @classmethod
     def of(cls, algorithm: Configurable, task: Any, project: Path | None) -> Self:
         """`project` is the folder that paths among the settings are taken relative to."""
-        from lightrl.config.fingerprint import fingerprint
-
         values: dict[str, str] = {}
         defaults: set[str] = set()
         _describe("algorithm", algorithm, project, values, defaults)
@@ -80,28 +79,24 @@ class Experiment:
         if (demonstrations := getattr(algorithm, "_dataset", None)) is not None:
             values[_SHOWN] = fingerprint(demonstrations.fingerprinted())
         earlier = f"code{_DIGEST}{fingerprint(task.log.earlier_identity())}" if values["env"] == "Dataset" else None
-        blind = cls._of_encoded({"algorithm": serialization.encode(algorithm), "env": serialization.encode(task)})
+        blind = cls.stored(None, serialization.encode(algorithm), serialization.encode(task))
         given = frozenset(f"algorithm.{name}" for name in algorithm._given)
         return cls(values, frozenset(defaults), given=given, without_code=blind.values, earlier_code=earlier)
 
     @classmethod
     def stored(cls, experiment: Mapping[str, Any] | None, algorithm: Any, env: Any) -> Self:
         """From a config or a checkpoint. The encoded `algorithm` and `env` serve where format 1 has no `experiment`."""
-        if experiment is None:
-            return cls._of_encoded({"algorithm": algorithm, "env": env})
-        return cls(dict(experiment["values"]), frozenset(experiment["defaults"]), tuple(experiment["changed_at"]))
+        if experiment is not None:
+            return cls(dict(experiment["values"]), frozenset(experiment["defaults"]), tuple(experiment["changed_at"]))
+        values: dict[str, str] = {}
+        defaults: set[str] = set()
+        _describe_encoded("algorithm", algorithm, values, defaults)
+        _describe_encoded("env", env, values, defaults)
+        return cls(values, frozenset(defaults), without_code=None)
 
     @classmethod
     def in_config(cls, config: Plain) -> Self:
         return cls.stored(config.get("experiment"), config["algorithm"], config["env"])
-
-    @classmethod
-    def _of_encoded(cls, parts: Mapping[str, Any]) -> Self:
-        values: dict[str, str] = {}
-        defaults: set[str] = set()
-        for name, encoded in parts.items():
-            _describe_encoded(name, encoded, values, defaults)
-        return cls(values, frozenset(defaults), without_code=None)
 
     @property
     def knows_code(self) -> bool:
@@ -168,12 +163,10 @@ class Experiment:
 
 def describe_task(task: Any, project: Path | None, defaults: set[str] | None = None) -> dict[str, str]:
     """Its part of an Experiment's `values`. The names of those left at their defaults are added to `defaults`."""
-    from lightrl.config.fingerprint import fingerprint
-
     values: dict[str, str] = {}
     _describe("env", task, project, values, set() if defaults is None else defaults)
     if isinstance(task.source, str):
-        values["env.source"] = _without_folder(task.source)
+        values["env.source"] = without_folder(task.source)
     if (code := task.fingerprinted()) is not None:
         values["env.code"] = f"code{_DIGEST}{fingerprint(code, project)}"
     return values
@@ -203,8 +196,6 @@ def without_digests(text: str) -> str:
 
 
 def _describe(name: str, value: object, project: Path | None, values: dict[str, str], defaults: set[str]) -> None:
-    from lightrl.config.fingerprint import fingerprint, portable
-
     encoded = serialization.encode(value)
     if isinstance(value, Configurable):
         is_ours = not serialization.mentions_user_code({"$class": encoded["$class"]})
@@ -245,7 +236,7 @@ def _describe_encoded(name: str, encoded: Any, values: dict[str, str], defaults:
         values[name] = "an instance of functools:partial"  # all that format 1 knew of one
     else:
         values[name] = (
-            _without_folder(encoded) if name.endswith(".source") and isinstance(encoded, str) else _text(encoded)
+            without_folder(encoded) if name.endswith(".source") and isinstance(encoded, str) else _text(encoded)
         )
 
 
@@ -260,6 +251,6 @@ def _last_name(qualified: str) -> str:
     return qualified.rpartition(":")[2].rpartition(".")[2]
 
 
-def _without_folder(source: str) -> str:
+def without_folder(source: str) -> str:
     """A file counts by what it holds."""
     return PurePath(source).name if PurePath(source).is_absolute() else source

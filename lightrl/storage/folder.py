@@ -16,7 +16,7 @@ import filelock
 from lightrl.config import serialization
 from lightrl.errors import UsageError, option
 from lightrl.storage import files, layout, migrations
-from lightrl.storage.experiment import Experiment
+from lightrl.storage.experiment import Experiment, without_folder
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
@@ -69,16 +69,12 @@ def find_own_run(path: Path, algorithm: Any, task: Any) -> Path | None:
         return None
     config = layout.read_config(path)
     kind, source = config["algorithm"]["$class"].rpartition(":")[2], config["env"]["settings"]["source"]
-    is_other_task = isinstance(source, str) and _last_name(source) != _last_name(str(task.source))
+    is_other_task = isinstance(source, str) and without_folder(source) != without_folder(str(task.source))
     if is_other_task and (stored := Experiment.in_config(config)).contents:
         is_other_task = not Experiment.of(algorithm, task, None).has_data_of(stored)
     if kind != type(algorithm).__qualname__ or is_other_task:
         raise UsageError(f"{path} holds another run, of {kind} on {source}. Choose another {option('out')}.")
     return layout.find_checkpoint(path) if any((path / layout.CHECKPOINTS).glob("[!.]*.ckpt")) else None
-
-
-def _last_name(source: str) -> str:
-    return Path(source).name if Path(source).is_absolute() else source
 
 
 @contextmanager

@@ -43,11 +43,9 @@ def relocated(path: Path, folder: Path, config: Plain) -> Path:
     """Where a path of the run's project is now, if the project has been moved or copied along with the run."""
     folder = folder.resolve()
     if "folder" in config:
-        candidates = (
-            [Path(os.path.normpath(folder / os.path.relpath(path, config["folder"])))]
-            if path.anchor == Path(config["folder"]).anchor
-            else []
-        )
+        if path.anchor != Path(config["folder"]).anchor:
+            return path
+        candidates = [Path(os.path.normpath(folder / os.path.relpath(path, config["folder"])))]
     else:  # format 1 did not say where the run was
         tails = [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
         candidates = [path, *(above / tail for tail in tails for above in folder.parents)]
