@@ -2,11 +2,10 @@
 
 import shutil
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lightrl.aliases import StateDict
-from lightrl.console.plain import Console
 from lightrl.distributed import collectives
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.run import Events
@@ -18,29 +17,26 @@ _LARGE_ENVIRONMENTS = 4 * 10**6  # bytes
 
 
 class Checkpointer:
-    def __init__(self, plan: RunPlan, events: Events, console: Console) -> None:
-        self._plan, self._events, self._console = plan, events, console
+    def __init__(self, plan: RunPlan, events: Events) -> None:
+        self._plan, self._events, self._console = plan, events, events.console
         self._algorithm, self._clock = events.run.algorithm, events.run.clock
         self.numbered_at = 0
         self.saved_at: int | None = None
         self._environment_bytes = 0
-        self._replay_files: ReplayFiles | None = None
 
     @property
     def folder(self) -> Path:
         return self._events.run.folder / layout.CHECKPOINTS
 
-    @property
+    @cached_property
     def replay_files(self) -> ReplayFiles:
-        self._replay_files = self._replay_files or ReplayFiles(self.folder, self._plan.rank)
-        return self._replay_files
+        return ReplayFiles(self.folder, self._plan.rank)
 
     def start(self, pending: Sequence[int]) -> None:
         """Clears what a killed run has left, but for the snapshots of these frames."""
         if not self._plan.rank:
-            for path in {*self.folder.glob(".snapshot-*.ckpt"), *self.folder.glob(".*.draft")} - set(
-                map(self.snapshot_path, pending)
-            ):
+            left = {*self.folder.glob(".snapshot-*.ckpt"), *self.folder.glob(".*.draft")}
+            for path in left - set(map(self.snapshot_path, pending)):
                 path.unlink()
 
     def is_due(self) -> bool:
@@ -113,9 +109,3 @@ class Checkpointer:
         """It was the best of another experiment."""
         if not self._plan.rank and (best := self.folder / layout.BEST).is_file():
             files.rename(best, best.with_name(f"best-until-{self._clock.frames:010d}.ckpt"))
-
-    def state_dict(self) -> StateDict:
-        return {"numbered_at": self.numbered_at}
-
-    def load_state_dict(self, state: StateDict) -> None:
-        self.numbered_at = state["numbered_at"]

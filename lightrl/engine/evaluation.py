@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
-from functools import partial
-from typing import Protocol
+from functools import cache, partial
 
 from lightrl.aliases import Results, StateDict
 from lightrl.collect.episodes import summarize
 from lightrl.collect.evaluation import CANNOT_OPEN
-from lightrl.console.plain import Console
 from lightrl.distributed import collectives
 from lightrl.engine.checkpointing import Checkpointer
+from lightrl.engine.environments import TrainingEnvs
 from lightrl.engine.evaluators import Evaluators, evaluate
 from lightrl.engine.metrics_log import MetricsLog
 from lightrl.engine.plan import RunPlan
@@ -34,33 +32,16 @@ class Record:
     episodes_scored: int = 0  # the clock's count, at the last score that depended on training's episodes
 
 
-class Training(Protocol):
-    """What an evaluation may ask of training's environments, when it can have none of its own."""
-
-    def can_be_saved(self) -> bool: ...
-
-    def closed(self) -> AbstractContextManager[None]: ...
-
-    def give_up(self) -> None:
-        """Saves their state, and lets go of them for good."""
-
-
 class Evaluation:
     def __init__(
-        self,
-        plan: RunPlan,
-        events: Events,
-        console: Console,
-        log: MetricsLog,
-        checkpoints: Checkpointer,
-        training: Training,
+        self, plan: RunPlan, events: Events, log: MetricsLog, checkpoints: Checkpointer, training: TrainingEnvs
     ) -> None:
-        self._plan, self._events, self._console, self._log, self._checkpoints = plan, events, console, log, checkpoints
+        self._plan, self._events, self._log, self._checkpoints = plan, events, log, checkpoints
         self._algorithm, self._clock, self._training = events.run.algorithm, events.run.clock, training
         self.record = Record()
         self.evaluators = Evaluators(plan, self._algorithm, checkpoints.snapshot_path)
         self._must_be_alone = False
-        self._told: set[str] = set()
+        self._say_once = cache(events.run.say)
 
     @property
     def is_behind(self) -> bool:
@@ -109,11 +90,11 @@ class Evaluation:
         with self._training.closed():
             results = play()
         self.record.episodes_scored, self._must_be_alone = self._clock.episodes, True
-        self._tell("No more environments can be opened, so those of training are closed for each evaluation.")
+        self._say_once("No more environments can be opened, so those of training are closed for each evaluation.")
         return results
 
     def _watch(self, simulator: TensorEnv) -> Results:
-        self._tell(
+        self._say_once(
             "There is one simulator, so until the run ends its score is that of every row's latest training episodes. "
             "If a second can be made, set env.single_instance=False."
         )
@@ -124,11 +105,6 @@ class Evaluation:
         wanted = math.ceil(min(ended, self._plan.settings.eval_episodes) / rows)
         share = min(wanted, *map(len, simulator.latest.values()))
         return summarize([episode for some in simulator.latest.values() for episode in some[-share:]])
-
-    def _tell(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            self._events.run.say(message)
 
     def hand_over(self) -> None:
         """To the evaluators."""
@@ -155,7 +131,7 @@ class Evaluation:
         score = self._algorithm.problem.score(results)
         is_best = self.note_score(frames, score)
         self._algorithm.updater.schedulers.after_evaluation(score)
-        self._console.evaluation(frames, results, is_best=is_best and score != before)  # a tie is no news
+        self._events.console.evaluation(frames, results, is_best=is_best and score != before)  # a tie is no news
         return is_best
 
     def note_score(self, frames: int, score: float) -> bool:

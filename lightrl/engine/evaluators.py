@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -89,17 +89,13 @@ class Evaluators:
         self._pool.close()
 
 
+@dataclass
 class _Scoring:
-    def __init__(
-        self,
-        algorithm: Algorithm,
-        env: Task,
-        settings: EngineSettings,
-        device: torch.device,
-        send_heartbeat: Callable[[float], None],
-    ) -> None:
-        self.algorithm, self.env, self.settings, self.device = algorithm, env, settings, device
-        self._send_heartbeat = send_heartbeat
+    algorithm: Algorithm
+    env: Task
+    settings: EngineSettings
+    device: torch.device
+    send_heartbeat: Callable[[float], None]
 
     def work(self, request: Path) -> Reply:
         self._next_heartbeat = 0.0
@@ -109,7 +105,7 @@ class _Scoring:
     def _show_life(self) -> None:
         if time.monotonic() >= self._next_heartbeat:
             self._next_heartbeat = time.monotonic() + self.settings.worker_timeout / 10
-            self._send_heartbeat(self.settings.worker_timeout)
+            self.send_heartbeat(self.settings.worker_timeout)
 
     def close(self) -> None:
         pass

@@ -2,10 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +44,9 @@ def fit(
         stack.enter_context(fork_rng(0))
         stack.enter_context(forgiving_output())
         stack.enter_context(simulators.one_of_each())
-        stack.enter_context(_made_in(os.getcwd(), env))
+        if (environment := env.environment) is not None:
+            stack.callback(setattr, environment, "home", environment.home)
+            environment.home = os.getcwd()
         path, checkpoint, in_place = _find_run(settings, algorithm, env, resume, origin, stack)
         project = project_for(origin, env, checkpoint and layout.run_folder_of(checkpoint))
         resumed, kept = None if checkpoint is None else Resumption.read(checkpoint.absolute()), {}
@@ -112,21 +113,10 @@ def _find_run(
     else:
         checkpoint = None if resume is None else layout.find_checkpoint(resume)
         path = folder.choose(settings.out, checkpoint, name)
-    if in_place := resume is not None and (path / layout.CONFIG).exists():
+    in_place = resume is not None and (path / layout.CONFIG).exists()
+    if in_place:
         stack.enter_context(folder.locked(path.absolute()))
     return path, folder.find_own_run(path, algorithm, env) if resume == "auto" else checkpoint, in_place
-
-
-@contextmanager
-def _made_in(directory: str, task: Task) -> Iterator[None]:
-    if (env := task.environment) is None:
-        yield
-        return
-    before, env.home = env.home, directory
-    try:
-        yield
-    finally:
-        env.home = before
 
 
 def _prepare(
@@ -157,13 +147,13 @@ def _prepare(
     events = Events(
         Run(algorithm, path, console, settings.seed), [algorithm] if rank else [algorithm, owner, *settings.callbacks]
     )
-    return Session(plan, events, console, experiment, resumed)
+    return Session(plan, events, experiment, resumed)
 
 
 def _train(session: Session, shown_path: Path) -> None:
-    plan, console = session.plan, session.console
+    plan, console = session.plan, session.events.console
     notices = [*(session.resumed.notices if session.resumed else ()), *plan.notices, *session.notices]
-    console.begin(session.algorithm, plan.setup, session.make_source(), plan.learners, shown_path, notices)
+    console.begin(session.algorithm, plan.setup, session.envs.make_source(), plan.learners, shown_path, notices)
     try:
         with tamed_lightning(), closing(console), ExitStack() as stack:
             session.train(stack)
@@ -177,7 +167,7 @@ def _train(session: Session, shown_path: Path) -> None:
 
 def _conclude(session: Session, shown_path: Path) -> Plain:
     run, env = session.run, session.plan.setup.env
-    summary = session.summary() | {"folder": str(shown_path)}
+    summary = session.summary(shown_path)
     files.write_json(run.folder / layout.SUMMARY, summary)
     if summary["status"] == "finished" and not summary["updates"]:
         run.say(
@@ -188,7 +178,7 @@ def _conclude(session: Session, shown_path: Path) -> Plain:
         raise session.events.failure
     with trust.distrusting(run.folder):
         needs_trust = serialization.needs_trust(serialization.encode([run.algorithm, env]))
-    session.console.finish(summary, needs_trust=needs_trust or bool(env.registration))
+    session.events.console.finish(summary, needs_trust=needs_trust or bool(env.registration))
     return summary
 
 
@@ -202,7 +192,7 @@ def _report_already_finished(session: Session, shown_path: Path) -> Plain:
     was_concluded = (layout.read_summary(run.folder) or {}).get("frames") == run.clock.frames
     if (run.folder / layout.CONFIG).is_file() and not was_concluded:  # it was killed after its last checkpoint
         return _conclude(session, shown_path)
-    return session.summary() | {"folder": str(shown_path)}
+    return session.summary(shown_path)
 
 
 def _pack_for_other_learners(
@@ -212,27 +202,18 @@ def _pack_for_other_learners(
     if settings.learners == 1:
         return b""
     settings = replace(settings, loggers=(), tensorboard=False, wandb=False)
-    resuming = resumed and (resumed.checkpoint.path, resumed.differences)
-    return processes.pack(
-        partial(_follow, settings, algorithm.replace() if algorithm.spaces else algorithm, env, experiment, resuming)
-    )
+    algorithm = algorithm.replace() if algorithm.spaces else algorithm
+    checkpoint, differences = (resumed.checkpoint.path, resumed.differences) if resumed else (None, [])
 
+    def follow(rank: int, path: Path) -> Callable[[], None]:
+        own = None if checkpoint is None else replace(Resumption.read(checkpoint), differences=differences)
+        with ExitStack() as stack:
+            session = _prepare(settings, algorithm, env, experiment, own, path, stack, rank=rank)
 
-def _follow(
-    settings: EngineSettings,
-    algorithm: Algorithm,
-    env: Task,
-    experiment: Experiment,
-    resuming: Any,
-    rank: int,
-    path: Path,
-) -> Callable[[], None]:
-    resumed = resuming and replace(Resumption.read(resuming[0]), differences=resuming[1])
-    with ExitStack() as stack:
-        session = _prepare(settings, algorithm, env, experiment, resumed, path, stack, rank=rank)
+        def train() -> None:
+            with devices.torch_threads(session.plan.threads), switch.fast_paths(settings.fast_paths):
+                _train(session, path)
 
-    def train() -> None:
-        with devices.torch_threads(session.plan.threads), switch.fast_paths(settings.fast_paths):
-            _train(session, path)
+        return train
 
-    return train
+    return processes.pack(follow)

@@ -89,13 +89,10 @@ def make_trainer(
     )
 
 
-@contextmanager
-def attached(algorithm: Algorithm, trainer: lightning.Trainer) -> Iterator[None]:
+def attach(algorithm: Algorithm, trainer: lightning.Trainer, stack: ExitStack) -> None:
     algorithm.updater.trainer, algorithm.updater.through_lightning = trainer, _must_see_steps(trainer, algorithm)
-    try:
-        yield
-    finally:
-        algorithm.trainer, algorithm.updater = None, Updater()
+    stack.callback(setattr, algorithm, "updater", Updater())
+    stack.callback(setattr, algorithm, "trainer", None)
 
 
 def keep_off_our_names(trainer: Any, folder: Path) -> None:
@@ -111,6 +108,8 @@ def keep_off_our_names(trainer: Any, folder: Path) -> None:
 
 
 class AtStart(lightning.Callback):
+    """Not a LambdaCallback, which Lightning would drop for one that an algorithm's `configure_callbacks` gives."""
+
     def __init__(self, action: Callable[[lightning.Trainer], None]) -> None:
         self._action = action
 
@@ -118,15 +117,14 @@ class AtStart(lightning.Callback):
         self._action(trainer)
 
 
-@contextmanager
-def following_changes(trainer: lightning.Trainer, *, is_resumed: bool) -> Iterator[Callable[[], bool]]:
-    """Afterwards every learner has the first one's weights, and the optimisers have any parameters that are new.
+def follow_changes(trainer: lightning.Trainer, change: Callable[[], None], *, is_resumed: bool) -> bool:
+    """After the change every learner has the first one's weights, and the optimisers have any parameters that are new.
 
-    It gives a function that then says whether the optimisers had to be made again.
+    Returns whether the optimisers had to be made again.
     """
-    module, unheld = trainer.lightning_module, False
+    module = trainer.lightning_module
     before = {id(each) for each in module.parameters() if each.requires_grad}
-    yield lambda: unheld
+    change()
     held = {
         id(each) for optimizer in trainer.optimizers for group in optimizer.param_groups for each in group["params"]
     }
@@ -139,6 +137,7 @@ def following_changes(trainer: lightning.Trainer, *, is_resumed: bool) -> Iterat
     if isinstance(trainer.strategy, _ManyBackwardsDDP):
         trainer.strategy.configure_ddp()
         trainer.strategy.broadcast(FrozenParts.of(module)).apply(module)
+    return unheld
 
 
 class StepCounter:
@@ -225,16 +224,12 @@ class _ManyBackwardsDDP(DDPStrategy):
         return loss
 
 
-@contextmanager
-def full_precision_outputs(algorithm: nn.Module, precision: str) -> Iterator[None]:
+def keep_outputs_precise(algorithm: nn.Module, stack: ExitStack) -> None:
     """Under mixed precision, only the insides of networks are short. Returns and log-probabilities need every bit."""
-    with ExitStack() as hooks:
-        waiting = [] if precision == "32-true" else list(algorithm.children())
-        while waiting:
-            module = waiting.pop()
-            hooks.enter_context(module.register_forward_hook(_widen))
-            waiting += [] if isinstance(module, nn.Sequential) else module.children()
-        yield
+    for module in algorithm.children():
+        stack.enter_context(module.register_forward_hook(_widen))
+        if not isinstance(module, nn.Sequential):
+            keep_outputs_precise(module, stack)
 
 
 def _widen(module: nn.Module, inputs: Any, output: Any) -> Any:

@@ -4,13 +4,13 @@ import copy
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import ExitStack
 
 import torch
 
 from lightrl.aliases import Results, StateDict
 from lightrl.collect.episodes import Episode, EpisodeSummary
 from lightrl.collect.source import Totals, add_totals
-from lightrl.console.plain import Console
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.run import Events
 from lightrl.runtime.stopwatch import Stopwatch, shares
@@ -21,8 +21,8 @@ SHARES = "share_of_seconds"
 
 
 class MetricsLog:
-    def __init__(self, plan: RunPlan, events: Events, console: Console) -> None:
-        self._plan, self._events, self._console = plan, events, console
+    def __init__(self, plan: RunPlan, events: Events) -> None:
+        self._plan, self._events, self._console = plan, events, events.console
         self._algorithm, self._clock = events.run.algorithm, events.run.clock
         self.logged_at = 0
         self.stopwatch = Stopwatch()
@@ -37,9 +37,10 @@ class MetricsLog:
     def recent_return(self) -> float | None:
         return sum(self._recent_returns) / len(self._recent_returns) if self._recent_returns else None
 
-    def start(self) -> None:
+    def start(self, stack: ExitStack) -> None:
         if not self._plan.rank:
             self._file = MetricsFile(self._events.run.folder, self._clock.frames, self._events.run.say)
+            stack.callback(self._file.close)
         self._console.start_progress(self._clock, self._file.earlier_rows if self._file else [])
         self._spent = self.stopwatch.read()
         self._row_started, self._rate_from = time.perf_counter(), self._clock.frames
@@ -104,10 +105,6 @@ class MetricsLog:
     def sync(self) -> None:
         if self._file is not None:
             self._file.sync()
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
 
     def forget_episodes(self) -> None:
         self._recent_returns.clear()

@@ -65,7 +65,8 @@ def make_plan(
             "torch.set_default_dtype(torch.float32) before training."
         )
     workers = algorithm.default_workers if settings.workers is None else settings.workers
-    workers = max(workers, settings.backend == "ray")
+    if settings.backend == "ray":
+        workers = max(workers, 1)
     by_default = algorithm.default_asynchronous and workers > 0
     asynchronous = by_default if settings.asynchronous is None else settings.asynchronous
     _refuse_contradictions(settings, workers, asynchronous)
@@ -150,7 +151,7 @@ def make_plan(
     evaluators = evaluators[: 0 if eval_every is None else settings.evaluators]
     threads = settings.threads
     if threads == "auto":
-        others = workers * (settings.cluster is None) + len(evaluators)
+        others = len(evaluators) + (workers if settings.cluster is None else 0)
         threads = automatic.count_threads(algorithm, setup, learners[0], others, torchs_threads)
     checkpoint_every = resolve(settings.checkpoint_every, 10)
     return RunPlan(

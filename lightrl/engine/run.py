@@ -24,7 +24,7 @@ class Events:
     """Calls the hooks. The first error in the user's code is held back until the run has been saved."""
 
     def __init__(self, run: Run, listeners: Sequence[object]) -> None:
-        self.run = run
+        self.run, self.console = run, run._console
         self.failure: BaseException | None = None
         self._hooks = {name: _hooks_named(name, listeners) for name in vars(Hooks) if name.startswith("on_")}
 

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import lightning
@@ -11,21 +13,19 @@ from lightning import LightningModule, Trainer
 from tensordict import TensorDict
 
 from lightrl.aliases import Plain, StateDict
-from lightrl.collect.source import CollectedBatch, Source
+from lightrl.collect.source import CollectedBatch
 from lightrl.config import serialization
-from lightrl.console.plain import Console
 from lightrl.distributed import collectives
 from lightrl.distributed.pool import Interrupted
 from lightrl.engine import lightning_trainer, trackers
 from lightrl.engine.checkpointing import Checkpointer
 from lightrl.engine.converting import network_settings
-from lightrl.engine.environments import EnvRequests
+from lightrl.engine.environments import TrainingEnvs
 from lightrl.engine.evaluation import Evaluation
 from lightrl.engine.metrics_log import SHARES, MetricsLog
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.resuming import Resumption
 from lightrl.engine.run import Events
-from lightrl.envs import simulators
 from lightrl.errors import NotFinite, RunError
 from lightrl.fast.networks import with_fast_paths
 from lightrl.networks.modes import FrozenParts
@@ -44,27 +44,24 @@ from lightrl.storage.experiment import Experiment
 class Session(lightning.Callback):
     """Several learners each run one, on the same clock and to the same decisions. Only the first writes files."""
 
-    def __init__(
-        self, plan: RunPlan, events: Events, console: Console, experiment: Experiment, resumed: Resumption | None
-    ) -> None:
-        self.plan, self.events, self.console, self.experiment, self.resumed = plan, events, console, experiment, resumed
+    def __init__(self, plan: RunPlan, events: Events, experiment: Experiment, resumed: Resumption | None) -> None:
+        self.plan, self.events, self.experiment, self.resumed = plan, events, experiment, resumed
         self.run, self.algorithm, self.clock = events.run, events.run.algorithm, events.run.clock
-        self.source_setup = replace(plan.setup, rollouts_wanted=events.is_heard("on_rollout"))
+        setup = replace(plan.setup, rollouts_wanted=events.is_heard("on_rollout"))
+        self.run.envs._ask = self.envs = TrainingEnvs(self.algorithm, setup, is_resumed=resumed is not None)
         self.signals = StopSignals()
         plan.setup.supervision.say = self.run.say
         plan.setup.supervision.stopping = lambda: self.signals.received is not None
-        self.metrics = MetricsLog(plan, events, console)
+        self.metrics = MetricsLog(plan, events)
         self._turn_to = self.metrics.stopwatch.turn_to
-        self.checkpoints = Checkpointer(plan, events, console)
-        self.evaluation = Evaluation(plan, events, console, self.metrics, self.checkpoints, self)
+        self.checkpoints = Checkpointer(plan, events)
+        self.evaluation = Evaluation(plan, events, self.metrics, self.checkpoints, self.envs)
         self.description: Description | None = None
         self._started, self._seconds_before = time.perf_counter(), 0.0
         self._stored_learner: StateDict = {}
-        self._last_source_state: Any = None  # once the source has been given up
         self._first_frames = self.clock.frames
         self._is_open = False  # whether there may be work to save
         self._hurried = False  # by a signal or a failure, so that evaluation waits for the resumed run
-        self.run.envs._ask = self._envs = EnvRequests(plan.setup.env_changes, self._started_source)
         self.notices = [] if resumed is None else self._restore(resumed)
 
     @property
@@ -79,8 +76,8 @@ class Session(lightning.Callback):
         if self.resumed is not None and (at_start := self.resumed.checkpoint.frozen.get("at_start")):
             algorithm.frozen_as_built.changed(at_start).apply(algorithm)  # the stored optimisers were made for these
         self._frozen_at_start = FrozenParts.of(algorithm)
-        loggers = stack.enter_context(
-            trackers.opened(folder, self.clock.frames, tensorboard=settings.tensorboard, wandb=settings.wandb)
+        loggers = trackers.open_loggers(
+            folder, self.clock.frames, stack, tensorboard=settings.tensorboard, wandb=settings.wandb
         )
         trainer = lightning_trainer.make_trainer(
             self.plan.learners,
@@ -90,24 +87,21 @@ class Session(lightning.Callback):
             folder,
             self.events.fail,
         )
-        stack.enter_context(lightning_trainer.attached(algorithm, trainer))
+        lightning_trainer.attach(algorithm, trainer, stack)
         stack.enter_context(self.signals)
-        stack.callback(lambda: self.source.close())
-        stack.callback(setattr, self._envs, "stage", "closed")
+        stack.enter_context(closing(self.envs))
         stack.enter_context(closing(self.evaluation.evaluators))
-        stack.enter_context(closing(self.metrics))
         resume = None if self.resumed is None else self.resumed.checkpoint.path
         trainer.fit(algorithm, Feed(self), ckpt_path=resume, weights_only=True)
 
     def _begin(self, trainer: Trainer) -> None:
         """Before the `on_train_start` of any callback."""
-        algorithm, settings = self.algorithm, self.plan.settings
+        algorithm = self.algorithm
         self.signals.install()
         self._frozen.apply(algorithm)
         lightning_trainer.keep_off_our_names(trainer, self.checkpoints.folder)
-        with lightning_trainer.following_changes(trainer, is_resumed=self.resumed is not None) as optimizers_are_new:
-            self.events.announce("on_start")
-        if optimizers_are_new():
+        on_start = partial(self.events.announce, "on_start")
+        if lightning_trainer.follow_changes(trainer, on_start, is_resumed=self.resumed is not None):
             self._frozen_at_start = FrozenParts.of(algorithm)
         if self.events.failure is not None:
             raise self.events.failure
@@ -118,7 +112,8 @@ class Session(lightning.Callback):
             for optimizer in algorithm.updater.of_novelty(algorithm):
                 moments = self.resumed.checkpoint.run.get("novelty_moments", {})
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-        self._stack.enter_context(lightning_trainer.full_precision_outputs(algorithm, settings.precision))
+        if self.plan.settings.precision != "32-true":
+            lightning_trainer.keep_outputs_precise(algorithm, self._stack)
         if self.plan.setup.compiled and algorithm.updater.through_lightning:
             self.run.say("The update runs eagerly, because several learners, a precision or a hook have a part in it.")
         elif self.plan.setup.compiled:
@@ -132,12 +127,12 @@ class Session(lightning.Callback):
             self.checkpoints.set_best_aside()
         self.checkpoints.start(self.evaluation.evaluators.pending)
         self.evaluation.evaluators.start()
-        self._envs.follow_first_learner()
-        self._started_source()
-        for each in dict.fromkeys(filter(None, collectives.gather(self._lost))):
+        self.envs.follow_first_learner()
+        self.envs.ensure_started()
+        for each in dict.fromkeys(filter(None, collectives.gather(self.envs.lost))):
             self.run.say(each)
         self.signals.install()  # Ray puts in its own
-        self.metrics.start()
+        self.metrics.start(self._stack)
         self._steps = lightning_trainer.StepCounter(trainer, self.clock)
         if "generators" in self._stored_learner:  # last, since starting the source draws from them
             restore_globals(self._stored_learner["generators"])
@@ -145,20 +140,14 @@ class Session(lightning.Callback):
         if self.evaluation.record.is_owed or self.clock.spent:
             self._keep_books(trainer, final=self.clock.spent)
 
-    def _started_source(self) -> Source:
-        if self._envs.stage == "early":
-            self._lost = self.source.start(self._stored_learner.get("source"))
-            self._envs.open(is_resumed=self.resumed is not None)
-        return self.source
-
     def next_batch(self) -> TensorDict | None:
         """None ends the run: a hook asked for that, something failed, or a signal came while the source was stuck."""
         own, events = None, self.events
-        self._envs.follow_first_learner()
+        self.envs.follow_first_learner()
         if not (events.failure or events.stop_was_asked):
             self._turn_to("collection")
             with events.holding_back(exit_by=self.plan.setup.env), suppress(Interrupted):
-                own = self.source.fetch()
+                own = self.envs.source.fetch()
             self._turn_to("other")
         news = own and replace(own, batch=None, rollouts=[])
         mine = news, events.failure is not None, events.stop_was_asked, self.plan.setup.supervision.restarts
@@ -188,7 +177,7 @@ class Session(lightning.Callback):
         self._hear_of_failures(failed)
         self._hurried = any(signalled) or any(failed)
         self._keep_books(trainer, final=any(asked) or self._hurried or self.clock.spent)
-        self.console.tick()
+        self.events.console.tick()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_open:  # it was stopped between batches
@@ -272,38 +261,14 @@ class Session(lightning.Callback):
     def _pause(self) -> None:
         self._turn_to("collection")
         with self.events.holding_back():
-            for delivery in self.source.pause():
+            for delivery in self.envs.source.pause():
                 self._absorb(delivery)
         self._turn_to("other")
-
-    def make_source(self) -> tuple[str, str]:
-        """Returns a label and a line that describe it."""
-        self.source = self.algorithm.make_source(self.source_setup)
-        return self.source.describe(self.source_setup)
-
-    def can_be_saved(self) -> bool:
-        state = self.source.state_dict()
-        return state is None or state.get("collectors") is not None
-
-    @contextmanager
-    def closed(self) -> Iterator[None]:
-        state, generators = self.source.state_dict(), global_state()
-        self.source.close()
-        try:
-            yield
-        finally:
-            self.make_source()
-            self.source.start(state)
-            restore_globals(generators)
-
-    def give_up(self) -> None:
-        self._last_source_state = self.source.state_dict()
-        simulators.end_training()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: StateDict) -> None:
         algorithm, env, built = self.algorithm, self.plan.setup.env, self.algorithm.frozen_as_built
         assert algorithm.spaces is not None
-        source = self._last_source_state or self.source.state_dict()
+        source = self.envs.last_state or self.envs.source.state_dict()
         returns = {name: each.cpu() for name, each in returns_in(algorithm).items()}
         learners = collectives.gather({"source": source, "generators": global_state(), "returns": returns})
         of_novelty = algorithm.updater.of_novelty(algorithm)
@@ -326,12 +291,12 @@ class Session(lightning.Callback):
                 "seconds": self.seconds,
                 "evaluation": self.evaluation.state_dict(),
                 "log": self.metrics.state_dict(),
-                "checkpoints": self.checkpoints.state_dict(),
+                "checkpoints": {"numbered_at": self.checkpoints.numbered_at},
                 "schedulers": algorithm.updater.schedulers.state_dict(),
                 "novelty_moments": of_novelty[0].state_dict()["state"] if of_novelty else {},
                 "eager_because": algorithm.updater.graphs and algorithm.updater.graphs.changed,
                 "learners": learners,
-                "env_changes": self._envs.state_dict(),
+                "env_changes": self.envs.state_dict(),
                 "eval_env": self._eval_env_as_text(),
             },
         ).add_to(checkpoint)
@@ -345,9 +310,9 @@ class Session(lightning.Callback):
         self._seconds_before = stored["seconds"]
         self.evaluation.load_state_dict(stored["evaluation"])
         self.metrics.load_state_dict(stored["log"])
-        self.checkpoints.load_state_dict(stored["checkpoints"])
+        self.checkpoints.numbered_at = stored["checkpoints"]["numbered_at"]
         self._stored_learner = dict(stored["learners"][rank]) if rank < len(stored["learners"]) else {}
-        self._envs.load_state_dict(() if resumed.is_other_task else stored.get("env_changes", ()))
+        self.envs.load_state_dict(() if resumed.is_other_task else stored.get("env_changes", ()))
         if stored.get("eval_env") != self._eval_env_as_text():
             resumed.is_scored_otherwise = True
             notices.append("eval_env has changed, so the run's best score starts afresh.")
@@ -356,12 +321,14 @@ class Session(lightning.Callback):
             self.metrics.forget_episodes()
         if not (self.checkpoints.folder / layout.BEST).exists():  # continued in a new folder
             self.evaluation.record.best_frames = self.evaluation.record.best_score = None
-        if are_others := len(stored["learners"]) != len(self.plan.learners):
+        are_others = len(stored["learners"]) != len(self.plan.learners)
+        if are_others:
             notices.append("The number of learners has changed, so their episodes and replay start afresh.")
         if are_others or resumed.is_other_task:
             self._stored_learner["source"] = None
         elif lost := self.checkpoints.restore_replay(resumed.checkpoint):
             notices.append(lost)
+        self.envs.first_state = self._stored_learner.get("source")
         self._restore_returns()
         return notices
 
@@ -372,13 +339,13 @@ class Session(lightning.Callback):
             if name in own and own[name].shape == returns.shape:
                 own[name].copy_(returns)
 
-    def summary(self) -> Plain:
+    def summary(self, shown_path: Path) -> Plain:
         record = self.evaluation.record
         is_finished = self.clock.spent and not self.evaluation.is_behind
         return {
             "format_version": layout.FORMAT_VERSION,
             "status": "finished" if is_finished else "interrupted" if self.signals.received else "stopped",
-            "folder": str(self.run.folder),
+            "folder": str(shown_path),
             **asdict(self.clock),
             "seconds": round(self.seconds, 3),
             SHARES: shares(self.metrics.stopwatch.read()),

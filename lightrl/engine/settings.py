@@ -1,72 +1,114 @@
-"""An Engine's settings as one frozen value, and how a resumed run fills in those that were not given."""
+"""An Engine's settings with their defaults and checks, and how a resumed run fills in those that were not given."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import lightning
 from lightning.pytorch.loggers import Logger
 
 from lightrl.aliases import Plain, Settings
+from lightrl.config import checks, serialization
+from lightrl.engine.lightning_trainer import PRECISIONS
+from lightrl.errors import UsageError
+from lightrl.storage.experiment import ENGINE_SETTINGS
 
 Interval = int | Literal["auto"] | None
+MOST_EPISODES = 10**7  # an evaluation keeps a record of each
+_MOST_THREADS = 4096
 # The others say where this process runs and how loudly, which is not for an earlier one to decide.
-_KEPT = (
-    *("seed", "workers", "num_envs", "asynchronous", "publish_every", "learners", "precision", "threads"),
-    *(
-        "init_from",
-        "eval_env",
-        "eval_every",
-        "eval_episodes",
-        "eval_max_steps",
-        "eval_epsilon",
-        "eval_num_envs",
-        "checkpoint_every",
-        "log_every",
-    ),
-)
+_KEPT = {*ENGINE_SETTINGS, "seed", "threads", "eval_num_envs", "checkpoint_every", "log_every"} - {"frames"}
 
 
-@dataclass(frozen=True)
-class EngineSettings:
-    """`Engine` explains them. `given` names those that were passed to it."""
+@dataclass(kw_only=True, eq=False, repr=False)
+class EngineArguments:
+    """The constructor of `Engine`, which explains them."""
 
-    frames: int | None
-    seed: int
+    frames: int | None = None
+    seed: int = 0
+    out: str | os.PathLike[str] | None = None
+    init_from: str | os.PathLike[str] | None = None
+    workers: int | None = None
+    num_envs: int | None = None
+    asynchronous: bool | None = None
+    publish_every: int = 1
+    backend: str = "local"
+    ray_address: str | None = None
+    worker_timeout: float = 600.0
+    max_restarts: int = 10
+    learners: int = 1
+    precision: str = "32-true"
+    compile: bool | Literal["auto"] = "auto"
+    cuda_graphs: bool = False
+    fast_paths: bool = True
+    accelerator: str = "cpu"
+    worker_devices: Sequence[str] = ()
+    threads: int | Literal["auto"] = "auto"
+    eval_env: object = None
+    eval_every: Interval = "auto"
+    eval_episodes: int = 20
+    eval_max_steps: int = 30_000
+    eval_epsilon: float | None = None
+    eval_num_envs: int | None = None
+    evaluators: int = 0
+    evaluator_devices: Sequence[str] = ()
+    checkpoint_every: Interval = "auto"
+    log_every: int | Literal["auto"] = "auto"
+    callbacks: Sequence[lightning.Callback] = ()
+    loggers: Sequence[Logger] = ()
+    tensorboard: bool = False
+    wandb: bool | str = False
+    console: bool = True
+
+    def __post_init__(self) -> None:
+        self.frames = None if self.frames is None else checks.whole("frames", self.frames)
+        self.seed = checks.whole("seed", self.seed, 0)
+        self.out = None if self.out is None else Path(str(self.out)).expanduser()
+        self.init_from = None if self.init_from is None else Path(str(self.init_from)).expanduser()
+        self.workers = None if self.workers is None else checks.whole("workers", self.workers, 0)
+        self.num_envs = None if self.num_envs is None else checks.whole("num_envs", self.num_envs)
+        self.asynchronous = None if self.asynchronous is None else checks.flag("asynchronous", self.asynchronous)
+        self.publish_every = checks.whole("publish_every", self.publish_every)
+        self.backend = checks.one_of("backend", self.backend, ("local", "ray"))
+        self.ray_address = None if self.ray_address is None else str(self.ray_address)
+        self.worker_timeout = checks.positive("worker_timeout", self.worker_timeout)
+        self.max_restarts = checks.whole("max_restarts", self.max_restarts, 0)
+        self.learners = checks.whole("learners", self.learners)
+        self.precision = checks.one_of("precision", self.precision, PRECISIONS)
+        self.cuda_graphs = checks.flag("cuda_graphs", self.cuda_graphs)
+        if self.cuda_graphs:
+            self.compile = True
+        elif self.compile != "auto":
+            self.compile = checks.flag("compile", self.compile)
+        self.fast_paths = checks.flag("fast_paths", self.fast_paths)
+        self.accelerator = checks.device("accelerator", self.accelerator)
+        self.worker_devices = checks.devices("worker_devices", self.worker_devices)
+        if self.threads != "auto":
+            self.threads = checks.whole("threads", self.threads, high=_MOST_THREADS)
+        self.eval_every = _check_interval("eval_every", self.eval_every)
+        self.eval_episodes = checks.whole("eval_episodes", self.eval_episodes, high=MOST_EPISODES)
+        self.eval_max_steps = checks.whole("eval_max_steps", self.eval_max_steps)
+        self.eval_epsilon = None if self.eval_epsilon is None else checks.fraction("eval_epsilon", self.eval_epsilon)
+        self.eval_num_envs = None if self.eval_num_envs is None else checks.whole("eval_num_envs", self.eval_num_envs)
+        self.evaluators = checks.whole("evaluators", self.evaluators, 0)
+        self.evaluator_devices = checks.devices("evaluator_devices", self.evaluator_devices)
+        self.checkpoint_every = _check_interval("checkpoint_every", self.checkpoint_every)
+        self.log_every = self.log_every if self.log_every == "auto" else checks.whole("log_every", self.log_every)
+        self.callbacks = _check_instances("callbacks", self.callbacks, lightning.Callback)
+        self.loggers = _check_instances("loggers", self.loggers, Logger)
+        self.tensorboard = checks.flag("tensorboard", self.tensorboard)
+        self.wandb = self.wandb if isinstance(self.wandb, str) else checks.flag("wandb", self.wandb)
+        self.console = checks.flag("console", self.console)
+
+
+@dataclass(kw_only=True)
+class EngineSettings(EngineArguments):
+    """A run's copy of them, which other processes can be sent. `given` names those that were passed to the Engine."""
+
     out: Path | None
     init_from: Path | None
-    workers: int | None
-    num_envs: int | None
-    asynchronous: bool | None
-    publish_every: int
-    backend: str
-    ray_address: str | None
-    worker_timeout: float
-    max_restarts: int
-    learners: int
-    precision: str
-    compile: bool | Literal["auto"]
-    cuda_graphs: bool
-    fast_paths: bool
-    accelerator: str
-    worker_devices: tuple[str, ...]
-    threads: int | Literal["auto"]
-    eval_env: object
-    eval_every: Interval
-    eval_episodes: int
-    eval_max_steps: int
-    eval_epsilon: float | None
-    eval_num_envs: int | None
-    evaluators: int
-    evaluator_devices: tuple[str, ...]
-    checkpoint_every: Interval
-    log_every: int | Literal["auto"]
-    callbacks: tuple[lightning.Callback, ...]
-    loggers: tuple[Logger, ...]
-    tensorboard: bool
-    wandb: bool | str
-    console: bool
     given: frozenset[str]
 
     @property
@@ -76,11 +118,7 @@ class EngineSettings:
 
     def to_keep(self, stored: Plain) -> Settings:
         """The stored settings that were not given now, but for any that those which were would contradict."""
-        kept: Settings = {
-            name: int(value) if isinstance(value, float) and name != "eval_epsilon" else value  # 1e4 is a whole number
-            for name, value in stored.items()
-            if name in _KEPT and name not in self.given
-        }
+        kept = {name: value for name, value in stored.items() if name in _KEPT - self.given}
         now = replace(self, **kept)
         if now.num_envs is not None and now.num_envs < (now.workers or 0):
             kept.pop("num_envs" if "num_envs" in kept else "workers", None)
@@ -90,4 +128,17 @@ class EngineSettings:
             kept.pop("publish_every", None)
         if self.evaluators:
             kept.pop("learners", None)
-        return {name: value for name, value in kept.items() if value != getattr(self, name)}
+        return {name: getattr(now, name) for name in kept if getattr(now, name) != getattr(self, name)}
+
+
+def _check_interval(name: str, value: Any) -> Interval:
+    return value if value is None or value == "auto" else checks.whole(name, value)
+
+
+def _check_instances(name: str, values: object, kind: type) -> tuple[Any, ...]:
+    for value in checks.several(values):
+        if isinstance(value, serialization.Missing):
+            value()
+        if not isinstance(value, kind):
+            raise UsageError(f"{name} must hold instances of Lightning's {kind.__name__}, got {value!r}.")
+    return checks.several(values)

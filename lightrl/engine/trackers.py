@@ -1,8 +1,7 @@
 """TensorBoard and Weights & Biases, through Lightning's loggers, with their files in the run folder."""
 
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,17 +17,16 @@ def require(**wanted: object) -> None:
             raise UsageError(f"{package} is not installed, as by lightrl's {package} extra: pip install {package}")
 
 
-@contextmanager
-def opened(folder: Path, frames: int, *, tensorboard: bool, wandb: bool | str) -> Iterator[list[Logger]]:
+def open_loggers(folder: Path, frames: int, stack: ExitStack, *, tensorboard: bool, wandb: bool | str) -> list[Logger]:
     """A run that is resumed at `frames` goes on with the same curves."""
     loggers: list[Logger] = []
-    with ExitStack() as stack:
-        if tensorboard:
-            loggers.append(TensorBoardLogger(folder, "tensorboard", "", default_hp_metric=False, purge_step=frames + 1))
-        if wandb:
-            loggers.append(logger := _wandb_logger(folder, "lightrl" if wandb is True else str(wandb)))
-            stack.callback(logger.experiment.finish)  # or the next fit in this process would join this one
-        yield loggers
+    if tensorboard:
+        loggers.append(TensorBoardLogger(folder, "tensorboard", "", default_hp_metric=False, purge_step=frames + 1))
+    if wandb:
+        logger = _wandb_logger(folder, "lightrl" if wandb is True else str(wandb))
+        stack.callback(logger.experiment.finish)  # or the next fit in this process would join this one
+        loggers.append(logger)
+    return loggers
 
 
 def _wandb_logger(folder: Path, project: str) -> WandbLogger:
