@@ -62,8 +62,9 @@ def test_stacks_and_sequences_equal_a_naive_stores(depth, length, n_step, held, 
     replay, added = film_replay(2 * held, plan, depth), [collector.rollout() for _ in range(skipped + rollouts)]
     for index, rollout in enumerate(added[skipped:]):  # so it may start in the middle of an episode
         if index == rollouts // 2:
-            saved, replay = replay.state_dict(), film_replay(2 * held, plan, depth)
-            replay.load_state_dict(saved)
+            saved, _ = replay.take_part(0, whole=True)
+            replay = film_replay(2 * held, plan, depth)
+            replay.load_parts({0: saved})
         replay.add(rollout)
     naive, total = torch.cat(added[skipped:], 1), 3 * rollouts
     slots = replay.storage.held_slots()

@@ -152,12 +152,3 @@ class ReplayBuffer:
             return None
         held = sum(min(count, length) for count in written)
         return f"The number of environments has changed. Replay keeps {len(self):,} of its {held:,} frames."
-
-    def state_dict(self) -> StateDict:
-        part = self.take_part(0, whole=True)[0]
-        self._saved_up_to = {}
-        return part
-
-    def load_state_dict(self, state: StateDict) -> None:
-        self.load_parts({0: state})
-        self._saved_up_to = {}

@@ -32,7 +32,6 @@ class Frames:
         self.ring = allocator.tensor((cells, self.frame_size), dtype)
         self.pool = allocator.tensor((num_envs, self.frame_size), dtype)
         self.start = allocator.array((cells,), np.int32)  # 1 + the pool's row if an episode starts at this step, else 0
-        self.cells_used = 0
         self._free = list(range(num_envs))
 
     def add(
@@ -45,7 +44,6 @@ class Frames:
             self._put(self.ring, self._cells(envs[fresh], np.arange(-self.depth, 0)), before[fresh.nonzero()[0], 0])
         cells = self._cells(envs, times)
         self._put(self.ring, cells, after[:, :, -1])
-        self._note_use(times)
         self._mark_starts(cells, first, before[(*first.nonzero(), -1)])
 
     def _mark_starts(self, cells: np.ndarray, first: np.ndarray, first_frames: np.ndarray) -> None:
@@ -111,10 +109,10 @@ class Frames:
             self._free[:0] = reversed(range(len(held), len(self.pool)))
         return np.array([self._free.pop() for _ in range(count)])
 
-    def save_all(self) -> dict[str, Tensor]:
+    def save_all(self, most_written: int) -> dict[str, Tensor]:
         """Through NumPy the ring's filled part is neither copied nor saved with the empty rest."""
-        ring = torch.from_numpy(self.ring[: self.cells_used].numpy(force=True))
-        return self._with_starts(ring, self.start[: self.cells_used])
+        filled = slice((most_written + self.depth) * self.num_envs)
+        return self._with_starts(torch.from_numpy(self.ring[filled].numpy(force=True)), self.start[filled])
 
     def save(self, envs: np.ndarray, times: np.ndarray) -> dict[str, Tensor]:
         """The frames that these [N] steps led to, and those that any of them began an episode with."""
@@ -133,8 +131,3 @@ class Frames:
             some, into = places[begin : begin + _CELLS_AT_ONCE], cells[begin : begin + _CELLS_AT_ONCE]
             self._put(self.ring, into, ring[some])
             self._mark_starts(into, is_init[some], firsts[first_rows[some[is_init[some]]]])
-        self._note_use(times)
-
-    def _note_use(self, times: np.ndarray) -> None:
-        rows = min(int(times.max(initial=0)) + self.depth + 1, self.rows)
-        self.cells_used = max(self.cells_used, rows * self.num_envs)

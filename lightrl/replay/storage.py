@@ -120,7 +120,7 @@ class Storage:
         frames = []
         for key, leaf in self.frames.items():
             if since is None:
-                saved = leaf.save_all()
+                saved = leaf.save_all(int(self.written.max()))
             else:
                 saved = leaf.save(*_steps_between(_with_stack(since, self.written, leaf.depth), self.written))
             frames.append([list(key), list(leaf.shape), saved])
