@@ -6,7 +6,6 @@ The parent takes no step. It receives reports, and pauses the workers to evaluat
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -26,7 +25,6 @@ from lightrl.envs.access import EnvRequest
 from lightrl.errors import UsageError
 from lightrl.fast import updates
 from lightrl.runtime import text
-from lightrl.runtime.clock import Clock
 
 Agent: TypeAlias = Any  # the algorithm, of which each worker has a copy
 REPORT_SECONDS = 0.2
@@ -44,7 +42,7 @@ class Hogwild(Source):
     def start(self, state: StateDict | None = None) -> str | None:
         """Call after restoring: loading an optimiser's state replaces shared tensors with private ones."""
         agent = self.agent
-        self._start = replace(agent.clock)
+        self._start = agent.clock.frames, agent.clock.updates
         self._reported = torch.zeros(self.setup.workers, 2, dtype=torch.int64)  # frames and updates
         for optimizer in agent.updater.optimizers(agent):
             _make_state(optimizer)
@@ -168,20 +166,20 @@ class _Learning:
         layouts: list[StateDict],
         plan: RolloutPlan,
         placement: WorkerSpec,
-        start: Clock,
+        start: tuple[int, int],
         report_frames: int,
         keep_rollouts: bool,
         shared: list[SharedTensors],
     ) -> None:
         counts, *views = shared[0].views()
         _attach(agent, layouts, iter(views))
-        self._shortcuts = speed_up_worker(placement, agent)
+        speed_up_worker(placement, agent)
         self.agent, self.collector = agent, open_collector(agent.policy, plan, placement)
         if self.collector.policy is not agent.policy:
             raise UsageError(
                 "A3C's workers share their weights in CPU memory. For a simulator on a GPU use A2C or PPO."
             )
-        self.start, self.report_frames, self.keep_rollouts = (start.frames, start.updates), report_frames, keep_rollouts
+        self.start, self.report_frames, self.keep_rollouts = start, report_frames, keep_rollouts
         self.counts = counts.numpy()
         self.own_counts = self.counts[index]
 
@@ -217,5 +215,4 @@ class _Learning:
         return True
 
     def close(self) -> None:
-        self._shortcuts.close()
         self.collector.close()

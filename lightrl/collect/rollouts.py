@@ -193,7 +193,7 @@ class _Collecting:
         placement: WorkerSpec = given.make_envs.unpack().__self__  # the loop also needs its seeds and its numbering
         policy = cast(Policy, given.make_policy())
         plan = replace(plan, steps=given.frames_per_batch // placement.num_envs)
-        self._shortcuts = speed_up_worker(placement, policy)
+        speed_up_worker(placement, policy)
         self.collector, self.shared = open_collector(policy.to(placement.device), plan, placement), shared
         if state is not None:
             self.collector.load_state_dict(state)
@@ -210,6 +210,5 @@ class _Collecting:
         return batch, (_report(collector, batch), collector.version)
 
     def close(self) -> None:
-        self._shortcuts.close()
         self.collector.close()
         simulators.close_all()

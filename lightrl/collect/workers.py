@@ -1,7 +1,6 @@
 """The pool of a source that has workers."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 
 import cloudpickle
@@ -17,12 +16,10 @@ from lightrl.fast import switch
 from lightrl.fast.networks import with_fast_paths
 
 
-def speed_up_worker(placement: WorkerSpec, networks: torch.nn.Module) -> ExitStack:
-    """Takes the run's choice of fast paths, until what it returns is closed."""
-    stack = ExitStack()
-    stack.enter_context(switch.fast_paths(placement.fast_paths))
-    stack.enter_context(with_fast_paths(networks))
-    return stack
+def speed_up_worker(placement: WorkerSpec, networks: torch.nn.Module) -> None:
+    """Takes the run's choice of fast paths, for the rest of the process."""
+    processes.for_life.enter_context(switch.fast_paths(placement.fast_paths))
+    processes.for_life.enter_context(with_fast_paths(networks))
 
 
 def answer(ask: Callable[[EnvRequest], list[object]], request: EnvRequest) -> Reply:

@@ -1,6 +1,9 @@
 """Workers on this machine, each a plain process at the end of a pipe."""
 
+import multiprocessing
+import os
 import pickle
+import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection, wait
@@ -8,6 +11,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from lightrl.distributed import processes, protocol
+from lightrl.distributed.processes import WorkerLost
 from lightrl.distributed.protocol import Answer, Assignment, JobRunner
 
 
@@ -26,7 +30,7 @@ class PipeTransport:
     def start(self, assignments: dict[int, Assignment]) -> None:
         if not assignments:
             return
-        surroundings = processes.Surroundings.here()
+        surroundings = processes.Surroundings(dict(os.environ), multiprocessing.get_start_method(allow_none=True))
         with processes.spawning(each.device for each in assignments.values()) as context:
             self._launch(context, assignments, surroundings)
         for index, assignment in assignments.items():
@@ -65,8 +69,10 @@ class PipeTransport:
     def _read(self, index: int) -> Answer:
         return protocol.from_bytes(self._pipes[index].recv_bytes())
 
-    def _loss(self, index: int) -> processes.WorkerLost:
-        return processes.death_of(self.processes[index])
+    def _loss(self, index: int) -> WorkerLost:
+        process = self.processes[index]
+        process.join(5.0)  # its pipe closes before its exit code is known
+        return WorkerLost(f"died (exit code {process.exitcode}), as when it runs out of memory or a simulator crashes")
 
     def broadcast(self, request: object) -> object:
         return request
@@ -78,9 +84,15 @@ class PipeTransport:
         self._end(list(self._pipes), self._patience)
 
     def _end(self, indices: list[int], patience: float) -> None:
+        """Waits that long in all for them to exit by themselves, and kills any that does not."""
         for index in indices:
             self._pipes.pop(index).close()  # on which an idle worker closes its job and exits
-        processes.end_processes([self.processes.pop(index) for index in indices if index in self.processes], patience)
+        deadline = time.monotonic() + patience
+        for process in [self.processes.pop(index) for index in indices if index in self.processes]:
+            process.join(max(deadline - time.monotonic(), 0.0))
+            if process.is_alive():
+                process.kill()
+                process.join()
 
 
 def _work(pipe: Connection, seed: int, surroundings: processes.Surroundings, shared: object) -> None:

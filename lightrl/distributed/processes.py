@@ -6,13 +6,11 @@ import os
 import pickle
 import sys
 import threading
-import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.context import BaseContext
-from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -26,7 +24,7 @@ from lightrl.runtime.devices import one_numpy_thread
 from lightrl.runtime.seeding import seed_everything
 from lightrl.runtime.streams import forgiving_output
 
-_for_life = ExitStack()
+for_life = ExitStack()  # what a worker enters, and never leaves
 
 
 class WorkerLost(Exception):
@@ -42,10 +40,6 @@ class Surroundings(NamedTuple):
 
     environ: dict[str, str]
     start_method: str | None
-
-    @classmethod
-    def here(cls) -> "Surroundings":
-        return cls(dict(os.environ), multiprocessing.get_start_method(allow_none=True))
 
 
 class Packed:
@@ -129,7 +123,7 @@ def become_worker(seed: int, surroundings: Surroundings) -> None:
     # An environment may start processes of its own, as it would in the parent.
     multiprocessing.set_start_method(surroundings.start_method, force=True)
     multiprocessing.current_process().daemon = False
-    _for_life.enter_context(forgiving_output())
+    for_life.enter_context(forgiving_output())
     tune_worker()
     seed_everything(seed)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -155,21 +149,6 @@ def describe_failure(error: BaseException) -> Exception:
     return WorkerLost(f"raised {summary}", "".join(traceback.format_exception(error)))
 
 
-def death_of(process: BaseProcess) -> WorkerLost:
-    process.join(5.0)  # its pipe closes before its exit code is known
-    return WorkerLost(f"died (exit code {process.exitcode}), as when it runs out of memory or a simulator crashes")
-
-
 def fatal(error: Exception, who: str) -> Exception:
     """For a process that is never replaced."""
     return RunError(f"{who} {error}.\n\n{error.details}".rstrip()) if isinstance(error, WorkerLost) else error
-
-
-def end_processes(processes: Iterable[BaseProcess], patience: float) -> None:
-    """Waits that long in all for them to exit by themselves, and kills any that does not."""
-    deadline = time.monotonic() + patience
-    for process in processes:
-        process.join(max(deadline - time.monotonic(), 0.0))
-        if process.is_alive():
-            process.kill()
-            process.join()
