@@ -9,7 +9,7 @@ from torch import nn
 
 from lightrl.collect.scoring import Generation
 from lightrl.collect.source import CollectedBatch, Setup, Source, WorkerSpec
-from lightrl.collect.workers import Workers
+from lightrl.collect.workers import WorkerSource
 from lightrl.distributed.protocol import Job
 from lightrl.envs.access import EnvRequest
 from lightrl.envs.objective import Objective
@@ -17,7 +17,7 @@ from lightrl.errors import RunError
 from lightrl.runtime.seeding import derive_seed
 
 
-class Generations(Source):
+class Generations(WorkerSource):
     """A batch has a row for each candidate: `candidate`, and what its job found. Nothing lasts between them.
 
     Args:
@@ -34,22 +34,22 @@ class Generations(Source):
         scaler: nn.Module,
         setup: Setup,
     ) -> None:
-        self.ask, self.job, self.scaler, self.setup = ask, job, scaler, setup
+        super().__init__(setup)
+        self.ask, self.job, self.scaler = ask, job, scaler
         count = max(setup.workers, 1)
         self.shares = [range(size * index // count, size * (index + 1) // count) for index in range(count)]
         self.description = setup.describe_workers() if setup.workers else "in this process"
-        self.pool = Workers(setup, self._make_job) if setup.workers else None
-        self._own: Any = None
+        self._own: Any = None  # the one job, if there are no workers
         self._warned = False
 
     def describe(self, setup: Setup) -> tuple[str, str]:
         return "scoring", f"{self.shares[-1].stop} candidates a generation, {self.description}"
 
     def start(self, state: Any = None) -> None:
-        if self.pool is None:
-            self._own = self.job(self.shares[0], self.setup.devices[0])(None)
+        if self.setup.workers:
+            self._start_workers()
         else:
-            self.pool.start_all()
+            self._own = self.job(self.shares[0], self.setup.devices[0])(None)
         for change in self.setup.env_changes:
             self.ask_envs(change)
 
@@ -63,7 +63,7 @@ class Generations(Source):
             Generation(candidates[share.start : share.stop], seed, scaler, tuple(self.setup.env_changes))
             for share in self.shares
         ]
-        replies = [self._own.work(requests[0])] if self.pool is None else self.pool.ask_all(requests)
+        replies = self.pool.ask_all(requests) if self.setup.workers else [self._own.work(requests[0])]
         scores, played = zip(*replies, strict=True)
         batch: Any = torch.cat(scores)
         batch["candidate"] = torch.from_numpy(candidates)
@@ -74,8 +74,8 @@ class Generations(Source):
 
     def ask_envs(self, request: EnvRequest) -> list[Any]:
         if isinstance(self.setup.env, Objective):
-            return super().ask_envs(request)
-        return self._own.ask(request) if self.pool is None else self.pool.ask_envs(request)
+            return Source.ask_envs(self, request)  # which says that there are none
+        return super().ask_envs(request) if self.setup.workers else self._own.ask(request)
 
     def _demote_non_finite(self, cost: torch.Tensor) -> dict[str, tuple[float, int]]:
         broken = ~cost.isfinite()
@@ -92,6 +92,6 @@ class Generations(Source):
         return {"nan_fitness": (float(broken.sum()), 1)} if broken.any() else {}
 
     def close(self) -> None:
-        for part in (self._own, self.pool):
-            if part is not None:
-                part.close()
+        super().close()
+        if self._own is not None:
+            self._own.close()

@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from lightrl.aliases import StateDict
 from lightrl.collect.collector import RolloutPlan, count_frames
-from lightrl.collect.source import CollectedBatch, Setup, Source, WorkerSpec, add_totals
+from lightrl.collect.source import CollectedBatch, Setup, WorkerSpec, add_totals
 from lightrl.collect.tensor_collector import open_collector
-from lightrl.collect.workers import Workers, answer, speed_up_worker
+from lightrl.collect.workers import WorkerSource, answer, speed_up_worker
 from lightrl.distributed.pool import Interrupted
 from lightrl.distributed.protocol import Job, Reply
 from lightrl.distributed.weights import SharedTensors, tensors_of
@@ -30,20 +30,19 @@ Agent: TypeAlias = Any  # the algorithm, of which each worker has a copy
 REPORT_SECONDS = 0.2
 
 
-class Hogwild(Source):
+class Hogwild(WorkerSource):
     def __init__(self, agent: Agent, plan: RolloutPlan, setup: Setup) -> None:
-        self.agent, self.plan, self.setup = agent, plan, setup
+        self.agent, self.plan = agent, plan
         self.description = f"{setup.describe_workers()} updating shared weights"
         # Tensors stay shared only as arguments of the process; through cloudpickle, workers would train copies.
         self._shared: list[SharedTensors] = []
-        self.pool = Workers(setup, self._make_job, self._shared)
-        self._arrived: list[CollectedBatch] = []
+        super().__init__(setup, self._shared)
 
     def start(self, state: StateDict | None = None) -> str | None:
         """Call after restoring: loading an optimiser's state replaces shared tensors with private ones."""
         agent = self.agent
-        self._start = agent.clock.frames, agent.clock.updates
         self._reported = torch.zeros(self.setup.workers, 2, dtype=torch.int64)  # frames and updates
+        self._reported[0] = torch.tensor([agent.clock.frames, agent.clock.updates])  # so the rows add up to the clock
         for optimizer in agent.updater.optimizers(agent):
             _make_state(optimizer)
         self._layouts = [_layout_of(state) for state in _states(agent)]
@@ -57,44 +56,31 @@ class Hogwild(Source):
         self._counts, *views = self._shared[0].views()
         for tensor, view in zip(tensors[1:], views, strict=True):
             tensor.data = view
-        self.pool.start_all()
+        self._start_workers()
         return None if state is None else "The environments start new episodes, because A3C's workers are not in step."
 
     def _make_job(self, index: int, placement: WorkerSpec, replacing: bool) -> Callable[..., Job]:
         self._counts[index] = self._reported[index]  # or the budget would look spent to the workers alone
         frames, keep_rollouts = max(self.setup.report_frames // self.setup.workers, 1), self.setup.rollouts_wanted
-        given = self.agent, self._layouts, self.plan, placement, self._start, frames, keep_rollouts
-        return partial(_Learning, index, *given)
+        return partial(_Learning, index, self.agent, self._layouts, self.plan, placement, frames, keep_rollouts)
 
     def fetch(self) -> CollectedBatch:
-        if self._arrived:
-            return self._arrived.pop(0)
-        self.pool.send_to_idle(None)
-        index, report = self._next_report()
-        self.pool.send(index, None)
-        return report
+        return self._first_to_reply(None)[1]
 
     def pause(self) -> list[CollectedBatch]:
-        reports, self._arrived = self._arrived, []
         with suppress(Interrupted):
-            while self.pool.busy:
-                reports.append(self._next_report()[1])
+            self._wait_until_idle()
+        reports = [report for _, report in self._arrived]
+        self._arrived.clear()
         return reports
 
-    def ask_envs(self, request: EnvRequest) -> list[object]:
-        self._arrived = self.pause()
-        return self.pool.ask_envs(request)
-
-    def _next_report(self) -> tuple[int, CollectedBatch]:
-        index, (_, report) = self.pool.next_reply()
+    def _next_reply(self) -> tuple[int, Reply]:
+        index, (_, report) = super()._next_reply()
         self._reported[index] += torch.tensor([report.frames, report.updates])
-        return index, report
+        return index, (None, report)
 
     def state_dict(self) -> StateDict:
         return {"collectors": None}
-
-    def close(self) -> None:
-        self.pool.close()
 
 
 def _make_state(optimizer: Optimizer) -> None:
@@ -166,7 +152,6 @@ class _Learning:
         layouts: list[StateDict],
         plan: RolloutPlan,
         placement: WorkerSpec,
-        start: tuple[int, int],
         report_frames: int,
         keep_rollouts: bool,
         shared: list[SharedTensors],
@@ -179,7 +164,7 @@ class _Learning:
             raise UsageError(
                 "A3C's workers share their weights in CPU memory. For a simulator on a GPU use A2C or PPO."
             )
-        self.start, self.report_frames, self.keep_rollouts = start, report_frames, keep_rollouts
+        self.report_frames, self.keep_rollouts = report_frames, keep_rollouts
         self.counts = counts.numpy()
         self.own_counts = self.counts[index]
 
@@ -195,7 +180,7 @@ class _Learning:
     def _learn(self, report: CollectedBatch) -> bool:
         """One rollout and its update, unless the workers have spent the budget between them."""
         agent, clock = self.agent, self.agent.clock
-        clock.frames, clock.updates = (self.counts.sum(0) + self.start).tolist()
+        clock.frames, clock.updates = self.counts.sum(0).tolist()
         if clock.spent:
             time.sleep(0.02)  # the last reports are on their way
             return False

@@ -1,7 +1,6 @@
 """Rollouts for one learner, collected in this process or by workers."""
 
 import copy
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -15,7 +14,7 @@ from lightrl.aliases import StateDict
 from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
 from lightrl.collect.source import CollectedBatch, Setup, Source, WorkerSpec, add_totals
 from lightrl.collect.tensor_collector import open_collector
-from lightrl.collect.workers import Workers, answer, speed_up_worker
+from lightrl.collect.workers import WorkerSource, answer, speed_up_worker
 from lightrl.distributed.pool import Interrupted
 from lightrl.distributed.processes import Packed
 from lightrl.distributed.protocol import Collection, Job, Reply
@@ -103,26 +102,25 @@ class LocalRollouts(Source):
             self.collector.close()
 
 
-class WorkerRollouts(Source):
+class WorkerRollouts(WorkerSource):
     """Synchronous workers each add their rows to every batch. Asynchronous ones deliver batches of their own.
 
     A worker copies the newest weights as it starts a rollout, so weights never change within one.
     """
 
     def __init__(self, policy: Policy, plan: RolloutPlan, setup: Setup) -> None:
-        self.policy, self.plan, self.setup = policy, plan, setup
+        self.policy, self.plan = policy, plan
         self.description = setup.describe_workers("asynchronous" if setup.asynchronous else "synchronous")
         can_share = setup.backend == "local" and SharedTensors.fit(tensors_of(policy))
         self._shared = SharedWeights(policy) if can_share else None
-        self.pool = Workers(setup, self._make_job, self._shared, self._collection)
+        super().__init__(setup, self._shared, self._collection)
         self._states: list[StateDict] = []
         self._request: object = None
         self._published = 0
-        self._arrived: deque[Reply] = deque()  # rollouts that were waited for, to leave the workers idle
 
     def start(self, state: StateDict | None = None) -> str | None:
         self._states, lost = _saved_collectors(state, self.setup)
-        self.pool.start_all()
+        self._start_workers()
         return lost
 
     def _make_job(self, index: int, placement: WorkerSpec, replacing: bool) -> Callable[..., Job]:
@@ -136,7 +134,7 @@ class WorkerRollouts(Source):
     def fetch(self) -> CollectedBatch:
         self._publish()
         if self.setup.asynchronous:
-            batch, (report, version) = self._arrived.popleft() if self._arrived else self._next_rollout()
+            batch, (report, version) = self._first_to_reply(self._request)
             assert batch is not None
             report.metrics["policy_lag"] = float(self.setup.clock.updates - version) * len(batch), len(batch)
             return replace(report, batch=batch, rollouts=[batch])
@@ -150,17 +148,6 @@ class WorkerRollouts(Source):
             collected.episodes += report.episodes
             add_totals(collected.metrics, report.metrics)
         return collected
-
-    def _next_rollout(self) -> Reply:
-        self.pool.send_to_idle(self._request)
-        index, reply = self.pool.next_reply()
-        self.pool.send(index, self._request)  # so each worker is at most one rollout ahead of the learner
-        return reply
-
-    def ask_envs(self, request: EnvRequest) -> list[object]:
-        while self.pool.busy:
-            self._arrived.append(self.pool.next_reply()[1])
-        return self.pool.ask_envs(request)
 
     def _publish(self) -> None:
         updates, every = self.setup.clock.updates, self.setup.publish_every
@@ -181,9 +168,6 @@ class WorkerRollouts(Source):
             with suppress(Interrupted):
                 saved = self.pool.ask_all([_SAVE] * self.setup.workers)
         return _source_state([state for _, state in saved], self.setup)
-
-    def close(self) -> None:
-        self.pool.close()
 
 
 class _Collecting:

@@ -1,12 +1,13 @@
-"""The pool of a source that has workers."""
+"""What the sources that have workers share."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
 import cloudpickle
 import torch
 
-from lightrl.collect.source import Setup, WorkerSpec
+from lightrl.collect.source import Setup, Source, WorkerSpec
 from lightrl.distributed import processes
 from lightrl.distributed.pipe_transport import PipeTransport
 from lightrl.distributed.pool import WorkerPool
@@ -31,23 +32,18 @@ def answer(ask: Callable[[EnvRequest], list[object]], request: EnvRequest) -> Re
         return None, cloudpickle.dumps(failure)
 
 
-class Workers(WorkerPool):
-    """One for each of the setup's placements, replaced if it is lost.
+class WorkerSource(Source):
+    """It has a worker for each of the setup's placements, which is replaced if it is lost.
 
     Args:
-        make_job: given a worker's number, its placement and whether it replaces another, returns what makes its job.
         shared: what jobs are made from. Ray's actors get None.
         collection: for workers that collect rollouts, what torchrl's collector is given for a placement.
     """
 
     def __init__(
-        self,
-        setup: Setup,
-        make_job: Callable[[int, WorkerSpec, bool], Callable[..., Job]],
-        shared: object = None,
-        collection: Callable[[WorkerSpec], Collection] | None = None,
+        self, setup: Setup, shared: object = None, collection: Callable[[WorkerSpec], Collection] | None = None
     ) -> None:
-        self.setup, self.make_job, self.collection = setup, make_job, collection
+        self.setup, self.collection = setup, collection
         transport: Transport
         if setup.backend == "ray":
             from lightrl.distributed.ray_transport import RayActors
@@ -59,23 +55,47 @@ class Workers(WorkerPool):
             from lightrl.distributed.torchrl_transport import LocalWorkers
 
             transport = LocalWorkers(setup.workers, shared, setup.learner_device)
-        super().__init__(transport, setup.supervision, self._assign)
+        self.pool = WorkerPool(transport, setup.supervision, self._assign)
+        self._arrived: deque[Reply] = deque()  # replies that were waited for, to leave the workers idle
 
-    def start_all(self) -> None:
-        self.start({index: self._assign(index, 0) for index in range(self.setup.workers)})
+    def _make_job(self, index: int, placement: WorkerSpec, replacing: bool) -> Callable[..., Job]:
+        """What makes the job of the worker of that number."""
+        raise NotImplementedError
+
+    def _start_workers(self) -> None:
+        self.pool.start({index: self._assign(index, 0) for index in range(self.setup.workers)})
+
+    def _first_to_reply(self, request: object) -> Reply:
+        """Keeps every worker at this request, and at most one reply ahead of the learner."""
+        if self._arrived:
+            return self._arrived.popleft()
+        self.pool.send_to_idle(request)
+        index, reply = self._next_reply()
+        self.pool.send(index, request)
+        return reply
+
+    def _next_reply(self) -> tuple[int, Reply]:
+        return self.pool.next_reply()
+
+    def _wait_until_idle(self) -> None:
+        while self.pool.busy:
+            self._arrived.append(self._next_reply()[1])
 
     def ask_envs(self, request: EnvRequest) -> list[object]:
-        """Every worker must be idle."""
-        answers = [cloudpickle.loads(each) for _, each in self.ask_all([request] * self.setup.workers)]
+        self._wait_until_idle()
+        answers = [cloudpickle.loads(each) for _, each in self.pool.ask_all([request] * self.setup.workers)]
         for each in answers:
             if isinstance(each, Exception):
                 raise each
         return [each for some in answers for each in some]
 
+    def close(self) -> None:
+        self.pool.close()
+
     def _assign(self, index: int, restarts: int) -> Assignment:
         placement = seen = self.setup.placements(attempt=restarts)[index]
         if self.setup.backend == "ray" and placement.device.type == "cuda":  # an actor sees only its own GPU
             seen = replace(placement, device=torch.device("cuda:0"))
-        job = processes.pack(self.make_job(index, seen, restarts > 0))
+        job = processes.pack(self._make_job(index, seen, restarts > 0))
         collection = None if self.collection is None else self.collection(seen)
         return Assignment(job, placement.seed, placement.device, collection)
