@@ -1,6 +1,7 @@
 """Sources of batches that have no environment: shuffled examples, and draws from a data set."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -36,28 +37,19 @@ class ShuffledExamples(Source):
         rows = own if len(own) else step  # every learner must take the step
         return CollectedBatch(TensorDict({"example": self.examples[rows]}, [len(rows)]), len(own))
 
-    def close(self) -> None:
-        pass
 
-
+@dataclass
 class Draws(Source):
     """Samples for up to `at_once` updates of so many `frames`. They follow from the clock, so nothing need be saved."""
 
-    def __init__(
-        self,
-        draw: Callable[[list[np.random.Generator]], TensorDict],
-        frames: int,
-        at_once: int,
-        description: str,
-        setup: Setup,
-    ) -> None:
-        self.draw, self.frames, self.at_once, self.description, self.setup = draw, frames, at_once, description, setup
+    draw: Callable[[list[np.random.Generator]], TensorDict]
+    frames: int
+    at_once: int
+    description: str
+    setup: Setup
 
     def describe(self, setup: Setup) -> tuple[str, str]:
         return "data", self.description
-
-    def start(self, state: Any = None) -> None:
-        pass
 
     def fetch(self) -> CollectedBatch:
         clock, each = self.setup.clock, self.frames * self.setup.learners
@@ -66,6 +58,3 @@ class Draws(Source):
         # A generator for each update, so that its sample is the same wherever a budget cuts the group.
         rngs = [np.random.default_rng([self.setup.seed, first + n]) for n in range(max(updates, 1))]
         return CollectedBatch(self.draw(rngs), len(rngs) * self.frames)
-
-    def close(self) -> None:
-        pass

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from lightrl.collect.episodes import Episode
 from lightrl.collect.playing import play_episodes
 from lightrl.collect.workers import answer
-from lightrl.distributed.protocol import Reply
+from lightrl.distributed.protocol import Job, Reply
 from lightrl.envs.access import EnvRequest, with_change
 from lightrl.envs.batched import BatchedEnv, EnvList, OneEpisodeEach
 from lightrl.envs.factory import Env
@@ -125,7 +125,7 @@ class EpisodeScorer:
             self._kept.close()
 
 
-class FunctionScorer:
+class FunctionScorer(Job):
     """A job that gives each candidate's `cost` under a function. One call is one frame."""
 
     def __init__(self, function: Callable[[np.ndarray], Any], share: range, _shared: object) -> None:
@@ -135,9 +135,6 @@ class FunctionScorer:
         with fork_rng(request.seed + self.share.start):
             costs = [cost_of(self.function, candidate) for candidate in request.candidates]
         return TensorDict({"cost": np.array(costs), "frames": np.ones(len(costs), np.int64)}, [len(costs)]), []
-
-    def close(self) -> None:
-        pass
 
 
 def cost_of(function: Callable[[np.ndarray], Any], point: np.ndarray) -> float:

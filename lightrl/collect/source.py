@@ -122,7 +122,7 @@ class Source:
 
     def start(self, state: StateDict | None = None) -> str | None:
         """Begins, from a `state_dict` if given. Returns what of that could not be restored, as a sentence."""
-        raise NotImplementedError
+        return None
 
     def fetch(self) -> CollectedBatch:
         """The next batch, made with the newest weights that the mode allows."""
@@ -145,4 +145,4 @@ class Source:
         return None
 
     def close(self) -> None:
-        raise NotImplementedError
+        pass

@@ -34,7 +34,7 @@ class PipeTransport:
         with processes.spawning(each.device for each in assignments.values()) as context:
             self._launch(context, assignments, surroundings)
         for index, assignment in assignments.items():
-            self._send_bytes(index, assignment.job)
+            self.send(index, assignment.job)
 
     def _launch(self, context: Any, assignments: dict[int, Assignment], surroundings: processes.Surroundings) -> None:
         for index, assignment in assignments.items():
@@ -45,11 +45,8 @@ class PipeTransport:
             self.processes[index] = process
 
     def send(self, index: int, request: object) -> None:
-        self._send_bytes(index, pickle.dumps(request))
-
-    def _send_bytes(self, index: int, message: bytes) -> None:
         with suppress(OSError):  # `receive` gives the cause
-            self._pipes[index].send_bytes(message)
+            self._pipes[index].send_bytes(pickle.dumps(request))
 
     def wait(self, indices: Sequence[int], seconds: float) -> list[int]:
         pipes = [self._pipes[index] for index in indices]
@@ -100,6 +97,6 @@ def _work(pipe: Connection, seed: int, surroundings: processes.Surroundings, sha
         pipe.send_bytes(protocol.to_bytes(Answer(None, protocol.Heartbeat(seconds))))
 
     processes.become_worker(seed, surroundings)
-    with suppress(EOFError, OSError), closing(JobRunner(pipe.recv_bytes(), shared or send_heartbeat)) as runner:
+    with suppress(EOFError, OSError), closing(JobRunner(pipe.recv(), shared or send_heartbeat)) as runner:
         while True:  # until the parent closes the pipe
-            pipe.send_bytes(protocol.to_bytes(runner.answer(pickle.loads(pipe.recv_bytes()))))
+            pipe.send_bytes(protocol.to_bytes(runner.answer(pipe.recv())))

@@ -191,9 +191,9 @@ class _WorkerCollector(Collector):
     def iterator(self) -> Iterator[TensorDict]:
         pipe, buffer, device, is_first = self._link.pipe, None, None, True
         with suppress(OSError):  # the parent has closed the pipe, which is how a run ends
-            self._runner = JobRunner(pipe.recv_bytes(), self._link.shared, self._collection)
+            self._runner = JobRunner(pipe.recv(), self._link.shared, self._collection)
             while True:
-                answer = self._runner.answer(pickle.loads(pipe.recv_bytes()))
+                answer = self._runner.answer(pipe.recv())
                 batch = answer.batch
                 if batch is not None and is_first:
                     device, is_first = self._storing_device(batch), False
@@ -228,7 +228,7 @@ class _WorkerCollector(Collector):
         except (RuntimeError, OSError):
             handle = None
         self._link.pipe.send_bytes(protocol.to_bytes(Answer(None, _Probe(handle))))
-        return pickle.loads(self._link.pipe.recv_bytes())
+        return self._link.pipe.recv()
 
     def shutdown(self, *_: object, **__: object) -> None:
         if self._runner is not None:
