@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from lightrl import Linear, UsageError
 from lightrl.algorithms import DQN
 from lightrl.exploration import RND, EpsilonGreedy, EpsilonZ, Turn, VectorEpsilon
-from lightrl.exploration.state import ExplorationState
+from lightrl.exploration.strategies import ExplorationState
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies import QPolicy, StepInput
 from lightrl.runtime import noise
@@ -49,7 +49,8 @@ def test_epsilon_greedy_follows_its_schedule(convert):
 
 def test_vector_epsilon_keeps_its_spread_among_few_environments(convert):
     def epsilons(total, progress):
-        return VectorEpsilon().epsilons(convert(np.arange(total)), total, progress).tolist()
+        strategy = VectorEpsilon()
+        return strategy.epsilons(convert(np.arange(total)), total, strategy.exploring_share(progress)).tolist()
 
     for total in (2, 62, 63):
         assert epsilons(total, 1.0)[-2:] == pytest.approx([0.01, 0.41])

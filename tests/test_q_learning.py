@@ -94,7 +94,8 @@ def test_the_atari_recipe_has_the_originals_network_and_schedules():
     assert sum(parameter.numel() for parameter in algorithm.policy.parameters()) == 1_693_362
     assert [algorithm.lr(n / 5e7) for n in (0, 7.5e6, 2e7)] == pytest.approx([6.25e-5, 4.166667e-5, 2.083333e-5])
     ranks = np.arange(128)
-    start, middle, end = (algorithm.exploration.epsilons(ranks, 128, (t + 15e4) / 5e7) for t in (0, 25e4, 5e5))
+    shares = (algorithm.exploration.exploring_share((t + 15e4) / 5e7) for t in (0, 25e4, 5e5))
+    start, middle, end = (algorithm.exploration.epsilons(ranks, 128, share) for share in shares)
     assert [start[0], start[127], middle[127]] == pytest.approx([0.01, 0.80375, 0.797879])
     assert end[-5:] == pytest.approx([0.01, 0.01, 0.21, 0.41, 0.61])
 

@@ -3,26 +3,48 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightrl.aliases import Settings
+from lightrl.aliases import PolicyState, Settings
 from lightrl.config import checks, user_code
 from lightrl.config.configurable import Configurable
 from lightrl.config.schedules import Linear, Rate, check_rate, schedules_in, value_at
 from lightrl.config.serialization import Missing, is_default
 from lightrl.envs.history import library_of
 from lightrl.errors import UsageError
-from lightrl.exploration.state import ExplorationState
 from lightrl.networks.arrays import Rows, beside, pick
 from lightrl.runtime import noise
 
 _FALLING = Linear(1.0, 0.05, until=0.2)
 _NARROWING = Linear(1.0, 0.032, until=0.2)
 _TABULATED = 64  # the longest duration in the table of a zeta distribution
+
+
+class ExplorationState(SimpleNamespace):
+    """What exploration keeps for each of N environments from step to step. A strategy may add attributes.
+
+    Attributes:
+        rank: [N], each one's number among all the run's `total` environments.
+        action: [N], a random action that is being repeated.
+        steps_left: [N], for how much longer.
+    """
+
+    @classmethod
+    def as_arrays(cls, tree: PolicyState) -> Self:
+        """From the `exploration` of a policy's state. It copies: a view would keep every earlier state alive."""
+        state = cls(**tree)
+        for name, each in tree.items():
+            if isinstance(each, torch.Tensor):
+                setattr(state, name, int(each[0]) if name == "total" else each.cpu().numpy().copy())
+        return state
+
+    def to_tree(self) -> PolicyState:
+        return {name: torch.from_numpy(each) if type(each) is np.ndarray else each for name, each in vars(self).items()}
 
 
 class Turn(NamedTuple):
@@ -140,15 +162,10 @@ class VectorEpsilon(Exploration):
         self.min_epsilon = checks.fraction("min_epsilon", min_epsilon)
         self.spread = checks.fraction("spread", spread)
 
-    def epsilons(self, ranks: Rows, total: int, progress: float) -> Rows:
-        return self._at_share(ranks, total, value_at(self.exploring_share, progress))
-
     def choose(self, turn: Turn) -> Rows:
-        return turn.random_or_greedy(
-            self._at_share(turn.habits.rank, turn.habits.total, turn.now(self.exploring_share))
-        )
+        return turn.random_or_greedy(self.epsilons(turn.habits.rank, turn.habits.total, turn.now(self.exploring_share)))
 
-    def _at_share(self, ranks: Rows, total: int | Tensor, share: float | Tensor) -> Rows:
+    def epsilons(self, ranks: Rows, total: int | Tensor, share: float | Tensor) -> Rows:
         library = library_of(ranks)
         totals = library.zeros_like(ranks) + total
         exploring = library.floor(share * totals).clip(min=2)
@@ -239,8 +256,11 @@ class RND(Exploration):
 
 
 _BY_NAME = {
-    **{"epsilon_greedy": EpsilonGreedy, "vector_epsilon": VectorEpsilon, "epsilon_z": EpsilonZ},
-    **{"rnd": RND, "correlated_noise": CorrelatedNoise},
+    "epsilon_greedy": EpsilonGreedy,
+    "vector_epsilon": VectorEpsilon,
+    "epsilon_z": EpsilonZ,
+    "rnd": RND,
+    "correlated_noise": CorrelatedNoise,
 }
 
 

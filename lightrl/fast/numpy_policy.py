@@ -8,8 +8,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
-from lightrl.exploration.state import ExplorationState
-from lightrl.exploration.strategies import Turn
+from lightrl.exploration.strategies import ExplorationState, Turn
 from lightrl.fast import switch
 from lightrl.fast.kernels import OnArrays
 from lightrl.fast.networks import as_fused

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from lightrl.networks.modes import is_mapped, is_traced
-from lightrl.runtime.tracing import is_free_to_read
+from lightrl.runtime.tracing import is_free_to_read, is_mapped, is_traced
 
 Parts = Sequence[Tensor]
 FEEDBACK_GAIN = 8.0  # the few inputs for the previous action and reward would drown among the features
@@ -267,7 +266,7 @@ class Episodic(Core):
     def restart(self, parts: Parts, keep: Tensor, inputs: CoreInput, step: int) -> Parts:
         hidden, cell, *memory = parts
         starts = inputs.is_init[:, step, None]
-        if not starts.is_cpu or is_traced(starts) or starts.any():
+        if not is_free_to_read(starts) or starts.any():
             memory = self._store_and_recall(cell, memory, inputs.cue[:, step], starts)
         return [hidden * keep, cell * keep, *memory]
 

@@ -1,24 +1,10 @@
-"""Training and eval mode, and frozen weights, kept as their owner set them; and whether a call is traced."""
+"""Training and eval mode, and frozen weights, kept as their owner set them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
-
-from lightrl.runtime import tracing
-
-
-def is_traced(tensor: Tensor) -> bool:
-    """Whether a graph is being recorded or `torch.vmap` is at work, so that Python may not branch on its values."""
-    if tracing.current.tracer or torch.compiler.is_compiling():
-        return True
-    return torch.overrides.has_torch_function_unary(tensor) or is_mapped(tensor)  # make_fx is a function mode
-
-
-def is_mapped(tensor: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and torch.func.debug_unwrap(tensor) is not tensor
+from torch import nn
 
 
 @contextmanager

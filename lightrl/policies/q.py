@@ -12,15 +12,14 @@ from lightrl.config.schedules import value_at
 from lightrl.config.serialization import Missing
 from lightrl.envs.history import library_of
 from lightrl.envs.spaces import Spaces
-from lightrl.exploration.state import ExplorationState
-from lightrl.exploration.strategies import Exploration, Turn
+from lightrl.exploration.strategies import Exploration, ExplorationState, Turn
 from lightrl.functional.options import end_probability, option_probabilities
 from lightrl.networks.arrays import Rows, pick
-from lightrl.networks.modes import is_traced
 from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.networks.values import QNetwork, allowed
 from lightrl.policies.base import Extras, Policy, State
 from lightrl.runtime import noise
+from lightrl.runtime.tracing import is_free_to_read
 
 OPTIONS = ("random", "repeat", "novelty", "greedy")
 
@@ -86,7 +85,7 @@ class QPolicy(Policy):
     def _turn(self, q: Tensor, inputs: PolicyInput, state: State, on_tensors: bool) -> Turn:
         """On the CPU, arrays are several times as fast. They serve wherever nothing needs tensors."""
         q, kept = allowed(q, inputs.mask), state["exploration"]
-        if not on_tensors or (q.is_cpu and not is_traced(q) and not noise.is_supplied()):
+        if not on_tensors or (is_free_to_read(q) and not noise.is_supplied()):
             arrays = q.numpy(force=True)[:, 0], inputs.is_init.numpy(force=True)[:, 0]
             return Turn(*arrays, self.progress.item(), ExplorationState.as_arrays(kept), bool(self.warming_up))
         habits = ExplorationState(**apply_to_collection(kept, Tensor, Tensor.to, q.device))
