@@ -55,7 +55,8 @@ def _machine_code(graph: fx.GraphModule, inputs: list[Tensor], say: Callable[[st
         say("Compiling the update. This takes a while, and later runs with the same settings are spared it.")
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            command = [sys.executable, "-P", str(_BUILDER), draft := os.path.join(scratch, "update.pt2")]
+            draft = os.path.join(scratch, "update.pt2")
+            command = [sys.executable, "-P", str(_BUILDER), draft]
             ended = subprocess.run(command, input=request, capture_output=True, text=True, start_new_session=True)
             if ended.returncode:
                 errors = [line for line in ended.stderr.splitlines() if "error" in line.lower()]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightrl.fast.kernels import Kernels, kernels_for
+from lightrl.fast.kernels import kernels_for
 
 Activations = Sequence[str | None]  # after each layer: "tanh", "relu" or None
 
@@ -23,16 +23,6 @@ def fused_stack(x: Tensor, activations: Activations, parameters: list[Tensor]) -
     return _forward(x, activations, parameters)[0]
 
 
-def outputs_of(x: Any, activations: Activations, parameters: Sequence[Any], kernels: Kernels) -> list[Any]:
-    """The [N, inputs] input, and then each layer's output."""
-    outputs = [x]
-    for weight, bias, activation in zip(parameters[::2], parameters[1::2], activations, strict=True):
-        outputs.append(x := kernels.product(x, weight.T if weight.ndim == 2 else weight, bias))
-        if activation is not None:
-            kernels.activate(x, activation)
-    return outputs
-
-
 @np.errstate(all="ignore")  # the loss's own check names what is not finite
 def _forward(x: Tensor, activations: Activations, parameters: Sequence[Tensor]) -> tuple[Tensor, tuple[Any, ...]]:
     """The output, and what the backward pass needs."""
@@ -41,7 +31,11 @@ def _forward(x: Tensor, activations: Activations, parameters: Sequence[Tensor]) 
     taken, rows = list(map(kernels.take, parameters)), kernels.take(x).reshape(-1, inputs)
     if networks := taken[0].shape[:-2]:
         rows = rows.expand(*networks, -1, -1)
-    outputs = outputs_of(rows, activations, taken, kernels)
+    outputs = [rows]  # and then each layer's
+    for weight, bias, activation in zip(taken[::2], taken[1::2], activations, strict=True):
+        outputs.append(kernels.product(outputs[-1], weight.T if weight.ndim == 2 else weight, bias))
+        if activation is not None:
+            kernels.activate(outputs[-1], activation)
     return kernels.give(outputs[-1].reshape(*networks, *leading, -1)), (kernels, taken, outputs)
 
 

@@ -75,10 +75,7 @@ class OnTensors(OnArrays):
         return grad.sum(-2, keepdim=grad.ndim == 3)
 
 
-Kernels = type[OnArrays]
-
-
-def kernels_for(rows: int, weights: Sequence[Tensor]) -> Kernels:
+def kernels_for(rows: int, weights: Sequence[Tensor]) -> type[OnArrays]:
     is_large = weights[0].ndim == 3 or rows * max(map(Tensor.numel, weights)) >= _HEAVY_PRODUCT
     return OnTensors if is_large else OnArrays
 

@@ -23,8 +23,13 @@ from lightrl.networks.simba import SimBa
 from lightrl.networks.transformer import Transformer
 
 CORES: dict[str, Callable[[CoreSizes], Core]] = {
-    **{"lstm": LSTM, "gru": GRU, "rgu": RGU, "stacked": Stacked, "episodic": Episodic},
-    **{"transformer": Transformer, "mingru": MinGRU},
+    "lstm": LSTM,
+    "gru": GRU,
+    "rgu": RGU,
+    "stacked": Stacked,
+    "episodic": Episodic,
+    "transformer": Transformer,
+    "mingru": MinGRU,
 }
 ENCODERS = {"simba": SimBa()}
 _USUALLY_PRIVILEGED = ("critic", "privileged_state")

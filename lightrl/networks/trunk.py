@@ -99,15 +99,7 @@ class Trunk(nn.Module):
         observation = self.scaler({name: given[name] for name in self.history.leaves} if self.selects else given)
         steps = (observation if isinstance(observation, Tensor) else next(iter(observation.values()))).shape[:2]
         encoded = self.encoder(map_leaves(lambda leaf: leaf.flatten(0, 1), observation))
-        return self._remember(encoded.reshape(*steps, encoded.shape[-1]), inputs, state, needs_state)
-
-    def unroll(self, inputs: PolicyInput, state: Tensor) -> Tensor:
-        """The features alone, which is faster on long sequences."""
-        return self(inputs, state, False)[0]
-
-    def _remember(
-        self, encoded: Tensor, inputs: PolicyInput, state: Tensor, needs_state: bool
-    ) -> tuple[Tensor, Tensor]:
+        encoded = encoded.reshape(*steps, encoded.shape[-1])
         if self.core is None:
             return encoded, state
         cue = features = self.body(encoded)
@@ -116,6 +108,10 @@ class Trunk(nn.Module):
         feedback = self.scaler.scale_feedback(inputs.feedback)
         outputs, state = self.core(CoreInput(features, feedback, inputs.is_init, cue, needs_state), state)
         return torch.cat([outputs, encoded], -1) if self.skip_core else outputs, state
+
+    def unroll(self, inputs: PolicyInput, state: Tensor) -> Tensor:
+        """The features alone, which is faster on long sequences."""
+        return self(inputs, state, False)[0]
 
     @property
     def has_large_state(self) -> bool:

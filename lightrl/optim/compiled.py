@@ -73,7 +73,8 @@ class CompiledUpdates:
             graph = self._graphs[key] = _compile(step, batch, self._say)
             self._algorithm.updater.compiled_steps += graph.tracer.findings
         except Exception as error:  # if the step itself is at fault, it will raise again
-            reason = str(error) if isinstance(error, Untraceable) else f"tracing it failed ({_first_line(error)})"
+            first_line = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            reason = str(error) if isinstance(error, Untraceable) else f"tracing it failed ({first_line})"
             if reason not in self._said:
                 self._say(f"The update runs eagerly, because {reason}.")
             self._said.add(reason)
@@ -181,7 +182,3 @@ class _Graph:
         for key, values in zip(self._added, outputs, strict=False):
             batch.set(key, values)
         return outputs[-1] if self._has_result else None
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:200]

@@ -28,13 +28,13 @@ class MetricAccumulator:
 
     def take(self) -> dict[str, tuple[float, int]]:
         """The sum and the count of each name's values since the last call. Steps of weight 0 are left out."""
+        sums = {}
         for name in self._piles:
             self._sum_pile(name)
-        totals, self._totals = self._totals, defaultdict(list)
-        sums = {
-            name: (float(sum(s for s, _ in parts)), int(sum(n for _, n in parts))) for name, parts in totals.items()
-        }
-        return {name: sums[name] for name in self._piles if sums.get(name, (0, 0))[1]}
+            parts = self._totals.pop(name, [])
+            if count := int(sum(counted for _, counted in parts)):
+                sums[name] = float(sum(total for total, _ in parts)), count
+        return sums
 
     def _sum_pile(self, name: str) -> None:
         pile = self._piles[name]

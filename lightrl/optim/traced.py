@@ -48,10 +48,8 @@ class Tracer:
         self._sums: list[Tensor] = []
 
     def now(self, rate: Rate) -> Tensor | float:
-        return self.scalar(rate, lambda: self._now(rate)) if callable(rate) else rate
-
-    def scalar(self, key: object, value: Callable[[], float]) -> Tensor:
-        return self._scalar(id(key), value).clone()  # which the caller may write to
+        """A schedule's value is a copy, which the caller may write to."""
+        return self._scalar(id(rate), lambda: self._now(rate)).clone() if callable(rate) else rate
 
     def _scalar(self, key: object, value: Callable[[], float]) -> Tensor:
         if key not in self.scalars:

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from lightrl.aliases import PolicyState
-from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces, Tree, map_leaves
+from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces, Tree
+from lightrl.envs.step import map_tree
 from lightrl.errors import UsageError
 from lightrl.networks.arrays import blank
 from lightrl.networks.modes import eval_mode
@@ -235,9 +236,8 @@ def _one_each(name: str, values: ArrayLike | None, count: int) -> np.ndarray:
 def step_input(
     observation: Tree, is_init: np.ndarray, reward: np.ndarray, mask: np.ndarray | None, device: torch.device
 ) -> StepInput:
-    arrays = observation, is_init, reward.astype(np.float32), mask
-    return StepInput(*(None if each is None else on_device(each, device) for each in arrays))  # type: ignore[arg-type]
+    return on_device(StepInput(observation, is_init, reward.astype(np.float32), mask), device)  # type: ignore[arg-type]
 
 
 def on_device(arrays: Tree, device: torch.device) -> Tree:
-    return map_leaves(lambda array: torch.from_numpy(array).to(device), arrays)
+    return map_tree(lambda array: torch.from_numpy(array).to(device), arrays)

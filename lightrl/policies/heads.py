@@ -24,8 +24,6 @@ class StochasticPolicy(Policy):
         squash_mean: the mean is the tanh of the head's output.
     """
 
-    squash_mean = False
-
     def __init__(
         self, spaces: Spaces, trunk: Trunk, head: nn.Module, initial_std: float = 0.5, *, squash_mean: bool = False
     ) -> None:

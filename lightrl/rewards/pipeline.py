@@ -7,8 +7,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightrl.errors import UsageError
 from lightrl.rewards.novelty import Novelty
-from lightrl.rewards.scalers import ReturnDeviation, make_scaler
+from lightrl.rewards.scalers import ReturnDeviation, RewardRMS
 
 REWARD, NOVELTY = ("next", "reward"), ("next", "novelty")
 
@@ -26,7 +27,11 @@ class RewardPipeline(nn.Module):
 
     def __init__(self, normalize_rewards: bool | Literal["rms"]) -> None:
         super().__init__()
-        self.scaler = make_scaler(normalize_rewards)
+        if normalize_rewards not in ("rms", True, False):
+            raise UsageError(f"normalize_rewards must be 'rms', True or False, got {normalize_rewards!r}.")
+        self.scaler: ReturnDeviation | RewardRMS | None = None
+        if normalize_rewards:
+            self.scaler = RewardRMS() if normalize_rewards == "rms" else ReturnDeviation()
         self.clip: Callable[[Tensor], Tensor] | None = None
         self.novelty: Novelty | None = None
 

@@ -1,12 +1,9 @@
 """What `normalize_rewards` divides by. Each scaler has `track`, a `unit`, and `rescale`, which divides by that."""
 
-from typing import Literal
-
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightrl.errors import UsageError
 from lightrl.functional.returns import running_returns
 from lightrl.networks.normalizers import EPSILON, RunningMoments
 
@@ -51,11 +48,3 @@ class RewardRMS(RunningMoments):
 
     def rescale(self, x: Tensor) -> Tensor:
         return x / self.unit
-
-
-def make_scaler(normalize_rewards: bool | Literal["rms"]) -> ReturnDeviation | RewardRMS | None:
-    if normalize_rewards == "rms":
-        return RewardRMS()
-    if normalize_rewards not in (True, False):
-        raise UsageError(f"normalize_rewards must be 'rms', True or False, got {normalize_rewards!r}.")
-    return ReturnDeviation() if normalize_rewards else None
