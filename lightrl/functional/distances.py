@@ -21,6 +21,5 @@ def feature_distance(present: Tensor, reference: Tensor, kind: str, *, p: float 
         return (log_present.exp() * (log_present - reference.log_softmax(-1))).sum((1, 2))
     present, reference = present.flatten(1), reference.flatten(1)
     if kind == "cosine":
-        differs = (present != reference).any(1)  # zeros have no angle
-        return torch.where(differs, 1 - torch.cosine_similarity(present, reference), 0.0)
+        return (1 - torch.cosine_similarity(present, reference)) * (present != reference).any(1)  # zeros have no angle
     return torch.linalg.vector_norm(present - reference, p, dim=1)

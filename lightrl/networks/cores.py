@@ -250,7 +250,6 @@ class Episodic(Core):
 
     def __init__(self, sizes: CoreSizes) -> None:
         super().__init__()
-        self.sizes = sizes
         key = sizes.cue + 1  # the cue, then 1 to show that the slot is in use
         # hidden, cell, recalled cell, this episode's key, the stored keys, the stored cells
         self.widths = [sizes.units] * 3 + [key, self.SLOTS * key, self.SLOTS * sizes.units]
@@ -266,7 +265,7 @@ class Episodic(Core):
     def restart(self, parts: Parts, keep: Tensor, inputs: CoreInput, step: int) -> Parts:
         hidden, cell, *memory = parts
         starts = inputs.is_init[:, step, None]
-        if not is_free_to_read(starts) or starts.any():
+        if not starts.is_cpu or is_traced(starts) or starts.any():
             memory = self._store_and_recall(cell, memory, inputs.cue[:, step], starts)
         return [hidden * keep, cell * keep, *memory]
 
@@ -284,7 +283,7 @@ class Episodic(Core):
 
     def cell(self, x: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
         hidden, cell, recalled, *memory = parts
-        gates, candidate = (x + self.recurrent(hidden)).split(4 * self.sizes.units, -1)
+        gates, candidate = (x + self.recurrent(hidden)).split(4 * self.widths[0], -1)
         admit, keep, emit, reinstate = gates.sigmoid().chunk(4, -1)
         cell = (keep * cell).addcmul(admit, candidate.tanh()).addcmul(reinstate, recalled.tanh())
         hidden = emit * cell.tanh()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightrl.envs.padding import Padded
 from lightrl.networks.layers import hidden_layers
-from lightrl.runtime.tracing import is_free_to_read
+from lightrl.runtime.tracing import is_traced
 
 WIDTH, ROUNDS = 64, 2
 
@@ -39,7 +39,7 @@ class SetEncoder(nn.Module):
     def _valid(self, valid: Tensor) -> Tensor:
         """[sets, rows, 1]."""
         valid = valid.flatten(0, -2)
-        if is_free_to_read(valid):  # skip the rows that are padding in the whole batch
+        if valid.is_cpu and not is_traced(valid):  # skip the rows that are padding in the whole batch
             valid = valid[:, : int(valid.any(0).nonzero().max()) + 1 if valid.any() else 1]
         return valid.unsqueeze(-1)
 

@@ -111,7 +111,7 @@ class _Graph:
         self._keys, leaves = graphs.leaves_of(batch)
         self._layout = [(each.shape, each.dtype) if isinstance(each, Tensor) else None for each in leaves]
         stand_ins = {"updater": self.tracer, "_records": self.tracer, "now": self.tracer.now}
-        with switch.fast_paths(False), self.reads.watching(step, stand_ins), tracing.traced_by(self.tracer):
+        with switch.fast_paths(False), self.reads.watching(step, stand_ins), tracing.traced_by(self.tracer.drawn):
             self._graph, self._inputs = graphs.record(lambda: self._outputs(step, batch))
         self.reads.snapshot.add("an optimiser", self._algorithm.updater.optimizers, module, optimizers, rare=True)
         places = {id(each): place for place, each in enumerate(self._inputs)}

@@ -19,7 +19,7 @@ from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.networks.values import QNetwork, allowed
 from lightrl.policies.base import Extras, Policy, State
 from lightrl.runtime import noise
-from lightrl.runtime.tracing import is_free_to_read
+from lightrl.runtime.tracing import is_traced
 
 OPTIONS = ("random", "repeat", "novelty", "greedy")
 
@@ -85,7 +85,7 @@ class QPolicy(Policy):
     def _turn(self, q: Tensor, inputs: PolicyInput, state: State, on_tensors: bool) -> Turn:
         """On the CPU, arrays are several times as fast. They serve wherever nothing needs tensors."""
         q, kept = allowed(q, inputs.mask), state["exploration"]
-        if not on_tensors or (is_free_to_read(q) and not noise.is_supplied()):
+        if not on_tensors or (q.is_cpu and not is_traced(q) and not noise.is_supplied()):
             arrays = q.numpy(force=True)[:, 0], inputs.is_init.numpy(force=True)[:, 0]
             return Turn(*arrays, self.progress.item(), ExplorationState.as_arrays(kept), bool(self.warming_up))
         habits = ExplorationState(**apply_to_collection(kept, Tensor, Tensor.to, q.device))

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +16,7 @@ from torch import Tensor
 
 from lightrl.aliases import StateDict
 from lightrl.runtime import tracing
-
-Sampler: TypeAlias = Callable[[Tensor], Tensor]  # noise of the shape, type and device of its argument
-Source: TypeAlias = Callable[[Sampler, Tensor], Tensor]  # answers in place of a sampler
+from lightrl.runtime.tracing import Sampler, Source
 
 
 class _Generators(threading.local):
@@ -123,10 +121,8 @@ def _drawing_from(source: Source | None) -> Iterator[None]:
 def _unless_supplied(sample: Sampler) -> Sampler:
     @wraps(sample)
     def sampler(like: Tensor) -> Tensor:
-        if source := _own.source:
+        if source := _own.source or tracing.current.tracer:
             return source(sampler, like)
-        if tracer := tracing.current.tracer:
-            return tracer.drawn(sampler, like)
         return sample(like)
 
     return sampler

@@ -3,27 +3,24 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-
-class Tracer(Protocol):
-    """Turns values that differ from one update to the next into inputs of the graph."""
-
-    def drawn(self, draw: Callable[[Tensor], Tensor], like: Tensor) -> Tensor: ...
+Sampler: TypeAlias = Callable[[Tensor], Tensor]  # noise of the shape, type and device of its argument
+Source: TypeAlias = Callable[[Sampler, Tensor], Tensor]  # answers in place of a sampler
 
 
 class _Current(threading.local):
-    tracer: Tracer | None = None
+    tracer: Source | None = None  # it makes each draw of noise an input of the graph
 
 
 current = _Current()
 
 
 @contextmanager
-def traced_by(tracer: Tracer | None) -> Iterator[None]:
+def traced_by(tracer: Source | None) -> Iterator[None]:
     before, current.tracer = current.tracer, tracer
     try:
         yield
@@ -44,4 +41,4 @@ def is_mapped(tensor: Tensor) -> bool:
 
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether Python may branch on its values: that would stall a device, and be frozen into a graph."""
-    return tensor.is_cpu and not is_traced(tensor)
+    return tensor.is_cpu and current.tracer is None and not torch.compiler.is_exporting()
