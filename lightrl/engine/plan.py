@@ -147,7 +147,7 @@ def make_plan(
                 notices.append(f"{name} has no effect {reason}.")
     notices += [f"{name} has no effect {reason}." for name, reason in _unused_settings(settings, workers).items()]
     if settings.fast_paths and (missing := switch.missing_name()):
-        notices.append(f"The fast paths are off, since the installed torch or tensordict has no {missing}.")
+        notices.append(f"The fast paths are off, since the installed torch has no {missing}.")
     evaluators = evaluators[: 0 if eval_every is None else settings.evaluators]
     threads = settings.threads
     if threads == "auto":

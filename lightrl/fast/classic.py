@@ -110,13 +110,9 @@ class _Pendulums(_ArrayPhysics):
         model, (angle, spin) = self.model, state
         torque = actions[:, 0].clip(-model.max_torque, model.max_torque)
         lean = (angle + np.pi) % (2 * np.pi) - np.pi
-        cost = np.float_power(lean, 2) + 0.1 * np.float_power(spin, 2) + 0.001 * _scalar_square(torque)
+        effort = np.array([each**2 for each in torque])  # `pow` on a lone number may round otherwise than a product
+        cost = np.float_power(lean, 2) + 0.1 * np.float_power(spin, 2) + 0.001 * effort
         turning = 3 * model.g / (2 * model.l) * np.sin(angle) + 3 / (model.m * model.l**2) * torque
         spin = (spin + turning * model.dt).clip(-model.max_speed, model.max_speed)
         angle = angle + spin * model.dt
         return (angle, spin), (np.cos(angle), np.sin(angle), spin), -cost, np.zeros(len(cost), bool)
-
-
-def _scalar_square(values: np.ndarray) -> np.ndarray:
-    """A lone number is squared by `pow`, which now and then rounds otherwise than a product does."""
-    return np.array([value**2 for value in values])

@@ -3,16 +3,16 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
 from torch.optim import optimizer as _optimizers
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOKS_IN = itemgetter(*HOOKS)
 
 
 class _Switch(threading.local):
@@ -23,7 +23,7 @@ state = _Switch()
 
 
 def missing_name() -> str | None:
-    """One of the private names that the shortcuts use, if the installed libraries no longer have it."""
+    """One of the private names that the shortcuts use, if the installed torch no longer has it."""
     of_torch = (
         *("_C._are_functorch_transforms_active", "_C._is_torch_function_mode_enabled", "_C._len_torch_dispatch_stack"),
         *("_foreach_add_", "_foreach_copy_", "_foreach_lerp_", "_foreach_mul_", "_fused_adam_"),
@@ -34,7 +34,6 @@ def missing_name() -> str | None:
         (_modules, tuple(f"_global{name}" for name in HOOKS)),
         (_optimizers, ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")),
         (forward_ad, ("_current_level",)),
-        (TensorDict, ("_new_unsafe",)),
     )
     for owner, names in needed:
         for name in names:
@@ -93,18 +92,11 @@ def may_skip_modules() -> bool:
 def is_watched(module: nn.Module) -> bool:
     """Whether a hook, or a `forward` put on the instance, must see its calls."""
     own = module.__dict__
-    return bool(
-        own["_forward_hooks"]
-        or own["_forward_pre_hooks"]
-        or own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
-        or "forward" in own
-    )
+    return any(_HOOKS_IN(own)) or "forward" in own
 
 
 def is_stock(module: nn.Module, kind: type) -> bool:
-    is_kind = type(module) is kind
-    return is_kind and not is_watched(module)
+    return type(module) is kind and not is_watched(module)
 
 
 def is_cpu_float(x: object) -> bool:

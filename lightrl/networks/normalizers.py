@@ -35,10 +35,8 @@ class RunningMoments(nn.Module):
         if counted is not None and samples.is_cpu:
             samples, counted = samples[counted], None
         found = _moments(samples.float()) if counted is None else _masked_moments(samples.float(), counted)
-        parts = [tuple(each.to(self.mean.device) for each in found)]
-        if collectives.world_size > 1:
-            parts = list(zip(*map(collectives.gather_tensor, parts[0]), strict=True))
-        for part in parts:
+        gathered = [collectives.gather_tensor(each.to(self.mean.device)) for each in found]
+        for part in zip(*gathered, strict=True):
             self.merge(*part)
 
     def merge(self, count: Tensor, mean: Tensor, var: Tensor) -> None:
@@ -132,22 +130,19 @@ class ObservationScaler(nn.Module):
         return torch.cat([feedback[..., :-1], reward.asinh()], -1)
 
     def track(self, rollout: Any) -> None:
-        if self.tracked or self.rows:
-            self.update(rollout["observation"], rollout["weight"] > 0)
-        if self.largest_reward is not None:
-            self.largest_reward.update(rollout["next", "reward"].where(rollout["weight"] > 0, 0.0))
-
-    def stop_standardizing(self) -> None:
-        self.tracked, self.rows, self.moments, self.row_moments = [], [], nn.ModuleList(), ()
-
-    def update(self, observation: Tree, counted: Tensor) -> None:
-        """Takes raw [B, T, ...] leaves, and [B, T] booleans for the steps to count."""
-        leaves = named_leaves(observation)
+        if not (self.tracked or self.rows or self.largest_reward):
+            return
+        leaves, counted = named_leaves(rollout["observation"]), rollout["weight"] > 0
         for name, moments in self._named_moments():
             moments.update(leaves[name].flatten(0, 1), counted.flatten())
         for rows, moments in zip(self.rows, self.row_moments, strict=True):
             is_real = (leaves[rows.valid].flatten(2) > 0) & counted.unsqueeze(-1)
             moments.update(leaves[rows.name].flatten(0, -2), is_real.flatten())
+        if self.largest_reward is not None:
+            self.largest_reward.update(rollout["next", "reward"].where(counted, 0.0))
+
+    def stop_standardizing(self) -> None:
+        self.tracked, self.rows, self.moments, self.row_moments = [], [], nn.ModuleList(), ()
 
     def _named_moments(self) -> list[tuple[str, RunningMoments]]:
         return list(zip(self.tracked, self.moments, strict=True)) if self.tracked else []  # type: ignore[arg-type]

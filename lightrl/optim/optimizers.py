@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch.optim import Optimizer
 
 from lightrl.aliases import Settings, StateDict
@@ -112,10 +113,6 @@ def _keep_edits_on_loading(optimizer: Optimizer) -> None:
 
 def optimizers_in(configured: object) -> list[Optimizer]:
     """The optimisers in any of the forms that Lightning lets `configure_optimizers` return."""
-    if isinstance(configured, Optimizer):
-        return [configured]
-    if isinstance(configured, dict):
-        return optimizers_in(configured.get("optimizer"))
-    if isinstance(configured, list | tuple):
-        return [optimizer for part in configured for optimizer in optimizers_in(part)]
-    return []
+    found: list[Optimizer] = []
+    apply_to_collection(configured, Optimizer, found.append)
+    return found

@@ -1,6 +1,7 @@
 """Many sets of weights for one policy, run as a single forward pass."""
 
 import copy
+from functools import partial
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -99,15 +100,10 @@ class _Mapped(nn.Module):
         self.module, self.stacks, self.size = module, stacks, len(next(iter(stacks.values())))
 
     def forward(self, *inputs: object) -> object:
-        def one(weights: dict[str, Tensor], own: list[Tensor]) -> object:
-            rows = iter(own)
-            return torch.func.functional_call(
-                self.module, weights, apply_to_collection(inputs, Tensor, lambda _: next(rows))
-            )
-
-        groups: list[Tensor] = []
-        apply_to_collection(inputs, Tensor, lambda leaf: groups.append(leaf.unflatten(0, (self.size, -1))))
-        return apply_to_collection(torch.vmap(one)(self.stacks, groups), Tensor, lambda each: each.flatten(0, 1))
+        groups = apply_to_collection(inputs, Tensor, Tensor.unflatten, 0, (self.size, -1))
+        dimensions = apply_to_collection(inputs, (Tensor, bool), lambda each: 0 if isinstance(each, Tensor) else None)
+        call = torch.vmap(partial(torch.func.functional_call, self.module), (0, dimensions))
+        return apply_to_collection(call(self.stacks, groups), Tensor, Tensor.flatten, 0, 1)
 
 
 def _sigmoid(x: Tensor) -> Tensor:
