@@ -26,7 +26,7 @@ from lightrl.envs.access import EnvRequest, with_change
 from lightrl.envs.batched import BatchedEnv
 from lightrl.envs.history import library_of
 from lightrl.envs.spaces import MASK_KEY, Tree, map_leaves, named_leaves
-from lightrl.envs.step import Step
+from lightrl.envs.step import Step, map_tree
 from lightrl.errors import RunError, UsageError
 from lightrl.fast.batches import batch_of
 from lightrl.fast.classic import fastest_form
@@ -211,7 +211,7 @@ class ArrayCollector(Collector[Policy, BatchedEnv]):
     def _stacked(self, rows: list[_Row], states: list[Tree]) -> Transitions:
         each_input, actions, extras, steps, each_next_input = zip(*rows, strict=True)
         require_same_extras(extras)
-        inputs, next_inputs = _stack_inputs(each_input), _stack_inputs(each_next_input)
+        inputs, next_inputs = map_tree(_stack, *each_input), map_tree(_stack, *each_next_input)
         if self.policy.spaces.privileged:
             *acted_on, self._observation = self._observation, *(step.observation.values for step in steps)
             finals = [step.final_observation.values for step in steps]
@@ -326,7 +326,3 @@ def count_frames(batch: TensorDict) -> int:
 
 def _stack(*steps: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))  # several times faster than np.stack
-
-
-def _stack_inputs(steps: tuple[PolicyInput, ...]) -> PolicyInput:
-    return steps[0].map(_stack, *steps[1:])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lightrl.envs.info import InfoMapping, entries
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
 
@@ -30,6 +31,10 @@ class InfoColumns:
             column[row, time] = array
         return column
 
+    def read(self, infos: Sequence[InfoMapping]) -> dict[str, np.ndarray]:
+        """[len(infos), ...] floats for each key."""
+        return {key: self.stack(key, [values], len(infos))[:, 0] for key, values in entries(infos, self.keys).items()}
+
     def shape_of(self, key: str, found: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
         """Takes the shapes of the key's values in one rollout."""
         shape = self.shapes.setdefault(key, found[0] if found else ())
@@ -38,7 +43,8 @@ class InfoColumns:
                 f"info[{key!r}] has the shape {others.pop()}, and {shape} was expected. Give an array one shape, and "
                 "give it from the first step on."
             )
-        self.unseen -= {key} if found else set()
+        if found:
+            self.unseen.discard(key)
         return shape
 
     def report_unseen(self, steps: int, *, has_had_its_chance: bool) -> None:

@@ -14,7 +14,6 @@ from lightrl.collect.source import WorkerSpec
 from lightrl.config import unpickling
 from lightrl.envs import snapshots
 from lightrl.envs.games import Agent, AgentStep, PettingZooAdapter
-from lightrl.envs.info import entries
 from lightrl.envs.layers import seed_spaces
 from lightrl.envs.sides import cancels
 from lightrl.envs.spaces import Tree
@@ -27,9 +26,8 @@ from lightrl.policies.team import TeamPolicy
 from lightrl.runtime import noise
 from lightrl.storage import migrations
 
-Entry: TypeAlias = tuple[
-    np.ndarray, Transitions | float
-]  # rows, and their next steps or a late reward for their latest
+# Rows, and their next steps or a late reward for their latest.
+Entry: TypeAlias = tuple[np.ndarray, Transitions | float]
 _EPISODES_THAT_TELL = 3
 
 
@@ -86,8 +84,7 @@ class TeamCollector(Collector[TeamPolicy, PettingZooBatch]):
     def _with_info(self, transitions: Transitions, steps: Sequence[AgentStep]) -> Transitions:
         if not self.plan.info_keys:
             return transitions
-        found = entries([each.info for each in steps], self.plan.info_keys)
-        return transitions._replace(info={key: self._info.stack(key, [found[key]], len(steps))[:, 0] for key in found})
+        return transitions._replace(info=self._info.read([each.info for each in steps]))
 
     def _refuse_rivalry(self, game: PettingZooAdapter) -> None:
         """Where random play was paid nothing, the first rewards of training show whether self-play was needed."""

@@ -40,10 +40,6 @@ def open_collector(policy: Policy | TeamPolicy, plan: RolloutPlan, placement: Wo
     return TensorCollector(acting, plan, placement, made)
 
 
-def on_host(batch: TensorDict) -> TensorDict:
-    return batch if batch.device is None else batch.cpu().clear_device_()
-
-
 def _totals(logs: Sequence[dict[str, Tensor]]) -> Totals:
     """The host reads once for each device. A NaN, which is the mean over no episodes, is left out."""
     on_device: dict[torch.device, dict[str, list[Tensor]]] = {}

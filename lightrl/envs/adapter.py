@@ -133,7 +133,8 @@ class SimulatorAdapter(EnvBase):
             has_final = ~done
         elif self.mode is AutoresetMode.SAME_STEP:
             final = where_rows(done, self._fitted(last, info.get("final_info", {})), final)
-        self.report, self._observation = read_report(info, self.info_keys, done, valid, has_final), observation
+        report = read_report(info, self.info_keys, done, valid, has_final)
+        vars(self).update(report=report, _observation=observation, has_stepped=True)  # a module's setattr is slow
         return self._tensordict(final, reward=reward[:, None], done=done[:, None], terminated=terminated[:, None])
 
     def _restart(self, done: Tensor) -> TensorDictBase:
@@ -205,7 +206,6 @@ class SimulatorAdapter(EnvBase):
 
     def _call_step(self, action: Tree) -> tuple[Tree, Tensor, Tensor, Tensor, InfoMapping]:
         """The observation, [N] copies of the reward, `terminated` and `done`, and the info."""
-        self.has_stepped = True
         seen, reward, flags, extras = self._parts_of(self.simulator.step(action))
         observation, info = self._unpacked([*seen, extras])
         if len(flags) == 2:

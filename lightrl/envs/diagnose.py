@@ -94,15 +94,19 @@ class _WatchObservations(gym.Wrapper):
         if isinstance(result, tuple) and len(result) == length and isinstance(result[-1], dict):
             numeric = (key for key, each in result[-1].items() if isinstance(each, Number | np.ndarray | np.bool_))
             self.report.info_keys |= dict.fromkeys(map(str, numeric))
-            for path, space in walk(self.observation_space):
-                if isinstance(space, gym.spaces.Sequence | gym.spaces.Graph):
-                    continue  # the boundary checks each row
-                try:
-                    value = np.asarray(follow_path(result[0], path))
-                except (KeyError, IndexError, TypeError):
-                    continue  # the boundary reports it
-                _inspect_leaf(".".join(map(str, path)), value, space, self.report)
+            _inspect_observation(result[0], self.observation_space, self.report)
         return result
+
+
+def _inspect_observation(observation: object, whole: gym.Space, report: Report, owner: str = "") -> None:
+    for path, space in walk(whole):
+        if isinstance(space, gym.spaces.Sequence | gym.spaces.Graph):
+            continue  # the boundary checks each row
+        try:
+            value = np.asarray(follow_path(observation, path))
+        except (KeyError, IndexError, TypeError):
+            continue  # the boundary reports it
+        _inspect_leaf(f"{'.'.join(map(str, path))} {owner}".strip(), value, space, report)
 
 
 def _inspect_leaf(name: str, value: np.ndarray, space: gym.Space, report: Report) -> None:
@@ -186,10 +190,7 @@ def _inspect_game(env: Env, report: Report) -> None:
 def _inspect_agent_step(agent: Agent, seen: AgentStep, report: Report) -> None:
     spaces, mask = report.spaces.agents[agent], mask_in(seen)
     spaces.observations.batch([seen.observation], 1, listed=True)
-    for path, space in walk(spaces.observation):
-        if not isinstance(space, gym.spaces.Sequence | gym.spaces.Graph):
-            name = f"{'.'.join(map(str, path))} of {agent}".strip()
-            _inspect_leaf(name, np.asarray(follow_path(seen.observation, path)), space, report)
+    _inspect_observation(seen.observation, spaces.observation, report, f"of {agent}")
     if not np.isfinite(seen.reward):
         report.problems.setdefault("reward", f"The reward of {agent} is NaN or infinite at step {report.steps}.")
     if not (mask is None or seen.terminated or seen.truncated or spaces.actions.mask([mask], 1, listed=True).any()):

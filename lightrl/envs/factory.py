@@ -166,10 +166,8 @@ class Env(Task):
         is_batched = (
             target.entry_point is None if isinstance(target, EnvSpec) else "num_envs" in _parameter_names(target)
         )
-        if is_batched and not self.is_made_by_lightrl:
-            made = self.make(plan.num_envs, plan.seed, like=like, device=plan.device)
-        else:
-            made = self.make(1, like=like, device=plan.device)
+        num_envs, seed = (plan.num_envs, plan.seed) if is_batched and not self.is_made_by_lightrl else (1, 0)
+        made = self.make(num_envs, seed, like=like, device=plan.device)
         if plan.notices is not None:
             plan.notices.extend(made.notices())
         return made
@@ -286,15 +284,13 @@ class Env(Task):
         try:
             if isinstance(target, EnvSpec):
                 return wrapping.wrapped(gym.make(target, disable_env_checker=True, **self.arguments), self.wrappers)
-            takes = _parameter_names(target)
-            batch: dict[str, object] = {
-                name: value for name, value in (("num_envs", num_envs), ("seed", seed)) if name in takes
-            }
-            batch = batch if "num_envs" in batch else {}
-            if (parameter := (_parameters(target) or {}).get("device")) is not None:
-                is_needed = parameter.default is parameter.empty
+            takes, batch = _parameters(target) or {}, dict[str, object]()
+            if "num_envs" in takes:
+                batch = {name: value for name, value in (("num_envs", num_envs), ("seed", seed)) if name in takes}
+            if (parameter := takes.get("device")) is not None:
                 is_elsewhere = "num_envs" in takes and str(device or "cpu") != "cpu"
-                batch |= {"device": str(device or "cpu")} if is_needed or is_elsewhere else {}
+                if parameter.default is parameter.empty or is_elsewhere:
+                    batch["device"] = str(device or "cpu")
             return wrapping.wrapped(target(**batch | self.arguments), self.wrappers)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             raise _not_installed(str(self), error) from error
@@ -317,14 +313,12 @@ class Env(Task):
         if maker := _prepared(source):
             return maker
         where, _, name = source.rpartition(":")
+        if where == "minari" or (not where and source.endswith((".npz", ".hdf5", ".h5"))):
+            raise UsageError(f"{source} is a data set. Use BC, IQL or TD3BC, or a replay method's demonstrations.")
         if not where:
-            if source.endswith((".npz", ".hdf5", ".h5")):
-                raise UsageError(f"{source} is a data set. Use BC, IQL or TD3BC, or a replay method's demonstrations.")
             if source.endswith(".py"):
                 raise UsageError(f"Name the class in that file too, as in {source}:MyEnv.")
             return _registered(source)
-        if where == "minari":
-            raise UsageError(f"{source} is a data set. Use BC, IQL or TD3BC, or a replay method's demonstrations.")
         if where == "envpool":
             return _envpool_maker(name)
         module = user_code.load_module(where)

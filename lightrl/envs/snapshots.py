@@ -21,8 +21,9 @@ _FOREIGN = ("Box2D", "multi_agent_ale_py", "pymunk")
 
 def dumps(envs: Any) -> bytes | None:
     """None if some part's state cannot be captured."""
+    file = io.BytesIO()
     try:
-        _Pickler(file := io.BytesIO()).dump(envs)
+        _Pickler(file).dump(envs)
     except Exception:  # handles, locks and extension types each fail in their own way
         return None
     return file.getvalue()

@@ -20,8 +20,8 @@ from lightrl.config import unpickling
 from lightrl.envs.info import SUCCESS_KEYS, InfoMapping, entry
 from lightrl.envs.layers import all_layers_of
 from lightrl.envs.simulators import Simulator, Stated, counts_steps, find, find_setting
-from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces, Tree, follow_path, named_leaves
-from lightrl.envs.step import Observation, Step, map_tree, where_rows
+from lightrl.envs.spaces import MASK_KEY, Misfit, Spaces, Tree, follow_path, map_leaves, named_leaves
+from lightrl.envs.step import Observation, Step, where_rows
 from lightrl.errors import UsageError
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ class TensorEnv(Simulator):
     def reset(self, seed: int) -> Observation:
         self.env.set_seed(seed)
         self.begin(self.env.reset())
-        return map_tree(as_array, self.observe(self.carrier))
+        return _on_host(self.observe(self.carrier))
 
     def begin_scoring(self, seed: int, max_steps: int) -> Observation:
         """A reset would move the curriculum of each row that it cut short, so episodes under way are played out."""
@@ -158,7 +158,7 @@ class TensorEnv(Simulator):
         if not self._is_under_way or torch.as_tensor(limit).max() > max_steps:
             return self.reset(seed)
         self.midway, self.resets = np.ones(self.num_envs, bool), self.resets + 1
-        return map_tree(as_array, self.observe(self.carrier))
+        return _on_host(self.observe(self.carrier))
 
     @torch.no_grad()
     def step(self, actions: np.ndarray) -> Step[np.ndarray]:
@@ -170,14 +170,12 @@ class TensorEnv(Simulator):
         valid = ~self.midway if step.valid is None else as_array(step.valid) & ~self.midway
         done, self.patience = terminated | truncated, self.patience - 1
         self.midway = self.midway & ~done if self.patience else np.zeros_like(done)
-        reported = {name: each.tolist() for name, each in report.metrics.items()}
-        ended = np.flatnonzero(done & valid).tolist()
+        ended = (done & valid).nonzero()[0].tolist()
+        reported = {name: each.tolist() for name, each in report.metrics.items()} if ended else {}
         metrics = {row: {name: each[row] for name, each in reported.items()} for row in ended}
         info = {key: each.tolist() for key, each in report.info.items()}
-        observation = map_tree(as_array, self.observe(self.carrier))
-        final = map_tree(as_array, step.final_observation)
-        has_final = map_tree(as_array, step.has_final)
-        return Step(observation, final, reward.astype(float), terminated, truncated, valid, has_final, info, metrics)
+        observation, final = _on_host(self.observe(self.carrier)), _on_host(step.final_observation)
+        return Step(observation, final, reward.astype(float), terminated, truncated, valid, info=info, metrics=metrics)
 
     def snapshot(self) -> bytes | None:
         return super().snapshot() if self.device.type == "cpu" else None
@@ -301,6 +299,11 @@ def numbers_in(log: object, prefix: str = "") -> dict[str, Tensor]:
         else:
             found |= numbers_in(value, f"{prefix}{name}/")
     return found
+
+
+def _on_host(observation: Observation) -> Observation:
+    values, mask = observation
+    return Observation(map_leaves(as_array, values), None if mask is None else as_array(mask))
 
 
 def as_array(tensor: Tensor) -> np.ndarray:

@@ -1,11 +1,12 @@
 """`lightrl record`: whole episodes, with what went on inside the agent at each step."""
 
+import copy
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,24 +15,32 @@ from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.multi_agent import MultiAgent
 from lightrl.algorithms.offline import Offline
 from lightrl.collect.info import InfoColumns
+from lightrl.collect.pettingzoo_batch import PettingZooBatch
 from lightrl.collect.playing import Move, as_float32, even_shares, play_episodes
 from lightrl.config import checks
 from lightrl.envs import simulators
 from lightrl.envs.batched import BatchedEnv
 from lightrl.envs.factory import Env
-from lightrl.envs.spaces import MASK_KEY
-from lightrl.envs.step import map_tree
+from lightrl.envs.games import Agent, AgentStep
+from lightrl.envs.spaces import Spaces, Tree
+from lightrl.envs.step import Observation, Step, map_tree, take_rows
+from lightrl.envs.teams import infer_spaces, open_games
 from lightrl.errors import UsageError
-from lightrl.experiments.team_recording import record_team
-from lightrl.experiments.watching import Arrays, Watcher, action_arrays, in_task_units, observation_arrays, padded
+from lightrl.experiments.watching import Arrays, Watcher, padded, step_arrays
 from lightrl.loading import StoredRun, to_play
 from lightrl.networks.modes import eval_mode
-from lightrl.policies.base import on_device
-from lightrl.policies.rollout import with_privileged
+from lightrl.policies.base import Policy, on_device
+from lightrl.policies.rollout import Transitions, with_privileged
 from lightrl.runtime.devices import torch_threads
 from lightrl.runtime.seeding import derive_seed, fork_rng
 
 _MOST_ENVS = 64
+
+
+class _AgentMove(NamedTuple):
+    before: AgentStep
+    after: AgentStep
+    transition: Transitions  # of one row, as the agent's policy perceived it
 
 
 def record_episodes(
@@ -70,7 +79,7 @@ def record_episodes(
         for context in (fork_rng(seed), simulators.one_of_each(), torch_threads(1), eval_mode(algorithm)):
             stack.enter_context(context)
         if isinstance(algorithm, MultiAgent):
-            return record_team(algorithm, env, episodes, layers, keys, greedy=greedy, seed=seed, max_steps=max_steps)
+            return _record_team(algorithm, env, episodes, layers, keys, greedy=greedy, seed=seed, max_steps=max_steps)
         watcher = Watcher(algorithm, layers, stack)
         made = env.make(min(episodes, _MOST_ENVS), seed, like=policy.spaces, or_fewer=True, device=policy.device)
         envs, columns = stack.enter_context(closing(made)), InfoColumns(keys)
@@ -106,11 +115,7 @@ def _play(
     kept, infos, spans = [], [], []
     for move in moves:
         step, arrays = move.step, _inside(algorithm, envs, move, watcher)
-        arrays |= action_arrays(move.action, algorithm.policy.spaces)
-        for prefix, (values, mask) in (("", move.observation), ("next_", step.final_observation)):
-            arrays |= observation_arrays(f"{prefix}observation", values, envs.spaces)
-            arrays |= {} if mask is None else {prefix + MASK_KEY: mask}
-        arrays |= {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated.copy()}
+        arrays |= step_arrays(envs.spaces, algorithm.policy.spaces.actions, move.observation, move.action, step)
         kept.append(arrays)
         infos.append(step.info)
         for row, episode in move.episodes.items():
@@ -119,19 +124,84 @@ def _play(
     whole = {name: np.stack([each[name] for each in kept], 1) for name in kept[0]}
     for key in columns.keys:
         whole[f"info/{key}"] = columns.stack(key, [each.get(key, ()) for each in infos], envs.num_envs)
-    whole["valid"] = np.ones((envs.num_envs, len(kept)), bool)
     return [{name: values[row, start:end] for name, values in whole.items()} for row, start, end in sorted(spans)]
 
 
 @torch.inference_mode()
 def _inside(algorithm: Any, envs: BatchedEnv, move: Move, watcher: Watcher) -> Arrays:
-    policy = algorithm.policy
-    given = partial(map_tree, lambda leaf: on_device(leaf[:, None], policy.device))
-    inputs, action, seen = given(move.inputs), given(move.action), given(as_float32(move.observation).values)
+    policy, features = algorithm.policy, watcher.outputs["trunk"]
+    inputs, seen = _with_time(move.inputs, policy), _with_time(as_float32(move.observation).values, policy)
     if set(policy.preprocessor.privileged.leaves) <= set(envs.spaces.observations.leaves):
-        inside = algorithm.inspect(watcher.outputs["trunk"], with_privileged(policy, inputs, seen), action)
+        inside = algorithm.inspect(features, with_privileged(policy, inputs, seen), _with_time(move.action, policy))
     else:
-        inside = policy.probabilities(watcher.outputs["trunk"], inputs.mask)
-    inside = {key: each[:, 0] for key, each in in_task_units(inside, algorithm).items()} | watcher.take(envs.num_envs)
-    inside |= {"state": move.state} if policy.state_size else {}
-    return {key: each.numpy(force=True).copy() for key, each in inside.items()}
+        inside = policy.probabilities(features, inputs.mask)
+    state = {"state": move.state[:, None]} if policy.state_size else {}
+    return watcher.take(inside | state, envs.num_envs)
+
+
+def _record_team(
+    team: MultiAgent,
+    env: Env,
+    episodes: int,
+    layers: Sequence[str],
+    info_keys: Sequence[str],
+    *,
+    greedy: bool,
+    seed: int,
+    max_steps: int,
+) -> Arrays:
+    """Each agent has the arrays of a single agent, over its own moves."""
+    team.policy.require_fit(infer_spaces(env, plays=False), str(env))
+    columns, played = InfoColumns(info_keys), list[Arrays]()
+    with closing(PettingZooBatch(team.policy, open_games(env, 1), for_training=True)) as batch, team.policy.acting():
+        for number in range(episodes):
+            played.append({})
+            for agent, moves in _play_game(batch, seed + number, greedy, max_steps).items():
+                member = team.members[team.policy.group_of[agent]]
+                arrays = _agent_arrays(member, team.spaces.agents[agent], moves, layers)
+                found = columns.read([each.after.info for each in moves])
+                arrays |= {f"info/{key}": values for key, values in found.items()}
+                played[-1] |= {f"{agent}/{name}": values for name, values in arrays.items()}
+    columns.report_unseen(episodes, has_had_its_chance=True)
+    return padded(played)
+
+
+def _play_game(batch: PettingZooBatch, seed: int, greedy: bool, max_steps: int) -> dict[Agent, list[_AgentMove]]:
+    batch.start([0], [seed])
+    game, moves, acted_on = batch.games[0], dict[Agent, list[_AgentMove]](), dict[Agent, AgentStep]()
+    while not game.is_over and game.steps < max_steps:
+        acted_on |= copy.deepcopy(batch.acting_agents[0])  # a game may write into the arrays that it gave
+        for group, rows, transitions, steps in batch.step([0], explore=not greedy, opponent={}):
+            for place, (row, after) in enumerate(zip(rows, copy.deepcopy(steps), strict=True)):
+                agent = batch.policy.agents[group][row]
+                moves.setdefault(agent, []).append(_AgentMove(acted_on[agent], after, take_rows(transitions, [place])))
+        for agent in game.late.keys() & moves.keys() & batch.are_out[0]:
+            moves[agent][-1].transition.reward[:] += game.late[agent]
+    for own in () if game.is_over else moves.values():
+        own[-1].transition.truncated[:] = ~own[-1].transition.terminated
+    return moves
+
+
+@torch.inference_mode()
+def _agent_arrays(member: Algorithm, spaces: Spaces, moves: Sequence[_AgentMove], layers: Sequence[str]) -> Arrays:
+    """Takes the agent's moves again, side by side, each from the state that it had then."""
+    policy, count = member.policy, len(moves)
+    steps = map_tree(lambda *parts: np.concatenate(parts), *[each.transition for each in moves])
+    read = partial(spaces.observations.batch, count=count, listed=True)
+    before = Observation(read([each.before.observation for each in moves]), steps.inputs.mask)
+    after = Observation(read([each.after.observation for each in moves]), steps.next_inputs.mask)
+    step = Step(after, after, steps.reward, steps.terminated, steps.truncated)
+    arrays = step_arrays(spaces, policy.spaces.actions, before, steps.action, step)
+    inputs, action = _with_time(steps.inputs, policy), _with_time(steps.action, policy)
+    state = on_device(steps.state, policy.device) if policy.state_size else torch.empty(0)
+    with ExitStack() as stack:
+        watcher = Watcher(member, layers, stack)
+        features = policy.trunk(inputs, state[..., : policy.trunk.state_size])[0]
+        policy.choose(features, inputs.mask, False)
+        arrays |= watcher.take(member.inspect(features, inputs, action), count)
+    return arrays | ({"state": steps.next_state} if policy.state_size else {})
+
+
+def _with_time(tree: Tree, policy: Policy) -> Tree:
+    """[N, ...] arrays as [N, 1, ...] tensors."""
+    return map_tree(lambda leaf: on_device(leaf[:, None], policy.device), tree)

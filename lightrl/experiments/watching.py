@@ -8,7 +8,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from lightrl.algorithms.base import Algorithm
-from lightrl.envs.spaces import Spaces, Tree, named_leaves
+from lightrl.envs.actions import MASK_KEY, ActionCodec
+from lightrl.envs.spaces import Spaces, named_leaves
+from lightrl.envs.step import Observation, Step
 from lightrl.envs.tensor_env import first_tensor
 from lightrl.errors import UsageError, suggest
 from lightrl.rewards.scalers import RewardRMS
@@ -22,6 +24,7 @@ class Watcher:
 
     def __init__(self, algorithm: Algorithm, layers: Sequence[str], stack: ExitStack) -> None:
         self.layers, self.outputs = layers, dict[str, Tensor]()
+        self.scaler = getattr(getattr(algorithm, "reward_pipeline", None), "scaler", None)
         known: dict[str, nn.Module] = {}
         for owner in (algorithm, algorithm.policy.trunk, algorithm.policy):
             known |= {name: module for name, module in owner.named_modules() if name}
@@ -34,34 +37,35 @@ class Watcher:
         if name not in self.outputs and (tensor := first_tensor(output)) is not None:
             self.outputs[name] = tensor.detach().clone()  # a later layer may work in place
 
-    def take(self, rows: int) -> dict[str, Tensor]:
-        outputs, self.outputs, found = self.outputs, {}, {}
+    def take(self, inside: dict[str, Tensor], rows: int) -> Arrays:
+        """Ends a step. Gives the layers, and the [rows, 1, ...] results of `inspect` in the task's units of reward."""
+        outputs, self.outputs = self.outputs, {}
+        found = {key: each[:, 0] for key, each in inside.items()}
+        if isinstance(self.scaler, RewardRMS):
+            found |= {key: found[key] * self.scaler.unit for key in found.keys() & _IN_REWARD_UNITS}
         for name in self.layers:
             if (output := outputs.get(name)) is None or rows not in output.shape[:2]:
                 raise UsageError(f"The layer {name!r} gives no tensor for each step as the agent acts. Name another.")
             is_ensemble = name.startswith("critics") and output.ndim == 3
             output = output.transpose(0, 1) if is_ensemble or len(output) != rows else output
             found[f"layer/{name}"] = output[:, 0] if output.ndim == 3 and output.shape[1] == 1 else output
-        return found
+        return {key: each.numpy(force=True).copy() for key, each in found.items()}
 
 
-def in_task_units(inside: dict[str, Tensor], algorithm: nn.Module) -> dict[str, Tensor]:
-    """What `inspect` gave, as it would be without `normalize_rewards="rms"`."""
-    scaler = getattr(getattr(algorithm, "reward_pipeline", None), "scaler", None)
-    if not isinstance(scaler, RewardRMS):
-        return inside
-    return inside | {key: inside[key] * scaler.unit for key in inside.keys() & _IN_REWARD_UNITS}
-
-
-def observation_arrays(prefix: str, observation: Tree, spaces: Spaces) -> Arrays:
-    starts, leaves = spaces.observations.starts, named_leaves(observation).items()
-    return {f"{prefix}/{name}".rstrip("/"): leaf + starts[name] if name in starts else leaf for name, leaf in leaves}
-
-
-def action_arrays(action: np.ndarray, spaces: Spaces) -> Arrays:
-    parts = zip(spaces.actions.parts, spaces.actions.split(action), strict=True)
-    named = {f"action/{key}": part.to_env(own) for key, (part, own) in parts}
-    return named or {"action": spaces.actions.to_env(action)}
+def step_arrays(
+    spaces: Spaces, actions: ActionCodec, before: Observation, action: np.ndarray, step: Step[np.ndarray]
+) -> Arrays:
+    """`spaces` are the environment's, and `actions` the policy's."""
+    parts = zip(actions.parts, actions.split(action), strict=True)
+    arrays = {f"action/{key}": part.to_env(own) for key, (part, own) in parts} or {"action": actions.to_env(action)}
+    starts = spaces.observations.starts
+    for prefix, (values, mask) in (("", before), ("next_", step.final_observation)):
+        for name, leaf in named_leaves(values).items():
+            arrays[f"{prefix}observation/{name}".rstrip("/")] = leaf + starts[name] if name in starts else leaf
+        if mask is not None:
+            arrays[prefix + MASK_KEY] = mask
+    arrays["valid"] = np.ones(len(action), bool)
+    return arrays | {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated.copy()}
 
 
 def padded(episodes: Sequence[Arrays]) -> Arrays:

@@ -100,7 +100,8 @@ class LoggedReplay:
         now = preprocessor.begin(_encoded(spaces.observations, steps.observation), mask, is_init)
         if preprocessor.history.time_aware:
             times = np.arange(count)
-            now.observation[preprocessor.history.time_key][:, 0] = times - np.maximum.accumulate(times * is_init)
+            starts = np.maximum.accumulate(np.where(is_init, times, 0))
+            now.observation[preprocessor.history.time_key][:, 0] = times - starts
         final = _encoded(spaces.observations, steps.next_observation)
         chosen = preprocessor.encode(action) if preprocessor.is_recurrent else None
         after = preprocessor.advance(final, next_mask, np.zeros(count, bool), now.observation, chosen, reward)
