@@ -3,7 +3,6 @@
 The conventions are those of Gymnasium, Isaac Lab, mjlab, ManiSkill, MuJoCo Playground, Brax, legged_gym and rsl_rl.
 """
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -20,6 +19,7 @@ from torchrl.envs import EnvBase
 from lightrl.aliases import StateDict
 from lightrl.envs import masks
 from lightrl.envs.actions import MASK_KEY, nest, walk
+from lightrl.envs.factory import parameter_names
 from lightrl.envs.info import InfoMapping
 from lightrl.envs.layers import all_layers_of, is_maniskill
 from lightrl.envs.simulators import Stated, counts_steps, find, find_setting
@@ -141,7 +141,7 @@ class SimulatorAdapter(EnvBase):
         """What to act on next. Only a simulator that waits to be reset has anything left to do."""
         if self.mode is not AutoresetMode.DISABLED or not (self._accepts_empty_mask or done.any()):
             return self.carrier_of(self._observation)
-        if "env_ids" in inspect.signature(self.simulator.reset).parameters:
+        if "env_ids" in parameter_names(self.simulator.reset):
             start = self.simulator.reset(env_ids=done.nonzero()[:, 0])
         else:
             options = {"env_idx": done.nonzero()[:, 0]} if self._is_maniskill else {"reset_mask": done}
@@ -165,7 +165,7 @@ class SimulatorAdapter(EnvBase):
 
     def _call_reset(self, seed: int | None) -> tuple[Tree, InfoMapping]:
         simulator, can_reset = self.simulator, hasattr(self.simulator, "reset")
-        if can_reset and _takes(simulator.reset, "seed"):
+        if can_reset and {"seed", "**"}.intersection(parameter_names(simulator.reset)):
             return self._started(simulator.reset(seed=seed))
         if seed is not None and callable(getattr(simulator, "seed", None)):
             simulator.seed(seed)
@@ -364,8 +364,3 @@ def _action_spec(space: gym.Space, rows: torch.Size, device: torch.device) -> Te
 def _privileged_in(info: InfoMapping) -> Tensor | None:
     groups = info.get("observations")
     return groups.get(CRITIC) if isinstance(groups, Mapping) else info.get("privileged_obs")
-
-
-def _takes(function: Callable[..., object], name: str) -> bool:
-    parameters = inspect.signature(function).parameters
-    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())

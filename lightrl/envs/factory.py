@@ -164,7 +164,7 @@ class Env(Task):
         """For a look at the spaces. What may be a simulator is made as the run needs it, since it is then kept."""
         plan, target = simulators.plan(), self.target
         is_batched = (
-            target.entry_point is None if isinstance(target, EnvSpec) else "num_envs" in _parameter_names(target)
+            target.entry_point is None if isinstance(target, EnvSpec) else "num_envs" in parameter_names(target)
         )
         num_envs, seed = (plan.num_envs, plan.seed) if is_batched and not self.is_made_by_lightrl else (1, 0)
         made = self.make(num_envs, seed, like=like, device=plan.device)
@@ -205,7 +205,7 @@ class Env(Task):
         elif isinstance(first, gym.vector.VectorEnv) or _is_a_simulator(first, seed):
             vector = _adapted(first, seed, self.stated)
         if vector is not None:
-            is_told = "num_envs" not in self.arguments and "num_envs" in _parameter_names(target)
+            is_told = "num_envs" not in self.arguments and "num_envs" in parameter_names(target)
             vector.size_is_fixed = not is_told or (vector.spaces.on_device and vector.num_envs != num_envs)
             return vector
         if not isinstance(first, gym.Env):
@@ -302,7 +302,7 @@ class Env(Task):
         """What makes the environment. Found once, so workers need neither the user's registrations nor their files."""
         target = self._find(self.source) if isinstance(self.source, str) else self.source
         maker = target.entry_point if isinstance(target, EnvSpec) else target
-        takes = _parameter_names(maker)
+        takes = parameter_names(maker)
         for name in self.arguments:
             known_to_gym = isinstance(target, EnvSpec) and name == "max_episode_steps"
             if name not in takes and "**" not in takes and not known_to_gym:
@@ -421,7 +421,7 @@ def _parameters(maker: Any) -> dict[str, inspect.Parameter] | None:
     return found
 
 
-def _parameter_names(maker: object) -> list[str]:
+def parameter_names(maker: object) -> list[str]:
     """With "**" among them if it takes any keyword."""
     if (parameters := _parameters(maker)) is None:
         return ["**"]

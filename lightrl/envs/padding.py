@@ -1,11 +1,10 @@
 """Sequence and Graph observations as arrays of one size: rows that are padded, with a leaf that marks the real ones."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete, Graph, Sequence
+from gymnasium.spaces import Box, Discrete, Graph, Sequence, flatdim
 
 from lightrl.errors import UsageError
 
@@ -27,10 +26,7 @@ class Rows:
         self.name, self.valid, self.codec, self.setting = name, valid, codec, setting
         self.limit = getattr(limits, setting)
         self._kinds = {} if codec is None else codec.leaves
-        self.width = sum(
-            math.prod(each.shape) if isinstance(each, Box) else int(_choices(each).sum())
-            for each in self._kinds.values()
-        )
+        self.width = sum(map(flatdim, self._kinds.values()))
         features = {name: Box(-np.inf, np.inf, (self.limit, self.width))} if self.width else {}
         self.leaves = features | {valid: Box(0.0, 1.0, (self.limit,))}
 
@@ -105,11 +101,8 @@ def _length(stacked: Any) -> int:
     return len(stacked)
 
 
-def _choices(space: Any) -> np.ndarray:
-    return np.ravel(space.n if isinstance(space, Discrete) else space.nvec)
-
-
 def _as_floats(values: np.ndarray, space: Any) -> np.ndarray:
     if isinstance(space, Box):
         return values
-    return np.concatenate([values[:, [part]] == np.arange(count) for part, count in enumerate(_choices(space))], 1)
+    choices = np.ravel(space.n if isinstance(space, Discrete) else space.nvec)
+    return np.concatenate([values[:, [part]] == np.arange(count) for part, count in enumerate(choices)], 1)

@@ -17,8 +17,6 @@ from lightrl.runtime import notes
 if TYPE_CHECKING:
     import torch
 
-_MISSING = object()
-
 
 class Stated(NamedTuple):
     """What the user has said of a simulator. None leaves it to the evidence. `Env` explains them."""
@@ -40,8 +38,7 @@ class Plan(NamedTuple):
 
 def find(layers: Sequence[object], name: str, default: object = None) -> Any:
     """The attribute of the outermost layer that has it."""
-    found = (getattr(layer, name, _MISSING) for layer in layers)
-    return next((each for each in found if each is not _MISSING), default)
+    return next((getattr(layer, name) for layer in layers if hasattr(layer, name)), default)
 
 
 def find_setting(layers: Sequence[object], name: str) -> object:

@@ -22,7 +22,7 @@ from lightrl.envs import simulators
 from lightrl.envs.batched import BatchedEnv
 from lightrl.envs.factory import Env
 from lightrl.envs.games import Agent, AgentStep
-from lightrl.envs.spaces import Spaces, Tree
+from lightrl.envs.spaces import Tree
 from lightrl.envs.step import Observation, Step, map_tree, take_rows
 from lightrl.envs.teams import infer_spaces, open_games
 from lightrl.errors import UsageError
@@ -74,25 +74,31 @@ def record_episodes(
     algorithm, env = opened(run, env, trust)
     episodes, max_steps = checks.whole("episodes", episodes), checks.whole("max_steps", max_steps)
     policy, keys, played = algorithm.policy, checks.names("info_keys", info_keys), list[Arrays]()
-    layers = checks.names("layers", layers)
-    with ExitStack() as stack:
-        for context in (fork_rng(seed), simulators.one_of_each(), torch_threads(1), eval_mode(algorithm)):
-            stack.enter_context(context)
+    layers, columns = checks.names("layers", layers), InfoColumns(keys)
+    with fork_rng(seed), simulators.one_of_each(), torch_threads(1), eval_mode(algorithm), ExitStack() as stack:
         if isinstance(algorithm, MultiAgent):
-            return _record_team(algorithm, env, episodes, layers, keys, greedy=greedy, seed=seed, max_steps=max_steps)
-        watcher = Watcher(algorithm, layers, stack)
-        made = env.make(min(episodes, _MOST_ENVS), seed, like=policy.spaces, or_fewer=True, device=policy.device)
-        envs, columns = stack.enter_context(closing(made)), InfoColumns(keys)
-        stack.enter_context(envs.as_made())
-        envs.info_keys, envs.spaces = keys, replace(envs.spaces, exact=not envs.spaces.on_device)
-        while len(played) < episodes:
-            first = envs.reset(derive_seed(seed, "recording", len(played)))
-            policy.require_fit(envs.spaces, str(env))
-            shares = even_shares(episodes - len(played), envs.num_envs)
-            moves = play_episodes(policy, envs, first, shares, explore=not greedy, max_steps=max_steps)
-            played += _play(algorithm, envs, moves, watcher, columns)
-    columns.report_unseen(sum(len(each["reward"]) for each in played), has_had_its_chance=True)
-    return padded(played)
+            policy.require_fit(infer_spaces(env, plays=False), str(env))
+            batch = stack.enter_context(closing(PettingZooBatch(policy, open_games(env, 1), for_training=True)))
+            stack.enter_context(policy.acting())
+            for number in range(episodes):
+                played.append({})
+                for agent, own in _play_game(batch, seed + number, greedy, max_steps).items():
+                    played[-1] |= _agent_arrays(algorithm, agent, own, layers, columns)
+        else:
+            watcher = Watcher(algorithm, layers, stack)
+            made = env.make(min(episodes, _MOST_ENVS), seed, like=policy.spaces, or_fewer=True, device=policy.device)
+            envs = stack.enter_context(closing(made))
+            stack.enter_context(envs.as_made())
+            envs.info_keys, envs.spaces = keys, replace(envs.spaces, exact=not envs.spaces.on_device)
+            while len(played) < episodes:
+                first = envs.reset(derive_seed(seed, "recording", len(played)))
+                policy.require_fit(envs.spaces, str(env))
+                shares = even_shares(episodes - len(played), envs.num_envs)
+                moves = play_episodes(policy, envs, first, shares, explore=not greedy, max_steps=max_steps)
+                played += _play(algorithm, envs, moves, watcher, columns)
+    lengths = [max(map(len, each.values()), default=0) for each in played]
+    columns.report_unseen(sum(lengths), has_had_its_chance=True)
+    return padded(played, max(lengths))
 
 
 def opened(run: Algorithm | str | os.PathLike[str], env: object, trust: bool) -> tuple[Any, Env]:
@@ -139,33 +145,6 @@ def _inside(algorithm: Any, envs: BatchedEnv, move: Move, watcher: Watcher) -> A
     return watcher.take(inside | state, envs.num_envs)
 
 
-def _record_team(
-    team: MultiAgent,
-    env: Env,
-    episodes: int,
-    layers: Sequence[str],
-    info_keys: Sequence[str],
-    *,
-    greedy: bool,
-    seed: int,
-    max_steps: int,
-) -> Arrays:
-    """Each agent has the arrays of a single agent, over its own moves."""
-    team.policy.require_fit(infer_spaces(env, plays=False), str(env))
-    columns, played = InfoColumns(info_keys), list[Arrays]()
-    with closing(PettingZooBatch(team.policy, open_games(env, 1), for_training=True)) as batch, team.policy.acting():
-        for number in range(episodes):
-            played.append({})
-            for agent, moves in _play_game(batch, seed + number, greedy, max_steps).items():
-                member = team.members[team.policy.group_of[agent]]
-                arrays = _agent_arrays(member, team.spaces.agents[agent], moves, layers)
-                found = columns.read([each.after.info for each in moves])
-                arrays |= {f"info/{key}": values for key, values in found.items()}
-                played[-1] |= {f"{agent}/{name}": values for name, values in arrays.items()}
-    columns.report_unseen(episodes, has_had_its_chance=True)
-    return padded(played)
-
-
 def _play_game(batch: PettingZooBatch, seed: int, greedy: bool, max_steps: int) -> dict[Agent, list[_AgentMove]]:
     batch.start([0], [seed])
     game, moves, acted_on = batch.games[0], dict[Agent, list[_AgentMove]](), dict[Agent, AgentStep]()
@@ -183,8 +162,11 @@ def _play_game(batch: PettingZooBatch, seed: int, greedy: bool, max_steps: int) 
 
 
 @torch.inference_mode()
-def _agent_arrays(member: Algorithm, spaces: Spaces, moves: Sequence[_AgentMove], layers: Sequence[str]) -> Arrays:
+def _agent_arrays(
+    team: MultiAgent, agent: Agent, moves: Sequence[_AgentMove], layers: Sequence[str], columns: InfoColumns
+) -> Arrays:
     """Takes the agent's moves again, side by side, each from the state that it had then."""
+    member, spaces = team.members[team.policy.group_of[agent]], team.spaces.agents[agent]
     policy, count = member.policy, len(moves)
     steps = map_tree(lambda *parts: np.concatenate(parts), *[each.transition for each in moves])
     read = partial(spaces.observations.batch, count=count, listed=True)
@@ -199,7 +181,10 @@ def _agent_arrays(member: Algorithm, spaces: Spaces, moves: Sequence[_AgentMove]
         features = policy.trunk(inputs, state[..., : policy.trunk.state_size])[0]
         policy.choose(features, inputs.mask, False)
         arrays |= watcher.take(member.inspect(features, inputs, action), count)
-    return arrays | ({"state": steps.next_state} if policy.state_size else {})
+    if policy.state_size:
+        arrays["state"] = steps.next_state
+    arrays |= {f"info/{key}": values for key, values in columns.read([each.after.info for each in moves]).items()}
+    return {f"{agent}/{name}": values for name, values in arrays.items()}
 
 
 def _with_time(tree: Tree, policy: Policy) -> Tree:

@@ -68,9 +68,8 @@ def step_arrays(
     return arrays | {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated.copy()}
 
 
-def padded(episodes: Sequence[Arrays]) -> Arrays:
+def padded(episodes: Sequence[Arrays], longest: int) -> Arrays:
     """[episodes, steps, ...], with zeros after each one's end, and for an array that it lacks."""
-    longest = max((len(values) for episode in episodes for values in episode.values()), default=0)
     arrays: Arrays = {}
     for number, episode in enumerate(episodes):
         for name, values in episode.items():
