@@ -35,13 +35,16 @@ class PartSettings(NetworkSettings, total=False):
     optimizer_eps: float
 
 
-class LearningSettings(PartSettings, total=False):
+class RateSettings(PartSettings, total=False):
     lr: Rate
     critic_lr: Rate | None
     gamma: float
+    max_grad_norm: float | None
+
+
+class LearningSettings(RateSettings, total=False):
     rollout_steps: int
     normalize_rewards: bool | Literal["rms"]
-    max_grad_norm: float | None
     info_keys: Sequence[str]
 
 
@@ -131,30 +134,23 @@ class DDPGSettings(QActorCriticSettings, total=False):
     exploration_noise: Rate
 
 
-class OfflineSettings(PartSettings, total=False):
-    lr: Rate
-    critic_lr: Rate | None
-    gamma: float
-    max_grad_norm: float | None
+class OfflineSettings(RateSettings, total=False):
     batch_size: int
     n_step: int
     sequence_length: int
     burn_in: int
 
 
-class TD3BCSettings(OfflineSettings, total=False):
-    tau: Rate
-    privileged_keys: Sequence[str]
-    action_bound: float | None
-    policy_delay: int
-    target_noise: Rate
-    target_noise_clip: float
-
-
 class IQLSettings(OfflineSettings, total=False):
     tau: Rate
     privileged_keys: Sequence[str]
     action_bound: float | None
+
+
+class TD3BCSettings(IQLSettings, total=False):
+    policy_delay: int
+    target_noise: Rate
+    target_noise_clip: float
 
 
 class SearchSettings(NetworkSettings, total=False):

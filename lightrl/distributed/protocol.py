@@ -18,7 +18,8 @@ class Job(Protocol):
     """What a worker does. It is made there, from the memory that the transport shares and any `Collection`."""
 
     def work(self, request: Any) -> Reply: ...
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return None
 
 
 class Collection(NamedTuple):

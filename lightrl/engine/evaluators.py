@@ -16,7 +16,7 @@ from lightrl.collect.evaluation import EvaluationOptions
 from lightrl.distributed import processes
 from lightrl.distributed.pipe_transport import PipeTransport
 from lightrl.distributed.pool import WorkerPool
-from lightrl.distributed.protocol import Assignment, Reply
+from lightrl.distributed.protocol import Assignment, Job, Reply
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.settings import EngineSettings
 from lightrl.envs.factory import Task
@@ -90,7 +90,7 @@ class Evaluators:
 
 
 @dataclass
-class _Scoring:
+class _Scoring(Job):
     algorithm: Algorithm
     env: Task
     settings: EngineSettings
@@ -106,6 +106,3 @@ class _Scoring:
         if time.monotonic() >= self._next_heartbeat:
             self._next_heartbeat = time.monotonic() + self.settings.worker_timeout / 10
             self.send_heartbeat(self.settings.worker_timeout)
-
-    def close(self) -> None:
-        pass

@@ -134,7 +134,7 @@ class SimulatorAdapter(EnvBase):
         elif self.mode is AutoresetMode.SAME_STEP:
             final = where_rows(done, self._fitted(last, info.get("final_info", {})), final)
         report = read_report(info, self.info_keys, done, valid, has_final)
-        vars(self).update(report=report, _observation=observation, has_stepped=True)  # a module's setattr is slow
+        self.__dict__.update(report=report, _observation=observation, has_stepped=True)  # a module's setattr is slow
         return self._tensordict(final, reward=reward[:, None], done=done[:, None], terminated=terminated[:, None])
 
     def _restart(self, done: Tensor) -> TensorDictBase:

@@ -12,7 +12,7 @@ import torch
 from lightrl.distributed import processes
 from lightrl.distributed.pipe_transport import PipeTransport
 from lightrl.distributed.pool import WorkerPool
-from lightrl.distributed.protocol import Assignment, Reply
+from lightrl.distributed.protocol import Assignment, Job, Reply
 from lightrl.recipe import Recipe
 from lightrl.runtime import devices, machine
 from lightrl.runtime.streams import forgiving_output
@@ -126,7 +126,7 @@ class RayRuns:
         self._cleanup.close()
 
 
-class _Fitting:
+class _Fitting(Job):
     """A job whose one request is the packed recipe and the file to log to."""
 
     def __init__(self, _heartbeat: object) -> None:
@@ -134,9 +134,6 @@ class _Fitting:
 
     def work(self, request: tuple[bytes, Path]) -> Reply:
         return None, _fit(*request)
-
-    def close(self) -> None:
-        pass
 
 
 def _run_on_ray(job: bytes, log: Path, inherited: "Inherited") -> str | None:
