@@ -1,21 +1,21 @@
 """Asynchronous advantage actor-critic: Mnih et al. (2016), https://arxiv.org/abs/1602.01783."""
 
 from dataclasses import replace
-from typing import Unpack
 
 from tensordict import TensorDict
 
 from lightrl.algorithms.a2c import A2C
 from lightrl.algorithms.capabilities import Capabilities
-from lightrl.algorithms.settings import OnPolicySettings
 from lightrl.collect.hogwild import Hogwild
 from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 
 _IN_FLOAT32 = "A3C's workers learn in plain float32. Leave compile and precision out, or use A2C."
 
 
+@has_settings
 class A3C(A2C):
     """A2C's update, run by each worker on its own rollouts and applied to shared weights and optimiser state.
 
@@ -43,12 +43,8 @@ class A3C(A2C):
         }
     )
 
-    def __init__(
-        self, *, update_at_episode_end: bool = False, sum_losses: bool = False, **settings: Unpack[OnPolicySettings]
-    ) -> None:
-        super().__init__(**settings)
-        self.update_at_episode_end = checks.flag("update_at_episode_end", update_at_episode_end)
-        self.sum_losses = checks.flag("sum_losses", sum_losses)
+    update_at_episode_end: bool = setting(False, checks.flag)
+    sum_losses: bool = setting(False, checks.flag)
 
     def learn(self, batch: TensorDict) -> None:
         if self.sum_losses:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from textwrap import shorten
 from typing import Any, ClassVar, Self
@@ -58,15 +58,14 @@ class Algorithm(Configurable, Hooks, LightningModule):
     default_asynchronous: ClassVar[bool] = False  # given that there are workers
 
     _instance_settings: ClassVar[tuple[str, ...]] = ()  # those that take an object, or the name of its class
-    # These cannot change on resuming, since a checkpoint would overwrite their effect. A class adds to its bases'.
-    _fixed_at_start: ClassVar[set[str]] = set()
-    _stays_on_or_off: ClassVar[set[str]] = set()  # these may change, but not to or from None
+    _fixed_at_start: ClassVar[set[str]] = set()  # the class's own settings that are `fixed`
+    _stays_on_or_off: ClassVar[set[str]] = set()  # these may change on resuming, but not to or from None
 
     # A method that acts has these two.
     architecture: Architecture
     policy: Policy
     # One with a critic may have this.
-    privileged_keys: tuple[str, ...] = ()
+    privileged_keys: Sequence[str] = ()
     starts_trained = False  # whether the run took its first weights from another
 
     __repr__ = LightningModule.__repr__  # the networks, not the settings
@@ -178,7 +177,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
 
     def _as_read(self, spaces: Spaces, *, whole: bool = False) -> Spaces:
         """With the settings that bear on them."""
-        keys = () if whole else self.privileged_keys
+        keys = () if whole else tuple(self.privileged_keys)
         paths = [".".join(map(str, path)) for path, _ in walk(spaces.observation)]
         for key in keys:
             if not any(is_under(path, (key,)) for path in paths):
@@ -254,7 +253,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
 
     @classmethod
     def _load_named(cls, settings: Settings) -> Settings:
-        makers = ("core", "encoder", "optimizer", "activation") if Architecture in cls._parts else ()
+        makers = ("core", "encoder", "optimizer", "activation") if "architecture" in cls._parts else ()
         return user_code.load_parts(settings, makers, cls._instance_settings)
 
     @classmethod

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Unpack
 
 import torch
 from tensordict import TensorDict
@@ -11,8 +10,8 @@ from torch import Tensor
 from lightrl.algorithms.distributional import ReturnsHead, taken_and_next
 from lightrl.algorithms.dqn import DQN
 from lightrl.algorithms.hooks import Run
-from lightrl.algorithms.settings import DQNSettings
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
 from lightrl.functional import categorical_projection, weighted_mean
@@ -27,6 +26,7 @@ _LONGEST_HORIZON = 1000  # steps, for a discount of 1
 _SETTLING_UPDATES = 100  # at first the outermost atoms are as likely as any, and so are clipped
 
 
+@has_settings
 class C51(DQN):
     """Learns each action's distribution of returns, as the probabilities of evenly spaced atoms.
 
@@ -37,7 +37,6 @@ class C51(DQN):
         v_max: the highest, likewise.
     """
 
-    _fixed_at_start = {"v_min", "v_max"}
     _without = ("huber",)
 
     def loss(self, batch: TensorDict) -> Loss:
@@ -52,22 +51,15 @@ class C51(DQN):
         kl = cross_entropy.detach() + torch.xlogy(target, target).sum(-1)
         return Loss({"q": cross_entropy}, {"features": features, "logits": logits, "target": target, "error": kl})
 
-    def __init__(
-        self,
-        *,
-        atoms: int = 101,
-        v_min: float | None = None,
-        v_max: float | None = None,
-        **settings: Unpack[DQNSettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.outputs_per_action = checks.whole("atoms", atoms, 2)
-        self.v_min = None if v_min is None else checks.number("v_min", v_min, -math.inf)
-        self.v_max = None if v_max is None else checks.number("v_max", v_max, -math.inf)
+    atoms: int = setting(101, checks.whole, 2, keep_as="outputs_per_action")
+    v_min: float | None = setting(None, checks.number, -math.inf, fixed=True)
+    v_max: float | None = setting(None, checks.number, -math.inf, fixed=True)
+
+    def _set_up(self) -> None:
         if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
-            raise UsageError(f"v_min ({v_min}) must be below v_max ({v_max}).")
+            raise UsageError(f"v_min ({self.v_min:g}) must be below v_max ({self.v_max:g}).")
         self._horizon = 1 / max(1 - self.gamma, 1 / _LONGEST_HORIZON)
-        self.reward_rate = RunningMax() if v_min is None or v_max is None else None
+        self.reward_rate = RunningMax() if self.v_min is None or self.v_max is None else None
 
     def make_q_network(self, spaces: Spaces) -> QNetwork:
         network = super().make_q_network(spaces)

@@ -1,18 +1,16 @@
 """The cross-entropy method, with the added noise of Szita and Lorincz (2006)."""
 
-from typing import Unpack
-
 import numpy as np
 import torch
-from torch import Tensor
 
 from lightrl.algorithms.evolution import Evolution
-from lightrl.algorithms.settings import EvolutionSettings
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.envs.spaces import Spaces
 
 
+@has_settings
 class CEM(Evolution):
     """Refits a diagonal Gaussian to the cheapest candidates of each generation.
 
@@ -21,9 +19,6 @@ class CEM(Evolution):
         elite_share: of the population that is kept.
         extra_variance: added when sampling, so that the search does not collapse early.
     """
-
-    variance: Tensor
-    _fixed_at_start = {"sigma"}
 
     def ask(self) -> np.ndarray:
         deviation = np.sqrt(self.variance.numpy(force=True) + self.now(self.extra_variance))
@@ -35,18 +30,12 @@ class CEM(Evolution):
         self.record("sigma", self.variance.sqrt())
         return elites.mean(0)
 
-    def __init__(
-        self,
-        *,
-        sigma: float = 0.5,
-        elite_share: float = 0.2,
-        extra_variance: Rate = Linear(0.01, 0.001),  # noqa: B008 (it is never changed)
-        **settings: Unpack[EvolutionSettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.sigma = checks.positive("sigma", sigma)
-        self.elites = max(int(checks.fraction("elite_share", elite_share) * self.population), 1)
-        self.extra_variance = check_rate("extra_variance", extra_variance)
+    sigma: float = setting(0.5, checks.positive, fixed=True)
+    elite_share: float = setting(0.2, checks.fraction)
+    extra_variance: Rate = setting(Linear(0.01, 0.001), check_rate)
+
+    def _set_up(self) -> None:
+        self.elites = max(int(self.elite_share * self.population), 1)
 
     def build(self, spaces: Spaces) -> None:
         super().build(spaces)

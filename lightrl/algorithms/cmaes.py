@@ -1,20 +1,21 @@
 """CMA-ES (Hansen 2016, https://arxiv.org/abs/1604.00772), by the `cmaes` package."""
 
-from typing import Any, Unpack
+from typing import Any
 
 import cmaes
 import numpy as np
 import torch
 
 from lightrl.algorithms.evolution import Evolution
-from lightrl.algorithms.settings import SearchSettings
 from lightrl.aliases import StateDict
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.envs.spaces import Spaces
 
 _LARGEST_FULL = 200  # beyond it the package's sampling, which is cubic, outlasts the episodes
 
 
+@has_settings
 class CMAES(Evolution):
     """Adapts a Gaussian's step size and covariance. On a function it stops when the package finds it has converged.
 
@@ -24,10 +25,8 @@ class CMAES(Evolution):
         diagonal: adapt only each weight's own variance (Ros and Hansen 2008). None does so above 200 weights.
     """
 
-    _fixed_at_start = {"population", "sigma", "diagonal"}
-
     def ask(self) -> np.ndarray:
-        return np.array([self.search.ask() for _ in range(self.population)])
+        return np.array([self.search.ask() for _ in range(self.search.population_size)])
 
     def tell(self, candidates: np.ndarray, costs: np.ndarray) -> np.ndarray:
         self.search.tell(list(zip(candidates, costs.tolist(), strict=True)))
@@ -36,22 +35,13 @@ class CMAES(Evolution):
             self.trainer.should_stop = True
         return self.search.mean
 
-    def __init__(
-        self,
-        *,
-        population: int | None = None,
-        sigma: float = 0.5,
-        diagonal: bool | None = None,
-        **settings: Unpack[SearchSettings],
-    ) -> None:
-        super().__init__(population=2 if population is None else population, **settings)
-        self._own_population = None if population is None else checks.whole("population", population, 4)
-        self.sigma = checks.positive("sigma", sigma)
-        self.diagonal = None if diagonal is None else checks.flag("diagonal", diagonal)
+    population: int | None = setting(None, checks.whole, 4, fixed=True, keep_as="_size")  # type: ignore[assignment]
+    sigma: float = setting(0.5, checks.positive, fixed=True)
+    diagonal: bool | None = setting(None, checks.flag, fixed=True)
 
     def build(self, spaces: Spaces) -> None:
         super().build(spaces)
-        self.population = self._own_population or 4 + int(3 * np.log(len(self.mean)))
+        self.population = self._size or 4 + int(3 * np.log(len(self.mean)))
 
     def begin_search(self, seed: int, saved: Any) -> None:
         size = len(self.mean)

@@ -1,7 +1,6 @@
 """CrossQ: Bhatt et al. (2024), https://arxiv.org/abs/1902.05605."""
 
 from itertools import pairwise
-from typing import Unpack
 
 import torch
 from tensordict import TensorDict
@@ -9,8 +8,8 @@ from torch import Tensor, nn
 
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.sac import SAC
-from lightrl.algorithms.settings import SACSettings
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.functional import td_target
 from lightrl.networks.batch_renorm import BatchRenorm
 from lightrl.networks.layers import make_activation
@@ -18,6 +17,7 @@ from lightrl.networks.modes import eval_mode
 from lightrl.optim.loss import Loss
 
 
+@has_settings
 class CrossQ(SAC):
     """SAC without target networks. Its critics normalise a step and the next as one batch, which keeps them stable.
 
@@ -47,9 +47,7 @@ class CrossQ(SAC):
         with eval_mode(self.critics):
             return super().action_value(features, action)
 
-    def __init__(self, *, policy_delay: int = 3, **settings: Unpack[SACSettings]) -> None:
-        super().__init__(**settings)
-        self.policy_delay = checks.whole("policy_delay", policy_delay)
+    policy_delay: int = setting(3, checks.whole)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         network, widths = nn.Sequential(BatchRenorm(features)), (features, *self.hidden)

@@ -1,12 +1,10 @@
 """Deep deterministic policy gradient: Lillicrap et al. (2016), https://arxiv.org/abs/1509.02971."""
 
-from typing import Unpack
-
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightrl.algorithms.q_actor_critic import QActorCritic
-from lightrl.algorithms.settings import QActorCriticSettings
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
@@ -16,6 +14,7 @@ from lightrl.optim.targets import soft_update, target_copy
 from lightrl.policies.heads import DeterministicPolicy
 
 
+@has_settings
 class DDPG(QActorCritic):
     """One critic, and a deterministic actor. It explores with Gaussian noise, not the paper's Ornstein-Uhlenbeck.
 
@@ -23,7 +22,6 @@ class DDPG(QActorCritic):
         exploration_noise: the deviation of that noise, where 1 is half the action range.
     """
 
-    policy: DeterministicPolicy
     critic_count = 1
     default_settings = {"lr": 1e-3}
 
@@ -42,9 +40,7 @@ class DDPG(QActorCritic):
         super().update_targets(tau)
         soft_update(self.target_head, self.policy.head, tau)
 
-    def __init__(self, *, exploration_noise: Rate = 0.1, **settings: Unpack[QActorCriticSettings]) -> None:
-        super().__init__(**settings)
-        self.exploration_noise = check_rate("exploration_noise", exploration_noise)
+    exploration_noise: Rate = setting(0.1, check_rate)
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> DeterministicPolicy:
         return DeterministicPolicy(spaces, trunk, head)

@@ -1,7 +1,7 @@
 """Deep Q-learning: Mnih et al. (2015), https://doi.org/10.1038/nature14236, and its double and recurrent forms."""
 
 from collections.abc import Callable
-from typing import Unpack
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.off_policy import OffPolicy
-from lightrl.algorithms.settings import OffPolicySettings, QLearningSettings
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.config.serialization import Missing
 from lightrl.envs.spaces import MASK_KEY, Spaces
-from lightrl.exploration.strategies import RND, EpsilonGreedy, Exploration, over_values
+from lightrl.exploration.strategies import EpsilonGreedy
 from lightrl.functional import greedy_action, huber_loss, value_loss, value_of
 from lightrl.functional.shapes import same_shape
 from lightrl.networks.layers import mlp
@@ -24,9 +24,8 @@ from lightrl.optim.loss import Loss
 from lightrl.optim.targets import soft_update, target_copy
 from lightrl.policies.q import QPolicy
 
-_EPSILON_GREEDY = EpsilonGreedy()
 
-
+@has_settings
 class QLearning(OffPolicy):
     """Moves Q(s, a) towards R + g max Q'(s', a'), where Q' is the target network.
 
@@ -53,7 +52,6 @@ class QLearning(OffPolicy):
     }
     default_frames = 60_000
     default_num_envs = 8
-    policy: QPolicy
     outputs_per_action = 1  # of the head
 
     def loss(self, batch: TensorDict) -> Loss:
@@ -101,28 +99,16 @@ class QLearning(OffPolicy):
         features = batch.get(("next", "features"), None) if network is self.policy else None
         return network.head(self.next_features(batch, network.trunk) if features is None else features)
 
-    def __init__(
-        self,
-        *,
-        double: bool = False,
-        dueling: bool = False,
-        huber: float | None = None,
-        target_every: int = 50,
-        tau: Rate = 1.0,
-        reward_scale: float = 1.0,
-        **settings: Unpack[OffPolicySettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.double_q = checks.flag("double", double)  # `double` is a method of torch's modules
-        self.dueling = checks.flag("dueling", dueling)
-        self.huber = None if huber is None else checks.positive("huber", huber)
-        self.target_every = checks.whole("target_every", target_every)
-        self.tau = check_rate("tau", tau, 1.0)
-        self.reward_scale = checks.positive("reward_scale", reward_scale)
+    double: bool = setting(False, checks.flag, keep_as="double_q")  # type: ignore[assignment]  # a module's method
+    dueling: bool = setting(False, checks.flag)
+    huber: float | None = setting(None, checks.positive)
+    target_every: int = setting(50, checks.whole)
+    tau: Rate = setting(1.0, check_rate, 1.0)
+    reward_scale: float = setting(1.0, checks.positive)
 
     def build(self, spaces: Spaces) -> None:
         network = self.make_q_network(spaces)
-        self.policy = self.make_policy(spaces, network.trunk, network.head)
+        self.policy: QPolicy = self.make_policy(spaces, network.trunk, network.head)
         self.target_network = target_copy(network)
 
     def make_q_network(self, spaces: Spaces) -> QNetwork:
@@ -164,15 +150,9 @@ class DQN(QLearning):
             "rnd" for one with its defaults.
     """
 
-    default_settings = {"huber": 1.0, "batch_size": 128, "updates_per_frame": 0.25}
-
-    def __init__(
-        self, *, exploration: Exploration | str = _EPSILON_GREEDY, **settings: Unpack[QLearningSettings]
-    ) -> None:
-        super().__init__(**settings, exploration=None)
-        self.exploration = over_values(exploration)
-        if isinstance(self.exploration, RND):
-            self._rnd, self._novelty_lr = self.exploration, self.exploration.lr
+    default_settings = {"exploration": EpsilonGreedy(), "huber": 1.0, "batch_size": 128, "updates_per_frame": 0.25}
+    _acts_on_values = True
+    exploration: Any
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> QPolicy:
         if isinstance(self.exploration, Missing):  # it may be an RND, whose networks the stored weights then hold

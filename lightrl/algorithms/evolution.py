@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from lightrl.collect.generations import Generations
 from lightrl.collect.scoring import EpisodeScorer, FunctionScorer, cost_of
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.envs.factory import Env, Task
 from lightrl.envs.objective import Objective
 from lightrl.envs.spaces import Spaces
@@ -59,7 +60,15 @@ class _Minimization(Problem):
         return -results["cost"]
 
 
-class Evolution(Algorithm):
+def _check_point(name: str, point: object) -> np.ndarray:
+    values = point.tolist() if isinstance(point, np.ndarray | Tensor) else point
+    if not checks.several(values):
+        raise UsageError(f"{name} must hold at least one number.")
+    return np.array(checks.each(name, values, checks.number, -math.inf))
+
+
+@has_settings
+class Evolution(Algorithm, NetworkSettings):
     """A subclass defines `ask` and `tell`. The policy always has the search's `mean`, never a lucky sample.
 
     Args:
@@ -84,30 +93,16 @@ class Evolution(Algorithm):
     )
     default_frames = 500_000
     default_settings = {"hidden": (16,), "activation": "tanh", "core_size": 8}
-    _fixed_at_start = {"start"}
-    _parts = (Architecture,)
+    _parts = {"architecture": Architecture}
 
-    mean: Tensor
-    best: Tensor
-    best_cost: Tensor
+    population: int = setting(32, checks.whole, 2)
+    episodes: int = setting(1, checks.whole)
+    max_episode_steps: int = setting(30_000, checks.whole)
+    start: Sequence[float] | np.ndarray | None = setting(None, _check_point, fixed=True)
+    target_cost: float | None = setting(None, checks.number, -math.inf)
 
-    def __init__(
-        self,
-        *,
-        population: int = 32,
-        episodes: int = 1,
-        max_episode_steps: int = 30_000,
-        start: Sequence[float] | np.ndarray | None = None,
-        target_cost: float | None = None,
-        **settings: Unpack[NetworkSettings],
-    ) -> None:
-        super().__init__()
-        (self.architecture,) = self._make_parts(settings)
+    def _set_up(self) -> None:
         self.hidden, self.core = self.architecture.hidden, self.architecture.core
-        self.population, self.episodes = checks.whole("population", population, 2), checks.whole("episodes", episodes)
-        self.max_episode_steps = checks.whole("max_episode_steps", max_episode_steps)
-        self.start = None if start is None else _check_point(start)
-        self.target_cost = None if target_cost is None else checks.number("target_cost", target_cost, -math.inf)
         self._saved: Any = None
 
     def ask(self) -> np.ndarray:
@@ -237,11 +232,3 @@ class Evolution(Algorithm):
             mean, mean_square = (sums[clean].sum(0) / count.clamp(min=1)).view(2, *moments.mean.shape)
             var = (mean_square - mean.square()).clamp(min=0)
             moments.merge(count.to(self.device), mean.to(moments.mean), var.to(moments.var))
-
-
-def _check_point(start: object) -> np.ndarray:
-    values = start.tolist() if isinstance(start, np.ndarray | Tensor) else start
-    point = [checks.number("Each entry of start", value, -math.inf) for value in checks.several(values)]
-    if not point:
-        raise UsageError("start must hold at least one number.")
-    return np.array(point)

@@ -1,7 +1,7 @@
 """What on-policy and off-policy methods share: rewards, novelty, and observations that only critics see."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Literal, Unpack
+from typing import ClassVar, Literal
 
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -12,10 +12,11 @@ from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks, serialization
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
-from lightrl.exploration.strategies import RND, CorrelatedNoise, Exploration, beside_sampling
+from lightrl.exploration.strategies import RND, Exploration, beside_sampling, over_values
 from lightrl.networks.architecture import Architecture
 from lightrl.networks.layers import FirstFeatures
 from lightrl.networks.trunk import PolicyInput, Trunk
@@ -26,7 +27,8 @@ from lightrl.rewards.novelty import Novelty
 from lightrl.rewards.pipeline import RewardPipeline
 
 
-class GradientMethod(Algorithm):
+@has_settings
+class GradientMethod(Algorithm, PartSettings):
     """Trains a policy by gradient steps on its rollouts.
 
     Args:
@@ -42,40 +44,29 @@ class GradientMethod(Algorithm):
             actions drift. Both are in `lightrl.exploration`, and "rnd" and "correlated_noise" name their defaults.
     """
 
-    _parts = (Architecture, Optimization)
+    _parts = {"architecture": Architecture, "_optimization": Optimization}
     _instance_settings: ClassVar[tuple[str, ...]] = ("exploration",)
-    _fixed_at_start = {"normalize_observations", "normalize_rewards", "privileged_keys"}
+    _acts_on_values = False  # so that `exploration` is its whole strategy
 
-    privileged_trunk: Trunk
-    _novelty_lr: Rate | None = None  # with one, rollouts get `next.novelty`
-    _rnd: RND | None = None  # whose bonus joins the rewards
-    _correlated_noise: CorrelatedNoise | None = None
+    lr: Rate = setting(3e-4, check_rate)
+    critic_lr: Rate | None = setting(None, check_rate)
+    gamma: float = setting(0.99, checks.fraction)
+    rollout_steps: int = setting(8, checks.whole)
+    normalize_rewards: bool | Literal["rms"] = setting("rms", fixed=True)
+    max_grad_norm: float | None = setting(None, checks.positive)
+    info_keys: Sequence[str] = setting((), checks.names)
+    exploration: Exploration | str | None = setting(None)
 
-    def __init__(
-        self,
-        *,
-        lr: Rate = 3e-4,
-        critic_lr: Rate | None = None,
-        gamma: float = 0.99,
-        rollout_steps: int = 8,
-        normalize_rewards: bool | Literal["rms"] = "rms",
-        max_grad_norm: float | None = None,
-        info_keys: Sequence[str] = (),
-        exploration: Exploration | str | None = None,
-        **settings: Unpack[PartSettings],
-    ) -> None:
-        super().__init__()
-        if exploration is not None:
-            self._rnd, self._correlated_noise = beside_sampling(exploration, type(self).__name__)
-            self._novelty_lr = None if self._rnd is None else self._rnd.lr
-        self.architecture, self._optimization = self._make_parts(settings)
+    def _set_up(self) -> None:
         self.hidden, self.core = self.architecture.hidden, self.architecture.core
-        self.lr = check_rate("lr", lr)
-        self.critic_lr = None if critic_lr is None else check_rate("critic_lr", critic_lr)
-        self.gamma, self.rollout_steps = checks.fraction("gamma", gamma), checks.whole("rollout_steps", rollout_steps)
-        self.reward_pipeline = RewardPipeline(normalize_rewards)
-        self.max_grad_norm = None if max_grad_norm is None else checks.positive("max_grad_norm", max_grad_norm)
-        self.info_keys = checks.names("info_keys", info_keys)
+        self.reward_pipeline = RewardPipeline(self.normalize_rewards)
+        self._rnd, self._correlated_noise = None, None
+        if self._acts_on_values:
+            self.exploration = over_values(self.exploration)
+            self._rnd = self.exploration if isinstance(self.exploration, RND) else None
+        elif self.exploration is not None:
+            self._rnd, self._correlated_noise = beside_sampling(self.exploration, type(self).__name__)
+        self._novelty_lr = None if self._rnd is None else self._rnd.lr  # with one, rollouts get `next.novelty`
 
     def scale_rewards(self, reward: Tensor) -> Tensor:
         """As `normalize_rewards` asks."""

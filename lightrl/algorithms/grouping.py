@@ -15,22 +15,20 @@ _MOSTLY = 0.75
 _STATE_SIDES = 'State them, as in sides={"red": [...], "blue": [...]}'
 
 
-def check_groups(groups: object) -> Groups:
+def check_groups(name: str, groups: object) -> Groups:
     if isinstance(groups, Mapping):
-        return _lists_by_name("groups", groups)
+        return _lists_by_name(name, groups)
     if not isinstance(groups, str):
         raise UsageError(
             f"groups must be 'shared', 'separate' or a dict from names to lists of agents, got {groups!r}."
         )
-    return checks.one_of("groups", groups, ("shared", "separate"))
+    return checks.one_of(name, groups, ("shared", "separate"))
 
 
-def check_sides(sides: object) -> Sides | None:
-    if sides is None:
-        return None
+def check_sides(name: str, sides: object) -> Sides:
     if not (isinstance(sides, Mapping) and sides and all(map(checks.several, sides.values()))):
         raise UsageError(f"sides must be a dict from names to lists of one agent or more, got {sides!r}.")
-    return _lists_by_name("sides", sides)
+    return _lists_by_name(name, sides)
 
 
 def _lists_by_name(setting: str, given: Mapping[object, object]) -> dict[str, list[Agent]]:

@@ -1,17 +1,16 @@
 """IMPALA: Espeholt et al. (2018), https://arxiv.org/abs/1802.01561, with the mixed replay of CLEAR and LASER."""
 
 from collections.abc import Callable, Sequence
-from typing import Unpack
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightrl.algorithms.on_policy import OnPolicy
-from lightrl.algorithms.settings import ActorCriticSettings
 from lightrl.aliases import StateDict
 from lightrl.collect.source import Setup
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Rate, check_rate, schedules_in
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.errors import UsageError
@@ -26,6 +25,7 @@ from lightrl.runtime.devices import batch_to
 from lightrl.runtime.seeding import derive_seed
 
 
+@has_settings
 class IMPALA(OnPolicy):
     """Workers act with slightly old weights, and V-trace corrects for it. `asynchronous=False` makes it repeatable.
 
@@ -52,8 +52,6 @@ class IMPALA(OnPolicy):
     default_settings = {"lr": 1e-3, "activation": "tanh", "normalize_rewards": True}
     _without = ("gae_lambda", "value_lambda", "normalize_advantages")  # V-trace takes the place of GAE
     _instance_settings = ("replay",)
-
-    policy: RecordingPolicy
 
     def loss(self, batch: TensorDict) -> Loss:
         """Terms `policy`, `value`, `entropy`, `policy_cloning` and `value_cloning`. Outputs as in `OnPolicy`."""
@@ -112,40 +110,26 @@ class IMPALA(OnPolicy):
             batch["weight"] = batch["weight"] * batch["weight"].count_nonzero()
         super().learn(batch)
 
-    def __init__(
-        self,
-        *,
-        batch_size: int = 256,
-        rho_max: float = 1.0,
-        trace_max: float = 1.0,
-        replay: UniformReplay | str | Sequence[UniformReplay | str] = (),
-        warmup_frames: int | None = None,
-        compress: bool = False,
-        feature_size: int | None = None,
-        policy_cloning_cost: Rate = 0.0,
-        value_cloning_cost: Rate = 0.0,
-        trust_region: float | None = None,
-        clip_rewards: str | None = None,
-        sum_losses: bool = False,
-        **settings: Unpack[ActorCriticSettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.batch_size = checks.whole("batch_size", batch_size)
-        self.rho_max, self.trace_max = checks.positive("rho_max", rho_max), checks.number("trace_max", trace_max)
-        self.replays = as_buffers(replay)
+    batch_size: int = setting(256, checks.whole)
+    rho_max: float = setting(1.0, checks.positive)
+    trace_max: float = setting(1.0, checks.number)
+    replay: UniformReplay | str | Sequence[UniformReplay | str] = setting((), as_buffers, keep_as="replays")
+    warmup_frames: int | None = setting(None, checks.whole, 0)
+    compress: bool = setting(False, checks.flag)
+    feature_size: int | None = setting(None, checks.whole)
+    policy_cloning_cost: Rate = setting(0.0, check_rate)
+    value_cloning_cost: Rate = setting(0.0, check_rate)
+    trust_region: float | None = setting(None, checks.positive)
+    clip_rewards: str | None = setting(None, checks.one_of, REWARD_CLIPS)
+    sum_losses: bool = setting(False, checks.flag)
+
+    def _set_up(self) -> None:
+        self.policy: RecordingPolicy
         self.trajectories = max(self.batch_size // self.rollout_steps, 1)
         check_shares(self.replays, self.trajectories)
-        self.warmup_frames = None if warmup_frames is None else checks.whole("warmup_frames", warmup_frames, 0)
-        self.compress = checks.flag("compress", compress)
-        self.feature_size = None if feature_size is None else checks.whole("feature_size", feature_size)
-        self.policy_cloning_cost = check_rate("policy_cloning_cost", policy_cloning_cost)
-        self.value_cloning_cost = check_rate("value_cloning_cost", value_cloning_cost)
         if self.value_cloning_cost and self.privileged_keys:
             raise UsageError("value_cloning_cost needs actors to record values, and they lack the privileged_keys.")
-        self.trust_region = None if trust_region is None else checks.positive("trust_region", trust_region)
-        self.clip_rewards = None if clip_rewards is None else checks.one_of("clip_rewards", clip_rewards, REWARD_CLIPS)
         self.reward_pipeline.clip = None if self.clip_rewards is None else REWARD_CLIPS[self.clip_rewards]
-        self.sum_losses = checks.flag("sum_losses", sum_losses)
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> RecordingPolicy:
         return RecordingPolicy(spaces, trunk, head, self.initial_std)

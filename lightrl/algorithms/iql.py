@@ -1,7 +1,6 @@
 """Implicit Q-learning: Kostrikov et al. (2022), https://arxiv.org/abs/2110.06169."""
 
 import math
-from typing import Unpack
 
 import numpy as np
 import torch
@@ -13,8 +12,8 @@ from lightrl.algorithms.bc import cloning_policy, keep_some_spread, log_likeliho
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.offline import NOTHING_TO_COLLECT, Offline
 from lightrl.algorithms.q_actor_critic import QActorCritic
-from lightrl.algorithms.settings import IQLSettings
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Linear
 from lightrl.envs.spaces import Spaces
 from lightrl.functional import td_target
@@ -26,6 +25,7 @@ _MOST_WEIGHT = 100.0
 _LONGEST_EPISODE = 1000  # longer ones count in pieces, or an endless log would make every reward tiny
 
 
+@has_settings
 class IQL(Offline, QActorCritic):
     """Values only the logged actions, and clones those that did better than an optimistic value of their state.
 
@@ -66,19 +66,13 @@ class IQL(Offline, QActorCritic):
         self._gradient_step(batch)
         self.update_targets(self.now(self.tau))
 
-    def __init__(
-        self,
-        *,
-        expectile: float = 0.7,
-        inverse_temperature: float = 3.0,
-        reward_scale: float | None = None,
-        reward_shift: float = 0.0,
-        **settings: Unpack[IQLSettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.expectile = checks.fraction("expectile", expectile)
-        self.inverse_temperature = checks.number("inverse_temperature", inverse_temperature)
-        self._transform_rewards(reward_scale, reward_shift)
+    expectile: float = setting(0.7, checks.fraction)
+    inverse_temperature: float = setting(3.0, checks.number)
+    reward_scale: float | None = setting(None, checks.positive, fixed=True)
+    reward_shift: float = setting(0.0, checks.number, -math.inf)
+
+    def _set_up(self) -> None:
+        self._transform_rewards()
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> StochasticPolicy:
         return cloning_policy(spaces, trunk, head)

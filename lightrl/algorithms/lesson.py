@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Unpack
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightrl.algorithms.dqn import QLearning
-from lightrl.algorithms.settings import QLearningSettings
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.errors import UsageError
@@ -24,6 +23,7 @@ from lightrl.optim.targets import target_copy
 from lightrl.policies.q import OPTIONS, OptionPolicy, option_outputs
 
 
+@has_settings
 class LESSON(QLearning):
     """Q-learning whose data comes from an option-critic. Only the task's values act in evaluation.
 
@@ -38,8 +38,6 @@ class LESSON(QLearning):
         inverse_temperature: of the softmax over the options' values; 0 chooses among them evenly.
     """
 
-    policy: OptionPolicy
-    _fixed_at_start = {"options"}
     _without = ("exploration",)
 
     def loss(self, batch: TensorDict) -> Loss:
@@ -76,24 +74,17 @@ class LESSON(QLearning):
             "termination": termination_loss(ends, advantage, discount > 0, batch["weight"] > 0),
         }
 
-    def __init__(
-        self,
-        *,
-        options: Sequence[str] = OPTIONS,
-        rnd_scale: Rate = 0.01,
-        novelty_scale: float = 10.0,
-        novelty_lr: Rate = 1e-4,
-        inverse_temperature: float = 50.0,
-        **settings: Unpack[QLearningSettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.options = tuple(checks.one_of("options", name, OPTIONS) for name in checks.several(options))
+    options: Sequence[str] = setting(OPTIONS, checks.each, checks.one_of, OPTIONS, fixed=True)
+    rnd_scale: Rate = setting(0.01, check_rate)
+    novelty_scale: float = setting(10.0, checks.positive)
+    novelty_lr: Rate = setting(1e-4, check_rate)
+    inverse_temperature: float = setting(50.0, checks.number)
+
+    def _set_up(self) -> None:
+        self.policy: OptionPolicy
+        self._novelty_lr = self.novelty_lr
         if not self.options or len(set(self.options)) < len(self.options):
             raise UsageError(f"options must name one or more of {', '.join(OPTIONS)}, each once.")
-        self.rnd_scale = check_rate("rnd_scale", rnd_scale)
-        self.novelty_scale = checks.positive("novelty_scale", novelty_scale)
-        self.novelty_lr = self._novelty_lr = check_rate("novelty_lr", novelty_lr)
-        self.inverse_temperature = checks.number("inverse_temperature", inverse_temperature)
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> OptionPolicy:
         plan, novelty_q = self.architecture, self.make_q_network(spaces)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -19,12 +19,12 @@ from lightrl.algorithms.impala import IMPALA
 from lightrl.algorithms.off_policy import OffPolicy
 from lightrl.algorithms.on_policy import OnPolicy
 from lightrl.algorithms.problems import Problem
-from lightrl.algorithms.settings import PPOSettings
 from lightrl.aliases import Results, Settings
 from lightrl.collect.matches import evaluate_team
 from lightrl.collect.rollouts import rollout_source
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks, user_code
+from lightrl.config.fields import has_settings, setting
 from lightrl.distributed import collectives
 from lightrl.envs.factory import Env, Task
 from lightrl.envs.games import Agent
@@ -85,6 +85,7 @@ class _Game(Problem):
         return results["return_mean" if self.algorithm.policy.past_share is None else "wins_less_losses"]
 
 
+@has_settings
 class MultiAgent(Algorithm):
     """Comes before a method among a class's bases, as in `class IDQN(MultiAgent, DQN)`, to train several agents.
 
@@ -104,42 +105,29 @@ class MultiAgent(Algorithm):
             plays at random.
     """
 
-    _fixed_at_start = {"pool_size", "groups", "sides"}
-    policy: Any
-    spaces: Any
-    critic: Any
-    rollout_steps: int
-
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         cls.capabilities = replace(cls.capabilities, is_team=True)
 
-    def __init__(
-        self,
-        *,
-        groups: Groups = "shared",
-        self_play: bool | Literal["auto"] = "auto",
-        sides: Mapping[str, Sequence[Agent]] | None = None,
-        pool_size: int = 10,
-        past_share: float = 0.5,
-        eval_opponent: Opponent | str | None = None,
-        **settings: Unpack[PPOSettings],
-    ) -> None:
-        super().__init__(**settings)  # type: ignore[misc]
+    groups: Groups = setting("shared", check_groups, fixed=True)
+    self_play: bool | Literal["auto"] = setting("auto", checks.auto_or, checks.flag)
+    sides: Mapping[str, Sequence[Agent]] | None = setting(None, check_sides, fixed=True)
+    pool_size: int = setting(10, checks.whole, 1, _LARGEST_POOL, fixed=True)
+    past_share: float = setting(0.5, checks.fraction)
+    eval_opponent: Opponent | str | None = setting(None, checks.maker, "an agent, its observation and its action mask")
+
+    if TYPE_CHECKING:  # it also takes those of whichever method comes after it
+
+        def __init__(self, **settings: Any) -> None: ...
+
+    def _set_up(self) -> None:
+        self.spaces: Any
         self._refuse_misfit_method()
-        self.groups = check_groups(groups)
-        self.self_play = self_play if self_play == "auto" else checks.flag("self_play", self_play)
-        self.sides = check_sides(sides)
         if self.sides is not None and self.self_play not in ("auto", len(self.sides) > 1):
             raise UsageError(
                 f"self_play={self.self_play} contradicts sides, which has {text.plural(len(self.sides), 'side')}. "
                 "Self-play is between two or more. Leave out one of the settings."
             )
-        self.pool_size = checks.whole("pool_size", pool_size, high=_LARGEST_POOL)
-        self.past_share = checks.fraction("past_share", past_share)
-        if eval_opponent is not None:
-            checks.maker("eval_opponent", eval_opponent, "an agent, its observation and its action mask")
-        self.eval_opponent: Any = eval_opponent
 
     def _refuse_misfit_method(self) -> None:
         name = type(self).__name__
@@ -150,9 +138,9 @@ class MultiAgent(Algorithm):
                 f"{name} needs a method after MultiAgent among its bases: PPO, A2C, VPG, PQN, or one that learns from "
                 "replay as DQN and SAC do."
             )
-        for setting, reason in _FOR_ONE_AGENT.items():
-            if self.settings.get(setting):
-                raise UsageError(f"{name} is a team, and {reason}. Leave out {setting}.")
+        for key, reason in _FOR_ONE_AGENT.items():
+            if self.settings.get(key):
+                raise UsageError(f"{name} is a team, and {reason}. Leave out {key}.")
         if isinstance(self, OffPolicy) and self.updates_per_frame is None:
             raise UsageError("The first group would take all the spare time. Give updates_per_frame a number.")
 
@@ -176,13 +164,13 @@ class MultiAgent(Algorithm):
         if spaces.is_zero_sum:
             size = sum(each.nbytes for policy in policies.values() for each in policy.state_dict().values())
             checks.fits_in_memory("The snapshots of self-play", self.pool_size * size, "Lower pool_size.")
-            self.policy = TeamPolicy(spaces, agents, policies, self.pool_size, self.past_share)
+            self.policy: Any = TeamPolicy(spaces, agents, policies, self.pool_size, self.past_share)
         else:
             self.policy = TeamPolicy(spaces, agents, policies)
         self.policy.opponent = self.eval_opponent
         self.learners = nn.ModuleList(self.members.values())
         if all(hasattr(member, "critic") for member in self.learners):
-            self.critic = nn.ModuleList(member.critic for member in self.members.values())
+            self.critic: Any = nn.ModuleList(member.critic for member in self.members.values())
         self.spaces, self.frozen_as_built = spaces, FrozenParts.of(self)
 
     def _make_member(self, own: Spaces, team: TeamSpaces, groups: int) -> "MultiAgent":

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,11 +13,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.algorithms.gradient_method import GradientMethod
-from lightrl.algorithms.settings import GradientSettings
 from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.rollouts import LocalRollouts
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.data.dataset import Dataset
 from lightrl.distributed import collectives
@@ -45,6 +45,7 @@ _SIZE_WORTH_SAYING = 10**8
 _DRAWN_BYTES = 2**18  # of observations, at once: small samples share the cost of a draw
 
 
+@has_settings
 class OffPolicy(GradientMethod):
     """Learns from replay. A subclass defines `build`, which makes its `policy`, and `loss`.
 
@@ -72,65 +73,46 @@ class OffPolicy(GradientMethod):
     default_frames = 20_000
     default_num_envs = 1
     summed_keys: ClassVar[Sequence[str | Key]] = ()  # under `next`, those that are summed over `n_step` as rewards are
-    _fixed_at_start = {"hindsight"}
     _was_trained = _is_asynchronous = False
-    _local_source: weakref.ref[LocalRollouts] | None = None
 
-    def __init__(
-        self,
-        *,
-        buffer_size: int = 1_000_000,
-        batch_size: int = 256,
-        warmup_frames: int = 1000,
-        updates_per_frame: float | None = 1.0,
-        n_step: int = 1,
-        prioritized: bool = False,
-        priority_exponent: float = 0.6,
-        importance_exponent: Rate = Linear(0.4, 1.0),  # noqa: B008 (it is never changed)
-        sequence_length: int = 16,
-        burn_in: int = 4,
-        replay_device: str | None = None,
-        replay_folder: str | os.PathLike[str] | None = None,
-        hindsight: bool = False,
-        demonstrations: str | os.PathLike[str] | Dataset | None = None,
-        demonstration_share: Rate = 0.5,
-        **settings: Unpack[GradientSettings],
-    ) -> None:
-        super().__init__(**settings)
-        self._dataset = demonstrations if isinstance(demonstrations, Dataset | None) else Dataset(demonstrations)
-        if self._dataset is not None and not isinstance(demonstrations, Dataset) and "demonstrations" in self._given:
-            self._given["demonstrations"] = self._dataset.source
-        self.demonstration_share = check_rate("demonstration_share", demonstration_share, 1.0)
-        self._hindsight = Hindsight() if checks.flag("hindsight", hindsight) else None
-        if hindsight and self.core:
+    buffer_size: int = setting(1_000_000, checks.whole)
+    batch_size: int = setting(256, checks.whole)
+    warmup_frames: int = setting(1000, checks.whole, 0)
+    updates_per_frame: float | None = setting(1.0, checks.positive)
+    n_step: int = setting(1, checks.whole, 1, checks.LONGEST_HISTORY)
+    prioritized: bool = setting(False, checks.flag)
+    priority_exponent: float = setting(0.6, checks.fraction)
+    importance_exponent: Rate = setting(Linear(0.4, 1.0), check_rate, 1.0)
+    sequence_length: int = setting(16, checks.whole, 1, checks.LONGEST_HISTORY)
+    burn_in: int = setting(4, checks.whole, 0, checks.LONGEST_HISTORY)
+    replay_device: str | None = setting(None, checks.device)
+    replay_folder: str | os.PathLike[str] | None = setting(None, checks.path)
+    hindsight: bool = setting(False, checks.flag, fixed=True, keep_as="_relabels")
+    demonstrations: str | os.PathLike[str] | Dataset | None = setting(None, keep_as="_dataset")
+    demonstration_share: Rate = setting(0.5, check_rate, 1.0)
+
+    def _set_up(self) -> None:
+        self._dataset: Dataset | None
+        if not isinstance(self._dataset, Dataset | None):
+            self._dataset = Dataset(self._dataset)
+            if "demonstrations" in self._given:
+                self._given["demonstrations"] = self._dataset.source
+        self._hindsight = Hindsight() if self._relabels else None
+        if self._relabels and self.core:
             raise UsageError(
                 "hindsight cannot go with a core, whose stored states and rewards belong to the real goal. For a "
                 "short memory, use frame_stack."
             )
-        self.batch_size = checks.whole("batch_size", batch_size)
-        self.buffer_size = checks.whole("buffer_size", buffer_size)
         if self.buffer_size < self.batch_size and not self.capabilities.is_offline:
             raise UsageError(f"buffer_size ({self.buffer_size}) must be at least batch_size ({self.batch_size}).")
-        self.warmup_frames = checks.whole("warmup_frames", warmup_frames, 0)
-        self.updates_per_frame = (
-            None if updates_per_frame is None else checks.positive("updates_per_frame", updates_per_frame)
-        )
-        self.replay_device = None if replay_device is None else checks.device("replay_device", replay_device)
-        self.replay_folder = None if replay_folder is None else Path(str(replay_folder)).expanduser()
         if self.replay_folder is not None and self.replay_device not in (None, "cpu"):
             raise UsageError("Replay is either on a GPU or on disk. Set one of replay_device and replay_folder.")
-        self.prioritized = checks.flag("prioritized", prioritized)
-        self.priority_exponent = checks.fraction("priority_exponent", priority_exponent)
-        self.importance_exponent = check_rate("importance_exponent", importance_exponent, 1.0)
-        most = checks.LONGEST_HISTORY
-        sequences = checks.whole("sequence_length", sequence_length, 1, most), checks.whole("burn_in", burn_in, 0, most)
-        length, burn_in = sequences if self.core else (1, 0)
-        self._unread_errors: list[tuple[Tensor, Tensor]] = []
-        summed = ("reward", "novelty", *self.summed_keys)
+        length, burn_in = (self.sequence_length, self.burn_in) if self.core else (1, 0)
         every = max(n for n in range(1, length + 1) if self.rollout_steps % n == 0)
-        self.sample_plan = SamplePlan(
-            self.gamma, checks.whole("n_step", n_step, 1, most), length, burn_in, summed, every
-        )
+        summed = ("reward", "novelty", *self.summed_keys)
+        self.sample_plan = SamplePlan(self.gamma, self.n_step, length, burn_in, summed, every)
+        self._unread_errors: list[tuple[Tensor, Tensor]] = []
+        self._local_source: weakref.ref[LocalRollouts] | None = None
 
     def configure_optimizers(self) -> Any:
         """One, for every parameter that takes a gradient."""
@@ -304,7 +286,7 @@ class OffPolicy(GradientMethod):
         arrives_on_device = simulators.device_in_use() == setup.learner_device and setup.backend != "ray"
         if arrives_on_device and not (self.replay_device or self.replay_folder):
             place = setup.learner_device
-        allocator = Allocator(place, self.replay_folder)
+        allocator = Allocator(place, None if self.replay_folder is None else Path(self.replay_folder))
         step_bytes, held = (
             _bytes_per_step(self.policy, self.sample_plan.state_every) + 32 * self.prioritized,
             min(self.buffer_size, self.clock.budget),

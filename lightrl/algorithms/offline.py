@@ -1,6 +1,5 @@
 """Turns a replay method into one that learns from a data set alone. A frame is one transition drawn from it."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -66,7 +65,6 @@ class Offline(OffPolicy):
         *("prioritized", "priority_exponent", "importance_exponent", "replay_device", "replay_folder", "hindsight"),
         *("demonstrations", "demonstration_share", "exploration", "exploration_noise"),
     )
-    _fixed_at_start = {"reward_scale"}
     _needs_rewards: ClassVar[bool] = True
     _eval_env: Env | None = None
     _is_scaled = False
@@ -77,10 +75,8 @@ class Offline(OffPolicy):
         self.reward_pipeline.scaler = None  # there are no rollouts to track, whatever the online method's default
         super().ensure_built(spaces)
 
-    def _transform_rewards(self, reward_scale: float | None, reward_shift: float) -> None:
+    def _transform_rewards(self) -> None:
         """For a method with critics. They then learn from `scale * (reward + reward_shift)`, whatever the units."""
-        self.reward_scale = None if reward_scale is None else checks.positive("reward_scale", reward_scale)
-        self.reward_shift = checks.number("reward_shift", reward_shift, -math.inf)
         self.register_buffer("scale", torch.tensor(self.reward_scale or 1.0))
         self._is_scaled = True
 
@@ -221,9 +217,6 @@ class Offline(OffPolicy):
 
         frames = self._samples * self.sample_plan.sequence_length
         return Draws(draw, frames, at_once, f"{about}; a frame is one step drawn from them", setup)
-
-    def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
-        return batch_to(batch, self.device)
 
     def expected_updates(self, setup: Setup) -> float:
         return self.clock.budget / self.batch_size

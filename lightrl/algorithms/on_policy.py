@@ -1,7 +1,7 @@
 """The on-policy loop: estimate advantages for a fresh rollout, learn from it, and throw it away."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightrl.algorithms.gradient_method import GradientMethod
-from lightrl.algorithms.settings import GradientSettings
 from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.source import Setup
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
+from lightrl.errors import UsageError
 from lightrl.fast.batches import split_batch
 from lightrl.functional import explained_variance, generalized_advantages, standardize, value_loss
 from lightrl.functional.sequences import STATE_PIECES, first_state
@@ -28,6 +29,7 @@ from lightrl.runtime import noise
 from lightrl.runtime.tracing import is_free_to_read
 
 
+@has_settings
 class OnPolicy(GradientMethod):
     """A stochastic actor and a state-value critic. A subclass defines `policy_loss`.
 
@@ -46,38 +48,28 @@ class OnPolicy(GradientMethod):
     """
 
     default_settings = {"rollout_steps": 16, "max_grad_norm": 0.5}
-    _fixed_at_start = {"initial_std", "squash_mean"}
-    policy: StochasticPolicy
 
-    def __init__(
-        self,
-        *,
-        entropy_cost: Rate = 0.01,
-        value_cost: Rate = 0.5,
-        initial_std: float = 0.5,
-        squash_mean: bool = False,
-        gae_lambda: float = 0.95,
-        value_lambda: float | None = 1.0,
-        normalize_advantages: bool = False,
-        privileged_keys: Sequence[str] = (),
-        **settings: Unpack[GradientSettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.entropy_cost = check_rate("entropy_cost", entropy_cost)
-        self.value_cost = check_rate("value_cost", value_cost)
-        self.initial_std = checks.positive("initial_std", initial_std)
-        self.squash_mean = checks.flag("squash_mean", squash_mean)
-        self.gae_lambda = checks.fraction("gae_lambda", gae_lambda)
-        self.value_lambda = self.gae_lambda if value_lambda is None else checks.fraction("value_lambda", value_lambda)
-        self.normalize_advantages = checks.flag("normalize_advantages", normalize_advantages)
-        self.privileged_keys = checks.names("privileged_keys", privileged_keys)
+    entropy_cost: Rate = setting(0.01, check_rate)
+    value_cost: Rate = setting(0.5, check_rate)
+    initial_std: float = setting(0.5, checks.positive, fixed=True)
+    squash_mean: bool = setting(False, checks.flag, fixed=True)
+    gae_lambda: float = setting(0.95, checks.fraction)
+    value_lambda: float | None = setting(1.0, checks.fraction)
+    normalize_advantages: bool = setting(False, checks.flag)
+    privileged_keys: Sequence[str] = setting((), checks.names, fixed=True)
+
+    def _fit_sequences(self, length: int) -> int:
+        """The steps that stay together in a minibatch."""
+        if self.core and self.rollout_steps % length:
+            raise UsageError(f"sequence_length ({length}) must divide rollout_steps ({self.rollout_steps}).")
+        return length if self.core else 1
 
     # The networks.
 
     def build(self, spaces: Spaces) -> None:
         trunk, outputs = Trunk(spaces, self.architecture, self.hidden, skip_core=False), spaces.actions.size
         head, features = self.add_privileged_trunk(spaces, trunk, checked(self.make_head, trunk.size, outputs))
-        self.policy = self.make_policy(spaces, trunk, head)
+        self.policy: StochasticPolicy = self.make_policy(spaces, trunk, head)
         self.policy.squash_mean = self.squash_mean or getattr(self.policy, "squash_mean", False)
         self.add_critic(checked(self.make_critic, features))
 
@@ -150,7 +142,7 @@ class OnPolicy(GradientMethod):
         reward, discount = self.scale_rewards(after["reward"]), self.gamma * ~after["terminated"]
         steps = (reward, discount, value, self.bootstrap_values(rollout, value), after["done"])
         advantage = surplus = generalized_advantages(*steps, gae_lambda=self.gae_lambda)
-        if self.value_lambda != self.gae_lambda:
+        if self.value_lambda is not None and self.value_lambda != self.gae_lambda:
             surplus = generalized_advantages(*steps, gae_lambda=self.value_lambda)
         rollout["state_value"], rollout["value_target"] = value, value + surplus
         rollout["advantage"] = standardize(advantage, weight) if self.normalize_advantages else advantage

@@ -1,19 +1,20 @@
 """Evolution strategies as a gradient estimate: Salimans et al. (2017), https://arxiv.org/abs/1703.03864."""
 
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import torch
 
 from lightrl.algorithms.evolution import Evolution
-from lightrl.algorithms.settings import EvolutionSettings
 from lightrl.aliases import StateDict
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Linear, Rate, check_rate
 from lightrl.errors import UsageError
 from lightrl.functional.statistics import centered_ranks
 
 
+@has_settings
 class OpenAIES(Evolution):
     """Adam descends the gradient of the cost, as smoothed by Gaussian noise on the weights.
 
@@ -41,19 +42,14 @@ class OpenAIES(Evolution):
         shaped = centered_ranks(torch.tensor(costs)).numpy() if self.rank_shaping else np.minimum(costs, worst)
         return (shaped - shaped.mean()) / (shaped.std() + 1e-12) @ noise / (len(costs) * sigma)
 
-    def __init__(
-        self,
-        *,
-        lr: Rate = Linear(0.1, 0.01),  # noqa: B008 (it is never changed)
-        sigma: Rate = Linear(0.2, 0.05),  # noqa: B008
-        mirrored: bool = True,
-        rank_shaping: bool = True,
-        **settings: Unpack[EvolutionSettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.lr = check_rate("lr", lr)
-        self.sigma = check_rate("sigma", sigma) if callable(sigma) else checks.positive("sigma", sigma)
-        self.mirrored, self.rank_shaping = checks.flag("mirrored", mirrored), checks.flag("rank_shaping", rank_shaping)
+    lr: Rate = setting(Linear(0.1, 0.01), check_rate)
+    sigma: Rate = setting(Linear(0.2, 0.05), check_rate)
+    mirrored: bool = setting(True, checks.flag)
+    rank_shaping: bool = setting(True, checks.flag)
+
+    def _set_up(self) -> None:
+        if not callable(self.sigma):
+            checks.positive("sigma", self.sigma)
         if self.mirrored and self.population % 2:
             raise UsageError(f"Mirrored pairs need an even population, not {self.population}. Or set mirrored=False.")
 

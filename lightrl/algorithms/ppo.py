@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Unpack
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from lightrl.algorithms.on_policy import OnPolicy
-from lightrl.algorithms.settings import OnPolicySettings
 from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.source import Setup
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.distributed import collectives
 from lightrl.envs.spaces import MASK_KEY
@@ -23,6 +22,7 @@ _LEAST_GAP = 0.01  # between the discount and 1; below it the exact shift would 
 _UNMOVED = 1e-7  # a KL that is only rounding, as on a rollout's first minibatch
 
 
+@has_settings
 class PPO(OnPolicy):
     """Several epochs of minibatches on each rollout, with the probability ratio clipped.
 
@@ -46,7 +46,6 @@ class PPO(OnPolicy):
             This is skipped if all steps that do not terminate have the same reward.
     """
 
-    lr_scale: Tensor
     _stays_on_or_off = {"desired_kl"}
     default_settings = {
         "lr": 5e-4,
@@ -81,35 +80,21 @@ class PPO(OnPolicy):
             if has_moved_too_far:
                 return
 
-    def __init__(
-        self,
-        *,
-        epochs: int = 10,
-        batch_size: int = 256,
-        clip: Rate = 0.2,
-        value_clip: Rate | None = None,
-        target_kl: float | None = None,
-        desired_kl: float | None = None,
-        sequence_length: int | None = None,
-        center_values: bool = True,
-        **settings: Unpack[OnPolicySettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.center_values = checks.flag("center_values", center_values)
-        self.epochs = checks.whole("epochs", epochs)
-        self.batch_size = checks.whole("batch_size", batch_size)
-        self.clip = check_rate("clip", clip)
-        self.value_clip = None if value_clip is None else check_rate("value_clip", value_clip)
-        self.target_kl = None if target_kl is None else checks.positive("target_kl", target_kl)
-        self.desired_kl = None if desired_kl is None else checks.positive("desired_kl", desired_kl)
+    epochs: int = setting(10, checks.whole)
+    batch_size: int = setting(256, checks.whole)
+    clip: Rate = setting(0.2, check_rate)
+    value_clip: Rate | None = setting(None, check_rate)
+    target_kl: float | None = setting(None, checks.positive)
+    desired_kl: float | None = setting(None, checks.positive)
+    sequence_length: int | None = setting(None, checks.whole)
+    center_values: bool = setting(True, checks.flag)
+
+    def _set_up(self) -> None:
+        self.sequence_length = self._fit_sequences(self.sequence_length or self.rollout_steps)
         if self.desired_kl is not None:
             if callable(self.lr) or not self.lr:
                 raise UsageError("desired_kl adapts the rate itself. Give lr a number above 0, not a schedule.")
             self.register_buffer("lr_scale", torch.ones(()))
-        length = self.rollout_steps if sequence_length is None else checks.whole("sequence_length", sequence_length)
-        self.sequence_length = length if self.core else 1
-        if self.rollout_steps % self.sequence_length:
-            raise UsageError(f"sequence_length ({length}) must divide rollout_steps ({self.rollout_steps}).")
 
     def _center(self, batch: TensorDict, value: Tensor) -> Tensor | float:
         """Shifts the critic's bias, and returns the shift. A shift of c lowers an error by c (1 - discount)."""
@@ -166,7 +151,7 @@ class PPO(OnPolicy):
 
     def minibatches(self, rollout: TensorDict) -> Iterator[TensorDict]:
         """Shuffled sequences, each of which starts from the recurrent state that the actor had there."""
-        return self.shuffled(rollout, self.batch_size, self.sequence_length, self.epochs)
+        return self.shuffled(rollout, self.batch_size, self.sequence_length or 1, self.epochs)
 
     def rollout_plan(self) -> RolloutPlan:
         return replace(super().rollout_plan(), sequence_length=self.sequence_length)

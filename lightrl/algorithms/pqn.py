@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -12,23 +12,21 @@ from torch.optim import Optimizer
 
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.on_policy import OnPolicy
-from lightrl.algorithms.settings import LearningSettings
 from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.source import Setup
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Linear
 from lightrl.envs.spaces import Spaces
-from lightrl.errors import UsageError
-from lightrl.exploration.strategies import RND, EpsilonGreedy, Exploration, over_values
+from lightrl.exploration.strategies import EpsilonGreedy
 from lightrl.functional import greedy_value, value_loss, value_of
 from lightrl.networks.layers import make_activation
 from lightrl.networks.trunk import PolicyInput, Trunk, checked
 from lightrl.optim.loss import Loss
 from lightrl.policies import QPolicy
 
-_EPSILON_GREEDY = EpsilonGreedy()
 
-
+@has_settings
 class PQN(OnPolicy):
     """Q-learning on the lambda-returns of fresh rollouts. LayerNorm stands in for replay and a target network.
 
@@ -45,17 +43,18 @@ class PQN(OnPolicy):
     capabilities = Capabilities(actions="discrete")
     default_frames, default_num_envs = 500_000, 32
     default_settings = {
+        "exploration": EpsilonGreedy(),
         "lr": Linear(1e-3, 0.0),
         "hidden": (128, 128),
         "rollout_steps": 32,
         "max_grad_norm": 10.0,
         "normalize_rewards": True,
     }
+    _acts_on_values = True
     _without = (
         *("critic_lr", "entropy_cost", "value_cost", "initial_std", "squash_mean"),
         *("gae_lambda", "value_lambda", "normalize_advantages", "privileged_keys"),
     )
-    policy: Any
 
     def loss(self, batch: TensorDict) -> Loss:
         """The term `q`. Outputs `features` and the [B, T] `q`."""
@@ -75,30 +74,19 @@ class PQN(OnPolicy):
         values = self.policy.head(features)
         return greedy_value(values, values, inputs.mask)
 
-    def __init__(
-        self,
-        *,
-        exploration: Exploration | str = _EPSILON_GREEDY,
-        q_lambda: float = 0.9,
-        epochs: int = 4,
-        batch_size: int = 128,
-        sequence_length: int = 16,
-        **settings: Unpack[LearningSettings],
-    ) -> None:
-        strategy = over_values(exploration)
-        super().__init__(
-            **settings, exploration=RND(strategy.scale, lr=strategy.lr) if isinstance(strategy, RND) else None
-        )
-        self.exploration = strategy
-        self.gae_lambda = self.value_lambda = checks.fraction("q_lambda", q_lambda)
-        self.epochs, self.batch_size = checks.whole("epochs", epochs), checks.whole("batch_size", batch_size)
-        self.sequence_length = checks.whole("sequence_length", sequence_length) if self.core else 1
-        if self.rollout_steps % self.sequence_length:
-            raise UsageError(f"sequence_length ({sequence_length}) must divide rollout_steps ({self.rollout_steps}).")
+    q_lambda: float = setting(0.9, checks.fraction)
+    epochs: int = setting(4, checks.whole)
+    batch_size: int = setting(128, checks.whole)
+    sequence_length: int = setting(16, checks.whole)
+
+    def _set_up(self) -> None:
+        self.exploration: Any
+        self.gae_lambda = self.value_lambda = self.q_lambda
+        self.sequence_length = self._fit_sequences(self.sequence_length)
 
     def build(self, spaces: Spaces) -> None:
         trunk = Trunk(spaces, self.architecture)
-        self.policy = self.make_policy(spaces, trunk, checked(self.make_head, trunk.size, spaces.actions.size))
+        self.policy: Any = self.make_policy(spaces, trunk, checked(self.make_head, trunk.size, spaces.actions.size))
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> QPolicy:  # type: ignore[override]
         return QPolicy(spaces, trunk, head, self.exploration)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict
@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.off_policy import OffPolicy
-from lightrl.algorithms.settings import OffPolicySettings
 from lightrl.collect.source import Setup
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import Spaces
 from lightrl.functional import td_target
@@ -28,6 +28,7 @@ from lightrl.policies.base import Policy
 CRITIC, ACTOR = 0, 1  # the optimisers
 
 
+@has_settings
 class QActorCritic(OffPolicy):
     """Q critics with target networks, and an actor that climbs them.
 
@@ -46,26 +47,15 @@ class QActorCritic(OffPolicy):
 
     capabilities = Capabilities(actions="bounded")
     default_settings = {"hidden": (256, 256)}
-    _fixed_at_start = {"action_bound"}
-    policy: Any
     critic_count: ClassVar[int] = 2
     has_target_critics: ClassVar[bool] = True
     outputs_per_action: ClassVar[int] = 1  # of the head
     outputs_per_critic = 1
     policy_delay = 1
 
-    def __init__(
-        self,
-        *,
-        tau: Rate = 0.005,
-        privileged_keys: Sequence[str] = (),
-        action_bound: float | None = None,
-        **settings: Unpack[OffPolicySettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.tau = check_rate("tau", tau, 1.0)
-        self.privileged_keys = checks.names("privileged_keys", privileged_keys)
-        self.action_bound = None if action_bound is None else checks.positive("action_bound", action_bound)
+    tau: Rate = setting(0.005, check_rate, 1.0)
+    privileged_keys: Sequence[str] = setting((), checks.names, fixed=True)
+    action_bound: float | None = setting(None, checks.positive, fixed=True)
 
     def _as_read(self, spaces: Spaces, *, whole: bool = False) -> Spaces:
         bound = self.action_bound or (1.0 if spaces.on_device else None)
@@ -90,7 +80,7 @@ class QActorCritic(OffPolicy):
         is_discrete = not spaces.actions.continuous  # the critics then take no action, and give the values of all
         head = checked(self.make_head, trunk.size, actions if is_discrete else self.outputs_per_action * actions)
         head, features = self.add_privileged_trunk(spaces, trunk, head)
-        self.policy = self.make_policy(spaces, trunk, head)
+        self.policy: Any = self.make_policy(spaces, trunk, head)
         inputs, outputs = (features, actions) if is_discrete else (features + actions, self.outputs_per_critic)
         self.outputs_per_critic, count = outputs, self.critic_count
         self.critics: nn.Module

@@ -1,15 +1,13 @@
 """Quantile regression DQN: Dabney et al. (2018), https://arxiv.org/abs/1710.10044."""
 
-from typing import Unpack
-
 from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.algorithms.distributional import ReturnsHead, taken_and_next
 from lightrl.algorithms.dqn import DQN
-from lightrl.algorithms.settings import DQNSettings
 from lightrl.collect.source import Setup
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.envs.spaces import Spaces
 from lightrl.functional import quantile_loss
 from lightrl.networks import PolicyInput
@@ -18,6 +16,7 @@ from lightrl.networks.values import QNetwork
 from lightrl.optim.loss import Loss
 
 
+@has_settings
 class QRDQN(DQN):
     """Learns each action's distribution of returns, as evenly spaced quantiles.
 
@@ -38,9 +37,7 @@ class QRDQN(DQN):
             {"q": loss}, {"features": features, "quantiles": quantiles, "target": target, "error": loss.detach()}
         )
 
-    def __init__(self, *, quantiles: int = 32, **settings: Unpack[DQNSettings]) -> None:
-        super().__init__(**settings)
-        self.outputs_per_action = checks.whole("quantiles", quantiles, 2)
+    quantiles: int = setting(32, checks.whole, 2, keep_as="outputs_per_action")
 
     def make_q_network(self, spaces: Spaces) -> QNetwork:
         network, size = super().make_q_network(spaces), self.outputs_per_action

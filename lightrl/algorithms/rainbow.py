@@ -1,13 +1,11 @@
 """Rainbow: Hessel et al. (2018), https://arxiv.org/abs/1710.02298, with the noisy networks of Fortunato et al."""
 
-from typing import Unpack
-
 import torch
 from torch import Tensor, nn
 
 from lightrl.algorithms.c51 import C51
-from lightrl.algorithms.settings import C51Settings
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.envs.spaces import Spaces
 from lightrl.exploration import EpsilonGreedy
 from lightrl.networks import PolicyInput, Trunk
@@ -16,6 +14,7 @@ from lightrl.policies.base import Extras, State
 from lightrl.runtime import noise
 
 
+@has_settings
 class Rainbow(C51):
     """C51 with double targets, a dueling head, prioritised replay, several-step returns, and noisy weights to explore.
 
@@ -25,9 +24,7 @@ class Rainbow(C51):
 
     default_settings = {"double": True, "dueling": True, "prioritized": True, "exploration": EpsilonGreedy(0.0)}
 
-    def __init__(self, *, weight_noise: float = 0.5, **settings: Unpack[C51Settings]) -> None:
-        super().__init__(**settings)
-        self.weight_noise = checks.positive("weight_noise", weight_noise)
+    weight_noise: float = setting(0.5, checks.positive)
 
     def make_head(self, features: int, outputs: int) -> nn.Module:
         head = super().make_head(features, outputs)

@@ -4,7 +4,6 @@ On discrete actions, expectations are exact sums: Christodoulou (2019), https://
 """
 
 import math
-from typing import Unpack
 
 import torch
 from tensordict import TensorDict
@@ -12,8 +11,8 @@ from torch import Tensor, nn
 
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.q_actor_critic import QActorCritic
-from lightrl.algorithms.settings import QActorCriticSettings
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.errors import UsageError
 from lightrl.networks.trunk import Trunk
@@ -22,6 +21,7 @@ from lightrl.policies.base import Policy
 from lightrl.policies.heads import SquashedPolicy, StochasticPolicy
 
 
+@has_settings
 class SAC(QActorCritic):
     """Maximises the return plus the policy's entropy, weighted by a temperature.
 
@@ -38,7 +38,6 @@ class SAC(QActorCritic):
 
     capabilities = Capabilities(actions="discrete or bounded")
     default_settings = {"lr": 1e-3, "n_step": 3, "warmup_frames": 500}
-    _fixed_at_start = {"temperature", "learn_temperature"}
     outputs_per_action = 2  # the mean and the log deviation of each continuous action
 
     def bootstrap(self, batch: TensorDict, next_features: Tensor) -> Tensor:
@@ -84,22 +83,12 @@ class SAC(QActorCritic):
         entropy, expected = choice.entropy(), (choice.log_probs.exp() * critics(features).amin(0)).sum(-1)
         return expected + self.log_temperature.detach().exp() * entropy, entropy
 
-    def __init__(
-        self,
-        *,
-        temperature: float = 0.2,
-        learn_temperature: bool = True,
-        target_entropy: float | None = None,
-        **settings: Unpack[QActorCriticSettings],
-    ) -> None:
-        super().__init__(**settings)
-        log_temperature = torch.tensor(math.log(checks.positive("temperature", temperature)))
-        self.log_temperature = nn.Parameter(
-            log_temperature, requires_grad=checks.flag("learn_temperature", learn_temperature)
-        )
-        self.target_entropy = (
-            None if target_entropy is None else checks.number("target_entropy", target_entropy, -math.inf)
-        )
+    temperature: float = setting(0.2, checks.positive, fixed=True, keep_as="_first_temperature")
+    learn_temperature: bool = setting(True, checks.flag, fixed=True)
+    target_entropy: float | None = setting(None, checks.number, -math.inf)
+
+    def _set_up(self) -> None:
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(self._first_temperature)), self.learn_temperature)
 
     def build(self, spaces: Spaces) -> None:
         for name in ("next_value", "action_value"):

@@ -1,16 +1,15 @@
 """Twin delayed DDPG: Fujimoto et al. (2018), https://arxiv.org/abs/1802.09477."""
 
-from typing import Unpack
-
 from torch import Tensor
 
 from lightrl.algorithms.ddpg import DDPG
-from lightrl.algorithms.settings import DDPGSettings
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.runtime import noise
 
 
+@has_settings
 class TD3(DDPG):
     """DDPG whose target takes the lower of two critics at a noisy action, and whose actor moves less often.
 
@@ -27,15 +26,6 @@ class TD3(DDPG):
         smoothing = (self.now(self.target_noise) * noise.normal_like(action)).clamp(-limit, limit)
         return (action + smoothing).clamp(-1, 1)
 
-    def __init__(
-        self,
-        *,
-        policy_delay: int = 2,
-        target_noise: Rate = 0.2,
-        target_noise_clip: float = 0.5,
-        **settings: Unpack[DDPGSettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.policy_delay = checks.whole("policy_delay", policy_delay)
-        self.target_noise = check_rate("target_noise", target_noise)
-        self.target_noise_clip = checks.number("target_noise_clip", target_noise_clip)
+    policy_delay: int = setting(2, checks.whole)
+    target_noise: Rate = setting(0.2, check_rate)
+    target_noise_clip: float = setting(0.5, checks.number)

@@ -1,20 +1,21 @@
 """TD3 with behaviour cloning: Fujimoto and Gu (2021), https://arxiv.org/abs/2106.06860."""
 
-from typing import Unpack
+import math
 
 from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.offline import NOTHING_TO_COLLECT, Offline
-from lightrl.algorithms.settings import TD3BCSettings
 from lightrl.algorithms.td3 import TD3
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Linear
 from lightrl.functional import weighted_mean
 from lightrl.optim.loss import Loss
 
 
+@has_settings
 class TD3BC(Offline, TD3):
     """TD3 on a data set. Its actor is also pulled towards the logged actions, where the critics can be trusted.
 
@@ -36,14 +37,9 @@ class TD3BC(Offline, TD3):
         loss.terms["cloning"] = (loss.outputs["action"] - batch["action"]).square().mean(-1)
         return loss
 
-    def __init__(
-        self,
-        *,
-        value_weight: float = 2.5,
-        reward_scale: float | None = None,
-        reward_shift: float = 0.0,
-        **settings: Unpack[TD3BCSettings],
-    ) -> None:
-        super().__init__(**settings)
-        self.value_weight = checks.number("value_weight", value_weight)
-        self._transform_rewards(reward_scale, reward_shift)
+    value_weight: float = setting(2.5, checks.number)
+    reward_scale: float | None = setting(None, checks.positive, fixed=True)
+    reward_shift: float = setting(0.0, checks.number, -math.inf)
+
+    def _set_up(self) -> None:
+        self._transform_rewards()

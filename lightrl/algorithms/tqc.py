@@ -1,22 +1,21 @@
 """Truncated quantile critics: Kuznetsov et al. (2020), https://arxiv.org/abs/2005.04269."""
 
-from typing import Unpack
-
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.sac import SAC
-from lightrl.algorithms.settings import SACSettings
 from lightrl.collect.source import Setup
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.functional import quantile_loss
 from lightrl.networks import PolicyInput
 from lightrl.networks.memory import require_pairs_fit
 from lightrl.optim.loss import Loss
 
 
+@has_settings
 class TQC(SAC):
     """SAC whose critics learn quantiles of the return. Dropping the highest, not a minimum, curbs overestimation.
 
@@ -46,10 +45,11 @@ class TQC(SAC):
     def action_value(self, features: Tensor, action: Tensor) -> Tensor:
         return self.critics(features, action).mean((0, -1))
 
-    def __init__(self, *, quantiles: int = 25, dropped_quantiles: int = 2, **settings: Unpack[SACSettings]) -> None:
-        super().__init__(**settings)
-        self.outputs_per_critic = checks.whole("quantiles", quantiles, 2)
-        self.dropped_quantiles = checks.whole("dropped_quantiles", dropped_quantiles, 0, self.outputs_per_critic - 1)
+    quantiles: int = setting(25, checks.whole, 2, keep_as="outputs_per_critic")
+    dropped_quantiles: int = setting(2, checks.whole, 0)
+
+    def _set_up(self) -> None:
+        checks.whole("dropped_quantiles", self.dropped_quantiles, 0, self.outputs_per_critic - 1)
 
     def begin_run(self, setup: Setup) -> list[str]:
         require_pairs_fit(self.batch_size * (self.critic_count * self.outputs_per_critic) ** 2, setup.learner_device)

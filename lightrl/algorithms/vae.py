@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Unpack
 
 import numpy as np
 import torch
@@ -16,12 +15,12 @@ from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.capabilities import Capabilities
 from lightrl.algorithms.hooks import Run
 from lightrl.algorithms.problems import Problem
-from lightrl.algorithms.settings import VAESettings
 from lightrl.algorithms.vae_encoder import VAEEncoder
 from lightrl.aliases import Results
 from lightrl.collect.examples import ShuffledExamples
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.data import pictures
 from lightrl.data.data import Data
@@ -71,6 +70,7 @@ class _Examples(Problem):
         return results["elbo"]
 
 
+@has_settings
 class VAE(Algorithm):
     """The Engine's `env` is its data: whatever `lightrl.Data` takes. A frame is one example.
 
@@ -100,25 +100,14 @@ class VAE(Algorithm):
         }
         return Loss(terms, {"mean": mean, "log_var": log_var, "code": code, "output": output})
 
-    def __init__(
-        self,
-        *,
-        latent_size: int = 20,
-        hidden: Sequence[int] = (400,),
-        beta: Rate = 1.0,
-        likelihood: str = "bernoulli",
-        lr: Rate = 1e-3,
-        batch_size: int = 128,
-        epochs: int = 50,
-        importance_samples: int = 10,
-    ) -> None:
-        super().__init__()
-        self.latent_size = checks.whole("latent_size", latent_size)
-        self.hidden = tuple(checks.whole("Each width in hidden", width) for width in checks.several(hidden))
-        self.beta, self.lr = check_rate("beta", beta), check_rate("lr", lr)
-        self.likelihood = checks.one_of("likelihood", likelihood, LIKELIHOODS)
-        self.batch_size, self.epochs = checks.whole("batch_size", batch_size), checks.whole("epochs", epochs)
-        self.importance_samples = checks.whole("importance_samples", importance_samples, high=_MOST_SAMPLES)
+    latent_size: int = setting(20, checks.whole)
+    hidden: Sequence[int] = setting((400,), checks.each, checks.whole)
+    beta: Rate = setting(1.0, check_rate)
+    likelihood: str = setting("bernoulli", checks.one_of, LIKELIHOODS)
+    lr: Rate = setting(1e-3, check_rate)
+    batch_size: int = setting(128, checks.whole)
+    epochs: int = setting(50, checks.whole)
+    importance_samples: int = setting(10, checks.whole, 1, _MOST_SAMPLES)
 
     def make_encoder(self, shape: tuple[int, ...]) -> nn.Module:
         """From [N, *shape] examples to [N, 2 * latent_size]: a code's mean, then its log-variance."""
@@ -207,6 +196,7 @@ class VAE(Algorithm):
         )
 
 
+@has_settings
 class ConvVAE(VAE):
     """A VAE for pictures.
 
@@ -216,9 +206,10 @@ class ConvVAE(VAE):
 
     default_settings = {"hidden": ()}
 
-    def __init__(self, *, channels: Sequence[int] = (32, 64), **settings: Unpack[VAESettings]) -> None:
-        super().__init__(**settings)
-        self.channels = tuple(checks.whole("Each of channels", count) for count in checks.several(channels) or (None,))
+    channels: Sequence[int] = setting((32, 64), checks.each, checks.whole)
+
+    def _set_up(self) -> None:
+        checks.whole("The number of channels", len(self.channels))
 
     def make_encoder(self, shape: tuple[int, ...]) -> nn.Module:
         return autoencoders.conv_encoder(shape, self.channels, self.hidden, self.latent_size)

@@ -3,7 +3,7 @@
 import os
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
@@ -56,7 +56,7 @@ class RolloutPlan:
     steps: int
     stop_at_episode_end: bool = False
     needs_log_prob: bool = False
-    info_keys: tuple[str, ...] = ()
+    info_keys: Sequence[str] = ()
     sequence_length: int | None = None
     is_for_replay: bool = False
 

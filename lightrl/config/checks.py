@@ -5,9 +5,10 @@ import math
 import re
 import reprlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from lightrl.errors import UsageError, suggest
@@ -62,7 +63,7 @@ def one_of(name: str, value: Any, options: Iterable[str]) -> str:
     return value
 
 
-def maker(name: str, value: object, argument: str, options: Iterable[str] = ()) -> None:
+def maker(name: str, value: object, argument: str, options: Iterable[str] = ()) -> Any:
     """One of the `options`, or a class or a function that makes a part from this `argument`."""
     if isinstance(value, str) and options:
         one_of(name, value, options)
@@ -71,6 +72,7 @@ def maker(name: str, value: object, argument: str, options: Iterable[str] = ()) 
         raise UsageError(
             f"{name} must be a class or a function that takes {argument}, or its name as file.py:Class, not {given}."
         )
+    return value
 
 
 def takes(name: str, make: Any, argument: str) -> None:
@@ -89,8 +91,16 @@ def device(setting: str, name: object) -> str:
     return name if re.fullmatch(r"cuda:\d+", name) else one_of(setting, name, ("cpu", "auto", "gpu", "cuda", "mps"))
 
 
-def devices(setting: str, names: object) -> tuple[str, ...]:
-    return tuple(device(setting, name) for name in several(names))
+def path(name: str, value: object) -> Path:
+    return Path(str(value)).expanduser()
+
+
+def each(name: str, values: object, check: Callable[..., object], *bounds: object) -> tuple[Any, ...]:
+    return tuple(check(f"Each entry of {name}", value, *bounds) for value in several(values))
+
+
+def auto_or(name: str, value: object, check: Callable[..., object], *bounds: object) -> object:
+    return value if value == "auto" else check(name, value, *bounds)
 
 
 def fits_in_memory(what: str, byte_count: int, remedy: str) -> None:

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 from lightrl.aliases import Settings
 from lightrl.config import documentation
+from lightrl.config.fields import add_constructor
 from lightrl.config.hints import suggest_setting
 from lightrl.errors import UsageError
 
@@ -21,7 +22,7 @@ class Configurable:
     """Records the arguments of every `__init__` in a subclass's chain, with no help from the subclass."""
 
     default_settings: ClassVar[Mapping[str, Any]] = {}  # the defaults of inherited settings that a class changes
-    _parts: ClassVar[tuple[type, ...]] = ()  # dataclasses whose fields are the rest of its constructor's settings
+    _parts: ClassVar[Mapping[str, type]] = {}  # by attribute, dataclasses whose fields are among its settings
     _without: ClassVar[tuple[str, ...]] = ()  # inherited settings that it does not have
 
     _given: Settings
@@ -30,30 +31,20 @@ class Configurable:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        add_constructor(cls)
         if "__init__" in vars(cls):
             cls.__init__ = _recording(cls)  # type: ignore[method-assign]
         known, takes_any = _parameters(cls)
         if not takes_any:  # help() and editors then show the inherited settings in place of **settings
             named = sorted(known.values(), key=lambda parameter: parameter.kind)
             cls.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
-            for name in vars(cls).get("default_settings", {}).keys() - known.keys():
-                raise SettingError(f"{cls.__name__} has no setting {name!r}. {suggest_setting(name, known)}")
+            _refuse_unknown(cls, vars(cls).get("default_settings", {}), known)
         _explain_inherited(cls, known)
 
     @classmethod
     def _load_named(cls, settings: Settings) -> Settings:
         """The settings, with the user's code in place of any text that names it."""
         return settings
-
-    def _make_parts(self, settings: Mapping[str, Any]) -> list[Any]:
-        """Each of `_parts`, from those of the settings that are its own."""
-        names = [inspect.signature(part).parameters.keys() for part in self._parts]
-        for name in settings.keys() - {name for some in names for name in some}:
-            raise SettingError(f"{type(self).__name__} has no setting {name!r}. {suggest_setting(name, self.settings)}")
-        return [
-            part(**{n: settings[n] for n in own & settings.keys()})
-            for part, own in zip(self._parts, names, strict=True)
-        ]
 
     @property
     def settings(self) -> Settings:
@@ -82,12 +73,14 @@ class Configurable:
         type(self).__init__(self, **given | more)
 
 
+def _refuse_unknown(cls: type, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise SettingError(f"{cls.__name__} has no setting {name!r}. {suggest_setting(name, known)}")
+
+
 def _own_parameters(cls: type) -> list[inspect.Parameter]:
-    """Those of the constructor that the class itself defines, with the fields of its parts in place of **."""
-    parameters = list(inspect.signature(vars(cls)["__init__"]).parameters.values())[1:]
-    if not (parts := vars(cls).get("_parts")):
-        return parameters
-    return parameters[:-1] + [each for part in parts for each in inspect.signature(part).parameters.values()]
+    return list(inspect.signature(vars(cls)["__init__"]).parameters.values())[1:]
 
 
 def _changed_defaults(cls: type, declarer: type) -> Settings:
@@ -116,7 +109,7 @@ def _parameters(cls: Any) -> tuple[dict[str, inspect.Parameter], bool]:
 
 def _explain_inherited(cls: type, names: Mapping[str, Any]) -> None:
     own, inherited = documentation.split(cls.__doc__)[1], dict[str, str]()
-    for source in reversed((*vars(cls).get("_parts", ()), *cls.__bases__)):
+    for source in reversed((*vars(cls).get("_parts", {}).values(), *cls.__bases__)):
         inherited |= documentation.split(source.__doc__)[1]
     if entries := {name: inherited[name] for name in names if name in inherited and name not in own}:
         cls.__doc__ = documentation.with_inherited(cls.__doc__, entries)
@@ -139,11 +132,12 @@ def _recording(declarer: type) -> Callable[..., None]:
                 raise SettingError(
                     f"{cls.__name__} takes its settings by name, as in {cls.__name__}(name=value). {hint}".strip()
                 )
-            for name in kwargs:
-                if name not in known and not takes_any:
-                    raise SettingError(f"{cls.__name__} has no setting {name!r}. {suggest_setting(name, known)}")
+            if not takes_any:
+                _refuse_unknown(cls, kwargs, known)
             defaults = {name: each.default for name, each in known.items() if each.default is not each.empty}
             state.update(_given=passed, _defaults=defaults, _fixed=set(), _declared=set(passed))
+        elif not parameters:  # the last of the chain
+            _refuse_unknown(cls, kwargs, state["_defaults"])
         # What a subclass passes up on its own authority is not an argument of the finished object.
         for name in passed.keys() - state["_declared"]:
             state["_fixed"].add(name)

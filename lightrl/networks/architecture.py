@@ -12,6 +12,7 @@ from gymnasium import Space
 from torch import nn
 
 from lightrl.config import checks
+from lightrl.config.fields import check_settings, setting
 from lightrl.envs.history import image_layout
 from lightrl.envs.padding import Limits
 from lightrl.envs.spaces import Spaces, is_under
@@ -59,36 +60,24 @@ class Architecture:
         max_edges: the most edges of a Graph.
     """
 
-    hidden: Sequence[int] = (64, 64)
-    activation: Activation = "relu"
-    core: str | Callable[..., nn.Module] | None = None
-    core_size: int = 64
-    core_inputs: Sequence[str] = ("action", "reward")
-    encoder: str | Callable[[Space], nn.Module] | None = None
-    normalize_observations: bool = True
-    frame_stack: int = 1
-    time_aware: bool = False
-    image_layout: str = "auto"
-    max_elements: int = 64
-    max_edges: int = 256
+    hidden: Sequence[int] = setting((64, 64), checks.each, checks.whole)
+    activation: Activation = setting("relu", checks.maker, "nothing", ACTIVATIONS)
+    core: str | Callable[..., nn.Module] | None = setting(None, checks.maker, "a CoreSizes", CORES)
+    core_size: int = setting(64, checks.whole)
+    core_inputs: Sequence[str] = setting(("action", "reward"), checks.each, checks.one_of, ("action", "reward"))
+    encoder: str | Callable[[Space], nn.Module] | None = setting(None, checks.maker, "the observation space", ENCODERS)
+    normalize_observations: bool = setting(True, checks.flag, fixed=True)
+    frame_stack: int = setting(1, checks.whole, 1, checks.LONGEST_HISTORY)
+    time_aware: bool = setting(False, checks.flag)
+    image_layout: str = setting("auto", checks.one_of, ("auto", "chw", "hwc", "flat"))
+    max_elements: int = setting(64, checks.whole)
+    max_edges: int = setting(256, checks.whole)
 
     def __post_init__(self) -> None:
-        self.hidden = tuple(checks.whole("Each width in hidden", width) for width in checks.several(self.hidden))
-        checks.maker("activation", self.activation, "nothing", ACTIVATIONS)
-        if self.core is not None:
-            checks.maker("core", self.core, "a CoreSizes", CORES)
-        if self.encoder is not None:
-            checks.maker("encoder", self.encoder, "the observation space", ENCODERS)
-        self.core_size = checks.whole("core_size", self.core_size)
-        inputs = checks.several(self.core_inputs)
-        self.core_inputs = tuple(checks.one_of("core_inputs", each, ("action", "reward")) for each in inputs)
-        self.normalize_observations = checks.flag("normalize_observations", self.normalize_observations)
+        check_settings(self)
         self.normalize_observations |= self.encoder == "simba" or isinstance(self.encoder, SimBa)
         self.normalize_observations &= not getattr(self.encoder, "takes_raw_observations", False)
-        self.frame_stack = checks.whole("frame_stack", self.frame_stack, high=checks.LONGEST_HISTORY)
-        self.time_aware = checks.flag("time_aware", self.time_aware)
-        checks.one_of("image_layout", self.image_layout, ("auto", "chw", "hwc", "flat"))
-        self.limits = Limits(checks.whole("max_elements", self.max_elements), checks.whole("max_edges", self.max_edges))
+        self.limits = Limits(self.max_elements, self.max_edges)
 
     def make_core(self, sizes: CoreSizes) -> Core:
         make: Any = CORES[self.core] if isinstance(self.core, str) else self.core

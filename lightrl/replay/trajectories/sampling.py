@@ -150,10 +150,10 @@ def pick(distance: np.ndarray, uses: np.ndarray, count: int, strategy: int) -> n
 _BY_NAME = {"uniform": UniformReplay, "attentive": AttentiveReplay, "elite": EliteReplay}
 
 
-def as_buffers(replay: object) -> tuple[UniformReplay, ...]:
+def as_buffers(name: str, replay: object) -> tuple[UniformReplay, ...]:
     """A rule whose class cannot be imported is left out, since the policy loads without it."""
     given = [each for each in checks.several(replay) if not isinstance(each, Missing)]
-    buffers = [_BY_NAME[checks.one_of("replay", each, _BY_NAME)]() if isinstance(each, str) else each for each in given]
+    buffers = [_BY_NAME[checks.one_of(name, each, _BY_NAME)]() if isinstance(each, str) else each for each in given]
     if not all(isinstance(buffer, UniformReplay) for buffer in buffers):
-        raise UsageError(f"replay must be a buffer such as EliteReplay(), a list of them or a name, got {replay!r}.")
+        raise UsageError(f"{name} must be a buffer such as EliteReplay(), a list of them or a name, got {replay!r}.")
     return tuple(buffers)
