@@ -78,7 +78,8 @@ NEEDS = {
 @pytest.mark.parametrize("method", [A3C, PPO, IMPALA, TD3, SAC, DQN, LESSON, PQN, Rainbow, QRDQN, TQC, CrossQ])
 def test_every_setting_changes_what_is_learned(engine, method):
     def weights(**settings):
-        settings = {QRDQN: {"huber": 5.0}, PQN: {"rollout_steps": 16, "sequence_length": 2}}.get(method, {}) | settings
+        wide = {"huber": 5.0}  # beyond its reach, errors of any size have the same gradient
+        settings = {DQN: wide, QRDQN: wide, PQN: {"rollout_steps": 16, "sequence_length": 2}}.get(method, {}) | settings
         algorithm, task = (
             small(method, **settings),
             task_for(method) if uses_replay(method) or method is PQN else "Pendulum-v1",

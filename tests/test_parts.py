@@ -2,8 +2,8 @@
 
 import inspect
 import pydoc
+import re
 import shutil
-import typing
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from torch.testing import assert_close
 
 from lightrl import Linear, UsageError, load_policy
 from lightrl.algorithms import A2C, A3C, CEM, DDPG, DQN, IMPALA, METHODS, PPO, SAC, TD3, Algorithm, Capabilities
+from lightrl.algorithms import settings as part_settings
+from lightrl.algorithms.gradient_method import GradientMethod
 from lightrl.cli import main
 from lightrl.experiments import export
 from lightrl.networks import GRU, Core, mlp
@@ -32,14 +34,25 @@ def varied(method, **members):
 @pytest.mark.parametrize("method", METHODS.values())
 def test_a_method_is_shallow_and_explains_and_types_every_setting(method):
     bases = [each for each in method.__mro__[1:] if issubclass(each, Algorithm) and each not in METHODS.values()]
+    bases = [each for each in bases if each is not GradientMethod]  # which only holds what two families share
     assert len(bases) <= 3 + method.capabilities.is_offline and all(
         each.__name__ in __import__("lightrl").algorithms.__all__ for each in bases
     )
     shown, settings = pydoc.render_doc(method).partition("Method resolution order")[0], inspect.signature(method)
     assert [name for name in settings.parameters if f"    {name}: " not in shown] == []
-    hints = typing.get_type_hints(inspect.unwrap(method.__init__))
-    passed_on = typing.get_args(hints.pop("settings"))[0].__annotations__ if "settings" in hints else {}
-    assert {*hints, *passed_on} - {"return", *method._without} <= settings.parameters.keys() <= {*hints, *passed_on}
+    classes = [each for each in method.__mro__ if issubclass(each, Algorithm)]
+    typed = "".join(inspect.getsource(each) for each in classes if "@has_settings" in inspect.getsource(each))
+    typed += inspect.getsource(part_settings)
+    assert [name for name in settings.parameters if f"    {name}: " not in re.sub(r'(?s)""".*?"""', "", typed)] == []
+
+
+def test_a_setting_that_a_subclass_misspells_on_its_way_up_is_named():
+    class Mine(PPO):
+        def __init__(self, **settings):
+            super().__init__(gama=0.5, **settings)
+
+    with pytest.raises(UsageError, match=r"no setting 'gama'.*gamma"):
+        Mine()
 
 
 def test_default_settings_change_defaults_and_fix_nothing():

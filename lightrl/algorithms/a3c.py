@@ -33,10 +33,7 @@ class A3C(A2C):
     capabilities = Capabilities(
         refuses={
             "publish_every": "A3C's workers share the weights and see every update. Leave publish_every out.",
-            (
-                "learners",
-                "workers",
-            ): "A3C's workers are its learners. Leave learners out, or use A2C or IMPALA.",
+            ("learners", "workers"): "A3C's workers are its learners. Leave learners out, or use A2C or IMPALA.",
             ("compile", "local workers"): _IN_FLOAT32,
             ("precision", "local workers"): _IN_FLOAT32,
             ("gpu", "local workers"): "A3C's workers share their weights in CPU memory. For a GPU use A2C or PPO.",

@@ -26,6 +26,7 @@ from lightrl.functional import weighted_mean
 from lightrl.networks.modes import eval_mode
 from lightrl.optim.metrics import MetricAccumulator
 from lightrl.replay.logged import LoggedReplay
+from lightrl.runtime import scopes
 from lightrl.runtime.devices import batch_to
 from lightrl.runtime.seeding import fork_rng
 
@@ -115,12 +116,8 @@ class Offline(OffPolicy):
         logged = self._logged if self._source_name == env.source else self._load(env)
         slots = _split(logged, env.held_out)[1]
         stride = len(slots) * self.sample_plan.sequence_length // _MOST_SCORED + 1
-        records, self._records = self._records, MetricAccumulator()
-        try:
-            with fork_rng(seed), eval_mode(self), torch.no_grad():
-                sums = torch.stack(list(self._held_out_sums(logged, slots[::stride])))
-        finally:
-            self._records = records
+        with scopes.attribute(self, "_records", MetricAccumulator()), fork_rng(seed), eval_mode(self), torch.no_grad():
+            sums = torch.stack(list(self._held_out_sums(logged, slots[::stride])))
         count, loss, error = sums.sum(0).tolist()
         return {"held_out_steps": len(slots), "loss": loss / count, "action_error": error / count}
 

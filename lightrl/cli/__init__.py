@@ -10,7 +10,7 @@ import lightrl
 from lightrl.cli import analyze, check, evaluate, export, fit, recipes, record, report, sweep
 from lightrl.cli.parsing import Parser
 from lightrl.errors import RunError, UsageError, on_command_line
-from lightrl.runtime import text
+from lightrl.runtime import scopes, text
 from lightrl.storage import files
 from lightrl.storage.layout import CHECKPOINTS, CONFIG
 
@@ -44,12 +44,13 @@ def _exit(number: int, frame: object) -> None:
     os._exit(128 + number)
 
 
+@scopes.variable(on_command_line, True)
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 failed while running, 2 a mistake of the user's, 130 after Ctrl-C."""
     if "torch" not in sys.modules:
         # OpenMP's idle threads spin for milliseconds, which slows two runs that share cores some twenty times.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-    parser, token = make_parser(), on_command_line.set(True)
+    parser = make_parser()
     try:
         arguments = parser.read(sys.argv[1:] if argv is None else argv)
         if "handler" not in arguments:
@@ -70,5 +71,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception:
         traceback.print_exc()
         return 1
-    finally:
-        on_command_line.reset(token)

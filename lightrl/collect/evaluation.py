@@ -1,7 +1,7 @@
 """Scoring a frozen policy on environments of its own."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -19,6 +19,7 @@ from lightrl.fast.classic import fastest_form
 from lightrl.fast.networks import with_fast_paths
 from lightrl.policies.base import Policy
 from lightrl.policies.rollout import find_non_finite
+from lightrl.runtime import scopes
 from lightrl.runtime.seeding import derive_seed, fork_rng
 
 CANNOT_OPEN = "This environment was being made for an evaluation. Engine(eval_every=None) trains without any."
@@ -37,21 +38,12 @@ class EvaluationOptions:
     num_envs: int | None = None
     on_step: Callable[[], None] = field(default=lambda: None)
 
-    @contextmanager
-    def in_force(self) -> Iterator[None]:
+    def in_force(self) -> AbstractContextManager[None]:
         """They then reach an evaluation even through a subclass's `evaluate`, which knows nothing of them."""
-        token = _in_force.set(self)
-        try:
-            yield
-        finally:
-            _in_force.reset(token)
+        return scopes.variable(options_in_force, self)
 
 
-_in_force: ContextVar[EvaluationOptions | None] = ContextVar("evaluation_options", default=None)
-
-
-def options_in_force() -> EvaluationOptions:
-    return _in_force.get() or EvaluationOptions()
+options_in_force = ContextVar("evaluation_options", default=EvaluationOptions())  # noqa: B039 (it is frozen)
 
 
 def evaluate_policy(policy: Policy, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> Results:
@@ -60,7 +52,7 @@ def evaluate_policy(policy: Policy, env: Env, episodes: int, seed: int, *, greed
     The rows of a simulator all play as many, which may come to more. An episode that reaches `max_steps` counts as it
     stands, and in `cut_episodes`.
     """
-    options = options_in_force()
+    options = options_in_force.get()
     width = min(episodes, options.num_envs or max(8, min(episodes // 16, 64)))
     if policy.spaces.on_device:
         width = options.num_envs or min(episodes, _MOST_ROWS)

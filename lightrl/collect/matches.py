@@ -20,7 +20,7 @@ from lightrl.runtime.seeding import fork_rng
 
 def evaluate_team(policy: TeamPolicy, env: Env, episodes: int, seed: int, *, greedy: bool, max_steps: int) -> Results:
     """Plays exactly `episodes` whole episodes, and leaves the generators as they were."""
-    options = options_in_force()
+    options = options_in_force.get()
     with fork_rng(seed):
         try:
             policy.require_fit(infer_spaces(env, plays=False), str(env))

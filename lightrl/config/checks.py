@@ -29,10 +29,10 @@ def fraction(name: str, value: object) -> float:
     return number(name, value, 0.0, 1.0)
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: Any, high: float = math.inf) -> float:
     if not (_is_finite(value) and value > 0):
         raise UsageError(f"{name} must be a number above 0, got {value!r}.")
-    return float(value)
+    return number(name, value, high=high)
 
 
 def whole(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:

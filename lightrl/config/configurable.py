@@ -92,13 +92,14 @@ def _changed_defaults(cls: type, declarer: type) -> Settings:
 def _parameters(cls: Any) -> tuple[dict[str, inspect.Parameter], bool]:
     """The named parameters reached by following ** up the constructors, and whether the last takes any name."""
     found: dict[str, inspect.Parameter] = {}
-    takes_any = False
-    for base in cls.__mro__:
-        if "__init__" not in vars(base) or not issubclass(base, Configurable):
-            continue
+    declarers = [base for base in cls.__mro__ if "__init__" in vars(base) and issubclass(base, Configurable)]
+    # A class that uses its family's constructor as it is still takes them all, as its stored runs need.
+    remover = next(base for base in cls.__mro__ if "_without" in vars(base))
+    without, takes_any = () if declarers and declarers[0] in remover.__mro__[1:] else cls._without, False
+    for base in declarers:
         parameters, defaults = _own_parameters(base), _changed_defaults(cls, base)
         for each in parameters:
-            if each.kind in _NAMED and each.name not in found and not (takes_any and each.name in cls._without):
+            if each.kind in _NAMED and each.name not in found and not (takes_any and each.name in without):
                 kind = each.KEYWORD_ONLY if takes_any else each.kind
                 found[each.name] = each.replace(kind=kind, default=defaults.get(each.name, each.default))
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)

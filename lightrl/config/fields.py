@@ -64,11 +64,13 @@ def add_constructor(cls: Any) -> None:
     for name, each in own.items():
         each.name, each.type = name, cls.__annotations__[name]
         delattr(cls, name)
-    first, rest = inspect.signature(constructor).parameters.values()
+    first, *rest = inspect.signature(constructor).parameters.values()
+    if super(cls, cls).__init__ is object.__init__:
+        rest = []
     declared = [*own.values(), *(each for part in parts.values() for each in fields(part))]
     keyword = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
     named = [keyword(each.name, default=each.default, annotation=each.type) for each in declared]
-    constructor.__signature__ = inspect.Signature([first, *named, rest])  # type: ignore[attr-defined]
+    constructor.__signature__ = inspect.Signature([first, *named, *rest])  # type: ignore[attr-defined]
     constructor.__name__, constructor.__qualname__ = "__init__", f"{cls.__name__}.__init__"
     cls.__init__ = constructor
     cls._fixed_at_start = {each.name for each in declared if each.metadata.get("fixed")}

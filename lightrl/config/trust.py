@@ -10,8 +10,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from itertools import accumulate
 from pathlib import Path
@@ -20,6 +19,7 @@ from types import ModuleType
 from lightrl.config import origins
 from lightrl.config.configurable import Configurable
 from lightrl.errors import UsageError
+from lightrl.runtime import scopes
 
 _HARMLESS_MODULES = ("torch.nn.functional", "torch.nn.init", "lightrl.envs.partial")
 _opening: ContextVar[Path | None] = ContextVar("opening", default=None)
@@ -32,14 +32,9 @@ class Untrusted(UsageError):
         )
 
 
-@contextmanager
-def distrusting(run: Path | None) -> Iterator[None]:
+def distrusting(run: Path | None) -> AbstractContextManager[None]:
     """`run` is the run's folder, or its checkpoint if it has none. None trusts everything."""
-    token = _opening.set(None if run is None else run.resolve())
-    try:
-        yield
-    finally:
-        _opening.reset(token)
+    return scopes.variable(_opening, None if run is None else run.resolve())
 
 
 def import_module(name: str) -> ModuleType:

@@ -63,7 +63,7 @@ class Data(Task):
         image_size: int | None = None,
         frames: int = 5000,
     ) -> None:
-        self.test_share = checks.number("test_share", checks.positive("test_share", test_share), high=0.99)
+        self.test_share = checks.positive("test_share", test_share, 0.99)
         self.key, self.frames = key, checks.whole("frames", frames, 2)
         self.image_size = None if image_size is None else checks.whole("image_size", image_size)
         if isinstance(source, _IN_MEMORY):

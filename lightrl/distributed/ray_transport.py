@@ -22,6 +22,7 @@ from lightrl.config import origins
 from lightrl.distributed import processes, protocol
 from lightrl.distributed.protocol import Answer, Assignment, JobRunner
 from lightrl.errors import UsageError
+from lightrl.runtime import scopes
 from lightrl.runtime.fork_server import variables
 from lightrl.runtime.seeding import seed_everything
 
@@ -169,12 +170,9 @@ def start_private_ray(home: Path, cpus: int | None) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
     constants = ray._private.ray_constants  # which read the second of those as Ray was imported
-    clustered, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
-    try:
-        with variables(HOME=str(home), PYTHONUSERBASE=site.getuserbase(), **settings):
-            ray.init(address="local", _node_ip_address="127.0.0.1", num_cpus=cpus, include_dashboard=False, **_QUIET)
-    finally:
-        constants.ENABLE_RAY_CLUSTER = clustered
+    settings |= {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    with scopes.attribute(constants, "ENABLE_RAY_CLUSTER", False), variables(**settings):
+        ray.init(address="local", _node_ip_address="127.0.0.1", num_cpus=cpus, include_dashboard=False, **_QUIET)
 
 
 class _ActorCollector(Collector):

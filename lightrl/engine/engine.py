@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.hooks import Hooks
@@ -75,7 +75,8 @@ class Engine(EngineArguments, Configurable, Hooks):
         console: whether to print anything.
     """
 
-    __init__ = EngineArguments.__init__  # here, where Configurable finds and records it
+    if not TYPE_CHECKING:
+        __init__ = EngineArguments.__init__  # here, where Configurable finds and records it
 
     def fit(self, algorithm: Algorithm, env: object, *, resume: str | os.PathLike[str] | None = None) -> Plain:
         """Trains, and returns what summary.json holds. An algorithm that already has weights starts from them.

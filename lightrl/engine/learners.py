@@ -11,7 +11,7 @@ import torch
 from lightrl.distributed import collectives, processes
 from lightrl.distributed.pipe_transport import PipeTransport
 from lightrl.distributed.pool import WorkerPool
-from lightrl.distributed.protocol import Assignment, Reply
+from lightrl.distributed.protocol import Assignment, Job, Reply
 from lightrl.runtime.fork_server import variables
 
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": collectives.LOOPBACK, "NCCL_SOCKET_IFNAME": collectives.LOOPBACK}
@@ -27,8 +27,9 @@ def other_learners(prepare: bytes, folder: Path, devices: Sequence[torch.device]
         meeting = Path(stack.enter_context(tempfile.TemporaryDirectory()), "meeting")
         stack.enter_context(variables(**_LOOPBACK_ONLY))
         pool = stack.enter_context(closing(WorkerPool(PipeTransport(patience=3.0))))
-        job = partial(_Following, prepare, folder, meeting, devices)
-        pool.start({rank: Assignment.of(partial(job, rank), rank, devices[rank]) for rank in range(1, len(devices))})
+        for rank, device in enumerate(devices[1:], 1):
+            joined = partial(collectives.joined, meeting, rank, len(devices), device)
+            pool.start({rank: Assignment.of(partial(_Following, prepare, rank, folder, joined), rank, device)})
         for reply in pool.ask_all(["prepare"] * len(pool.members)):
             _raise_any_failure(reply)
         pool.send_to_idle("train")
@@ -46,24 +47,12 @@ def _raise_any_failure(reply: Reply) -> None:
         raise processes.fatal(reply[1], "A learner") from None
 
 
-class _Following:
-    def __init__(
-        self,
-        prepare: bytes,
-        folder: Path,
-        meeting: Path,
-        devices: Sequence[torch.device],
-        rank: int,
-        _heartbeat: object,
-    ) -> None:
-        self._train: Callable[[], None] = processes.unpack(prepare)(rank, folder)
-        self._joined = partial(collectives.joined, meeting, rank, len(devices), devices[rank])
+class _Following(Job):
+    def __init__(self, prepare: bytes, rank: int, folder: Path, joined: Callable, _heartbeat: object) -> None:
+        self._train, self._joined = processes.unpack(prepare)(rank, folder), joined
 
     def work(self, request: str) -> Reply:
         if request == "train":
             with self._joined():
                 self._train()
         return None, None
-
-    def close(self) -> None:
-        pass

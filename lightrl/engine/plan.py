@@ -20,7 +20,7 @@ from lightrl.envs.factory import Task
 from lightrl.errors import UsageError
 from lightrl.fast import compiling, switch
 from lightrl.networks.modes import leave_eval_mode
-from lightrl.runtime import devices
+from lightrl.runtime import devices, scopes
 from lightrl.runtime.clock import Clock
 from lightrl.runtime.seeding import derive_seed, seed_everything
 from lightrl.storage.checkpoint import Checkpoint
@@ -90,7 +90,8 @@ def make_plan(
     eval_task = None if settings.eval_env is None else problem.task(settings.eval_env)
     to_make = _simulator_plan(settings, algorithm, workers, acting[0])
     notices: list[str] = []
-    with simulators.planned(to_make._replace(notices=notices if hasattr(algorithm, "rollout_plan") else None)):
+    listener = notices if hasattr(algorithm, "rollout_plan") else None
+    with scopes.variable(simulators.plan, to_make._replace(notices=listener)):
         spaces, fixed_size = problem.infer_spaces(env, eval_task)
     seed_everything(derive_seed(settings.seed, "weights"))
     with devices.torch_threads(1):  # or the first weights would depend on the machine
@@ -99,7 +100,7 @@ def make_plan(
     eval_rows = min(settings.eval_num_envs or to_make.num_envs, to_make.num_envs)
     if getattr(spaces, "on_device", False):  # so that evaluation has the rows of training
         settings = replace(settings, eval_num_envs=eval_rows)
-    with simulators.planned(to_make._replace(num_envs=eval_rows)):
+    with scopes.variable(simulators.plan, to_make._replace(num_envs=eval_rows)):
         if eval_task is not None and hasattr(algorithm, "policy"):
             algorithm.policy.require_fit(problem.infer_spaces(eval_task)[0], f"eval_env, {eval_task}")
     if settings.learners > 1 and asynchronous and num_envs % workers:

@@ -151,7 +151,7 @@ class Env(Task):
         make = partial(self._make, num_envs, seed, like, or_fewer, device)
         made = simulators.shared((self.source, str(self), self.stated), make)
         if isinstance(made, Simulator) and like is None:
-            made.show_critic(simulators.plan().has_privileged_keys)
+            made.show_critic(simulators.plan.get().has_privileged_keys)
         for name in ("stagger_episodes", "single_instance"):
             if getattr(self.stated, name) is not None and not made.spaces.on_device:
                 made.close()
@@ -162,7 +162,7 @@ class Env(Task):
 
     def probe(self, like: Spaces | None) -> BatchedEnv:
         """For a look at the spaces. What may be a simulator is made as the run needs it, since it is then kept."""
-        plan, target = simulators.plan(), self.target
+        plan, target = simulators.plan.get(), self.target
         is_batched = (
             target.entry_point is None if isinstance(target, EnvSpec) else "num_envs" in parameter_names(target)
         )

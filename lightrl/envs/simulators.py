@@ -3,7 +3,7 @@
 import atexit
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +12,7 @@ from lightrl.envs.batched import BatchedEnv
 from lightrl.envs.layers import all_layers_of
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
-from lightrl.runtime import notes
+from lightrl.runtime import notes, scopes
 
 if TYPE_CHECKING:
     import torch
@@ -136,33 +136,15 @@ class InUse(UsageError):
 _in_use: list[tuple[object, Simulator]] = []  # each with the key of what made it
 _earlier: list[tuple[object, Simulator]] = []
 _is_in_run: ContextVar[bool] = ContextVar("is_in_run", default=False)
-_plan: ContextVar[Plan | None] = ContextVar("plan", default=None)
+plan = ContextVar("plan", default=Plan())  # noqa: B039 (it is never changed)
 
 
-@contextmanager
-def one_of_each() -> Iterator[None]:
+def one_of_each() -> AbstractContextManager[None]:
     """Around a run or an evaluation. It starts with new simulators, if new ones can be made."""
     if not _is_in_run.get():
         _earlier.extend(_in_use)
         _in_use.clear()
-    token = _is_in_run.set(True)
-    try:
-        yield
-    finally:
-        _is_in_run.reset(token)
-
-
-@contextmanager
-def planned(plan: Plan) -> Iterator[None]:
-    token = _plan.set(plan)
-    try:
-        yield
-    finally:
-        _plan.reset(token)
-
-
-def plan() -> Plan:
-    return _plan.get() or Plan()
+    return scopes.variable(_is_in_run, True)
 
 
 def device_in_use() -> "torch.device | None":

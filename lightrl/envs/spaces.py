@@ -52,6 +52,8 @@ class ObservationCodec:
 
     Attributes:
         leaves: the space of each array that it gives.
+        paths: the keys that lead to each in the environment's own observation.
+        starts: of the indices that do not count from 0.
         padded: the Sequence and Graph spaces, each of which gives several.
     """
 
@@ -65,8 +67,8 @@ class ObservationCodec:
         exact: bool = False,
     ) -> None:
         self.leaves: dict[str, gym.Space] = {}
-        self._paths: dict[str, SpacePath] = {}
-        self._starts: dict[str, Any] = {}
+        self.paths: dict[str, SpacePath] = {}
+        self.starts: dict[str, Any] = {}
         for path, part in walk(space):
             name = ".".join(map(str, path))
             if path[:1] == (MASK_KEY,) or not reads(name):
@@ -75,28 +77,18 @@ class ObservationCodec:
                 self.padded = {**self.padded, path: Padded(name, part, limits, _codec_of_elements)}
             new = self.padded[path].leaves if path in self.padded else {name: self._standard_form(name, part)}
             new = {name: part} if exact and isinstance(part, Box) and part.dtype == np.float64 else new
-            if taken := new.keys() & self._paths.keys():
-                clash = f"clashes with {self._paths[min(taken)]}, since nested keys are joined by dots"
+            if taken := new.keys() & self.paths.keys():
+                clash = f"clashes with {self.paths[min(taken)]}, since nested keys are joined by dots"
                 raise UsageError(f"The observation's key {path} {clash}. Rename it.")
             if path and not name:
                 raise UsageError(f"The observation's key {path} is empty. Rename it.")
-            self._paths |= dict.fromkeys(new, path)
+            self.paths |= dict.fromkeys(new, path)
             self.leaves |= new
             if np.any(getattr(part, "start", 0)):
-                self._starts[name] = part.start
+                self.starts[name] = part.start
         if not self.leaves:
             raise UsageError(f"The observation space {space} holds nothing to observe.")
         self.nested = "" not in self.leaves
-
-    @property
-    def paths(self) -> dict[str, SpacePath]:
-        """The keys that lead to each leaf in the environment's own observation."""
-        return self._paths
-
-    @property
-    def starts(self) -> dict[str, Any]:
-        """Of the indices that do not count from 0."""
-        return self._starts
 
     @staticmethod
     def _standard_form(name: str, space: gym.Space) -> gym.Space:
@@ -118,11 +110,14 @@ class ObservationCodec:
 
     @cached_property
     def _fits(self) -> list["_LeafFit"]:
-        paths = {name: path for name, path in self._paths.items() if path not in self.padded}
-        return [_LeafFit(name, path, self.leaves[name], self._starts.get(name)) for name, path in paths.items()]
+        paths = {name: path for name, path in self.paths.items() if path not in self.padded}
+        return [_LeafFit(name, path, self.leaves[name], self.starts.get(name)) for name, path in paths.items()]
 
     def __getstate__(self) -> StateDict:
         return {name: value for name, value in vars(self).items() if name != "_fits"}
+
+    def __setstate__(self, saved: StateDict) -> None:
+        vars(self).update({name.lstrip("_"): value for name, value in saved.items()})  # two were private in format 2
 
     def batch(self, observations: Any, count: int, *, listed: bool = False, strict: bool = False) -> Tree:
         """`count` observations as [count, ...] leaves, from a list of them or from a vector environment's batch.
@@ -144,7 +139,7 @@ class ObservationCodec:
     def count(self, observations: object) -> int:
         """Of those in a vector environment's batch."""
         try:
-            return len(follow_path(observations, next(iter(self._paths.values()))))
+            return len(follow_path(observations, next(iter(self.paths.values()))))
         except (KeyError, IndexError, TypeError) as error:
             raise Misfit(f"The observations are not a batch ({type(error).__name__}: {error}).") from error
 
@@ -152,7 +147,7 @@ class ObservationCodec:
         if not isinstance(observation, Mapping) or path in self.padded:
             return
         for key, part in observation.items():
-            if any(known[: len(path) + 1] == (*path, key) for known in self._paths.values()):
+            if any(known[: len(path) + 1] == (*path, key) for known in self.paths.values()):
                 self.warn_of_unknown_keys(part, (*path, key))
             elif (*path, key) != (MASK_KEY,):
                 name = ".".join(map(str, (*path, key)))

@@ -45,7 +45,7 @@ class Entry:
     @property
     def folder(self) -> Path:
         assert self.recipe.engine.out is not None
-        return self.recipe.engine.out
+        return Path(self.recipe.engine.out)
 
     @property
     def log(self) -> Path:

@@ -13,10 +13,11 @@ from urllib.parse import quote
 
 import numpy as np
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from lightrl.envs.spaces import MASK_KEY
+from lightrl.envs.step import map_tree
 from lightrl.errors import RunError, UsageError
 from lightrl.loading import load_policy
 from lightrl.networks.arrays import blank
@@ -69,7 +70,7 @@ def _exported(module: "Standalone", onnx: bool) -> tuple[bytes, dict[str, Signat
     level = logger.level
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
         results = module.eval()(*inputs.values())
-        outputs = dict(zip((*module.action_names, "next_state"), tree_leaves(results), strict=False))
+        outputs = dict(zip((*module.action_names, "next_state"), _leaves(results), strict=False))
         logger.setLevel(logging.ERROR)
         try:
             program, takes_any = _traced(module, tuple(inputs.values()))
@@ -102,6 +103,12 @@ def _traced(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[torch.export
     return torch.export.export(module, inputs), False
 
 
+def _leaves(tree: object) -> list[Tensor]:
+    leaves: list[Tensor] = []
+    apply_to_collection(tree, Tensor, leaves.append)
+    return leaves
+
+
 def _signature(tensors: dict[str, Tensor]) -> Signature:
     return {name: (tuple(each.shape), str(each.dtype).removeprefix("torch.")) for name, each in tensors.items()}
 
@@ -115,7 +122,7 @@ class Standalone(nn.Module):
         self.is_lone = is_lone
         self.policy, self.recurrent = policy, policy.trunk.core is not None
         self.blank = {key: each for key, each in policy.initial_state(1).items() if key != "exploration"}
-        self.widths = [leaf.numel() for leaf in tree_leaves(self.blank)]
+        self.widths = [leaf.numel() for leaf in _leaves(self.blank)]
         self._convert = policy.spaces.actions.on_tensors("cpu")
         self.action_names = [f"action.{name}" for name in policy.spaces.actions.parts] or ["action"]
         self.remembers = sum(self.widths) > 0
@@ -141,11 +148,11 @@ class Standalone(nn.Module):
         absent = torch.empty(rows, 0), torch.ones(rows, dtype=torch.bool), torch.zeros(rows)
         flat, start, reward = *given, *absent[len(given) :]
         parts = iter(flat.split(self.widths, 1))
-        state = tree_map(lambda leaf: next(parts).reshape(rows, *leaf.shape[1:]).to(leaf.dtype), self.blank)
+        state = map_tree(lambda leaf: next(parts).reshape(rows, *leaf.shape[1:]).to(leaf.dtype), self.blank)
         action, _, state = self.policy.step(StepInput(leaves.get("", leaves), start, reward, mask), state, False)
-        outputs = tree_leaves(self._convert(action))
+        outputs = _leaves(self._convert(action))
         if self.remembers:
-            kept = tree_leaves({key: state[key] for key in self.blank})
+            kept = _leaves({key: state[key] for key in self.blank})
             columns = [leaf.reshape(rows, -1).float() for leaf, width in zip(kept, self.widths, strict=True) if width]
             outputs.append(torch.cat(columns, 1))
         return tuple(outputs) if len(outputs) > 1 else outputs[0]

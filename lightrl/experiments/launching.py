@@ -32,7 +32,7 @@ def gpus_for(recipe: Recipe, available: int) -> int:
     """How many GPUs it must see, where a machine has at most `available`."""
     engine = recipe.engine
     others = (*engine.evaluator_devices, recipe.algorithm.settings.get("replay_device", "cpu"))
-    others += engine.worker_devices if engine.backend == "local" else ()
+    others += tuple(engine.worker_devices) if engine.backend == "local" else ()
     counts = [0]
     for name, wanted in ((engine.accelerator, engine.learners), *zip(others, itertools.repeat(1))):
         if name == "auto":

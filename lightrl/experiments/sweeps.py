@@ -128,7 +128,7 @@ def make_entry(base: Recipe, out: Path, name: str, changes: Settings, seed: int,
 def _difference(recipe: Recipe, folder: Path, config: Plain) -> str:
     """In all but the budget."""
     algorithm, engine, stored = recipe.algorithm, recipe.engine, Experiment.in_config(config)
-    adopt_networks(engine.init_from, algorithm)
+    adopt_networks(engine._freeze().init_from, algorithm)
     project = project_for(recipe._origin, recipe.env, folder)
     found = Experiment.of(algorithm, recipe.env, project).differences(stored)
     workers = algorithm.default_workers if engine.workers is None else engine.workers

@@ -18,15 +18,8 @@ from lightrl.aliases import Settings
 from lightrl.runtime import tracing
 
 _READ = "Python reads the value of a tensor or of a schedule in it"
-_READS = {
-    "__array__",
-    "__dlpack__",
-    "__format__",
-    "__repr__",
-    "data_ptr",
-    "numpy",
-    "tolist",
-}  # which no operation shows
+# No operation shows these.
+_READS = {"__array__", "__dlpack__", "__format__", "__repr__", "data_ptr", "numpy", "tolist"}
 _GRADS = (vars(torch._C.TensorBase)["grad"].__get__, Tensor.backward, torch.autograd.backward)  # a graph leaves none
 _REBINDS = (vars(torch._C.TensorBase)["data"].__set__, Tensor.set_)  # a graph has no record of these
 

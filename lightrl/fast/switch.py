@@ -1,8 +1,7 @@
 """Whether shortcuts may be taken: in this thread, with this torch, and with whatever is watching."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from operator import attrgetter, itemgetter
 
 import torch
@@ -10,6 +9,8 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
 from torch.optim import optimizer as _optimizers
+
+from lightrl.runtime import scopes
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _HOOKS_IN = itemgetter(*HOOKS)
@@ -44,14 +45,9 @@ def missing_name() -> str | None:
     return None
 
 
-@contextmanager
-def fast_paths(on: bool) -> Iterator[None]:
+def fast_paths(on: bool) -> AbstractContextManager[None]:
     """They are off outside a run or an evaluation."""
-    before, state.is_on = state.is_on, on and missing_name() is None
-    try:
-        yield
-    finally:
-        state.is_on = before
+    return scopes.attribute(state, "is_on", on and missing_name() is None)
 
 
 def is_on() -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import forkserver, resource_tracker, util
 
-from lightrl.runtime import signals
+from lightrl.runtime import scopes, signals
 
 _LONGEST_SOCKET_FOLDER = 70  # of the 108 bytes that a socket's path may have
 
@@ -36,12 +36,9 @@ def start_early() -> None:
 
 def ensure_running() -> None:
     """It must import from our path, not from the working directory, and must not wake CUDA by asking for it."""
-    if len(folder := tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER:
-        tempfile.tempdir = "/tmp"
-        try:
+    if len(tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER:
+        with scopes.attribute(tempfile, "tempdir", "/tmp"):
             util.get_temp_dir()  # which multiprocessing keeps, and makes its sockets in
-        finally:
-            tempfile.tempdir = folder
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     with variables(PYTHONPATH=path, PYTHONSAFEPATH="1", PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         forkserver.set_forkserver_preload(["lightrl.engine.preload"])

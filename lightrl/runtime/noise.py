@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lightrl.aliases import StateDict
-from lightrl.runtime import tracing
+from lightrl.runtime import scopes, tracing
 from lightrl.runtime.tracing import Sampler, Source
 
 
@@ -109,13 +109,8 @@ def normals_given(draw: Tensor) -> AbstractContextManager[None]:
     return _drawing_from(reuse)
 
 
-@contextmanager
-def _drawing_from(source: Source | None) -> Iterator[None]:
-    before, _own.source = _own.source, source
-    try:
-        yield
-    finally:
-        _own.source = before
+def _drawing_from(source: Source | None) -> AbstractContextManager[None]:
+    return scopes.attribute(_own, "source", source)
 
 
 def _unless_supplied(sample: Sampler) -> Sampler:

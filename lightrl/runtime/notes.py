@@ -1,10 +1,12 @@
 """Warnings from deep inside a run, such as of an observation outside its space. Each is given once."""
 
-import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import NamedTuple
+
+from lightrl.runtime import scopes
 
 NEW_EPISODES = "new episodes"
 
@@ -14,27 +16,22 @@ class Note(NamedTuple):
     message: str
 
 
-_listening = threading.local()
+_listener: ContextVar[Callable[[Note], None] | None] = ContextVar("listener", default=None)
 
 
 def warn(topic: str, message: str) -> None:
-    if (listener := getattr(_listening, "listener", None)) is None:
+    if (listener := _listener.get()) is None:
         warnings.warn(message, stacklevel=2)
     else:
         listener(Note(topic, message))
 
 
-@contextmanager
-def sent_to(listener: Callable[[Note], None]) -> Iterator[None]:
-    before, topics = getattr(_listening, "listener", None), set()
+def sent_to(listener: Callable[[Note], None]) -> AbstractContextManager[None]:
+    topics = set()
 
     def once(note: Note) -> None:
         if note.topic not in topics:
             topics.add(note.topic)
             listener(note)
 
-    _listening.listener = once
-    try:
-        yield
-    finally:
-        _listening.listener = before
+    return scopes.variable(_listener, once)

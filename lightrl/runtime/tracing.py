@@ -1,12 +1,14 @@
 """Whether a step or an update is being traced into a graph, for code that must then go another way."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
+
+from lightrl.runtime import scopes
 
 Sampler: TypeAlias = Callable[[Tensor], Tensor]  # noise of the shape, type and device of its argument
 Source: TypeAlias = Callable[[Sampler, Tensor], Tensor]  # answers in place of a sampler
@@ -19,13 +21,8 @@ class _Current(threading.local):
 current = _Current()
 
 
-@contextmanager
-def traced_by(tracer: Source | None) -> Iterator[None]:
-    before, current.tracer = current.tracer, tracer
-    try:
-        yield
-    finally:
-        current.tracer = before
+def traced_by(tracer: Source | None) -> AbstractContextManager[None]:
+    return scopes.attribute(current, "tracer", tracer)
 
 
 def is_traced(tensor: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tensordict import TensorDict
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from lightrl.config import checks
 from lightrl.config.configurable import Configurable
+from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Linear, Rate, check_rate, value_at
 from lightrl.config.serialization import Missing
 from lightrl.errors import UsageError
@@ -44,6 +44,7 @@ class Stored:
         return self.rng.choice(len(self), min(count, len(self)), replace=False)
 
 
+@has_settings
 class UniformReplay(Configurable):
     """Draws uniformly and overwrites the oldest. For a rule of your own, override `choose` or `evict`.
 
@@ -55,19 +56,11 @@ class UniformReplay(Configurable):
         p: the order of the norm.
     """
 
-    def __init__(
-        self,
-        *,
-        share: float = 0.5,
-        buffer_size: int = 20_000,
-        elite_insertion: int | None = None,
-        distance: str = "norm",
-        p: float = 2.0,
-    ) -> None:
-        self.share = checks.fraction("share", checks.positive("share", share))
-        self.buffer_size = checks.whole("buffer_size", buffer_size)
-        self.elite_insertion = None if elite_insertion is None else checks.whole("elite_insertion", elite_insertion)
-        self.distance, self.p = checks.one_of("distance", distance, DISTANCES), checks.positive("p", p)
+    share: float = setting(0.5, checks.positive, 1.0)
+    buffer_size: int = setting(20_000, checks.whole)
+    elite_insertion: int | None = setting(None, checks.whole)
+    distance: str = setting("norm", checks.one_of, DISTANCES)
+    p: float = setting(2.0, checks.positive)
 
     @property
     def needs_features(self) -> bool:
@@ -91,6 +84,7 @@ class UniformReplay(Configurable):
         return feature_distance(stored.present_features(batch), batch["features"], self.distance, p=self.p).numpy()
 
 
+@has_settings
 class EliteReplay(UniformReplay):
     """Prefers trajectories whose features have drifted least, after parralplex/elite_buffer_vtrace.
 
@@ -98,14 +92,10 @@ class EliteReplay(UniformReplay):
         strategy: of the candidates, sorted by distance, take 1: the nearest; 2: the nearest of each of equal groups;
             3: the least used; 4: the least used of each group. Ties in use go to the nearer.
         oversampling: candidates scored for each trajectory drawn. At 1 or less the draw is uniform.
-        **settings: those of `UniformReplay`.
     """
 
-    def __init__(self, *, strategy: int = 3, oversampling: Rate = Linear(6, 1), **settings: Any) -> None:  # noqa: B008
-        super().__init__(**settings)
-        if strategy not in (1, 2, 3, 4):
-            raise UsageError(f"strategy must be 1, 2, 3 or 4, got {strategy!r}.")
-        self.strategy, self.oversampling = int(strategy), check_rate("oversampling", oversampling)
+    strategy: int = setting(3, checks.whole, 1, 4)
+    oversampling: Rate = setting(Linear(6, 1), check_rate)
 
     @property
     def needs_features(self) -> bool:
