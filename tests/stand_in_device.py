@@ -252,7 +252,8 @@ def try_out(make, folder):
     if method.capabilities.is_offline:
         folder.mkdir()
         steps, env = np.random.default_rng(0).uniform(-1, 1, (40, 3)), str(folder / "log.npz")
-        np.savez(env, observations=steps, actions=steps[:, :1], rewards=steps[:, 0], terminals=np.arange(40) % 5 == 4)
+        ends = {"terminals": np.arange(40) % 5 == 4, "timeouts": np.zeros(40, bool)}
+        np.savez(env, observations=steps, actions=steps[:, :1], rewards=steps[:, 0], **ends)
     settings = {"frames": 128, "workers": 0, "eval_every": 128, "eval_episodes": 1, "checkpoint_every": None}
     settings |= {"console": False, "num_envs": 4 if method in SMALL else None}
     on_cpu = make().replace(**{"replay_device": "cpu"} if "replay_device" in make().settings else {})

@@ -231,7 +231,7 @@ def test_a_loss_that_turns_nan_is_named_and_never_reaches_the_weights(engine):
         (PPO, {"learning_rate": 1}, "PPO has no setting 'learning_rate'"),
         (PPO, {"core": "lsmt"}, "Did you mean 'lstm'"),
         (PPO, {"core": "gru", "sequence_length": 7}, "must divide rollout_steps"),
-        (A2C, {"hidden": (64, 0)}, "width in hidden"),
+        (A2C, {"hidden": (64, 0)}, "entry of hidden"),
         (A2C, {"encoder": nn.Flatten()}, "not an instance"),
         (SAC, {"buffer_size": 10}, "at least batch_size"),
     ],

@@ -25,8 +25,9 @@ def train(engine, method, probe, effort=1.0, **settings):
         settings |= {"temperature": 1e-3, "learn_temperature": False}
     if issubclass(method, C51):
         settings |= {"v_min": -2.0, "v_max": 12.0, "atoms": 15}
-    if method is CrossQ:
+    if method is CrossQ:  # it has no targets, and with its usual delay the actor would get too few steps
         del settings["tau"]
+        settings["policy_delay"] = 1
     algorithm, env = small(method, **settings), Env(probe, continuous=is_continuous(method))
     trainer = engine(int(frames * effort), workers=0, num_envs=8)
     trainer.fit(algorithm, env)
