@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from lightrl import Engine
 from lightrl.runtime import noise
-from lightrl.runtime.seeding import seed_globals
+from lightrl.runtime.seeding import seed_everything
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -23,8 +23,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    seed_globals(0)
-    noise.load_state_dict(None)
+    seed_everything(0)
+    noise.load_state_dict(None)  # as outside a run
 
 
 @pytest.fixture

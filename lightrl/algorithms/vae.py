@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -119,8 +118,6 @@ class VAE(Algorithm):
 
     def build(self, spaces: Spaces) -> None:
         self.shape = spaces.observation.shape or ()
-        weights = sum(a * b for a, b in pairwise((math.prod(self.shape), *self.hidden, self.latent_size)))
-        checks.fits_in_memory("The network", 32 * weights, "Lower hidden or latent_size.")
         self.encoder, self.decoder = self.make_encoder(self.shape), self.make_decoder(self.shape)
 
     def configure_optimizers(self) -> Optimizer:

@@ -113,8 +113,13 @@ def fits_in_memory(what: str, byte_count: int, remedy: str) -> None:
 def can_use_backend(backend: str, ray_address: str | None) -> None:
     if ray_address is not None and backend != "ray":
         raise UsageError("ray_address needs backend='ray'.")
-    if backend == "ray" and not find_spec("ray"):
-        raise UsageError("backend='ray' needs Ray, as in lightrl's ray extra. Install it with: pip install ray")
+    if backend == "ray":
+        installed("backend='ray'", "ray", "ray")
+
+
+def installed(what: str, extra: str, *packages: str) -> None:
+    if not all(map(find_spec, packages)):
+        raise UsageError(f"{what} needs lightrl's {extra} extra. Install it with: pip install {' '.join(packages)}")
 
 
 def several(value: object) -> tuple[Any, ...]:

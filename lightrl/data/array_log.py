@@ -1,6 +1,6 @@
 """Data sets in .npz and HDF5 files: padded episodes as `lightrl record` writes them, or flat arrays as in D4RL."""
 
-import importlib.util
+import importlib
 import json
 import zipfile
 import zlib
@@ -112,12 +112,11 @@ class ArrayLog(Log):
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
-        if not (self._is_npz or importlib.util.find_spec("h5py")):
-            raise UsageError("An HDF5 file needs h5py, as in lightrl's minari extra. Install it with: pip install h5py")
         try:
             if self._is_npz:
                 opened = np.load(self.path, allow_pickle=False)
             else:
+                checks.installed("An HDF5 file", "minari", "h5py")
                 h5py = importlib.import_module("h5py")
                 opened = h5py.File(self.path, "r", locking=False)  # locks fail on some shared and read-only disks
             with opened as file:

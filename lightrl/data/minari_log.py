@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Dict, Graph, Sequence, Text, Tuple
 
+from lightrl.config import checks
 from lightrl.data.logs import Leaves, Log, Masks, Steps, spaces_by_path
 from lightrl.envs.actions import nest, walk
 from lightrl.envs.spaces import MASK_KEY, Spaces, follow_path
@@ -26,11 +27,8 @@ _NOT_STORED = ("next_", "state", "probs")
 
 
 def _minari() -> ModuleType:
-    try:
-        importlib.import_module("h5py")
-        return importlib.import_module("minari")
-    except ImportError as error:
-        raise UsageError('This needs lightrl\'s minari extra. Install it with: pip install "minari[hdf5]"') from error
+    checks.installed("A Minari data set", "minari", "minari", "h5py")
+    return importlib.import_module("minari")
 
 
 def _folder_of(name: str) -> Path:

@@ -11,7 +11,7 @@ from lightrl.algorithms.stored_weights import restore
 from lightrl.collect.source import Setup
 from lightrl.config import checks, serialization
 from lightrl.distributed.pool import Supervision
-from lightrl.engine import automatic, trackers
+from lightrl.engine import automatic
 from lightrl.engine.resuming import refuse_changes_without_effect
 from lightrl.engine.settings import EngineSettings
 from lightrl.engine.starting import start_from
@@ -70,7 +70,9 @@ def make_plan(
     by_default = algorithm.default_asynchronous and workers > 0
     asynchronous = by_default if settings.asynchronous is None else settings.asynchronous
     _refuse_contradictions(settings, workers, asynchronous)
-    trackers.require(tensorboard=settings.tensorboard, wandb=settings.wandb)
+    for tracker in ("tensorboard", "wandb"):
+        if getattr(settings, tracker):
+            checks.installed(f"Logging to {tracker}", tracker, tracker)
     features = _features(settings, workers, asynchronous)
     if refusal := algorithm.capabilities.why_not_run(type(algorithm).__name__, features):
         raise UsageError(refusal)

@@ -2,19 +2,12 @@
 
 import uuid
 from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
-from lightrl.errors import RunError, UsageError
+from lightrl.errors import RunError
 from lightrl.storage import files, layout
-
-
-def require(**wanted: object) -> None:
-    for package, is_wanted in wanted.items():
-        if is_wanted and not find_spec(package):
-            raise UsageError(f"{package} is not installed, as by lightrl's {package} extra: pip install {package}")
 
 
 def open_loggers(folder: Path, frames: int, stack: ExitStack, *, tensorboard: bool, wandb: bool | str) -> list[Logger]:

@@ -392,10 +392,9 @@ def _registered(name: str) -> EnvSpec:
 
 
 def _envpool_maker(name: str) -> Callable[..., object]:
-    try:
-        import envpool
-    except ImportError as error:
-        raise UsageError("envpool is not installed. Install it with: pip install envpool") from error
+    checks.installed(f"envpool:{name}", "envpool", "envpool")
+    import envpool
+
     if name not in envpool.list_all_envs():
         raise UsageError(f"envpool has no environment {name!r}. {suggest(name, envpool.list_all_envs())}")
 

@@ -26,10 +26,9 @@ def make_minigrid(name: str, *, direction: bool = False, mission: bool | None = 
         mission: also show the mission, as word ids padded with 0. None shows it where it varies.
         **arguments: for `gymnasium.make`, such as `max_episode_steps`.
     """
-    try:
-        from minigrid.wrappers import DictObservationSpaceWrapper, ImgObsWrapper
-    except ImportError as error:
-        raise UsageError(f"{name} needs lightrl's minigrid extra. Install it with: pip install minigrid") from error
+    checks.installed(name, "minigrid", "minigrid")
+    from minigrid.wrappers import DictObservationSpaceWrapper, ImgObsWrapper
+
     if name not in gym.registry:
         raise UsageError(f"There is no environment {name!r}. {suggest(name, gym.registry)}")
     try:

@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +16,7 @@ from lightrl.envs.harlow import Harlow
 from lightrl.errors import UsageError
 from lightrl.experiments.recording import opened, record_episodes
 from lightrl.experiments.watching import Arrays
-from lightrl.storage.files import replacing
+from lightrl.storage.files import output_path, replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -53,15 +52,13 @@ def analyze(
         raise UsageError(
             f"There are figures for lightrl's Harlow, Bandit and TwoStep, not for {env}. Use `lightrl record`."
         )
-    out = None if out is None else Path(out)
-    if out is not None and not (out.suffix in (".png", ".pdf", ".svg") and out.parent.is_dir()):
-        raise UsageError(f"Cannot draw {out}. Name a .png, .pdf or .svg file in a folder that exists.")
+    out = None if out is None else output_path(out, ".png", ".pdf", ".svg")
     analysis, keys = _ANALYSES[kind]
     figure = Figure(figsize=(6.4, 4.2), dpi=130, layout="constrained")
     results = analysis(record_episodes(algorithm, env, episodes, info_keys=keys, greedy=greedy, seed=seed), figure)
     if out is not None:
         drawn = io.BytesIO()
-        figure.savefig(drawn, format=out.suffix[1:])
+        figure.savefig(drawn, format=out.suffix[1:].lower())
         with replacing(out) as draft:
             draft.write_bytes(drawn.getvalue())
     return results

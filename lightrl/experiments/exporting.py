@@ -6,8 +6,6 @@ import logging
 import os
 import warnings
 from contextlib import ExitStack, redirect_stdout, suppress
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -16,14 +14,15 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
+from lightrl.config import checks
 from lightrl.envs.spaces import MASK_KEY
 from lightrl.envs.step import map_tree
-from lightrl.errors import RunError, UsageError
+from lightrl.errors import RunError
 from lightrl.loading import load_policy
 from lightrl.networks.arrays import blank
 from lightrl.policies.base import Policy, StepInput
 from lightrl.policies.team import TeamPolicy
-from lightrl.storage.files import replacing, require_writable
+from lightrl.storage.files import output_path, replacing
 
 Signature = dict[str, tuple[tuple[int, ...], str]]
 
@@ -42,15 +41,10 @@ def export(
         The shape and dtype of each of the `inputs` and `outputs`, by name and in their order, for one environment.
         Several agents with several policies get a file for each, such as team-red.onnx, and this by each file's path.
     """
-    path = Path(out).expanduser()
-    if path.suffix.lower() not in (".onnx", ".pt2"):
-        raise UsageError(f"Cannot tell the format of {path}. End it with .onnx, or with .pt2 for torch.export.")
+    path = output_path(out, ".onnx", ".pt2")
     onnx = path.suffix.lower() == ".onnx"
-    if onnx and not find_spec("onnxscript"):
-        raise UsageError("ONNX needs lightrl's export extra. Install it with: pip install onnx onnxscript")
-    if not path.parent.is_dir():
-        raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
-    require_writable(path.parent)
+    if onnx:
+        checks.installed("ONNX", "export", "onnx", "onnxscript")
     loaded = copy.deepcopy(policy).cpu() if isinstance(policy, nn.Module) else load_policy(policy, trust=trust)
     if isinstance(loaded, TeamPolicy):
         groups = {name: Standalone(each, loaded.nests(loaded.agents[name][0])) for name, each in loaded.groups.items()}

@@ -55,12 +55,9 @@ def search(
     Returns:
         What `sweep` does, with the finished trials first, from the best to the worst.
     """
-    try:
-        import optuna
-    except ImportError as error:
-        raise UsageError(
-            "A search needs Optuna, as in lightrl's search extra. Install it with: pip install optuna"
-        ) from error
+    checks.installed("A search", "search", "optuna")
+    import optuna
+
     base = with_stored_defaults(recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), Path(out))
     refuse_own_settings(ranges)
     _refuse_unlike_trials(base, ranges)

@@ -25,7 +25,7 @@ from lightrl.loading import to_play
 from lightrl.policies.base import Policy
 from lightrl.policies.team import TeamPolicy
 from lightrl.runtime.seeding import fork_rng
-from lightrl.storage.files import replacing, require_writable
+from lightrl.storage.files import output_path, replacing
 
 _SMALLEST_SIDE = 160
 _Film = tuple[Iterator[np.ndarray], float]  # the images, and how many make a second
@@ -47,14 +47,9 @@ def record_video(
         out: a .gif file, or an .mp4 file, which needs the program ffmpeg.
         max_frames: where the video is cut.
     """
-    path, env = Path(out).expanduser(), to_play(env)
-    if path.suffix.lower() not in (".gif", ".mp4"):
-        raise UsageError(f"Cannot tell the format of {path}. End it with .gif or .mp4.")
+    path, env = output_path(out, ".gif", ".mp4"), to_play(env)
     if path.suffix.lower() == ".mp4" and not shutil.which("ffmpeg"):
         raise UsageError("An MP4 needs the program ffmpeg. Install it, or ask for a .gif.")
-    if not path.parent.is_dir():
-        raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
-    require_writable(path.parent)
     if isinstance(policy, TeamPolicy):
         film = _film_of_team(policy, env, episodes, seed, greedy)
     else:

@@ -18,15 +18,11 @@ def derive_seed(seed: int, purpose: str, *indices: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=(*purpose.encode(), *indices)).generate_state(1)[0] >> 2)
 
 
-def seed_globals(seed: int) -> None:
+def seed_everything(seed: int) -> None:
+    """The global generators, for the user's code, and lightrl's own."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-
-
-def seed_everything(seed: int) -> None:
-    """The global generators, for the user's code, and lightrl's own."""
-    seed_globals(seed)
     noise.seed(derive_seed(seed, "noise"))
 
 

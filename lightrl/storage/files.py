@@ -81,6 +81,17 @@ def require_writable(folder: Path) -> None:
         raise UsageError(f"Cannot write in {existing}, which is read-only. Choose another place.")
 
 
+def output_path(out: str | os.PathLike[str], *suffixes: str) -> Path:
+    """Refuses, before long work, a file that could not be written in one of these formats."""
+    path = Path(out).expanduser()
+    if path.suffix.lower() not in suffixes:
+        raise UsageError(f"Cannot tell the format of {path}. End it with {' or '.join(suffixes)}.")
+    if not path.parent.is_dir():
+        raise UsageError(f"There is no folder {path.parent} to write {path.name} in.")
+    require_writable(path.parent)
+    return path
+
+
 def rename(source: Path, target: Path) -> Path:
     """Windows refuses while another process, such as `lightrl eval`, is reading the target."""
     for pause in (0.05, 0.2, 0.75, 2.0):
