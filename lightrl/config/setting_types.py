@@ -1,11 +1,11 @@
-"""What kinds of value a setting takes, so that text from the command line can be read as it was meant."""
+"""Which arguments a constructor takes, and of what kinds, so that text from the command line is read as meant."""
 
 import ast
 import inspect
 import re
 from contextlib import suppress
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _SUFFIXES = {"k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9}
 _TEXT = {"str", "PathLike", "Path"}
@@ -49,6 +49,23 @@ def type_of_parameter(annotation: object, default: object) -> SettingType:
     if isinstance(default, int | float):
         return SettingType(whole=isinstance(default, int), real=True)  # `gravity=10` takes 9.81 too
     return ANYTHING._replace(flag=not isinstance(default, str))
+
+
+def parameters_of(maker: Any) -> dict[str, inspect.Parameter] | None:
+    try:
+        found = dict(inspect.signature(maker).parameters)
+    except (TypeError, ValueError):
+        return None
+    if inspect.isclass(maker) and type(maker).__call__ is not type.__call__:  # torchrl's metaclass takes anything
+        found |= list(inspect.signature(maker.__init__).parameters.items())[1:]
+    return found
+
+
+def parameter_names(maker: object) -> list[str]:
+    """With "**" among them if it takes any keyword."""
+    if (parameters := parameters_of(maker)) is None:
+        return ["**"]
+    return ["**" if each.kind is each.VAR_KEYWORD else name for name, each in parameters.items()]
 
 
 def parse_number(text: str) -> int | float | None:

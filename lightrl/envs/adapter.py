@@ -17,9 +17,9 @@ from torchrl.data import Bounded, Categorical, Composite, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
 from lightrl.aliases import StateDict
+from lightrl.config.setting_types import parameter_names
 from lightrl.envs import masks
 from lightrl.envs.actions import MASK_KEY, nest, walk
-from lightrl.envs.factory import parameter_names
 from lightrl.envs.info import InfoMapping
 from lightrl.envs.layers import all_layers_of, is_maniskill
 from lightrl.envs.simulators import Stated, counts_steps, find, find_setting

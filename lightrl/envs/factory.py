@@ -17,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from lightrl.config import checks, user_code
 from lightrl.config.configurable import Configurable, SettingError
+from lightrl.config.setting_types import parameter_names, parameters_of
 from lightrl.envs import simulators, wrapping
 from lightrl.envs.atari import Atari, parse_id
 from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVector
@@ -284,7 +285,7 @@ class Env(Task):
         try:
             if isinstance(target, EnvSpec):
                 return wrapping.wrapped(gym.make(target, disable_env_checker=True, **self.arguments), self.wrappers)
-            takes, batch = _parameters(target) or {}, dict[str, object]()
+            takes, batch = parameters_of(target) or {}, dict[str, object]()
             if "num_envs" in takes:
                 batch = {name: value for name, value in (("num_envs", num_envs), ("seed", seed)) if name in takes}
             if (parameter := takes.get("device")) is not None:
@@ -408,20 +409,3 @@ def _envpool_maker(name: str) -> Callable[..., object]:
 def _not_installed(name: str, error: Exception) -> UsageError:
     remedy = 'Install it with: pip install "gymnasium[mujoco]"' if "mujoco" in str(error).lower() else str(error)
     return UsageError(f"{name} needs a package that is not installed. {remedy}")
-
-
-def _parameters(maker: Any) -> dict[str, inspect.Parameter] | None:
-    try:
-        found = dict(inspect.signature(maker).parameters)
-    except (TypeError, ValueError):
-        return None
-    if inspect.isclass(maker) and type(maker).__call__ is not type.__call__:  # torchrl's metaclass takes anything
-        found |= list(inspect.signature(maker.__init__).parameters.items())[1:]
-    return found
-
-
-def parameter_names(maker: object) -> list[str]:
-    """With "**" among them if it takes any keyword."""
-    if (parameters := _parameters(maker)) is None:
-        return ["**"]
-    return ["**" if each.kind is each.VAR_KEYWORD else name for name, each in parameters.items()]
