@@ -60,12 +60,14 @@ class Actor:
     def exploring(self) -> Iterator[None]:
         """For steps of training, of all rows, between which the weights do not change."""
         self._numpy_policy = numpy_policy_of(self.policy, self.state)
-        try:
+        if self._numpy_policy is None:
             with self.policy.acting():
                 yield
+            return
+        try:
+            yield  # none of its layers has an eval mode
         finally:
-            if self._numpy_policy is not None:
-                self.state, self._numpy_policy = self._numpy_policy.state(), None
+            self.state, self._numpy_policy = self._numpy_policy.state(), None
 
     def begin(self, observation: Observation, rows: np.ndarray) -> None:
         """Starts episodes in these rows."""

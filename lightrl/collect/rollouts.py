@@ -85,7 +85,9 @@ class LocalRollouts(Source):
         self._mid_rollout = True
         batch = self.collector.rollout()
         self._mid_rollout = False
-        return replace(_report(self.collector, batch), batch=batch, rollouts=[batch])
+        collected = _report(self.collector, batch)
+        collected.batch, collected.rollouts = batch, [batch]
+        return collected
 
     def ask_envs(self, request: EnvRequest) -> list[object]:
         assert self.collector is not None
