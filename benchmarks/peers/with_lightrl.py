@@ -1,5 +1,6 @@
 """lightrl's side: a whole Engine, with its console, metrics and last checkpoint."""
 
+import math
 import tempfile
 
 from log import Log
@@ -9,6 +10,9 @@ from work import BUFFER_SIZE, CORE_SIZE, PPO_EPOCHS, Work
 from lightrl import Callback, Engine, Env, Linear, Recipe
 from lightrl.algorithms import DQN, PPO, SAC, TD3
 from lightrl.exploration import EpsilonGreedy
+from lightrl.fast import classic
+
+classic._FEWEST_WORTH_ARRAYS = math.inf  # every library steps Gymnasium's own CartPole
 
 
 class Collecting(PPO):
