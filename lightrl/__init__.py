@@ -17,6 +17,7 @@ _HOMES = {
     "Dataset": "lightrl.data.dataset",
     "Engine": "lightrl.engine",
     "Env": "lightrl.envs.factory",
+    "FunctionalEnv": "lightrl.envs.functional",
     "Linear": "lightrl.config.schedules",
     "Polynomial": "lightrl.config.schedules",
     "RL2": "lightrl.envs.rl2",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from lightrl.engine import Callback as Callback
     from lightrl.engine import Engine as Engine
     from lightrl.envs.factory import Env as Env
+    from lightrl.envs.functional import FunctionalEnv as FunctionalEnv
     from lightrl.envs.rl2 import RL2 as RL2
     from lightrl.errors import RunError as RunError
     from lightrl.errors import UsageError as UsageError

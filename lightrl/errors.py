@@ -19,6 +19,10 @@ class NotFinite(RunError):
     """A loss or a gradient that has become NaN or infinite."""
 
 
+class Untraceable(Exception):
+    """Why something stays eager. Its text follows the word "because", and no user sees it raised."""
+
+
 def option(name: str, value: object = None) -> str:
     """An argument as the user would write it where they are: `--resume auto`, or `resume="auto"` in Python."""
     if on_command_line.get():

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from textwrap import shorten
 from typing import Any, ClassVar, Self
@@ -27,6 +27,8 @@ from lightrl.envs import simulators
 from lightrl.envs.actions import walk
 from lightrl.envs.spaces import MASK_KEY, Spaces, is_under
 from lightrl.errors import UsageError, suggest
+from lightrl.fast import switch
+from lightrl.fast.batches import Minibatches
 from lightrl.networks.architecture import Architecture
 from lightrl.networks.autoencoders import FrozenCodes
 from lightrl.networks.memory import TensorBudget
@@ -152,14 +154,26 @@ class Algorithm(Configurable, Hooks, LightningModule):
         """
         self.updater.step(self, loss, batch.get("weight", None), optimizer, max_grad_norm, lr_scale)
 
-    def run_update(self, step: Callable[[TensorDict], Any], batch: TensorDict) -> Any:
+    def run_update(self, step: Callable[[TensorDict], Any], batch: TensorDict | Iterator[TensorDict]) -> Any:
         """Returns `step(batch)`, which a run that compiles takes as one graph.
 
-        `step` is a method of this algorithm that calls `optimize`, and returns a tensor or None.
+        `step` is a method of this algorithm that calls `optimize`, and returns a tensor or None. Given an iterator of
+        batches, it is called for each, until it returns True.
         """
         if self.spaces is None:
             raise UsageError(f"{type(self).__name__} has no networks yet. {_HOW_TO_TRAIN}")
-        return step(batch) if self.updater.graphs is None else self.updater.graphs.run(step, batch)
+        graphs = self.updater.graphs
+        if not hasattr(batch, "__next__"):
+            if graphs is not None and (graph := graphs.find(step, batch)) is not None:
+                return graph.step()
+            switch.break_seal()
+            return step(batch)
+        if graphs is not None and type(batch) is Minibatches and not batch.made:
+            return graphs.run_tables(step, batch)
+        for each in batch:
+            if self.run_update(step, each) is True:
+                break
+        return None
 
     # What the Engine asks.
 

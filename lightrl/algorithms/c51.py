@@ -65,9 +65,9 @@ class C51(DQN):
         network = super().make_q_network(spaces)
         return QNetwork(network.trunk, ReturnsHead(network.head, self.outputs_per_action, self._atoms()))
 
-    def _take_in(self, rollout: TensorDict) -> TensorDict:
+    def _measure(self, rollout: TensorDict) -> None:
         self._widen(rollout, steps=1)
-        return super()._take_in(rollout)
+        super()._measure(rollout)
 
     def _draw(self, samples: int, updates: int) -> Sequence[TensorDict]:
         drawn = super()._draw(samples, updates)

@@ -17,6 +17,7 @@ from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import Spaces
 from lightrl.errors import UsageError
 from lightrl.exploration.strategies import RND, Exploration, beside_sampling, over_values
+from lightrl.fast import switch
 from lightrl.networks.architecture import Architecture
 from lightrl.networks.layers import FirstFeatures
 from lightrl.networks.trunk import PolicyInput, Trunk
@@ -25,6 +26,8 @@ from lightrl.optim.optimizers import Optimization
 from lightrl.optim.updater import NOVELTY_OPTIMIZER
 from lightrl.rewards.novelty import Novelty
 from lightrl.rewards.pipeline import RewardPipeline
+
+_SMALL_ROLLOUT = 2**16  # numbers in its observations
 
 
 @has_settings
@@ -47,6 +50,7 @@ class GradientMethod(Algorithm, PartSettings):
     _parts = {"architecture": Architecture, "_optimization": Optimization}
     _instance_settings: ClassVar[tuple[str, ...]] = ("exploration",)
     _acts_on_values = False  # so that `exploration` is its whole strategy
+    _has_small_rollouts = False
 
     lr: Rate = setting(3e-4, check_rate)
     critic_lr: Rate | None = setting(None, check_rate)
@@ -85,6 +89,16 @@ class GradientMethod(Algorithm, PartSettings):
         if optimizer == 0 and self._novelty_lr is not None and (novelty := self.reward_pipeline.novelty) is not None:
             error = novelty.error(PolicyInput.of(batch["next"]))
             self.updater.step(self, Loss({"rnd": error}), batch.get("weight", None), NOVELTY_OPTIMIZER, None)
+
+    def _around_updates(self, step: Callable[[TensorDict], None], batch: TensorDict) -> None:
+        """`step(batch)`, as a graph if the batch is small enough for Python to be most of its cost."""
+        graphs = self.updater.graphs
+        is_worth_it = graphs is not None and self._has_small_rollouts
+        if is_worth_it and (graph := graphs.find(step, batch, is_update=False)) is not None:
+            graph.step()
+        else:
+            switch.break_seal()
+            step(batch)
 
     def track_observations(self, rollout: TensorDict) -> None:
         """Moves the moments of `normalize_observations`."""
@@ -137,6 +151,12 @@ class GradientMethod(Algorithm, PartSettings):
 
     def rollout_plan(self) -> RolloutPlan:
         raise NotImplementedError
+
+    def begin_run(self, setup: Setup) -> list[str]:
+        self.reward_pipeline.begin_run(setup.num_envs, setup.learner_device)
+        size = self.architecture.observation_size(self.policy.spaces)
+        self._has_small_rollouts = setup.num_envs * self.rollout_steps * size <= _SMALL_ROLLOUT
+        return super().begin_run(setup)
 
     def make_source(self, setup: Setup) -> Source:
         return rollout_source(self.policy, self.rollout_plan(), setup)

@@ -23,7 +23,8 @@ from lightrl.data.dataset import Dataset
 from lightrl.distributed import collectives
 from lightrl.envs import simulators
 from lightrl.errors import UsageError
-from lightrl.fast.batches import split_batch
+from lightrl.fast import switch
+from lightrl.fast.batches import Minibatches, split_batch
 from lightrl.networks.memory import require_batch_fits
 from lightrl.networks.trunk import PolicyInput, Trunk
 from lightrl.optim.loss import Loss
@@ -37,6 +38,7 @@ from lightrl.replay.logged import LoggedReplay
 from lightrl.replay.samplers import PrioritizedSampler, UniformSampler
 from lightrl.replay.samples import SamplePlan
 from lightrl.replay.storage import Key, Storage
+from lightrl.replay.traced import TracedReplay
 from lightrl.rewards.scalers import RewardRMS
 from lightrl.runtime import devices, text
 from lightrl.runtime.seeding import derive_seed
@@ -73,7 +75,8 @@ class OffPolicy(GradientMethod):
     default_frames = 20_000
     default_num_envs = 1
     summed_keys: ClassVar[Sequence[str | Key]] = ()  # under `next`, those that are summed over `n_step` as rewards are
-    _was_trained = _is_asynchronous = False
+    _is_asynchronous = False
+    _traced_replay: TracedReplay | None = None
 
     buffer_size: int = setting(1_000_000, checks.whole)
     batch_size: int = setting(256, checks.whole)
@@ -111,6 +114,7 @@ class OffPolicy(GradientMethod):
         every = max(n for n in range(1, length + 1) if self.rollout_steps % n == 0)
         summed = ("reward", "novelty", *self.summed_keys)
         self.sample_plan = SamplePlan(self.gamma, self.n_step, length, burn_in, summed, every)
+        self._was_trained = False
         self._unread_errors: list[tuple[Tensor, Tensor]] = []
         self._local_source: weakref.ref[LocalRollouts] | None = None
 
@@ -126,11 +130,11 @@ class OffPolicy(GradientMethod):
     # Learning from a rollout.
 
     def update(self, batch: TensorDict) -> None:
-        self.track_observations(batch)
+        self._around_updates(self._measure, batch)
         if self._hindsight is not None:
             self._hindsight.study(batch, self._first_env_layers())
             self.track_observations(self._hindsight.with_goals_swapped(batch))  # so that both are scaled alike
-        self.replay.add(self.annotate(self._take_in(batch)))
+        self._store(self.annotate(self.reward_pipeline.scored(batch)))
         samples = max(self.batch_size // self.replay.plan.sequence_length, 1)
         for updates in self._updates_due():
             for sample in self._draw(samples, updates):
@@ -143,8 +147,23 @@ class OffPolicy(GradientMethod):
         self._frames_learned, self._was_trained = self.clock.frames, True
         self.set_exploration()
 
-    def _take_in(self, rollout: TensorDict) -> TensorDict:
-        return self.reward_pipeline.take_in(rollout, self.gamma)
+    def _measure(self, rollout: TensorDict) -> None:
+        self.track_observations(rollout)
+        self.reward_pipeline.track(rollout, self.gamma)
+
+    def _store(self, rollout: TensorDict) -> None:
+        graphs, traced = self.updater.graphs, self._traced_replay
+        if traced is not None and traced.stands_for(self.replay):
+            if (graph := graphs.find(self._store_on_tensors, rollout, is_update=False)) is not None:
+                graph.step()
+                return traced.count(rollout.batch_size[1])
+        self.replay.add(rollout)
+        if traced is None and graphs is not None and self._has_small_rollouts and self.device.type == "cpu":
+            self._traced_replay = TracedReplay.of(self.replay)
+
+    def _store_on_tensors(self, rollout: TensorDict) -> None:
+        assert self._traced_replay is not None
+        self._traced_replay.write(rollout)
 
     def _first_env_layers(self) -> list[Any]:
         source = self._local_source and self._local_source()
@@ -237,7 +256,18 @@ class OffPolicy(GradientMethod):
             while not self._source.is_ready():
                 yield 1
 
+    def _draws_in_graphs(self) -> bool:
+        """Under a seal `learn` is lightrl's own, which only hands a sample on. It need then not be made yet."""
+        traced, graphs = self._traced_replay, self.updater.graphs
+        if traced is None or switch.state.seal is None or graphs.changed or graphs.refused:
+            return False
+        is_as_stored = self._dataset is None and self._rnd is None and self.reward_pipeline.clip is None
+        return is_as_stored and traced.stands_for(self.replay) and self.replay.draws_are_independent
+
     def _draw(self, samples: int, updates: int) -> Sequence[TensorDict]:
+        if self._draws_in_graphs():
+            slots = self.replay.sampler.draw(samples * updates).reshape(updates, 1, samples)
+            return [Minibatches(self._traced_replay, (rows,)) for rows in slots]
         exponent = self.now(self.importance_exponent)
         if self._dataset is None:
             drawn = self.replay.sample(samples * updates, exponent)
@@ -260,7 +290,9 @@ class OffPolicy(GradientMethod):
         return RolloutPlan(self.rollout_steps, info_keys=self.info_keys, sequence_length=every, is_for_replay=True)
 
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
-        return devices.batch_to(batch, self.device) if self._works_on_rollouts or batch.device is not None else batch
+        if not self._works_on_rollouts:
+            return batch if batch.device is None else devices.batch_to(batch, self.device)
+        return devices.batch_to(batch.clone() if batch.is_locked else batch, self.device)  # a collector may use it again
 
     @property
     def _works_on_rollouts(self) -> bool:
@@ -281,7 +313,7 @@ class OffPolicy(GradientMethod):
 
     def begin_run(self, setup: Setup) -> list[str]:
         self._refuse_misfit(setup)
-        self.reward_pipeline.begin_run(setup.num_envs)
+        self._traced_replay = None
         place = devices.find_near(self.replay_device or "cpu", setup.learner_device)
         arrives_on_device = simulators.device_in_use() == setup.learner_device and setup.backend != "ray"
         if arrives_on_device and not (self.replay_device or self.replay_folder):

@@ -1,6 +1,6 @@
 """The on-policy loop: estimate advantages for a fresh rollout, learn from it, and throw it away."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from lightrl.config.fields import has_settings, setting
 from lightrl.config.schedules import Rate, check_rate
 from lightrl.envs.spaces import MASK_KEY, Spaces
 from lightrl.errors import UsageError
-from lightrl.fast.batches import split_batch
+from lightrl.fast.batches import Minibatches
 from lightrl.functional import explained_variance, generalized_advantages, standardize, value_loss
 from lightrl.functional.sequences import STATE_PIECES, first_state
 from lightrl.networks.distributions import Distribution
@@ -103,12 +103,19 @@ class OnPolicy(GradientMethod):
     # Learning from a rollout.
 
     def update(self, batch: TensorDict) -> None:
-        rollout = self.reward_pipeline.take_in(batch, self.gamma)
-        self.learn(self.reward_pipeline.finish(rollout, self._bonus))
-        self.track_observations(batch)  # last, so that the loss scales observations as the acting policy did
+        self._around_updates(self._track_rewards, batch)
+        self.learn(self.reward_pipeline.finish(self.reward_pipeline.scored(batch), self._bonus))
+        self._around_updates(self.track_observations, batch)  # last, so that the loss scales them as the actor did
+
+    def _track_rewards(self, rollout: TensorDict) -> None:
+        self.reward_pipeline.track(rollout, self.gamma)
 
     def learn(self, batch: TensorDict) -> None:
         self.run_update(self._gradient_step, batch)
+
+    def _before_epochs(self, step: Callable[[TensorDict], None], rollout: TensorDict) -> None:
+        """A graph would unroll a core over the whole rollout, where torch has one kernel for it."""
+        step(rollout) if self.core else self._around_updates(step, rollout)
 
     def _gradient_step(self, batch: TensorDict) -> Any:
         self.optimize(self.loss(batch), batch, max_grad_norm=self.max_grad_norm)
@@ -184,9 +191,10 @@ class OnPolicy(GradientMethod):
     def shuffled(self, rollout: TensorDict, batch_size: int, sequence_length: int, epochs: int) -> Iterator[TensorDict]:
         """Minibatches of sequences, each of which starts from the recurrent state that the actor had there."""
         sequences = rollout.exclude("collector").reshape(-1, sequence_length)
-        for _ in range(epochs):
-            order = noise.permutation(len(sequences), self.device)
-            yield from split_batch(sequences, max(batch_size // sequence_length, 1), order)
+        count, size = len(sequences), max(batch_size // sequence_length, 1)
+        orders = (noise.permutation(count, self.device) for _ in range(epochs))
+        parts = (part for order in orders for part in order.tensor_split([count - count % size]) if len(part))
+        return Minibatches(sequences, (part.view(-1, min(size, len(part))) for part in parts))
 
     def evaluate_actions(self, batch: TensorDict) -> tuple[Distribution, dict[str, Tensor]]:
         """The present policy at each step, and a loss's `features`, `logits`, `log_prob`, `entropy` and `value`."""
@@ -248,7 +256,6 @@ class OnPolicy(GradientMethod):
         frames = setup.num_envs * self.rollout_steps
         self.architecture.require_memory(self.policy.spaces, frames)
         require_batch_fits(self, min(frames, getattr(self, "batch_size", frames)), setup.learner_device)
-        self.reward_pipeline.begin_run(setup.num_envs)
         return super().begin_run(setup)
 
     def unused_settings(self) -> dict[str, str]:

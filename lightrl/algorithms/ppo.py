@@ -67,18 +67,18 @@ class PPO(OnPolicy):
         return value_loss(value, batch["value_target"], old_value=batch["state_value"], clip=clip)
 
     def learn(self, batch: TensorDict) -> None:
-        with torch.no_grad():
-            features = self.features(batch)
-            value = self.critic(features).squeeze(-1)
-            if self.center_values:
-                value = value + self._center(batch, value)
-            self.add_targets(batch, value)
-            if self.desired_kl is not None:
-                batch["behaviour"] = self.policy.behaviour(self.policy.head(features))  # the old distribution
-        for minibatch in self.minibatches(batch):
-            has_moved_too_far = self.run_update(self._gradient_step, minibatch)
-            if has_moved_too_far:
-                return
+        self._before_epochs(self._estimate_advantages, batch)
+        self.run_update(self._gradient_step, iter(self.minibatches(batch)))
+
+    @torch.no_grad()
+    def _estimate_advantages(self, rollout: TensorDict) -> None:
+        features = self.features(rollout)
+        value = self.critic(features).squeeze(-1)
+        if self.center_values:
+            value = value + self._center(rollout, value)
+        self.add_targets(rollout, value)
+        if self.desired_kl is not None:
+            rollout["behaviour"] = self.policy.behaviour(self.policy.head(features))  # the old distribution
 
     epochs: int = setting(10, checks.whole)
     batch_size: int = setting(256, checks.whole)
@@ -99,11 +99,7 @@ class PPO(OnPolicy):
     def _center(self, batch: TensorDict, value: Tensor) -> Tensor | float:
         """Shifts the critic's bias, and returns the shift. A shift of c lowers an error by c (1 - discount)."""
         bias, after, weight = self._critic_bias(), batch["next"], batch["weight"]
-        if (
-            bias is None
-            or not bias.requires_grad
-            or not self.now(self.lr if self.critic_lr is None else self.critic_lr)
-        ):
+        if bias is None or not bias.requires_grad:
             return 0.0
         discount = self.gamma * ~after["terminated"]
         error = td_target(self.scale_rewards(after["reward"]), discount, self.bootstrap_values(batch, value)) - value
@@ -114,6 +110,7 @@ class PPO(OnPolicy):
         mean_error, gap = weighted_mean(error, weight).where(highest > lowest, 0), weighted_mean(1 - discount, weight)
         collectives.average([mean_error, gap])
         shift = (mean_error / gap.clamp(min=_LEAST_GAP)).nan_to_num(0, 0, 0)  # a NaN is reported later, by the loss
+        shift = shift * (self.now(self.lr if self.critic_lr is None else self.critic_lr) != 0)
         bias.add_(shift)
         return shift
 

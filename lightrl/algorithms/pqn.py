@@ -64,11 +64,15 @@ class PQN(OnPolicy):
         return Loss({"q": value_loss(q, batch["value_target"]) / 2}, {"features": features, "q": q})
 
     def learn(self, batch: TensorDict) -> None:
-        with torch.no_grad():  # the lambda-return of the highest values is GAE's target for a critic
-            self.add_targets(batch, self.state_value(self.features(batch), PolicyInput.of(batch)))
-        for minibatch in self.shuffled(batch, self.batch_size, self.sequence_length, self.epochs):
-            super().learn(minibatch)
+        self._before_epochs(self._add_returns, batch)
+        minibatches = self.shuffled(batch, self.batch_size, self.sequence_length, self.epochs)
+        self.run_update(self._gradient_step, iter(minibatches))
         self.policy.progress.fill_(1.0 if self._explores_little else self.clock.progress)
+
+    @torch.no_grad()
+    def _add_returns(self, rollout: TensorDict) -> None:
+        """The lambda-return of the highest values is GAE's target for a critic."""
+        self.add_targets(rollout, self.state_value(self.features(rollout), PolicyInput.of(rollout)))
 
     def state_value(self, features: Tensor, inputs: PolicyInput) -> Tensor:
         values = self.policy.head(features)

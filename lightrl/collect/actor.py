@@ -31,6 +31,7 @@ class Actor:
 
     Attributes:
         inputs: what the policy's networks read next, as [N, ...] arrays.
+        sources: what those were made from: the observation, the reward, and the previous view and action.
         action: the latest, in the policy's form.
         state: the policy's state before `inputs`, but for what they already hold.
     """
@@ -48,8 +49,7 @@ class Actor:
         self.inputs = self._preprocessor.begin(own, observation.mask, np.ones(num_envs, bool))
         self.action = np.zeros((num_envs, *actions.shape), np.float32 if actions.floats else np.int64)
         no_action = np.zeros((num_envs, actions.size), np.float32)
-        # What `inputs` were made from: the observation, the reward, and the previous view and action.
-        self._sources: tuple[Tree, ...] | None = own, np.zeros(num_envs), self.inputs.observation, no_action
+        self.sources: tuple[Tree, ...] | None = own, np.zeros(num_envs), self.inputs.observation, no_action
 
     @property
     def core_state(self) -> Tree:
@@ -71,7 +71,7 @@ class Actor:
 
     def begin(self, observation: Observation, rows: np.ndarray) -> None:
         """Starts episodes in these rows."""
-        self._check_mask(observation.mask)
+        self.check_mask(observation.mask)
         own = self._preprocessor.own(observation.values)
         write_rows(self.inputs, rows, self._preprocessor.begin(own, observation.mask, np.ones(len(rows), bool)))
 
@@ -102,8 +102,8 @@ class Actor:
     def _act(
         self, policy: Policy, inputs: PolicyInput, rows: np.ndarray | None, explore: bool
     ) -> tuple[np.ndarray, Arrays]:
-        if rows is None and self._calls_step and self._sources is not None:
-            observation, reward, *previous = self._sources
+        if rows is None and self._calls_step and self.sources is not None:
+            observation, reward, *previous = self.sources
             memory = {key: on_device(each, self.device) for key, each in self._preprocessor.memory(*previous).items()}
             given = step_input(observation, inputs.is_init, reward, inputs.mask, self.device)
             action, extras, state = policy.step(given, self.state | memory, explore)
@@ -136,16 +136,16 @@ class Actor:
         next_inputs = preprocessor.advance(led_to, final.mask, nowhere, view, action, step.reward)
         if observation.mask is not None:
             # An environment that resets on its next step still shows the last mask, which may well be empty.
-            self._check_mask(observation.mask if step.valid is None else observation.mask[~ended])
+            self.check_mask(observation.mask if step.valid is None else observation.mask[~ended])
         if rows is not None:  # they start anew by `begin`
             write_rows(self.inputs, rows, next_inputs)
             return next_inputs
-        self.inputs, self._sources = next_inputs, (own, step.reward, view, action)
+        self.inputs, self.sources = next_inputs, (own, step.reward, view, action)
         if np.count_nonzero(starts):
             self.inputs = preprocessor.restart(preprocessor.begin(own, observation.mask, starts), next_inputs)
         return next_inputs
 
-    def _check_mask(self, mask: np.ndarray | None) -> None:
+    def check_mask(self, mask: np.ndarray | None) -> None:
         if mask is not None and not np.logical_or.reduceat(mask, self._first_options, axis=1).all():
             raise RunError(EMPTY_MASK)
 
@@ -153,7 +153,7 @@ class Actor:
         """All but the core's state, to be pickled."""
         own = {key: each for key, each in self.state.items() if key not in ("core", "exploration")}
         exploration = self.state.get("exploration", {})
-        return self.inputs._asdict(), _moved(exploration, "cpu"), _moved(own, "cpu"), self._sources
+        return self.inputs._asdict(), _moved(exploration, "cpu"), _moved(own, "cpu"), self.sources
 
     def load(
         self,
@@ -164,7 +164,7 @@ class Actor:
         sources: tuple[Tree, ...] | None = None,
     ) -> None:
         """Format 1 had the first three alone, and arrays in `exploration`."""
-        self.inputs, self._sources = PolicyInput(**inputs), sources
+        self.inputs, self.sources = PolicyInput(**inputs), sources
         self.state |= _moved({"core": core, **(own or {})}, self.device)
         if "exploration" in self.state:
             self.state["exploration"] |= map_tree(torch.as_tensor, exploration)

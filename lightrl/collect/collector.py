@@ -28,6 +28,7 @@ from lightrl.envs.history import library_of
 from lightrl.envs.spaces import MASK_KEY, Tree, map_leaves, named_leaves
 from lightrl.envs.step import Step, map_tree
 from lightrl.errors import RunError, UsageError
+from lightrl.fast import switch
 from lightrl.fast.batches import batch_of
 from lightrl.fast.classic import fastest_form
 from lightrl.networks.trunk import PolicyInput
@@ -115,6 +116,9 @@ class Collector(ABC, Generic[Acting, Envs]):
                 self._start_afresh(f"their saved state failed to go on ({type(error).__name__}: {error})")
         return self._rollout()
 
+    def count_frames(self, batch: TensorDict) -> int:
+        return int(np.count_nonzero(batch.get("weight").numpy(force=True)))
+
     def load_state_dict(self, state: StateDict) -> None:
         """If the saved environments cannot be used, it warns and keeps new ones."""
         if gone := [path for path in state.get("paths", ()) if not os.path.exists(path)]:
@@ -189,6 +193,7 @@ class ArrayCollector(Collector[Policy, BatchedEnv]):
     def _rollout(self) -> TensorDict:
         actor, envs, to_env = self.actor, self.envs, self.policy.spaces.actions.to_env
         rows: list[_Row] = []
+        switch.break_seal()
         self.episodes, every = [], self._steps_between_states
         with actor.exploring():
             states = [actor.core_state]
@@ -212,8 +217,8 @@ class ArrayCollector(Collector[Policy, BatchedEnv]):
         each_input, actions, extras, steps, each_next_input = zip(*rows, strict=True)
         require_same_extras(extras)
         inputs, next_inputs = map_tree(_stack, *each_input), map_tree(_stack, *each_next_input)
+        *acted_on, self._observation = self._observation, *(step.observation.values for step in steps)
         if self.policy.spaces.privileged:
-            *acted_on, self._observation = self._observation, *(step.observation.values for step in steps)
             finals = [step.final_observation.values for step in steps]
             inputs = with_privileged(self.policy, inputs, map_leaves(_stack, *acted_on))
             next_inputs = with_privileged(self.policy, next_inputs, map_leaves(_stack, *finals))
@@ -267,13 +272,15 @@ class ArrayCollector(Collector[Policy, BatchedEnv]):
         envs = self.envs.snapshot()
         if envs is None:
             return {}
-        acting, own = self._save_acting(), {"_observation": self._observation, "_info": self._info}
-        mid_episode = (envs, acting, vars(self.counter), self.steps_taken, own)
+        mid_episode = (envs, self._save_acting(), vars(self.counter), self.steps_taken, self._own_state())
         return {
             "pickle": as_tensor(pickle.dumps(mid_episode)),
             "paths": snapshots.paths_in(envs),
             "recurrent_state": self._core_state().cpu().clone(),
         }
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"_observation": self._observation, "_info": self._info}
 
     def _core_state(self) -> torch.Tensor:
         return self.actor.core_state
@@ -318,10 +325,6 @@ def as_tensor(pickled: bytes) -> torch.Tensor:
 def _everything(space: Box) -> Box:
     low, high = (0, 255) if space.dtype == np.uint8 else (-np.inf, np.inf)
     return Box(low, high, space.shape, space.dtype.type)
-
-
-def count_frames(batch: TensorDict) -> int:
-    return int(np.count_nonzero(batch.get("weight").numpy(force=True)))
 
 
 def _stack(*steps: np.ndarray) -> np.ndarray:

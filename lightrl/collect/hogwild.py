@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightrl.aliases import StateDict
-from lightrl.collect.collector import RolloutPlan, count_frames
+from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.source import CollectedBatch, Setup, WorkerSpec, add_totals
 from lightrl.collect.tensor_collector import open_collector
 from lightrl.collect.workers import WorkerSource, answer, speed_up_worker
@@ -186,7 +186,7 @@ class _Learning:
             return False
         self.collector.version = updates_before = clock.updates
         batch = self.collector.rollout()
-        frames = count_frames(batch)
+        frames = self.collector.count_frames(batch)
         clock.frames += frames
         if self.keep_rollouts:
             report.rollouts.append(batch.clone())

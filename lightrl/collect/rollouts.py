@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 
 from lightrl.aliases import StateDict
-from lightrl.collect.collector import ArrayCollector, RolloutPlan, count_frames
+from lightrl.collect.collector import ArrayCollector, RolloutPlan
 from lightrl.collect.source import CollectedBatch, Setup, Source, WorkerSpec, add_totals
 from lightrl.collect.tensor_collector import open_collector
 from lightrl.collect.workers import WorkerSource, answer, speed_up_worker
@@ -53,7 +53,7 @@ def _source_state(collectors: list[StateDict], setup: Setup) -> StateDict:
 
 def _report(collector: ArrayCollector, batch: TensorDict) -> CollectedBatch:
     """All but the batch, which travels apart from a worker. It spares the learner a read from its device."""
-    return CollectedBatch(None, count_frames(batch), collector.episodes, metrics=dict(collector.logged))
+    return CollectedBatch(None, collector.count_frames(batch), collector.episodes, metrics=dict(collector.logged))
 
 
 class LocalRollouts(Source):

@@ -40,6 +40,8 @@ class WorkerSpec:
     device: torch.device
     all_envs: int | None = None  # in the whole run, if there are others
     fast_paths: bool = True
+    is_shown: bool = False  # whether hooks see its rollouts, and so may keep them
+    compiled: bool = False  # whether a FunctionalEnv's rollouts are
     changes: tuple[EnvRequest, ...] = ()  # that the run has made to its environments
 
     def make(self, like: Spaces | None = None) -> BatchedEnv:
@@ -65,7 +67,9 @@ class Setup:
     ray_address: str | None = None
     learners: int = 1
     precision: str = "32-true"
-    compiled: bool = False
+    compiled: bool = False  # whether updates are
+    compiled_from: int = 0  # the frame until which they are eager, while their graphs are built
+    compiled_rollouts: bool = False
     learner_device: torch.device = CPU
     fast_paths: bool = True
     supervision: Supervision = field(default_factory=Supervision)
@@ -90,6 +94,8 @@ class Setup:
                 device=self.devices[index % len(self.devices)],
                 all_envs=self.num_envs,
                 fast_paths=self.fast_paths,
+                is_shown=self.rollouts_wanted,
+                compiled=self.compiled_rollouts,
                 changes=tuple(self.env_changes),
             )
             for index in range(count)

@@ -12,12 +12,15 @@ from torch import Tensor
 from lightrl.collect.actor import EMPTY_MASK, initial_state
 from lightrl.collect.collector import ArrayCollector, RolloutPlan
 from lightrl.collect.episodes import EpisodeCounter
+from lightrl.collect.functional_collector import FunctionalCollector
 from lightrl.collect.source import Totals, WorkerSpec, add_totals
 from lightrl.collect.team_collector import TeamCollector
+from lightrl.envs.functional_batch import FunctionalBatch
 from lightrl.envs.spaces import MASK_KEY, Tree, map_leaves, named_leaves
 from lightrl.envs.step import Observation, Step, map_tree, take_rows
 from lightrl.envs.tensor_env import Report, TensorEnv, as_array
 from lightrl.errors import RunError, UsageError
+from lightrl.fast import switch
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.base import Policy
 from lightrl.policies.rollout import Transitions, build_rollout, require_same_extras, with_privileged
@@ -32,6 +35,8 @@ def open_collector(policy: Policy | TeamPolicy, plan: RolloutPlan, placement: Wo
     if isinstance(policy, TeamPolicy):
         return TeamCollector(policy, plan, placement)
     made = placement.make(policy.spaces)
+    if isinstance(made, FunctionalBatch) and (placement.compiled or (switch.is_on() and made.device.type != "cpu")):
+        return FunctionalCollector(policy, plan, placement, made)
     if not (isinstance(made, TensorEnv) and made.spaces.on_device):
         return ArrayCollector(policy, plan, placement, made)
     if plan.stop_at_episode_end:
@@ -73,6 +78,7 @@ class TensorCollector(ArrayCollector):
         self._last_inputs: PolicyInput | None = None  # what the latest step led to
 
     def _rollout(self) -> TensorDict:
+        switch.break_seal()
         if self._resets != self.envs.resets:  # it was saved after an evaluation had played on it
             self._begin(derive_seed(self._seed, "again", self.envs.resets))
         rollout = build_rollout(self.policy, self._transitions(), needs_log_prob=self.plan.needs_log_prob)

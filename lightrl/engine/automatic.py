@@ -3,6 +3,7 @@
 They follow from the settings, never from the clock or a cache, so that a seed repeats and a resume is exact.
 """
 
+from dataclasses import replace
 from types import UnionType
 
 import torch
@@ -17,8 +18,9 @@ from lightrl.runtime import machine
 
 _LARGE_PRODUCT = 2**23  # multiplications
 _MOST_THREADS = 4
-# The time that compiling takes, over the time that it saves in one update.
-_UPDATES_THAT_REPAY = {"small": 50_000, "large": 25_000}
+# The time that compiling takes, over the time that it saves in one update or in one step of a FunctionalEnv.
+_UPDATES_THAT_REPAY, _STEPS_THAT_REPAY = {"small": 3000, "large": 1500}, 4000
+_UPDATES_WHILE_BUILDING = {"small": 500, "large": 150}
 
 
 def _size(algorithm: Algorithm, setup: Setup) -> str:
@@ -32,13 +34,21 @@ def _has(algorithm: Algorithm, kind: type | UnionType) -> bool:
     return any(isinstance(each, kind) for each in algorithm.modules())
 
 
-def repays_compiling(algorithm: Algorithm, setup: Setup, features: set[str], device: torch.device) -> bool:
-    if device.type != "cpu" or not setup.fast_paths or switch.missing_name() or features & {"learners", "precision"}:
-        return False
+def with_compiling(algorithm: Algorithm, setup: Setup, features: set[str]) -> Setup:
+    """The setup, with whatever it repays to compile."""
+    if setup.learner_device.type != "cpu" or not setup.fast_paths or switch.missing_name():
+        return setup
+    budget, size = algorithm.clock.budget, _size(algorithm, setup)
+    setup = replace(setup, compiled_rollouts=budget / setup.num_envs >= _STEPS_THAT_REPAY)
+    if features & {"learners", "precision"} or algorithm.capabilities.why_not_run("", features | {"compile"}):
+        return setup
     # A core is unrolled into a very large graph, convolutions gain nothing, and a graph cannot skip padding.
-    if algorithm.capabilities.why_not_run("", features | {"compile"}) or _has(algorithm, Core | nn.Conv2d | SetEncoder):
-        return False
-    return algorithm.expected_updates(setup) >= _UPDATES_THAT_REPAY[_size(algorithm, setup)]
+    updates = algorithm.expected_updates(setup)
+    if updates < _UPDATES_THAT_REPAY[size] or _has(algorithm, Core | nn.Conv2d | SetEncoder):
+        return setup
+    first = getattr(algorithm, "warmup_frames", None) or 0
+    start = first + round(_UPDATES_WHILE_BUILDING[size] * (budget - first) / updates)
+    return replace(setup, compiled=True, compiled_from=start)
 
 
 def count_threads(algorithm: Algorithm, setup: Setup, device: torch.device, others: int, allowed: int) -> int:

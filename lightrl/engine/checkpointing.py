@@ -39,8 +39,11 @@ class Checkpointer:
             for path in left - set(map(self.snapshot_path, pending)):
                 path.unlink()
 
+    def due_at(self) -> float:
+        return self._clock.next_multiple(self._plan.checkpoint_every, self.numbered_at)
+
     def is_due(self) -> bool:
-        return self._clock.crossed(self._plan.checkpoint_every, self.numbered_at)
+        return self._clock.frames >= self.due_at()
 
     def save(self, *, is_best: bool = False) -> None:
         """last.ckpt comes last, so that it never lacks a file that it speaks of."""

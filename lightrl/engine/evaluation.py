@@ -47,6 +47,10 @@ class Evaluation:
     def is_behind(self) -> bool:
         return self.record.is_owed or bool(self.evaluators.pending)
 
+    def due_at(self) -> float:
+        """The frame at which it next needs a turn. Results from evaluators may come at any."""
+        return 0 if self.is_behind else self._clock.next_multiple(self._plan.eval_every, self.record.begun_at)
+
     def is_due(self, *, final: bool = False) -> bool:
         every, record = self._plan.eval_every, self.record
         if every is None:

@@ -23,6 +23,7 @@ from lightrl.algorithms.base import Algorithm
 from lightrl.aliases import StateDict
 from lightrl.distributed import collectives
 from lightrl.errors import UsageError
+from lightrl.fast import switch
 from lightrl.networks.modes import FrozenParts
 from lightrl.optim.updater import Updater
 from lightrl.runtime.clock import Clock
@@ -32,6 +33,7 @@ from lightrl.storage import files
 
 PRECISIONS = ("32-true", "bf16-mixed")
 _STEP_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "backward", "manual_backward")
+_BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end", "on_before_batch_transfer", "on_after_batch_transfer")
 _IRRELEVANT_WARNINGS = (
     "GPU available but not used",
     "You're resuming from a checkpoint that ended before the epoch ended",
@@ -159,14 +161,28 @@ class StepCounter:
 
 def _must_see_steps(trainer: Any, module: LightningModule) -> bool:
     """Whether the strategy, the precision or anybody's hook has a part in each optimiser step."""
-    listeners = [(module, LightningModule), *((each, lightning.Callback) for each in trainer.callbacks)]
-    hooked = any(
+    return _is_hooked(trainer, module, _STEP_HOOKS) or trainer.world_size > 1 or trainer.precision != "32-true"
+
+
+def must_see_batches(trainer: Any, module: LightningModule, session: object) -> bool:
+    """Whether each batch needs a step of Lightning's to itself."""
+    is_own = switch.is_shipped(module, "training_step")  # a user's may count on `batch_idx`
+    return _must_see_steps(trainer, module) or _is_hooked(trainer, module, _BATCH_HOOKS, session) or not is_own
+
+
+def has_logged(trainer: Any) -> bool:
+    """Whether `self.log` is in use, whose values reach loggers by Lightning's steps."""
+    return bool(trainer.fit_loop.epoch_loop._results)
+
+
+def _is_hooked(trainer: Any, module: LightningModule, names: Sequence[str], beside: object = None) -> bool:
+    callbacks = [each for each in trainer.callbacks if each is not beside]
+    return any(
         getattr(getattr(each, name), "__func__", None) is not getattr(base, name)
-        for each, base in listeners
-        for name in _STEP_HOOKS
+        for each, base in [(module, LightningModule), *((each, lightning.Callback) for each in callbacks)]
+        for name in names
         if hasattr(base, name)
     )
-    return hooked or trainer.world_size > 1 or trainer.precision != "32-true"
 
 
 class _OwnProcesses(LightningEnvironment):

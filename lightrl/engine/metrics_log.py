@@ -51,8 +51,11 @@ class MetricsLog:
             self._recent_returns.append(episode.total_reward)
         add_totals(self._sums, records)
 
+    def due_at(self) -> float:
+        return self._clock.next_multiple(self._plan.log_every, self.logged_at)
+
     def is_due(self) -> bool:
-        return self._clock.crossed(self._plan.log_every, self.logged_at)
+        return self._clock.frames >= self.due_at()
 
     def write_row(self, seconds: float, evaluation: Results | None) -> None:
         """Means over the interval. No episode, no return: a gap is never padded."""

@@ -18,7 +18,8 @@ from lightrl.engine.starting import start_from
 from lightrl.envs import simulators
 from lightrl.envs.factory import Task
 from lightrl.errors import UsageError
-from lightrl.fast import compiling, switch
+from lightrl.fast import switch
+from lightrl.fast.native import toolchain
 from lightrl.networks.modes import leave_eval_mode
 from lightrl.runtime import devices, scopes
 from lightrl.runtime.clock import Clock
@@ -79,9 +80,9 @@ def make_plan(
     learners, acting = _place(settings, algorithm, features, rank)
     if settings.cuda_graphs and learners[0].type != "cuda":
         raise UsageError("cuda_graphs needs a learner on a CUDA device. Set accelerator='gpu', or use compile=True.")
-    if settings.compile is True and learners[0].type == "cpu" and not compiling.has_compiler():
+    if settings.compile is True and learners[0].type == "cpu" and not toolchain.has_compiler():
         raise UsageError(
-            f"compile needs a C++ compiler on the CPU. Install {compiling.COMPILER}, or name another in CXX."
+            f"compile needs a C++ compiler on the CPU. Install {toolchain.COMPILER}, or name another in CXX."
         )
     evaluators = [devices.find(name) for name in settings.evaluator_devices or ("cpu",)] * settings.evaluators
 
@@ -132,6 +133,7 @@ def make_plan(
         learners=settings.learners,
         precision=settings.precision,
         compiled=settings.compile is True,
+        compiled_rollouts=settings.compile is True,
         fast_paths=settings.fast_paths,
         learner_device=learners[rank],
         supervision=Supervision(settings.worker_timeout, settings.max_restarts),
@@ -140,10 +142,11 @@ def make_plan(
         setup = replace(setup, seed=derive_seed(settings.seed, "learner", rank))
         seed_everything(setup.seed)
     notices += algorithm.begin_run(setup)
-    if settings.compile == "auto" and automatic.repays_compiling(algorithm, setup, features, learners[0]):
-        setup = replace(setup, compiled=compiling.has_compiler())
-        if not setup.compiled:
-            notices.append(f"A run this long would be faster with a C++ compiler. Install {compiling.COMPILER}.")
+    if settings.compile == "auto" and (chosen := automatic.with_compiling(algorithm, setup, features)) != setup:
+        if toolchain.has_compiler():
+            setup = chosen
+        elif chosen.compiled:
+            notices.append(f"A run this long would be faster with a C++ compiler. Install {toolchain.COMPILER}.")
     for owner, idle in ((algorithm, algorithm.unused_settings()), (env, env.unused_settings())):
         for name, reason in idle.items():
             if name in owner.settings and not serialization.is_default(owner, name):

@@ -27,6 +27,7 @@ from lightrl.engine.plan import RunPlan
 from lightrl.engine.resuming import Resumption
 from lightrl.engine.run import Events
 from lightrl.errors import NotFinite, RunError
+from lightrl.fast import switch
 from lightrl.fast.networks import with_fast_paths
 from lightrl.networks.modes import FrozenParts
 from lightrl.optim.compiled import CompiledUpdates
@@ -41,13 +42,21 @@ from lightrl.storage.description import Description
 from lightrl.storage.experiment import Experiment
 
 
+# The methods that Python calls from one graph to the next. While all are lightrl's own, no graph needs checking.
+_BETWEEN_GRAPHS = (
+    *("training_step", "transfer_batch_to_device", "update", "track_observations", "annotate", "learn", "run_update"),
+    *("minibatches", "shuffled", "prioritize", "update_targets", "target_pairs", "set_exploration", "now"),
+)
+
+
 class Session(lightning.Callback):
     """Several learners each run one, on the same clock and to the same decisions. Only the first writes files."""
 
     def __init__(self, plan: RunPlan, events: Events, experiment: Experiment, resumed: Resumption | None) -> None:
         self.plan, self.events, self.experiment, self.resumed = plan, events, experiment, resumed
         self.run, self.algorithm, self.clock = events.run, events.run.algorithm, events.run.clock
-        setup = replace(plan.setup, rollouts_wanted=events.is_heard("on_rollout"))
+        self._hears_rollouts = events.is_heard("on_rollout")
+        setup = replace(plan.setup, rollouts_wanted=self._hears_rollouts)
         self.run.envs._ask = self.envs = TrainingEnvs(self.algorithm, setup, is_resumed=resumed is not None)
         self.signals = StopSignals()
         plan.setup.supervision.say = self.run.say
@@ -119,8 +128,10 @@ class Session(lightning.Callback):
         elif self.plan.setup.compiled:
             is_same = self.resumed is not None and not self.resumed.differences
             changed = self.resumed.checkpoint.run.get("eager_because") if self.resumed and is_same else None
-            algorithm.updater.graphs = CompiledUpdates(algorithm, self.run.say, changed)
+            algorithm.updater.graphs = CompiledUpdates(algorithm, self.run.say, self.plan.setup.compiled_from, changed)
         self._stack.enter_context(with_fast_paths(algorithm))
+        self._stack.callback(switch.seal_anew, False)
+        self._joins_batches = switch.is_on() and not lightning_trainer.must_see_batches(trainer, algorithm, self)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.resumed is not None and not self.resumed.scores_compare:
@@ -143,6 +154,7 @@ class Session(lightning.Callback):
     def next_batch(self) -> TensorDict | None:
         """None ends the run: a hook asked for that, something failed, or a signal came while the source was stuck."""
         own, events = None, self.events
+        self._seal()
         self.envs.follow_first_learner()
         if not (events.failure or events.stop_was_asked):
             self._turn_to("collection")
@@ -165,11 +177,45 @@ class Session(lightning.Callback):
         self._turn_to("updates")
         return own.batch
 
+    def _seal(self) -> None:
+        """A user's code has run, or may have."""
+        switch.seal_anew(switch.is_shipped(self.algorithm, *_BETWEEN_GRAPHS))
+
+    def _take_more_batches(self, trainer: Trainer) -> None:
+        """Within this step of Lightning's, up to the first after which anything is due."""
+        algorithm, clock, events, fetch = self.algorithm, self.clock, self.events, self.envs.source.fetch
+        updater, device, turn_to, signals = algorithm.updater, algorithm.device, self._turn_to, self.signals
+        last = min(clock.budget, self.metrics.due_at(), self.checkpoints.due_at(), self.evaluation.due_at())
+        algorithm._current_fx_name = "training_step"  # by which `self.log` goes
+        while clock.frames < last and not (signals.received or events.failure or events.stop_was_asked):
+            if trainer.should_stop or lightning_trainer.has_logged(trainer):
+                break
+            turn_to("collection")
+            try:
+                delivery = fetch()
+            except BaseException:
+                with events.holding_back(exit_by=self.plan.setup.env), suppress(Interrupted):
+                    raise
+                break
+            self._absorb(delivery)
+            turn_to("updates")
+            algorithm.training_step(algorithm.transfer_batch_to_device(delivery.batch, device, 0), 0)
+            updater.check(algorithm)
+            updater.schedulers.after_batch()
+            if switch.state.seal is None:
+                self._steps.reconcile()
+            events.console.tick()
+        self.metrics.restarts = self.plan.setup.supervision.restarts
+
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
         self.algorithm.updater.check(self.algorithm)
-        self._turn_to("other")
         self._steps.reconcile()
         self.algorithm.updater.schedulers.after_batch()
+        if self._joins_batches:
+            self._take_more_batches(trainer)
+            self._steps.reconcile()
+        self._turn_to("other")
+        switch.seal_anew(False)
         if self.evaluation.is_due() or self.checkpoints.is_due():
             self._pause()
         mine = trainer.should_stop or self.events.stop_was_asked, self.signals.received, self.events.failure is not None
@@ -252,11 +298,16 @@ class Session(lightning.Callback):
         self.clock.frames += delivery.frames
         self.clock.updates += delivery.updates
         self.metrics.add(delivery.episodes, delivery.metrics)
-        for rollout in delivery.rollouts:
+        is_heard = self._hears_rollouts or (delivery.episodes and self.events.is_heard("on_episode"))
+        if is_heard:
+            self._steps.reconcile()
+        for rollout in delivery.rollouts if self._hears_rollouts else ():
             self.events.announce("on_rollout", rollout)
         for episode in delivery.episodes:
             self.clock.episodes += 1
             self.events.announce("on_episode", episode)
+        if is_heard:
+            self._seal()
 
     def _pause(self) -> None:
         self._turn_to("collection")

@@ -2,11 +2,11 @@
 
 import copy
 import importlib
-import inspect
 import os
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from lightrl.config import checks, user_code
 from lightrl.config.configurable import Configurable, SettingError
@@ -21,8 +22,9 @@ from lightrl.config.setting_types import parameter_names, parameters_of
 from lightrl.envs import simulators, wrapping
 from lightrl.envs.atari import Atari, parse_id
 from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVector
+from lightrl.envs.functional import FunctionalEnv
 from lightrl.envs.games import is_game
-from lightrl.envs.layers import is_maniskill
+from lightrl.envs.layers import is_maniskill, layers_of
 from lightrl.envs.minigrid import make_minigrid
 from lightrl.envs.simulators import Simulator, Stated
 from lightrl.envs.spaces import Spaces
@@ -31,7 +33,7 @@ from lightrl.errors import UsageError, suggest
 if TYPE_CHECKING:
     import torch
 
-EnvSource: TypeAlias = "str | Callable[..., object] | Env"
+EnvSource: TypeAlias = "str | Callable[..., object] | FunctionalEnv | Env"
 _LEAST_ENV_BYTES = 1000  # for its state, and one step's observations and flags on their way to the learner
 
 
@@ -81,7 +83,8 @@ class Env(Task):
         source: a Gymnasium id, "module:Name", "file.py:Name", "envpool:Id", "atari:Game", or a callable. It gives a
             Gymnasium environment, a Gymnasium vector environment, an envpool pool or a torchrl environment. A callable
             with a `num_envs` parameter is told how many to make, and also given a `seed` and a `device` if it has those
-            parameters. It may also give a simulator that works on tensors.
+            parameters. It may also give a simulator that works on tensors, or a `FunctionalEnv`, whose instance is a
+            source too.
         **arguments: passed to the environment's constructor, but for three flags that override what lightrl infers.
             `bootstrap_success` bootstraps values through a success that ends an episode, and is on for ManiSkill.
             `stagger_episodes` starts a simulator's first episodes at random points of their time limit, and
@@ -93,13 +96,13 @@ class Env(Task):
     stated = Stated()
     home: str | None = None  # the working directory that a run makes its environments in, since they may leave it
 
-    def __init__(self, source: str | Callable[..., object], **arguments: Any) -> None:
-        if hasattr(source, "step") and not inspect.isclass(source):
+    def __init__(self, source: str | Callable[..., object] | FunctionalEnv, **arguments: Any) -> None:
+        if hasattr(source, "step") and not isinstance(source, type | FunctionalEnv):
             raise UsageError(
                 "env is an environment that is already made, but training and evaluation each need their own. Pass its "
                 "id, its class, or a function that makes one, such as `lambda: gym.make(...)`."
             )
-        if not (isinstance(source, str) or callable(source)):
+        if not (isinstance(source, str | FunctionalEnv) or callable(source)):
             raise UsageError(f"env must be an id, 'module:Class', 'file.py:Class' or a callable, got {source!r}.")
         self.file: Path | None = None
         if isinstance(source, str) and source.rpartition(":")[0].endswith(".py"):
@@ -126,6 +129,7 @@ class Env(Task):
 
     def __str__(self) -> str:
         name = self.source if isinstance(self.source, str) else getattr(self.source, "__name__", repr(self.source))
+        name = type(self.source).__name__ if isinstance(self.source, FunctionalEnv) else name
         name = name.removeprefix(str(self.file.parent))[1:] if self.file else name
         calls = [(name, self.arguments), *((wrapping.name_of(each), given) for each, given in self.wrappers)]
         shown = [(name, ", ".join(f"{key}={value!r}" for key, value in given.items())) for name, given in calls]
@@ -191,6 +195,10 @@ class Env(Task):
         first = self.make_one(num_envs, seed, device)
         if isinstance(first, BatchedEnv):
             return first
+        if (functional := _functional_in(first)) is not None:
+            from lightrl.envs.functional_batch import FunctionalBatch
+
+            return FunctionalBatch(functional, num_envs, device)
         simulators.refuse_one_in_use(first)
         if is_game(first):
             first.close()
@@ -284,7 +292,7 @@ class Env(Task):
             os.chdir(self.home)
         try:
             if isinstance(target, EnvSpec):
-                return wrapping.wrapped(gym.make(target, disable_env_checker=True, **self.arguments), self.wrappers)
+                return wrapping.wrapped(_make_registered(target, dict(self.arguments)), self.wrappers)
             takes, batch = parameters_of(target) or {}, dict[str, object]()
             if "num_envs" in takes:
                 batch = {name: value for name, value in (("num_envs", num_envs), ("seed", seed)) if name in takes}
@@ -292,7 +300,8 @@ class Env(Task):
                 is_elsewhere = "num_envs" in takes and str(device or "cpu") != "cpu"
                 if parameter.default is parameter.empty or is_elsewhere:
                     batch["device"] = str(device or "cpu")
-            return wrapping.wrapped(target(**batch | self.arguments), self.wrappers)
+            made = target(**batch | self.arguments)
+            return wrapping.wrapped(made.to_gymnasium() if isinstance(made, FunctionalEnv) else made, self.wrappers)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             raise _not_installed(str(self), error) from error
         except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:  # from gym.make in the user's function
@@ -302,6 +311,8 @@ class Env(Task):
     def target(self) -> EnvSpec | Callable[..., object]:
         """What makes the environment. Found once, so workers need neither the user's registrations nor their files."""
         target = self._find(self.source) if isinstance(self.source, str) else self.source
+        if isinstance(instance := target, FunctionalEnv):
+            target = lambda: copy.deepcopy(instance)  # noqa: E731
         maker = target.entry_point if isinstance(target, EnvSpec) else target
         takes = parameter_names(maker)
         for name in self.arguments:
@@ -326,6 +337,29 @@ class Env(Task):
         if not callable(getattr(module, name, None)) and (name in gym.registry or not name.isidentifier()):
             return _registered(name)
         return user_code.code_in(module, name)
+
+
+def _make_registered(spec: EnvSpec, arguments: dict[str, Any]) -> gym.Env:
+    """A FunctionalEnv keeps its own time limit, so one that is stated here takes the place of that."""
+    limit = arguments.get("max_episode_steps", spec.max_episode_steps)
+    if isinstance(kind := spec.entry_point, type) and issubclass(kind, FunctionalEnv):
+        spec = replace(spec, entry_point=lambda **given: kind(**given).to_gymnasium())
+    made = gym.make(spec, disable_env_checker=True, **arguments)
+    if limit is not None and isinstance(functional := getattr(made.unwrapped, "functional", None), FunctionalEnv):
+        functional.max_steps = None if limit == -1 else limit
+    return made
+
+
+def _functional_in(made: object) -> FunctionalEnv | None:
+    """The one behind a Gymnasium environment, unless a wrapper adds something to it."""
+    *wrappers, base = layers_of(made)
+    if not isinstance(functional := getattr(base, "__dict__", {}).get("functional"), FunctionalEnv):
+        return None
+    for each in wrappers:
+        adds_no_limit = type(each) is TimeLimit and each._max_episode_steps == functional.max_steps
+        if not (adds_no_limit or type(each) in (OrderEnforcing, PassiveEnvChecker)):
+            return None
+    return functional
 
 
 def _is_a_simulator(made: Any, seed: int) -> bool:

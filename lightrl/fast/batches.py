@@ -1,6 +1,7 @@
 """Making and cutting TensorDicts without their checks on each leaf."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,28 @@ def _wrap(tree: Mapping[str, object], shape: torch.Size) -> TensorDict:
         for name, each in tree.items()
     }
     return TensorDict._new_unsafe(source, shape)
+
+
+class Minibatches(Iterator[TensorDict]):
+    """Batches that are not yet made, so that a graph can make and take many in one call.
+
+    Args:
+        source: a batch, or anything else that gives one for a list of rows.
+        tables: each is [batches, size], and names the rows of those batches.
+    """
+
+    def __init__(self, source: Any, tables: Iterable[Any]) -> None:
+        self.source, self.tables, self.made = source, iter(tables), list[TensorDict]()
+
+    def __next__(self) -> TensorDict:
+        if not self.made:
+            self.made = self.make(next(self.tables))
+        return self.made.pop(0)
+
+    def make(self, table: Any) -> list[TensorDict]:
+        if isinstance(self.source, TensorDict):
+            return split_batch(self.source, table.shape[1], table.flatten())
+        return [self.source[rows] for rows in table]
 
 
 def split_batch(batch: TensorDict, size: int, order: Tensor | None = None) -> list[TensorDict]:

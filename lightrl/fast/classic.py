@@ -1,7 +1,6 @@
 """Gymnasium's CartPole and Pendulum, stepped as arrays. Each row is what its single environment would give.
 
-The single environments still hold the constants and draw every start. The equations are those of Barto et al. (1983)
-and of a rigid rod, in Gymnasium's order of operations so that they round alike.
+The single environments still hold the constants and draw every start.
 """
 
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from numpy.typing import ArrayLike
 
 from lightrl.envs.batched import BatchedEnv, EnvList, Rows
+from lightrl.envs.classic_control import move_cart_pole, move_pendulum
 from lightrl.envs.factory import Env
 from lightrl.envs.layers import layers_of
 from lightrl.envs.partial import KeepEntries
@@ -90,29 +90,17 @@ class _CartPoles(_ArrayPhysics):
     variables = 4
 
     def move(self, state: np.ndarray, actions: np.ndarray) -> _Moved:
-        model, (_, speed, angle, spin) = self.model, state
-        cos, sin = np.cos(angle), np.sin(angle)
-        force = np.array([-model.force_mag, model.force_mag]).take(actions)
-        push = (force + model.polemass_length * (spin * spin) * sin) / model.total_mass
-        inertia = model.length * (4 / 3 - model.masspole * (cos * cos) / model.total_mass)
-        turning = (model.gravity * sin - cos * push) / inertia
-        speeding = push - model.polemass_length * turning * cos / model.total_mass
-        state = state + model.tau * np.array([speed, speeding, spin, turning])
-        reach = np.abs(state)
-        fallen = (reach[0] > model.x_threshold) | (reach[2] > model.theta_threshold_radians)
-        return state, state, np.ones(len(fallen)), fallen
+        state, has_fallen = move_cart_pole(self.model, state, actions)
+        return state, state, np.ones(len(actions)), has_fallen
 
 
 class _Pendulums(_ArrayPhysics):
     variables = 2
 
     def move(self, state: np.ndarray, actions: np.ndarray) -> _Moved:
-        model, (angle, spin) = self.model, state
-        torque = actions[:, 0].clip(-model.max_torque, model.max_torque)
-        lean = (angle + np.pi) % (2 * np.pi) - np.pi
-        effort = np.array([each**2 for each in torque])  # `pow` on a lone number may round otherwise than a product
-        cost = np.float_power(lean, 2) + 0.1 * np.float_power(spin, 2) + 0.001 * effort
-        turning = 3 * model.g / (2 * model.l) * np.sin(angle) + 3 / (model.m * model.l**2) * torque
-        spin = (spin + turning * model.dt).clip(-model.max_speed, model.max_speed)
-        angle = angle + spin * model.dt
-        return (angle, spin), (np.cos(angle), np.sin(angle), spin), -cost, np.zeros(len(cost), bool)
+        (angle, spin), reward = move_pendulum(self.model, state, actions, _squares)
+        return (angle, spin), (np.cos(angle), np.sin(angle), spin), reward, np.zeros(len(reward), bool)
+
+
+def _squares(values: np.ndarray) -> np.ndarray:
+    return np.array([each**2 for each in values])  # `pow` on a lone number may round otherwise than a product

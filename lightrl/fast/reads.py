@@ -22,8 +22,9 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightrl.errors import Untraceable
 from lightrl.fast import switch, updates
-from lightrl.fast.graphs import Untraceable, unrecorded
+from lightrl.fast.graphs import unrecorded
 from lightrl.fast.snapshot import Container, Snapshot, refill
 from lightrl.runtime import tracing
 
@@ -46,6 +47,10 @@ _PARTS = ("_modules", "_parameters", "_buffers")
 _DEFAULTS_OF = attrgetter("__defaults__", "__kwdefaults__")
 _MOST_ITEMS = 10_000
 _one_at_a_time = threading.Lock()
+
+
+class Unwatched:
+    """A trace looks no further into it, and undoes nothing there."""
 
 
 class _ReportingKey(str):
@@ -168,6 +173,10 @@ class Reads:
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
             self.snapshot.add_tensor(value)
+        elif type(value) is np.ndarray:
+            self.snapshot.add_array(name, value)
+        elif isinstance(value, Unwatched):
+            pass
         elif isinstance(value, ModuleType):
             if not _is_pure(value.__name__, name):
                 self._watch_dict(vars(value))

@@ -7,12 +7,14 @@ from functools import partial
 from operator import attrgetter, call
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightrl.fast.graphs import Untraceable
+from lightrl.errors import Untraceable
 
 Container = dict | list | set | deque
+_LARGEST_ARRAY = 2**16  # bytes
 _HOOKS_OF = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -42,15 +44,22 @@ class Snapshot:
         self._values.insert(place, _frozen(value))
 
     def add_tensor(self, tensor: Tensor) -> None:
-        """Its contents are an input of the graph, and may change. On a CPU the graph also finds any new data."""
+        """Its contents are an input of the graph, and may change."""
         if any(_HOOKS_OF(tensor)):
             raise Untraceable("a tensor has a hook")
         if isinstance(tensor, nn.Parameter):
             self.add("which parameters take gradients", attrgetter("requires_grad"), tensor, tensor.requires_grad)
             self.add("a hook", _HOOKS_OF, tensor, _HOOKS_OF(tensor), rare=True)
         if tensor.layout is torch.strided:
-            self.add("the data of a tensor", Tensor.data_ptr, tensor, tensor.data_ptr(), rare=tensor.is_cpu)
+            self.add("the data of a tensor", Tensor.data_ptr, tensor, tensor.data_ptr())
             self.undo_steps.append(partial(_write_back, tensor, tensor.detach(), tensor.detach().clone()))
+
+    def add_array(self, name: str, array: np.ndarray) -> None:
+        if array.dtype.hasobject or array.nbytes > _LARGEST_ARRAY:
+            raise Untraceable(f"{name} is too large to watch")
+        self.add(name, np.ndarray.tobytes, array, array.tobytes())
+        if array.flags.writeable:
+            self.undo_steps.append(partial(np.copyto, array, array.copy()))
 
     def changed(self, *, rare_too: bool = True) -> str | None:
         """The name of a value that is no longer what it was. Every update asks, so the usual answer takes no loop."""

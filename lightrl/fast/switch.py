@@ -1,8 +1,10 @@
 """Whether shortcuts may be taken: in this thread, with this torch, and with whatever is watching."""
 
+import itertools
 import threading
 from contextlib import AbstractContextManager
 from operator import attrgetter, itemgetter
+from types import MethodType
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +19,16 @@ _HOOKS_IN = itemgetter(*HOOKS)
 
 
 class _Switch(threading.local):
+    """While `seal` is a pair and stays the same, only lightrl's own code has run, so no graph can be out of date.
+
+    Its first number moves after a hook, and its second after an environment or an eager step.
+    """
+
     is_on = False
+    seal: tuple[int, int] | None = None
 
 
-state = _Switch()
+state, _seals = _Switch(), itertools.count()
 
 
 def missing_name() -> str | None:
@@ -48,6 +56,22 @@ def missing_name() -> str | None:
 def fast_paths(on: bool) -> AbstractContextManager[None]:
     """They are off outside a run or an evaluation."""
     return scopes.attribute(state, "is_on", on and missing_name() is None)
+
+
+def seal_anew(is_sealed: bool) -> None:
+    state.seal = (next(_seals), 0) if is_sealed and state.is_on and nothing_watches_all() else None
+
+
+def break_seal() -> None:
+    """Call it when code has run that may have changed a value, but would hardly replace a function or a layer."""
+    if state.seal is not None:
+        state.seal = state.seal[0], state.seal[1] + 1
+
+
+def is_shipped(owner: object, *names: str) -> bool:
+    """Whether lightrl's own code is behind each of these methods that it has."""
+    found = (getattr(owner, name) for name in names if hasattr(type(owner), name))
+    return all(type(each) is MethodType and each.__module__.startswith("lightrl.") for each in found)
 
 
 def is_on() -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightrl.distributed import collectives
 from lightrl.envs.padding import Padded
 from lightrl.envs.spaces import Tree, named_leaves
+from lightrl.runtime.tracing import is_free_to_read
 
 CLIP = 10.0
 EPSILON = 1e-20  # added to the variance; any larger, and it would hide what is measured in large units
@@ -32,7 +33,7 @@ class RunningMoments(nn.Module):
     @torch.no_grad()
     def update(self, samples: Tensor, counted: Tensor | None = None) -> None:
         """Merges in [N, *shape] samples (Chan et al. 1979), where `counted`, and those of any other learners."""
-        if counted is not None and samples.is_cpu:
+        if counted is not None and is_free_to_read(samples):
             samples, counted = samples[counted], None
         found = _moments(samples.float()) if counted is None else _masked_moments(samples.float(), counted)
         gathered = [collectives.gather_tensor(each.to(self.mean.device)) for each in found]

@@ -3,182 +3,195 @@
 from collections import Counter
 from collections.abc import Callable
 from types import MethodType
-from typing import TypeVar, cast
+from typing import Any, cast
 
 import torch
 from lightning import LightningModule
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from lightrl.fast import compiling, graphs, switch
-from lightrl.fast.graphs import Untraceable
-from lightrl.fast.reads import Reads
+from lightrl.errors import Untraceable
+from lightrl.fast import graphs, switch, updates
+from lightrl.fast.batches import Minibatches
+from lightrl.fast.traces import Trace, reason_for, setter
 from lightrl.optim.traced import Tracer
 from lightrl.optim.updater import Learner
-from lightrl.runtime import tracing
-from lightrl.runtime.seeding import global_state, restore_globals
 
-Result = TypeVar("Result")
 _MOST_SIZES = 2  # of one step's batches: the full one, and what is left at the end of an epoch
 _MOST_TRACES = 10  # of one step and size
+_Key = tuple[MethodType, object, object]  # with the size of its batch, and that of its table of rows
 
 
 class CompiledUpdates:
-    """The first time that a step is asked for, it is traced twice, and compiled if both graphs agree and no Python
-    value has changed. Tracing is undone, so a run takes the same updates wherever it is stopped and resumed.
+    """A step is compiled the first time that it is asked for. Tracing is undone, so a run takes the same updates
+    wherever it is stopped and resumed.
+
+    Args:
+        start: the frame from which graphs are used. Until then the compiler works in the background.
 
     Attributes:
         changed: a value that the graphs depended on and that has changed. All updates are eager from then on.
+        refused: why some update stays eager.
     """
 
-    def __init__(self, algorithm: Learner, say: Callable[[str], None], changed: str | None = None) -> None:
-        self._algorithm, self._say, self.changed = algorithm, say, changed
-        self._graphs: dict[tuple[MethodType, torch.Size], _Graph | None] = {}
-        self._traces: Counter[tuple[MethodType, torch.Size]] = Counter()
+    def __init__(self, algorithm: Learner, say: Callable[[str], None], start: int, changed: str | None = None) -> None:
+        self._algorithm, self._say, self._start, self.changed = algorithm, say, start, changed
+        self._graphs: dict[_Key, StepGraph | None] = {}
+        self._traces: Counter[_Key] = Counter()
         self._owners = {id(each) for each in cast(nn.Module, algorithm).modules() if type(each) is type(algorithm)}
-        self._said: set[str] = set()
+        self.refused: set[str] = set()
 
-    def run(self, step: Callable[[TensorDict], Result], batch: TensorDict) -> Result:
-        if self.changed or type(step) is not MethodType or id(step.__self__) not in self._owners:
-            return step(batch)
-        if type(batch) is not TensorDict or not switch.nothing_watches_all():
-            return step(batch)
-        graph = self._graph_for(step, batch)
-        if graph is None or not graph.take(batch):
-            return step(batch)
-        for optimizer in graph.tracer.stepped.values():
-            self._algorithm.updater.set_rates(self._algorithm, optimizer)
-        return cast(Result, graph.run(batch))
+    def find(self, step: Any, batch: Any, rows: Any = None, *, is_update: bool = True) -> "StepGraph | None":
+        """The graph that is ready to run for this batch, if any.
 
-    def _graph_for(self, step: MethodType, batch: TensorDict) -> "_Graph | None":
-        key = step, batch.batch_size
-        if key not in self._graphs:
-            if sum(each == step for each, _ in self._graphs) >= _MOST_SIZES:
+        Args:
+            rows: an [updates, size] table. The graph then takes a step on the rows of the batch that each line names.
+            is_update: false for the work around updates, which may stay eager without a word.
+        """
+        key = step, getattr(batch, "batch_size", None), None if rows is None else rows.shape
+        graph = self._graphs.get(key) if type(step) is MethodType else None
+        if self.changed or not (switch.state.seal or switch.nothing_watches_all()):
+            return None
+        if graph is not None and not graph.is_sealed() and (news := graph.has_news()):
+            if news is not True:
+                self.changed = str(news)
+                self._say(f"Updates run eagerly from here on, because {news} has changed since they were compiled.")
                 return None
-        elif (graph := self._graphs[key]) is None:
-            return None
-        elif name := graph.changed():
-            self.changed = name
-            self._say(f"Updates run eagerly from here on, because {name} has changed since they were compiled.")
-            return None
-        elif not graph.reads.has_new_names():
-            return graph
-        else:
             self.flush_records()
+            del self._graphs[key]
+            graph = None
+        if graph is None and self._is_worth_a_trace(key, batch):
+            graph = self._compile(key, batch, rows, is_update)
+        if graph is None or self._algorithm.clock.frames < self._start:
+            return None
+        if not graph.is_built:
+            try:
+                graph.finish_building()
+            except Exception as error:
+                return self._refuse(key, error, is_update)
+        return graph if graph.take(batch, rows) else None
+
+    def run_tables(self, step: Any, batches: Minibatches) -> None:
+        """Takes the steps of each table in one call. A step that stays eager may end them by returning True."""
+        for table in batches.tables:
+            for rows in table[:, None] if self._algorithm.updater.schedulers else (table,):  # they move at each update
+                if (graph := self.find(step, batches.source, rows)) is not None:
+                    graph.step()
+                    continue
+                switch.break_seal()
+                if any(step(batch) is True for batch in batches.make(rows)):
+                    return
+
+    def _is_worth_a_trace(self, key: _Key, batch: object) -> bool:
+        step, _, rows = key
+        if type(step) is not MethodType or id(step.__self__) not in self._owners or key in self._graphs:
+            return False
+        others = [each for each in self._graphs if each[0] == step and (each[2] is None) == (rows is None)]
+        return len(others) < _MOST_SIZES and (type(batch) is TensorDict or rows is not None)
+
+    def _compile(self, key: _Key, batch: Any, rows: Any, is_update: bool) -> "StepGraph | None":
         self._traces[key] += 1
-        self._graphs[key] = None
         try:
             if self._traces[key] > _MOST_TRACES:
                 raise Untraceable("the objects that it uses keep gaining attributes")
-            graph = self._graphs[key] = _compile(step, batch, self._say)
-            self._algorithm.updater.compiled_steps += graph.tracer.findings
+            if type(batch) is TensorDict and not (batch.is_locked and switch.state.seal and not is_update):
+                batch = batch.apply(lambda leaf: leaf.clone(memory_format=torch.contiguous_format))
+            graph = self._graphs[key] = StepGraph.compiled(key[0], batch, rows)
         except Exception as error:  # if the step itself is at fault, it will raise again
-            first_line = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-            reason = str(error) if isinstance(error, Untraceable) else f"tracing it failed ({first_line})"
-            if reason not in self._said:
-                self._say(f"The update runs eagerly, because {reason}.")
-            self._said.add(reason)
-        return self._graphs[key]
+            return self._refuse(key, error, is_update)
+        self._algorithm.updater.compiled_steps += graph.tracer.findings
+        return graph
+
+    def _refuse(self, key: _Key, error: Exception, is_update: bool) -> None:
+        self._graphs[key] = None
+        reason_for(error)  # DBG
+        if is_update and (reason := reason_for(error)) not in self.refused:
+            self._say(f"The update runs eagerly, because {reason}.")
+            self.refused.add(reason)
 
     def flush_records(self) -> None:
-        for graph in filter(None, self._graphs.values()):
-            for name, (total, count) in zip(graph.tracer.names, graph.tracer.totals.tolist(), strict=True):
-                self._algorithm._records.add_total(name, total, int(count))
-            graph.tracer.totals.zero_()
+        for graph in self._graphs.values():
+            if graph is not None and graph.tracer.names:
+                for name, (total, count) in zip(graph.tracer.names, graph.tracer.totals.tolist(), strict=True):
+                    self._algorithm._records.add_total(name, total, int(count))
+                graph.tracer.totals.zero_()
 
 
-def _compile(step: MethodType, batch: TensorDict, say: Callable[[str], None]) -> "_Graph":
-    batch = batch.apply(lambda leaf: leaf.clone(memory_format=torch.contiguous_format))
-    generators = global_state()
-    try:
-        first, second = _Graph(step, batch.copy()), _Graph(step, batch.copy())
-        if not first.agrees_with(second):
-            raise Untraceable("two traces of it differ, so it depends on more than its tensors")
-        second.build(say)
-    finally:
-        restore_globals(generators)
-    return second
+class StepGraph(Trace):
+    """One step, for batches of one layout. Each is copied into the `batch` that it was traced with."""
 
-
-class _Graph:
-    """One step, for batches of one layout. Making it traces the step, and undoes what that did."""
-
-    def __init__(self, step: MethodType, batch: TensorDict) -> None:
-        self._algorithm, self._frames = cast(Learner, step.__self__), -1
-        self.reads, module = Reads(), cast(LightningModule, step.__self__)
+    def __init__(self, step: MethodType, batch: Any, rows: Any) -> None:
+        self._algorithm, module = cast(Learner, step.__self__), cast(LightningModule, step.__self__)
+        super().__init__(module.device, 1 if rows is None else len(rows))
+        self._step, self._batch, self._frames, self.is_built = step, batch, -1, False
+        self._rows = None if rows is None else self.zeros(*rows.shape, dtype=torch.int64)
         optimizers = self._algorithm.updater.optimizers(module)
-        self.tracer = Tracer(module.device, optimizers, self._algorithm.now, self.reads.add_optimizer)
-        self._keys, leaves = graphs.leaves_of(batch)
-        self._layout = [(each.shape, each.dtype) if isinstance(each, Tensor) else None for each in leaves]
-        stand_ins = {"updater": self.tracer, "_records": self.tracer, "now": self.tracer.now}
-        with switch.fast_paths(False), self.reads.watching(step, stand_ins), tracing.traced_by(self.tracer.drawn):
-            self._graph, self._inputs = graphs.record(lambda: self._outputs(step, batch))
+        self.tracer = Tracer(self, optimizers, self._algorithm.now)
+        self._keys, leaves = graphs.leaves_of(batch) if type(batch) is TensorDict else ([], [])
+        tensors = {place: each for place, each in enumerate(leaves) if isinstance(each, Tensor)}
+        versions = graphs.versions(tensors)
+        self._record(step, {"updater": self.tracer, "_records": self.tracer, "now": self.tracer.now})
         self.reads.snapshot.add("an optimiser", self._algorithm.updater.optimizers, module, optimizers, rare=True)
-        places = {id(each): place for place, each in enumerate(self._inputs)}
-        self._from_batch = [(places[id(each)], index) for index, each in enumerate(leaves) if id(each) in places]
-        self._draws = [(places.get(id(each)), each, draw) for each, draw in self.tracer.draws]
-        self._scalars = [
-            (each.numpy().fill if each.is_cpu else each.fill_, value) for each, value in self.tracer.scalars.values()
-        ]
+        read = set(map(id, self.inputs))
+        self._read = {place: each for place, each in tensors.items() if id(each) in read}
+        self._written = [place for place, now in graphs.versions(self._read).items() if now != versions[place]]
+        self._scalars = [(setter(each), value) for each, value in self.tracer.scalars.values()]
+        self._put_rows = None if self._rows is None else setter(self._rows)
 
-    def _outputs(self, step: MethodType, batch: TensorDict) -> list[Tensor]:
-        """What the step adds to the batch, and then what it returns."""
+    def _function(self) -> list[Tensor]:
+        """What the step adds to the batch, and then what it returns. Of a table's steps, neither is kept."""
+        batch = self._batch.copy() if self._rows is None else self._batch[self.row_of(self._rows)]
         given = dict(batch.items(True, True))
-        result = step(batch)
+        result = self._step(batch)
         self.tracer.finish()
         if not (result is None or isinstance(result, Tensor)):
             raise Untraceable(f"it returns a {type(result).__name__}")
         added = {key: each for key, each in batch.items(True, True) if each is not given.get(key)}
+        added, result = (added, result) if self._rows is None else ({}, None)
         self._added, self._has_result = list(added), result is not None
-        last = torch.zeros((), device=self.tracer.device) if result is None else result
-        return [each.detach().clone() for each in (*added.values(), last)]
+        return [*added.values(), *([] if result is None else [result])]
 
-    def agrees_with(self, other: "_Graph") -> bool:
-        """In its operations, and in any tensors that Python made from numbers."""
-        if self._graph.code != other._graph.code:
-            return False
-        varying = {id(each) for each in (*self.tracer.written, *(drawn for drawn, _ in self.tracer.draws))}
-        pairs = zip(self._inputs, other._inputs, strict=True)
-        return all(ours is theirs or id(ours) in varying or torch.equal(ours, theirs) for ours, theirs in pairs)
+    def finish_building(self) -> None:
+        self.runnable.run(0)
+        self.is_built = True
 
-    def build(self, say: Callable[[str], None]) -> None:
-        fresh = [each[0] for each in self._from_batch] + [each[0] for each in self._draws if each[0] is not None]
-        try:
-            self._call = compiling.compile_graph(self._graph, self._inputs, fresh, self.tracer.device, say)
-        finally:
-            if self.tracer.device.type == "cuda":  # whose capture runs the graph
-                self.reads.snapshot.undo()
-        self.reads.snapshot.undo_steps.clear()
-        del self._graph
-        for tensor in self.tracer.written:
-            tensor.zero_()
-
-    def changed(self) -> str | None:
+    def has_news(self) -> str | bool:
         """Code and the layout of the networks take longest to compare, so that is done once a batch."""
         is_new_batch, self._frames = self._algorithm.clock.frames != self._frames, self._algorithm.clock.frames
-        return self.reads.snapshot.changed(rare_too=is_new_batch)
+        return self.is_outdated(rare_too=is_new_batch)
 
-    def take(self, batch: TensorDict) -> bool:
-        """Makes the batch's tensors its inputs, unless they are laid out otherwise than it was traced for."""
+    def take(self, batch: Any, rows: Any) -> bool:
+        """Makes these its inputs, unless they are laid out otherwise than it was traced for."""
+        if self._put_rows is not None:
+            self._put_rows(rows)
+        self._given = batch
+        if batch is self._batch:
+            return True
+        if type(batch) is not TensorDict:
+            return False
         keys, leaves = graphs.leaves_of(batch)
         if keys != self._keys:
             return False
-        for place, index in self._from_batch:
-            leaf = leaves[index]
-            if not isinstance(leaf, Tensor) or (leaf.shape, leaf.dtype) != self._layout[index]:
+        for place, own in self._read.items():
+            leaf = leaves[place]
+            if not isinstance(leaf, Tensor) or leaf.shape != own.shape or leaf.dtype is not own.dtype:
                 return False
-            self._inputs[place] = leaf.contiguous()
+        if self._read:
+            with torch.no_grad():
+                updates.copy_(list(self._read.values()), [leaves[place] for place in self._read])
         return True
 
-    def run(self, batch: TensorDict) -> Tensor | None:
+    def step(self) -> Tensor | None:
+        """What the step would return. Call it after `take`."""
+        algorithm, batch, self._given = self._algorithm, self._given, None
+        for optimizer in self.tracer.stepped.values():
+            algorithm.updater.set_rates(algorithm, optimizer)
         for put, value in self._scalars:
             put(value())
-        for place, like, draw in self._draws:
-            drawn = draw(like)
-            if place is not None:
-                self._inputs[place] = drawn
-        outputs = self._call(self._inputs)
-        self._algorithm.clock.updates += 0 in self.tracer.stepped
-        for key, values in zip(self._added, outputs, strict=False):
-            batch.set(key, values)
-        return outputs[-1] if self._has_result else None
+        self.run()
+        algorithm.clock.updates += self.times * (0 in self.tracer.stepped)
+        for place in self._written:
+            cast(Tensor, graphs.leaves_of(batch)[1][place]).copy_(self._read[place])
+        for key, values in zip(self._added, self.runnable.outputs, strict=False):
+            batch.set(key, values.clone())
+        return self.runnable.outputs[-1].clone() if self._has_result else None

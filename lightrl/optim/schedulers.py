@@ -43,6 +43,9 @@ class Schedulers:
             for group in each.scheduler.optimizer.param_groups:
                 group.setdefault("initial_lr", group["lr"])  # torch's mark of a group that a scheduler governs
 
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
     def before_update(self, optimizer: Optimizer) -> None:
         for each in self._all:
             if each.scheduler.optimizer is optimizer and each.interval != "evaluation":

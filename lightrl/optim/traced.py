@@ -1,4 +1,4 @@
-"""What `optimize`, `record`, `now` and noise do while an update is traced: the same, on tensors alone."""
+"""What `optimize`, `record` and `now` do while an update is traced: the same, on tensors alone."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,9 @@ from torch.optim import Adam, AdamW, Optimizer, RMSprop
 
 from lightrl.aliases import Settings
 from lightrl.config.schedules import Rate
-from lightrl.fast.graphs import Untraceable, unrecorded
+from lightrl.errors import Untraceable
+from lightrl.fast.graphs import unrecorded
+from lightrl.fast.traces import Trace
 from lightrl.fast.updates import NEGLIGIBLE, is_hooked
 from lightrl.optim.loss import Loss
 from lightrl.optim.updater import CheckedStep, Learner, record_step
@@ -22,28 +24,19 @@ class Tracer:
 
     Attributes:
         scalars: inputs of the graph, each with the function that gives its value.
-        draws: inputs of the graph, each with the function that draws it.
         stepped: the optimisers that took a step, by index.
         findings: for each step, what the graph writes of it. That keeps the first that is not finite.
-        written: the tensors that hold those, and the totals.
         names, totals: what was recorded, and the [len(names), 2] sums and counts that the graph adds to.
     """
 
     graphs = None  # so a `run_update` within the step joins its graph
 
-    def __init__(
-        self,
-        device: torch.device,
-        optimizers: Sequence[Optimizer],
-        now: Callable[[Rate], float],
-        before_step: Callable[[Optimizer, Sequence[Tensor]], None],
-    ) -> None:
-        self.device, self._optimizers, self._now, self._before_step = device, optimizers, now, before_step
+    def __init__(self, trace: Trace, optimizers: Sequence[Optimizer], now: Callable[[Rate], float]) -> None:
+        self.device, self._zeros, self._reads = trace.device, trace.zeros, trace.reads
+        self._optimizers, self._now = optimizers, now
         self.scalars: dict[object, tuple[Tensor, Callable[[], float]]] = {}
-        self.draws: list[tuple[Tensor, Callable[[Tensor], Tensor]]] = []
         self.stepped: dict[int, Optimizer] = {}
         self.findings: list[CheckedStep] = []
-        self.written: list[Tensor] = []
         self.names: list[str] = []
         self._sums: list[Tensor] = []
 
@@ -57,11 +50,6 @@ class Tracer:
                 self.scalars[key] = torch.tensor(float(value()), device=self.device), value
         return self.scalars[key][0]
 
-    def drawn(self, draw: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
-        with unrecorded():
-            self.draws.append((draw(like.detach()).contiguous(), draw))
-        return self.draws[-1][0]
-
     def add(self, name: str, values: Tensor | float, weight: Tensor | None = None) -> None:
         """In place of a `MetricAccumulator`'s."""
         values = values.detach() if isinstance(values, Tensor) else torch.full((), values, device=self.device)
@@ -71,9 +59,7 @@ class Tracer:
         self._sums += (values * counted).sum(), counted.sum()
 
     def finish(self) -> None:
-        with unrecorded():
-            self.totals = torch.zeros(len(self.names), 2, dtype=torch.float64, device=self.device)
-        self.written.append(self.totals)
+        self.totals = self._zeros(len(self.names), 2, dtype=torch.float64)
         if self._sums:
             self.totals.add_(torch.stack(self._sums).view(-1, 2))
 
@@ -96,7 +82,7 @@ class Tracer:
         with unrecorded():
             for parameter, group, _ in moved:
                 _prepare_state(optimizer, group, parameter)
-            self._before_step(optimizer, [each for each, *_ in moved])
+            self._reads.add_optimizer(optimizer, [each for each, *_ in moved])
         with torch.no_grad():
             squares = [grad.square().sum() for *_, grad in moved]
             norm = sum(squares, torch.zeros_like(total)).sqrt()
@@ -110,12 +96,11 @@ class Tracer:
 
     def _keep_first_failure(self, loss: Loss, parameters: list[Tensor], checked: Tensor, squares: list[Tensor]) -> None:
         now = torch.stack([checked, *(term.sum() for term in loss.terms.values()), *squares]).float()
+        kept = self._zeros(len(now), dtype=now.dtype)
         with unrecorded():
-            kept = torch.zeros_like(now)
             terms = dict(zip(loss.terms, kept[1:], strict=False))
             self.findings.append(CheckedStep(kept[0], terms, parameters, kept[1 + len(terms) :]))
         kept.copy_(now.where(kept[0].isfinite(), kept))
-        self.written.append(kept)
 
     def _new_values(
         self, optimizer: Optimizer, group: Settings, parameter: Tensor, grad: Tensor, lr_scale: Tensor | None
@@ -136,18 +121,15 @@ class Tracer:
         if not counted:
             raise Untraceable("its Adam counts steps on the host; make it with fused=True")
         first, second = group["betas"]
+        step_size, correction = rate * _correction(first, count), _correction(second, count)
         mean, square = _decayed(state["exp_avg"], grad, first), _decayed(state["exp_avg_sq"], grad * grad, second)
-        spread = (square * self._correction(second, count, id(group))).sqrt() + group["eps"]
-        weights = weights - rate * self._correction(first, count, id(group)) * mean / spread
+        weights = weights - step_size * mean / ((square * correction).sqrt() + group["eps"])
         return [(parameter, weights), (state["exp_avg"], mean), (state["exp_avg_sq"], square), *counted]
 
-    def _correction(self, decay: float, count: Tensor, group: int) -> Tensor:
-        """Adam's, for a moment that began at zero. In a CPU's graph its power would be taken anew for each weight."""
-        if not count.is_cpu:
-            return (1 / (1 - decay ** (count.double() + 1))).float()
-        with unrecorded():
-            view = count.numpy()
-        return self._scalar((decay, group, float(view)), lambda: 1 / (1 - decay ** (float(view) + 1)))
+
+def _correction(decay: float, count: Tensor) -> Tensor:
+    """Adam's, for a moment that began at zero."""
+    return (1 / (1 - decay ** (count.double() + 1))).float()
 
 
 def _prepare_state(optimizer: Optimizer, group: Settings, parameter: Tensor) -> None:

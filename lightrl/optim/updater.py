@@ -147,7 +147,8 @@ class Updater:
     def check(self, algorithm: Learner) -> None:
         """Raises if any step since the last call was not finite. This is one read from the device."""
         steps, self._unchecked = self._unchecked + self.compiled_steps, []
-        values = torch.stack([step.checked for step in steps]).tolist() if steps else []
+        checked = [step.checked for step in steps]
+        values = torch.stack(checked).tolist() if checked and not checked[0].is_cpu else map(Tensor.item, checked)
         for step, value in zip(steps, values, strict=True):
             if not math.isfinite(value):
                 raise _not_finite(step, algorithm)

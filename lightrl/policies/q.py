@@ -40,11 +40,14 @@ class QPolicy(Policy):
         self._schedules = [each for each in schedules if not isinstance(each, Missing)]
         self.register_buffer("rates", torch.zeros(len(self._schedules)), persistent=False)
         self.register_load_state_dict_post_hook(_update_rates)
-        _update_rates(self)
+        self.follow_schedules()
+
+    def follow_schedules(self) -> None:
+        for place, schedule in enumerate(self._schedules):
+            self.rates[place] = value_at(schedule, self.progress.item())
 
     def acting(self) -> AbstractContextManager[None]:
-        """Also brings `rates` up to date with `progress`."""
-        _update_rates(self)
+        self.follow_schedules()
         return super().acting()
 
     def initial_state(self, rows: int) -> State:
@@ -94,9 +97,7 @@ class QPolicy(Policy):
 
 
 def _update_rates(policy: QPolicy, *_: object) -> None:
-    """Schedules are Python functions, so they are evaluated ahead and a traced step finds their values in a buffer."""
-    for place, schedule in enumerate(policy._schedules):
-        policy.rates[place].fill_(value_at(schedule, policy.progress.item()))
+    policy.follow_schedules()
 
 
 class OptionPolicy(QPolicy):

@@ -6,9 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightrl.envs.history import library_of
 from lightrl.replay.allocator import Allocator
 
 _CELLS_AT_ONCE = 4096
+
+
+def rows_of(table: Tensor, rows: Tensor) -> Tensor:
+    return table.index_select(0, rows.flatten()).view(*rows.shape, *table.shape[1:])
 
 
 class Frames:
@@ -32,7 +37,7 @@ class Frames:
         self.ring = allocator.tensor((cells, self.frame_size), dtype)
         self.pool = allocator.tensor((num_envs, self.frame_size), dtype)
         self.start = allocator.array((cells,), np.int32)  # 1 + the pool's row if an episode starts at this step, else 0
-        self._free = list(range(num_envs))
+        self._free: list[int] | None = list(range(num_envs))  # None once each cell has a row of its own
 
     def add(
         self, envs: np.ndarray, times: np.ndarray, before: np.ndarray, after: np.ndarray, first: np.ndarray
@@ -47,6 +52,9 @@ class Frames:
         self._mark_starts(cells, first, before[(*first.nonzero(), -1)])
 
     def _mark_starts(self, cells: np.ndarray, first: np.ndarray, first_frames: np.ndarray) -> None:
+        if self._free is None:
+            self.start[cells] = (cells + 1) * first
+            return self._put(self.pool, cells[first], first_frames)
         overwritten = self.start[cells]
         if np.count_nonzero(overwritten):
             self._free += (overwritten[overwritten > 0] - 1).tolist()
@@ -56,37 +64,59 @@ class Frames:
             self._put(self.pool, rows, first_frames)
             self.start[cells[first]] = rows + 1
 
+    def give_each_cell_a_row(self) -> None:
+        """Of the pool. That takes more memory, and no bookkeeping that a graph could not do."""
+        cells, held = np.flatnonzero(self.start), self.pool
+        self.pool, self._free = self.allocator.tensor(self.ring.shape, self.dtype), None
+        self._put(self.pool, cells, self._take(held, self.start[cells] - 1))
+        self.start[cells] = cells + 1
+
+    def write(self, envs: Tensor, times: Tensor, before: Tensor, after: Tensor, first: Tensor) -> None:
+        """`add` for a graph, once each cell has a row and each environment a step."""
+        cells: Any = self._cells(envs, times).flatten()
+        for target, frames in ((self.pool, before), (self.ring, after)):
+            target.index_copy_(0, cells, frames.reshape(len(cells), self.depth, -1)[:, -1])
+        self.start[cells] = ((cells + 1) * first.flatten()).int()
+
     def before(self, envs: np.ndarray, times: np.ndarray) -> Tensor:
         """[*times.shape, ...], the observations that these steps acted on."""
         if self.depth == 1:
             starts = self.start.take(self._cells(envs, times))
             return self._stack(self._cells(envs, times - 1)[..., None], starts[..., None])
-        cells = self._cells(envs[..., None], times[..., None] + np.arange(-self.depth, 1))
+        cells = self._cells(envs[..., None], times[..., None] + library_of(times).arange(-self.depth, 1))
         return self._stack(cells[..., :-1], self.start.take(cells[..., 1:]))
 
     def after(self, envs: np.ndarray, times: np.ndarray) -> Tensor:
         """Those that they led to, before any reset."""
         if self.depth == 1:
             return self._stack(self._cells(envs, times)[..., None], None)
-        cells = self._cells(envs[..., None], times[..., None] + np.arange(1 - self.depth, 1))
-        starts = np.zeros(cells.shape, np.int32)
+        library = library_of(times)
+        cells = self._cells(envs[..., None], times[..., None] + library.arange(1 - self.depth, 1))
+        starts = library.zeros(cells.shape, dtype=library.int32)
         starts[..., :-1] = self.start.take(cells[..., 1:])
         return self._stack(cells, starts)
 
     def _stack(self, cells: np.ndarray, starts: np.ndarray | None) -> Tensor:
         """`starts` is the start that directly follows each cell. The latest one pads all that comes before it."""
-        frames = self._take(self.ring, cells.ravel())
-        if starts is not None and np.count_nonzero(starts):
+        frames, is_traced = self._take(self.ring, cells.ravel()), isinstance(cells, Tensor)
+        if starts is not None and (is_traced or np.count_nonzero(starts)):
             for position in reversed(range(self.depth - 1)):
                 later = starts[..., position + 1]
-                starts[..., position] = np.where(later, later, starts[..., position])
-            padded = np.flatnonzero(starts)
-            frames[padded if self.ring.is_cpu else self._index(padded)] = self._take(self.pool, starts.take(padded) - 1)
+                starts[..., position] = library_of(starts).where(later > 0, later, starts[..., position])
+            if is_traced:
+                rows = starts.ravel() - 1
+                frames = self._take(self.pool, rows.clip(0)).where(rows[:, None] >= 0, frames)
+            else:
+                padded = np.flatnonzero(starts)
+                firsts = self._take(self.pool, starts.take(padded) - 1)
+                frames[padded if self.ring.is_cpu else self._index(padded)] = firsts
         return torch.as_tensor(frames.reshape(*cells.shape[:-1], *self.shape))
 
     def _take(self, source: Tensor, rows: np.ndarray) -> Any:
         """An array on the CPU, where NumPy's calls cost a fraction of torch's."""
-        return source.numpy().take(rows, 0) if source.is_cpu else source.index_select(0, self._index(rows))
+        if source.is_cpu and not isinstance(rows, Tensor):
+            return source.numpy().take(rows, 0)
+        return source.index_select(0, self._index(rows))
 
     def _cells(self, envs: np.ndarray, times: np.ndarray) -> np.ndarray:
         return (times + self.depth) % self.rows * self.num_envs + envs
@@ -102,6 +132,7 @@ class Frames:
             target.index_copy_(0, self._index(rows.ravel()), torch.as_tensor(frames).to(target.device))
 
     def _claim(self, count: int) -> np.ndarray:
+        assert self._free is not None
         if count > len(self._free):
             held = self.pool
             self.pool = self.allocator.tensor((len(held) * 5 // 4 + count, self.frame_size), self.dtype)

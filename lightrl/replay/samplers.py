@@ -83,6 +83,10 @@ class UniformSampler(Sampler):
     """Every stored step has the same chance."""
 
     def draw(self, count: int) -> np.ndarray:
+        if len(counts := set(self.storage.written.tolist())) == 1:  # the same numbers, in fewer calls
+            size, length = min(counts.pop(), self.storage.length), self.storage.length
+            drawn = self.rng.integers(size * self.storage.num_envs, size=count)
+            return drawn if self.storage.num_envs == 1 else drawn + drawn // size * (length - size)
         sizes = self.storage.sizes
         ends = sizes.cumsum()
         drawn = self.rng.integers(ends[-1], size=count)

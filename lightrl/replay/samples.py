@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from lightrl.envs.history import library_of
 from lightrl.fast.batches import batch_of
 from lightrl.functional.sequences import STATE_PIECES
 from lightrl.replay.storage import Key, Storage, as_key
@@ -41,7 +42,11 @@ class SamplePlan:
 
 
 def gather(storage: Storage, plan: SamplePlan, first_slots: np.ndarray, importance: np.ndarray | None) -> TensorDict:
-    """The samples that start at these [B] slots. `ReplayBuffer` lists their keys."""
+    """The samples that start at these [B] slots. `ReplayBuffer` lists their keys.
+
+    The slots may be a tensor if all of the storage is tensors, as for a graph.
+    """
+    library = library_of(first_slots)
     read, drawn, is_spread = storage.read_field, first_slots, _PIECES in storage.fields
     if is_spread:
         first_slots, importance = _back_to_a_known_state(storage, plan.state_every, first_slots, importance)
@@ -52,8 +57,8 @@ def gather(storage: Storage, plan: SamplePlan, first_slots: np.ndarray, importan
         spanned, reached = times, final
         slots = own_slots = reached_slots = first_slots[:, None]
     else:
-        spanned = times + np.minimum(offsets, final)  # padding repeats the last real step
-        slots, reached = storage.slots(envs, spanned), np.minimum(trained + plan.n_step - 1, final)
+        spanned = times + library.minimum(offsets, final)  # padding repeats the last real step
+        slots, reached = storage.slots(envs, spanned), library.minimum(trained + plan.n_step - 1, final)
         own_slots, reached_slots = slots[:, : len(trained)], storage.slots(envs, times + reached)
     sample: dict[Key, Any] = {}
     for key, leaf in storage.frames.items():
@@ -69,7 +74,8 @@ def gather(storage: Storage, plan: SamplePlan, first_slots: np.ndarray, importan
 
     weight, goes_on = sample["weight",] * real[:, : len(trained)], ~sample["next", "terminated"]
     sample["weight",] = weight if importance is None else weight * importance[:, None]
-    sample["next", "discount"] = (plan.gamma ** np.maximum(reached - trained + 1, 1) * goes_on).astype(np.float32)
+    powers = library.asarray([plan.gamma ** (steps + 1) for steps in range(plan.n_step)], dtype=library.float32)
+    sample["next", "discount"] = powers[library.clip(reached - trained, 0, None)] * goes_on
     sample["slot",] = drawn
     if is_recurrent:
         sample |= {("next", "index"): reached + 1, **_window(storage, envs, spanned)}
@@ -84,34 +90,36 @@ def _back_to_a_known_state(
     storage: Storage, every: int, slots: np.ndarray, importance: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The slots at which to start. A sample has no weight if its state has been overwritten."""
-    envs, times, back = slots[:, None] // storage.length, storage.times(slots)[:, None], np.arange(every)
+    library = library_of(slots)
+    envs, times, back = slots[:, None] // storage.length, storage.times(slots)[:, None], library.arange(every)
     is_known = storage.read_field(("is_init",), storage.slots(envs, times - back)) | ((times - back) % every == 0)
-    starts = times - is_known.argmax(1)[:, None]
+    starts = times - (1 * is_known).argmax(1)[:, None]
     is_held = (starts >= (storage.written - storage.sizes)[envs])[:, 0]
-    weights = is_held.astype(np.float32) * (1 if importance is None else importance)
-    return np.where(is_held, storage.slots(envs, starts)[:, 0], slots), weights
+    weights = library.asarray(is_held, dtype=library.float32) * (1 if importance is None else importance)
+    return library.where(is_held, storage.slots(envs, starts)[:, 0], slots), weights
 
 
 def _state_at(storage: Storage, envs: np.ndarray, times: np.ndarray, every: int) -> np.ndarray | torch.Tensor:
     """A spread state may end in padding. At the start of an episode it is of no account."""
     if _PIECES not in storage.fields:
         return storage.read_field(("state",), storage.slots(envs, times)[:, 0])
-    slots = storage.slots(envs, times - times % every + np.arange(every))
+    slots = storage.slots(envs, times - times % every + library_of(times).arange(every))
     return storage.read_field(_PIECES, slots).reshape(len(envs), -1)
 
 
 def _extent(storage: Storage, envs: np.ndarray, times: np.ndarray, steps: int) -> tuple[np.ndarray, ...]:
     """The [steps] offsets from a first step, [B, steps] booleans for those within its episode, and the [B, 1] last."""
-    offsets = np.arange(steps)
+    library = library_of(times)
+    offsets = library.arange(steps)
     if steps == 1:
-        return offsets, np.ones(times.shape, bool), np.zeros(times.shape, np.int64)
+        return offsets, library.ones(times.shape, dtype=bool), library.zeros_like(times)
     ahead = storage.slots(envs, times + offsets)
     ends = storage.read_field(("is_init",), ahead) | (times + offsets >= storage.written[envs])
     ends[:, 1:] |= storage.read_field(("next", "terminated"), ahead[:, :-1])  # a lost life, within an episode
     if LOST in storage.fields:
         ends |= storage.read_field(LOST, ahead)
     ends[:, 0] = False
-    real = ~np.logical_or.accumulate(ends, axis=1)
+    real = ends.cumsum(1) == 0
     return offsets, real, real.sum(1, keepdims=True) - 1
 
 
@@ -126,10 +134,10 @@ def nested(leaves: Mapping[Key, object]) -> dict[str, object]:
 
 
 def _discounted_sums(values: np.ndarray | torch.Tensor, real: np.ndarray, plan: SamplePlan) -> np.ndarray:
-    values = values.numpy(force=True) if isinstance(values, torch.Tensor) else values
+    values = values.numpy(force=True) if isinstance(values, torch.Tensor) and isinstance(real, np.ndarray) else values
     values = values * real.reshape(*real.shape, *[1] * (values.ndim - 2))
     total = sum(plan.gamma**step * values[:, step : step + plan.sequence_length] for step in range(plan.n_step))
-    return np.asarray(total, np.float32)
+    return library_of(real).asarray(total, dtype=library_of(real).float32)
 
 
 def _window(storage: Storage, envs: np.ndarray, times: np.ndarray) -> dict[Key, object]:
@@ -140,12 +148,13 @@ def _window(storage: Storage, envs: np.ndarray, times: np.ndarray) -> dict[Key, 
         window["window", *key] = torch.cat([leaf.before(envs, times[:, :1]), leaf.after(envs, times)], 1)
     feedback = read(("feedback",), first), read(("next", "feedback"), slots)
     window["window", "feedback"] = torch.cat([torch.as_tensor(each) for each in feedback], 1)
-    window["window", "is_init"] = np.concatenate([read(("is_init",), first), np.zeros(slots.shape, bool)], 1)
+    library = library_of(slots)
+    window["window", "is_init"] = library.concatenate([read(("is_init",), first), library.zeros_like(slots) > 0], 1)
     return window
 
 
 def _burn_in(storage: Storage, envs: np.ndarray, times: np.ndarray, steps: int, every: int) -> dict[Key, object]:
-    earlier = times + np.arange(-steps, 0)
+    earlier = times + library_of(times).arange(-steps, 0)
     slots = storage.slots(envs, earlier)
     return {
         **{("burn_in", *key): leaf.before(envs, earlier) for key, leaf in storage.frames.items()},

@@ -8,10 +8,11 @@ import torch
 from tensordict import TensorDict
 
 from lightrl.aliases import StateDict
+from lightrl.envs.history import library_of
 from lightrl.errors import UsageError
 from lightrl.functional.sequences import STATE_PIECES
 from lightrl.replay.allocator import Allocator
-from lightrl.replay.frames import Frames
+from lightrl.replay.frames import Frames, rows_of
 
 Key = tuple[str, ...]
 
@@ -42,7 +43,7 @@ class Storage:
 
     @property
     def sizes(self) -> np.ndarray:
-        return np.minimum(self.written, self.length)
+        return library_of(self.written).clip(self.written, None, self.length)
 
     def slots(self, envs: np.ndarray, times: np.ndarray) -> np.ndarray:
         return envs * self.length + times % self.length
@@ -112,7 +113,7 @@ class Storage:
         field = self.fields[key]
         if isinstance(field, np.ndarray):
             return field.take(slots, axis=0)
-        return field[torch.as_tensor(slots, device=field.device)]
+        return rows_of(field, torch.as_tensor(slots, device=field.device))
 
     def save(self, since: np.ndarray | None) -> StateDict:
         """The steps from each environment's time `since` on, or all."""

@@ -40,15 +40,21 @@ class RewardPipeline(nn.Module):
         """What `rescale` divides by."""
         return 1.0 if self.scaler is None else self.scaler.unit
 
-    def begin_run(self, rows: int) -> None:
+    def begin_run(self, rows: int, device: torch.device) -> None:
         """`rows` counts the environments, or in a team the agents of all games."""
         if isinstance(self.scaler, ReturnDeviation):
-            self.scaler.returns = torch.zeros(rows)
+            self.scaler.returns = torch.zeros(rows, device=device)
 
     def take_in(self, rollout: TensorDict, gamma: float) -> TensorDict:
         """Measures its rewards, and scores its novelty. That is done once, on arrival, and never refreshed."""
+        self.track(rollout, gamma)
+        return self.scored(rollout)
+
+    def track(self, rollout: TensorDict, gamma: float) -> None:
         if self.scaler is not None:
             self.scaler.track(rollout, self._clipped(rollout[REWARD]), gamma)
+
+    def scored(self, rollout: TensorDict) -> TensorDict:
         return rollout if self.novelty is None else rollout.copy().set(NOVELTY, self.novelty.score(rollout))
 
     def finish(self, batch: TensorDict, bonus: float | None) -> TensorDict:

@@ -1,5 +1,6 @@
 """How far a run has come. Budgets, schedules and intervals all count environment frames."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -18,6 +19,11 @@ class Clock:
     def spent(self) -> bool:
         return self.frames >= self.budget
 
+    @staticmethod
+    def next_multiple(every: int | None, since: int) -> float:
+        """The frame count from which `crossed` is true."""
+        return math.inf if every is None else (since // every + 1) * every
+
     def crossed(self, every: int | None, since: int) -> bool:
         """Whether a multiple of `every` frames has passed since the frame count `since`."""
-        return every is not None and self.frames // every > since // every
+        return self.frames >= self.next_multiple(every, since)
