@@ -18,6 +18,7 @@ from lightrl.algorithms.hooks import Hooks
 from lightrl.algorithms.problems import Problem
 from lightrl.algorithms.stored_weights import restore
 from lightrl.aliases import Results, Settings
+from lightrl.collect.episodes import Episode
 from lightrl.collect.evaluation import evaluate_policy
 from lightrl.collect.source import Setup, Source
 from lightrl.config import serialization, trust, user_code
@@ -46,6 +47,7 @@ from lightrl.storage import checkpoint as stored
 from lightrl.storage import layout
 from lightrl.storage.replay_files import SavedInParts
 
+_SET_OFTEN = ("_current_fx_name", "_frames_learned", "_was_trained")
 _HOW_TO_TRAIN = "Engine(frames=...).fit(algorithm, env) builds and trains it."
 
 
@@ -92,7 +94,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
             raise error from None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_current_fx_name":  # Lightning sets it around every hook, and a module's own checks are slow
+        if name in _SET_OFTEN:  # a module's own checks are slow
             vars(self)[name] = value
         else:
             super().__setattr__(name, value)
@@ -180,6 +182,10 @@ class Algorithm(Configurable, Hooks, LightningModule):
     def expected_updates(self, setup: Setup) -> float:
         """About how many the whole run takes, by which `compile="auto"` decides."""
         return 0
+
+    def _take_cycles(self, source: Source, frames: float) -> list[Episode]:
+        """Collects and learns from up to so many frames by itself, if that is faster. Returns the episodes."""
+        return []
 
     @property
     def problem(self) -> Problem:

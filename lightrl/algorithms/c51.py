@@ -69,6 +69,9 @@ class C51(DQN):
         self._widen(rollout, steps=1)
         super()._measure(rollout)
 
+    def _steady_updates(self) -> int:
+        return 0  # the atoms may move at each draw
+
     def _draw(self, samples: int, updates: int) -> Sequence[TensorDict]:
         drawn = super()._draw(samples, updates)
         if self._hindsight is not None or self._dataset is not None:  # their rewards are in no rollout

@@ -131,6 +131,10 @@ class QLearning(OffPolicy):
         for target, online in self.target_pairs():
             soft_update(target, online, tau)
 
+    def _steady_updates(self) -> int:
+        before_targets_move = self.target_every - 1 - self.clock.updates % self.target_every
+        return before_targets_move if isinstance(self.policy, QPolicy) else 0
+
     @property
     def _bonus(self) -> float | None:
         return None if self._rnd is None else self.now(self._rnd.scale) / self.reward_scale  # `reward` multiplies it

@@ -143,6 +143,10 @@ class GradientMethod(Algorithm, PartSettings):
         return is_unset or isinstance(self.settings["exploration"], str)
 
     @property
+    def _exploring_progress(self) -> float:
+        return 1.0 if self._explores_little else self.clock.progress
+
+    @property
     def _bonus(self) -> float | None:
         """The present weight of novelty, beside what `scale_rewards` gives."""
         return None if self._rnd is None else self.now(self._rnd.scale)

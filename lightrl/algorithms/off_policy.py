@@ -12,8 +12,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from lightrl.algorithms.cycles import take_cycles
 from lightrl.algorithms.gradient_method import GradientMethod
 from lightrl.collect.collector import RolloutPlan
+from lightrl.collect.episodes import Episode
 from lightrl.collect.rollouts import LocalRollouts
 from lightrl.collect.source import Setup, Source
 from lightrl.config import checks
@@ -205,10 +207,11 @@ class OffPolicy(GradientMethod):
 
     def set_exploration(self) -> None:
         """Writes the present exploration settings into the policy's buffers, which travel with its weights."""
-        if (warming_up := getattr(self.policy, "warming_up", None)) is not None:
+        policy = self.policy
+        if (warming_up := getattr(policy, "warming_up", None)) is not None:
             warming_up.fill_(self.clock.frames < self.warmup_frames and not self.starts_trained)
-        if isinstance(self.policy, QPolicy):
-            self.policy.progress.fill_(1.0 if self._explores_little else self.clock.progress)
+        if isinstance(policy, QPolicy):
+            policy.progress.fill_(self._exploring_progress)
 
     def features(self, batch: TensorDict, trunk: Trunk | None = None, offset: int = 0) -> tuple[Tensor, Tensor]:
         """[B, L, _] features of the sample's steps, and without gradient those of the observations they lead to.
@@ -299,6 +302,17 @@ class OffPolicy(GradientMethod):
         """Otherwise a rollout is only stored, and a copy on the learner's device would come straight back."""
         names = "update", "annotate", "training_step"
         return any(getattr(type(self), name) is not getattr(OffPolicy, name) for name in names)
+
+    def _steady_updates(self) -> int:
+        """How many of the next updates are a `_gradient_step` and nothing else."""
+        return 0
+
+    def _take_cycles(self, source: Source, frames: float) -> list[Episode]:
+        if not self._draws_in_graphs():
+            return []
+        episodes = take_cycles(self, source, frames, self._steady_updates())
+        self._frames_learned = self.clock.frames
+        return episodes
 
     def make_source(self, setup: Setup) -> Source:
         source = super().make_source(setup)

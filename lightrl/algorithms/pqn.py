@@ -67,7 +67,7 @@ class PQN(OnPolicy):
         self._before_epochs(self._add_returns, batch)
         minibatches = self.shuffled(batch, self.batch_size, self.sequence_length, self.epochs)
         self.run_update(self._gradient_step, iter(minibatches))
-        self.policy.progress.fill_(1.0 if self._explores_little else self.clock.progress)
+        self.policy.progress.fill_(self._exploring_progress)
 
     @torch.no_grad()
     def _add_returns(self, rollout: TensorDict) -> None:
@@ -105,7 +105,7 @@ class PQN(OnPolicy):
         return self.make_optimizer(self.parameters())
 
     def begin_run(self, setup: Setup) -> list[str]:
-        self.policy.progress.fill_(1.0 if self._explores_little else self.clock.progress)
+        self.policy.progress.fill_(self._exploring_progress)
         return super().begin_run(setup)
 
     def rollout_plan(self) -> RolloutPlan:

@@ -27,15 +27,20 @@ _CALM_STEPS = 1000  # that are taken eagerly after a change, since tracing anew 
 
 
 class FunctionalCollector(ArrayCollector):
-    """While the graphs run, their carry is ahead of the actor and the environments."""
+    """While the graphs run, their carry is ahead of the actor and the environments.
+
+    Attributes:
+        lasting: the batch that every rollout overwrites, where only replay sees it. It is locked.
+    """
 
     envs: FunctionalBatch
-    _graphs: tuple[Stepping, Finishing] | None = None
+    graphs: tuple[Stepping, Finishing] | None = None
+    lasting: TensorDict | None = None
     _is_ahead = False
     _eager_until: float = 0  # in steps taken
 
     def _rollout(self) -> TensorDict:
-        graphs = self._graphs
+        graphs = self.graphs
         if self.steps_taken >= self._eager_until and not (graphs and graphs[0].is_sealed()):
             with self.policy.acting():
                 graphs = self._checked_graphs()
@@ -47,20 +52,26 @@ class FunctionalCollector(ArrayCollector):
             write_carry(stepping.carry, self._carry())
             finishing.first_state.copy_(stepping.carry.state["core"])
             self._is_ahead = True
-        self.policy.follow_schedules()
+        self.policy._follow_schedules()
         self._put_version(self.version)
         stepping.run()
         finishing.run()
+        self.episodes = self.take_news()
+        self.steps_taken += self.plan.steps
+        self._info.report_unseen(self.steps_taken, has_had_its_chance=bool(self.episodes))
+        if self.lasting is not None and switch.state.seal:
+            return self.lasting
+        batch = batch_of(map_tree(Tensor.clone, finishing.rollout), (self.envs.num_envs, self.plan.steps))
+        return batch if self.envs.device.type == "cpu" else batch.to(self.envs.device)
+
+    def take_news(self) -> list[Episode]:
+        """The episodes that the graphs' latest rollout has ended, unless it is to be refused."""
+        assert self.graphs is not None
+        stepping, finishing = self.graphs
         has_ended, is_odd = finishing.summary
         if is_odd:
             self._look_closely(_arrays(finishing.rollout))
-        self.episodes = _episodes(stepping.kept) if has_ended else []
-        self.steps_taken += self.plan.steps
-        self._info.report_unseen(self.steps_taken, has_had_its_chance=has_ended)
-        if self._lasting is not None and switch.state.seal:
-            return self._lasting
-        batch = batch_of(map_tree(Tensor.clone, finishing.rollout), (self.envs.num_envs, self.plan.steps))
-        return batch if self.envs.device.type == "cpu" else batch.to(self.envs.device)
+        return _episodes(stepping.kept) if has_ended else []
 
     def count_frames(self, batch: TensorDict) -> int:
         return batch.batch_size.numel()
@@ -68,19 +79,20 @@ class FunctionalCollector(ArrayCollector):
     def _checked_graphs(self) -> tuple[Stepping, Finishing] | None:
         if not switch.nothing_watches_all():
             return None
-        if self._graphs is not None and (news := self._graphs[0].is_outdated()):
+        if self.graphs is not None and (news := self.graphs[0].is_outdated()):
             self._pause(f"{news} has changed" if news is not True else "an object has gained an attribute")
-        elif self._graphs is None:
+        elif self.graphs is None:
             try:
-                self._graphs = self._compile()
+                self.graphs = self._compile()
             except Exception as error:  # if the user's code is at fault, it will raise again
                 self._eager_until = np.inf
                 notes.warn("rollouts", f"Rollouts run eagerly, because {reason_for(error)}.")
-        return self._graphs
+        return self.graphs
 
     def _pause(self, reason: str) -> None:
         self._catch_up()
-        self._graphs, self._eager_until = None, max(self._eager_until, self.steps_taken + _CALM_STEPS)
+        self.graphs = self.lasting = None
+        self._eager_until = max(self._eager_until, self.steps_taken + _CALM_STEPS)
         notes.warn("changes", f"Rollouts run eagerly for {_CALM_STEPS:,} steps after each change, and {reason}.")
 
     def _compile(self) -> tuple[Stepping, Finishing]:
@@ -96,9 +108,9 @@ class FunctionalCollector(ArrayCollector):
             graph.runnable.run(0)
         for key, values in stepping.kept["info"].items():
             self._info.shape_of(key, [tuple(values.shape[2:])])
-        self._put_version, self._lasting = setter(finishing.version), None
+        self._put_version = setter(finishing.version)
         if self.plan.is_for_replay and self.envs.device.type == "cpu" and not placement.is_shown:  # replay copies it at once
-            self._lasting = batch_of(finishing.rollout, (self.envs.num_envs, self.plan.steps)).lock_()
+            self.lasting = batch_of(finishing.rollout, (self.envs.num_envs, self.plan.steps)).lock_()
         return stepping, finishing
 
     def _carry(self) -> Carry:
@@ -113,9 +125,9 @@ class FunctionalCollector(ArrayCollector):
 
     def _catch_up(self) -> None:
         """Brings the actor and the environments to where the graphs are."""
-        if not self._is_ahead or self._graphs is None:
+        if not self._is_ahead or self.graphs is None:
             return
-        carry, actor, self._is_ahead = map_tree(Tensor.clone, self._graphs[0].carry), self.actor, False
+        carry, actor, self._is_ahead = map_tree(Tensor.clone, self.graphs[0].carry), self.actor, False
         self.envs.rows, host = carry.rows, _arrays(carry._replace(rows=None))
         self._observation, actor.inputs = host.observation, host.inputs
         self.counter.total_reward, self.counter.length = host.total_reward.astype(float), host.length

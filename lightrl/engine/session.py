@@ -183,16 +183,19 @@ class Session(lightning.Callback):
 
     def _take_more_batches(self, trainer: Trainer) -> None:
         """Within this step of Lightning's, up to the first after which anything is due."""
-        algorithm, clock, events, fetch = self.algorithm, self.clock, self.events, self.envs.source.fetch
+        algorithm, clock, events, source = self.algorithm, self.clock, self.events, self.envs.source
         updater, device, turn_to, signals = algorithm.updater, algorithm.device, self._turn_to, self.signals
         last = min(clock.budget, self.metrics.due_at(), self.checkpoints.due_at(), self.evaluation.due_at())
+        may_cycle = not events.is_heard("on_episode")  # which would be told late
         algorithm._current_fx_name = "training_step"  # by which `self.log` goes
         while clock.frames < last and not (signals.received or events.failure or events.stop_was_asked):
             if trainer.should_stop or lightning_trainer.has_logged(trainer):
                 break
-            turn_to("collection")
             try:
-                delivery = fetch()
+                if may_cycle and (episodes := algorithm._take_cycles(source, last - clock.frames - 1)):
+                    self._absorb(CollectedBatch(episodes=episodes))
+                turn_to("collection")
+                delivery = source.fetch()
             except BaseException:
                 with events.holding_back(exit_by=self.plan.setup.env), suppress(Interrupted):
                     raise

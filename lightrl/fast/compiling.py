@@ -16,7 +16,7 @@ class Runnable(Protocol):
     def outputs(self) -> Sequence[Tensor]:
         """Those of the latest run, which the next may overwrite."""
 
-    def run(self, times: int) -> None: ...
+    def run(self, times: int) -> object: ...
 
 
 def compile_graph(graph: fx.Graph, inputs: list[Tensor], device: torch.device) -> Runnable:

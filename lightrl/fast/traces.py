@@ -1,12 +1,12 @@
 """A method as a graph: a pure function of the tensors that it finds and of its noise, with a guard on all else."""
 
-import math
 from collections.abc import Callable
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from types import MethodType
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -105,31 +105,33 @@ class Trace:
         return self.reads.snapshot.changed(rare_too=rare_too) or self.reads.has_new_names()
 
     def run(self) -> None:
-        self._draw_noise()
+        """With the same noise as the function would draw by itself."""
+        if self._draws and self.draws_at_once:
+            for table, drawn in zip(self.noise_tables, self.noise_for(1), strict=True):
+                table[...] = drawn[0]
+        elif self._draws:
+            for time in range(self.times):
+                for sampler, table in self._draws:
+                    table[time] = sampler(table[time])
         self.runnable.run(self.times)
 
     @cached_property
-    def _draw_noise(self) -> Callable[[], None]:
-        """The same numbers as the function would draw by itself. Those of one kind follow each other in one stream."""
-        draws, kinds = self._draws, {(sampler, table.dtype) for sampler, table in self._draws}
+    def draws_at_once(self) -> bool:
+        """On a CPU, numbers of one kind are the same however many are drawn together."""
+        return self.device.type == "cpu" and len({(sampler, table.dtype) for sampler, table in self._draws}) <= 1
 
-        def one_by_one() -> None:
-            for time in range(self.times if draws else 0):
-                for sampler, table in draws:
-                    table[time] = sampler(table[time])
+    @cached_property
+    def noise_tables(self) -> list[np.ndarray]:
+        """[times, size] for each draw, on the graph's own memory."""
+        return [table.flatten(1).numpy() if table.ndim > 1 else table[:, None].numpy() for _, table in self._draws]
 
-        if len(kinds) != 1 or self.device.type != "cpu":
-            return one_by_one
-        edges = [0, *accumulate(math.prod(table.shape[1:]) for _, table in draws)]
-        sampler, like = draws[0][0], draws[0][1].new_empty(self.times, edges[-1])
-        parts = [(table.view(self.times, -1).numpy(), *edges[at : at + 2]) for at, (_, table) in enumerate(draws)]
-
-        def at_once() -> None:
-            drawn = sampler(like).numpy()
-            for table, start, end in parts:
-                table[...] = drawn[:, start:end]
-
-        return at_once
+    def noise_for(self, runs: int) -> list[np.ndarray]:
+        """[runs, times, size] for each draw, given that it `draws_at_once`."""
+        if not self._draws:
+            return []
+        (sampler, like), edges = self._draws[0], [0, *accumulate(each.shape[1] for each in self.noise_tables)]
+        drawn = sampler(like.new_empty(runs, self.times, edges[-1])).numpy()
+        return [drawn[..., start:end] for start, end in pairwise(edges)]
 
 
 def setter(tensor: Tensor) -> Callable[[Any], object]:

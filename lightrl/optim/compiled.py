@@ -71,6 +71,11 @@ class CompiledUpdates:
                 return self._refuse(key, error, is_update)
         return graph if graph.take(batch, rows) else None
 
+    def sealed(self, step: MethodType, batch: object) -> "StepGraph | None":
+        """The graph that works on this very batch, if it has just run and nothing can have changed since."""
+        found = (graph for (own, *_), graph in self._graphs.items() if graph and own == step and graph.batch is batch)
+        return next((graph for graph in found if graph.is_built and graph.is_sealed()), None)
+
     def run_tables(self, step: Any, batches: Minibatches) -> None:
         """Takes the steps of each table in one call. A step that stays eager may end them by returning True."""
         for table in batches.tables:
@@ -123,8 +128,8 @@ class StepGraph(Trace):
     def __init__(self, step: MethodType, batch: Any, rows: Any) -> None:
         self._algorithm, module = cast(Learner, step.__self__), cast(LightningModule, step.__self__)
         super().__init__(module.device, 1 if rows is None else len(rows))
-        self._step, self._batch, self._frames, self.is_built = step, batch, -1, False
-        self._rows = None if rows is None else self.zeros(*rows.shape, dtype=torch.int64)
+        self._step, self.batch, self._frames, self.is_built = step, batch, -1, False
+        self.rows = None if rows is None else self.zeros(*rows.shape, dtype=torch.int64)
         optimizers = self._algorithm.updater.optimizers(module)
         self.tracer = Tracer(self, optimizers, self._algorithm.now)
         self._keys, leaves = graphs.leaves_of(batch) if type(batch) is TensorDict else ([], [])
@@ -135,19 +140,19 @@ class StepGraph(Trace):
         read = set(map(id, self.inputs))
         self._read = {place: each for place, each in tensors.items() if id(each) in read}
         self._written = [place for place, now in graphs.versions(self._read).items() if now != versions[place]]
-        self._scalars = [(setter(each), value) for each, value in self.tracer.scalars.values()]
-        self._put_rows = None if self._rows is None else setter(self._rows)
+        self._put_scalars = [setter(each) for each, _ in self.tracer.scalars.values()]
+        self._put_rows = None if self.rows is None else setter(self.rows)
 
     def _function(self) -> list[Tensor]:
         """What the step adds to the batch, and then what it returns. Of a table's steps, neither is kept."""
-        batch = self._batch.copy() if self._rows is None else self._batch[self.row_of(self._rows)]
+        batch = self.batch.copy() if self.rows is None else self.batch[self.row_of(self.rows)]
         given = dict(batch.items(True, True))
         result = self._step(batch)
         self.tracer.finish()
         if not (result is None or isinstance(result, Tensor)):
             raise Untraceable(f"it returns a {type(result).__name__}")
         added = {key: each for key, each in batch.items(True, True) if each is not given.get(key)}
-        added, result = (added, result) if self._rows is None else ({}, None)
+        added, result = (added, result) if self.rows is None else ({}, None)
         self._added, self._has_result = list(added), result is not None
         return [*added.values(), *([] if result is None else [result])]
 
@@ -165,7 +170,7 @@ class StepGraph(Trace):
         if self._put_rows is not None:
             self._put_rows(rows)
         self._given = batch
-        if batch is self._batch:
+        if batch is self.batch:
             return True
         if type(batch) is not TensorDict:
             return False
@@ -181,13 +186,17 @@ class StepGraph(Trace):
                 updates.copy_(list(self._read.values()), [leaves[place] for place in self._read])
         return True
 
+    def scalars(self) -> list[float]:
+        """The present values of the rates and the schedules that it reads."""
+        for optimizer in self.tracer.stepped.values():
+            self._algorithm.updater.set_rates(self._algorithm, optimizer)
+        return [value() for _, value in self.tracer.scalars.values()]
+
     def step(self) -> Tensor | None:
         """What the step would return. Call it after `take`."""
         algorithm, batch, self._given = self._algorithm, self._given, None
-        for optimizer in self.tracer.stepped.values():
-            algorithm.updater.set_rates(algorithm, optimizer)
-        for put, value in self._scalars:
-            put(value())
+        for put, value in zip(self._put_scalars, self.scalars(), strict=True):
+            put(value)
         self.run()
         algorithm.clock.updates += self.times * (0 in self.tracer.stepped)
         for place in self._written:

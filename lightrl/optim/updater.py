@@ -48,6 +48,7 @@ class Updater:
     Attributes:
         trainer: the Lightning Trainer that has the optimisers, during a run.
         graphs: the compiled updates, in a run that has any.
+        cycles: those joined with the graphs of a rollout, if they are.
         compiled_steps: those of the graphs, which write to them and keep the first that is not finite.
         through_lightning: whether a strategy, a precision or a hook has a part in each step.
     """
@@ -56,6 +57,7 @@ class Updater:
         self.trainer: Trainer | None = None
         self.through_lightning = True
         self.graphs: Any = None
+        self.cycles: Any = None
         self.schedulers = Schedulers()
         self._own_optimizers: list[Optimizer] = []
         self._of_novelty: list[Optimizer] | None = None

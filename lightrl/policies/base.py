@@ -127,7 +127,7 @@ class Policy(nn.Module):
         """No dropout and no batch statistics. Gradients stay on, since an environment may take some of its own."""
         return eval_mode(self)
 
-    def follow_schedules(self) -> None:
+    def _follow_schedules(self) -> None:
         """Brings up to date any buffers that hold the values of Python functions, which a graph cannot call."""
 
     def require_fit(self, spaces: Spaces, env: str) -> None:

@@ -40,14 +40,17 @@ class QPolicy(Policy):
         self._schedules = [each for each in schedules if not isinstance(each, Missing)]
         self.register_buffer("rates", torch.zeros(len(self._schedules)), persistent=False)
         self.register_load_state_dict_post_hook(_update_rates)
-        self.follow_schedules()
+        self._follow_schedules()
 
-    def follow_schedules(self) -> None:
-        for place, schedule in enumerate(self._schedules):
-            self.rates[place] = value_at(schedule, self.progress.item())
+    def _follow_schedules(self) -> None:
+        for place, value in enumerate(self._rates_at(self.progress.item()) if self._schedules else ()):
+            self.rates[place] = value
+
+    def _rates_at(self, progress: float) -> list[float]:
+        return [value_at(schedule, progress) for schedule in self._schedules]
 
     def acting(self) -> AbstractContextManager[None]:
-        self.follow_schedules()
+        self._follow_schedules()
         return super().acting()
 
     def initial_state(self, rows: int) -> State:
@@ -97,7 +100,7 @@ class QPolicy(Policy):
 
 
 def _update_rates(policy: QPolicy, *_: object) -> None:
-    policy.follow_schedules()
+    policy._follow_schedules()
 
 
 class OptionPolicy(QPolicy):

@@ -83,15 +83,19 @@ class UniformSampler(Sampler):
     """Every stored step has the same chance."""
 
     def draw(self, count: int) -> np.ndarray:
-        if len(counts := set(self.storage.written.tolist())) == 1:  # the same numbers, in fewer calls
-            size, length = min(counts.pop(), self.storage.length), self.storage.length
-            drawn = self.rng.integers(size * self.storage.num_envs, size=count)
-            return drawn if self.storage.num_envs == 1 else drawn + drawn // size * (length - size)
+        if self.storage.num_envs == 1:  # the same numbers, in fewer calls
+            return self.rng.integers(min(self.storage.written.item(), self.storage.length), size=count)
         sizes = self.storage.sizes
         ends = sizes.cumsum()
         drawn = self.rng.integers(ends[-1], size=count)
         envs = ends.searchsorted(drawn, side="right")
         return envs * self.storage.length + drawn - (ends - sizes)[envs]
+
+    def draw_ahead(self, count: int, written: np.ndarray) -> np.ndarray:
+        """[K, count], what K draws would give when every environment has `written` these [K] numbers of steps."""
+        sizes, length = np.minimum(written, self.storage.length)[:, None], self.storage.length
+        drawn = self.rng.integers(sizes * self.storage.num_envs, size=(len(sizes), count))
+        return drawn + drawn // sizes * (length - sizes)
 
 
 class PrioritizedSampler(Sampler):

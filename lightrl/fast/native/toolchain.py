@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -25,6 +26,7 @@ _FLAGS = (
 )
 _FROM_STDIN = ("-x", "c", "-", *(() if sys.platform == "win32" else ("-lm",)))
 _builders = ThreadPoolExecutor(machine.cores())
+_libraries: dict[Path, Future[ctypes.CDLL]] = {}
 
 
 def _compiler() -> str:
@@ -40,8 +42,20 @@ def build(source: str, *flags: str) -> Future[ctypes.CDLL]:
     has_threads = sys.platform == "linux" and "clang" not in _compiler()
     command = [_compiler(), *_FLAGS, "-fopenmp" if has_threads else "-fopenmp-simd", *flags, *_FROM_STDIN]
     request = repr((source, command, platform.libc_ver(), dict(torch.cpu.get_capabilities())))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lightrl", "graphs")
-    return _builders.submit(_load, source, command, cache / f"{hashlib.sha256(request.encode()).hexdigest()[:32]}.so")
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lightrl", "graphs")
+    path = folder / f"{hashlib.sha256(request.encode()).hexdigest()[:32]}.so"
+    if path not in _libraries or (_libraries[path].done() and _libraries[path].exception()):
+        _libraries[path] = _builders.submit(_load, source, command, path)
+    return _libraries[path]
+
+
+def build_runtime() -> Future[ctypes.CDLL]:
+    return build(text_of("runtime.c"))
+
+
+@cache
+def text_of(name: str) -> str:
+    return Path(__file__).with_name(name).read_text("utf-8")
 
 
 def _load(source: str, command: list[str], path: Path) -> ctypes.CDLL:
