@@ -1,7 +1,4 @@
-"""A compiled update gives what the eager one does, or steps aside and says why.
-
-Machine code takes half a minute to build, so most of these tests run the traced graph in Python.
-"""
+"""A compiled update gives what the eager one does, or steps aside and says why."""
 
 import builtins
 import itertools
@@ -26,7 +23,9 @@ from torch.testing import assert_close
 from lightrl import Callback, Engine, Env, Linear, RunError, UsageError
 from lightrl.algorithms import A2C, A3C, CEM, DQN, IMPALA, PPO, SAC, TD3, VAE, MultiAgent
 from lightrl.engine.plan import make_plan
-from lightrl.fast import compiling, kernels
+from lightrl.fast import compiling
+from lightrl.fast.native import toolchain
+from lightrl.optim.compiled import StepGraph
 from lightrl.runtime import machine
 
 FACTOR, KEPT = 1.0, []
@@ -36,13 +35,13 @@ CONFIG, GENERATOR, TICKS = types.SimpleNamespace(cost=1.0, best=0), np.random.de
 @pytest.fixture
 def calls(monkeypatch):
     """One entry for each update that a graph takes."""
-    made = []
+    made, step = [], StepGraph.step
 
-    def interpreted(graph, inputs, say):
-        run = compiling.interpreted(graph)
-        return lambda tensors: made.append(None) or run(tensors)
+    def counted(graph):
+        made.extend([None] * graph.times * bool(graph.tracer.stepped))
+        return step(graph)
 
-    monkeypatch.setattr(compiling, "_machine_code", interpreted)
+    monkeypatch.setattr(StepGraph, "step", counted)
     return made
 
 
@@ -196,6 +195,11 @@ def counts_in_a_list(self, batch):
     return self.counts[0]
 
 
+def counts_in_an_array(self, batch):
+    self.array += 1
+    return float(self.array[0])
+
+
 def counts_on_its_class(self, batch):
     type(self).ticks += 1
     return self.ticks
@@ -277,7 +281,7 @@ def logs(self, batch):
         (lambda self, batch: next(self.counter), "counter"),
         (lambda self, batch: random.random(), "calls random"),
         (lambda self, batch: np.random.rand(), "rand"),
-        (lambda self, batch: float(self.array[0]), "array"),
+        (counts_in_an_array, "it changes array"),
         (lambda self, batch: min(time.time(), 1), "calls time"),
         (lambda self, batch: 2.0 if batch["observation"].sum() > 0 else 1.0, "Python reads the value"),
         (lambda self, batch: float(batch["observation"].numpy()[0, 0, 0] > 0), "Python reads the value"),
@@ -293,6 +297,7 @@ CHANGES = {
     "cost": lambda algorithm: setattr(algorithm, "cost", 3.0),
     "table": lambda algorithm: algorithm.table.update(cost=3.0),
     "FACTOR": lambda algorithm: globals().update(FACTOR=3.0),
+    "array": lambda algorithm: algorithm.array.fill(3.0),
     "shared": lambda algorithm: setattr(type(algorithm), "shared", 3.0),
     "clip": lambda algorithm: setattr(algorithm, "clip", 1e-4),
     "p": lambda algorithm: setattr(algorithm.drop, "p", 0.1),
@@ -310,7 +315,7 @@ CHANGES = {
 
 
 def uses_everything(self, batch):
-    return self.cost * self.table["cost"] * FACTOR * self.shared * self.drop(batch["weight"]) + self.mean
+    return self.cost * self.table["cost"] * self.array.item() * FACTOR * self.shared * self.drop(batch["weight"]) + self.mean
 
 
 class Change(Callback):
@@ -493,12 +498,13 @@ def test_a_term_that_is_not_finite_is_named_and_changes_no_weight(engine, calls)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_the_real_thing_agrees_and_is_built_once(compare, engine, monkeypatch, tmp_path, capsys, device):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(kernels, "MKL_IS_SLOW", torch.backends.mkldnn.is_available())
     make = partial(small, SAC, hidden=(128, 128), batch_size=128, lr=Linear(1e-4), updates_per_frame=0.125)
     _, said = compare(make, "Pendulum-v1", accelerator=device)
-    assert "eagerly" not in said and ("Compiling" in said) == (device == "cpu")
+    assert "eagerly" not in said and any(tmp_path.rglob("*.so")) == (device == "cpu")
+    monkeypatch.setattr(toolchain, "_libraries", {})
+    monkeypatch.setattr(toolchain, "subprocess", None)
     engine(256, seed=1, num_envs=4, compile=True, console=True, accelerator=device).fit(make(), "Pendulum-v1")
-    assert "Compiling" not in (said := capsys.readouterr().out) and "eagerly" not in said
+    assert "eagerly" not in capsys.readouterr().out
 
 
 @pytest.mark.gpu
@@ -531,16 +537,17 @@ def test_a_capture_has_a_stream_of_its_own_and_leaves_it_if_it_fails(monkeypatch
         monkeypatch.setattr(torch.cuda, name, part)
     with entered(first):
         with pytest.raises(RuntimeError, match="its own stream"):
-            compiling.compile_graph(Mock(), [Mock()], [], torch.device("cuda"), print)
+            compiling._Captured(Mock(), torch.device("cuda"))
         assert current == [first]
     first.wait_stream.assert_called_once_with(side)
 
 
 def test_a_compiler_that_fails_costs_only_time(compare, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    (builder := tmp_path / "builder.py").write_text("raise RuntimeError('no room')")
-    monkeypatch.setattr(compiling, "_BUILDER", builder)
-    assert "compiling it failed (RuntimeError: no room)" in compare(partial(small, PPO))[1]
+    (compiler := tmp_path / "compiler").write_text("#!/bin/sh\necho 'error: no room' >&2\nexit 1")
+    compiler.chmod(0o700)
+    monkeypatch.setenv("CXX", str(compiler))
+    assert "compiling it failed (error: no room)" in compare(partial(small, PPO))[1]
 
 
 def planned(algorithm, env="CartPole-v1", **settings):
@@ -550,7 +557,8 @@ def planned(algorithm, env="CartPole-v1", **settings):
 def test_auto_goes_by_the_settings(monkeypatch):
     long = {"frames": 5_000_000}
     assert planned(PPO(), **long).setup.compiled and planned(SAC(), "Pendulum-v1", frames=100_000).setup.compiled
-    assert not planned(PPO()).setup.compiled and not planned(PPO(core="lstm"), **long).setup.compiled
+    assert 0 < planned(PPO()).setup.compiled_from == planned(PPO(), **long).setup.compiled_from < 20_000
+    assert not planned(PPO(), frames=20_000).setup.compiled and not planned(PPO(core="lstm"), **long).setup.compiled
     assert not any(planned(PPO(), **long, **{off: False}).setup.compiled for off in ("compile", "fast_paths"))
     assert not planned(A3C(), frames=10**9).setup.compiled
     monkeypatch.setenv("CXX", "no-such-compiler")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lightrl.collect.episodes import Episode
-from lightrl.collect.functional_collector import FunctionalCollector
+from lightrl.collect.compiled_collector import CompiledCollector
 from lightrl.collect.source import Source
 from lightrl.fast.native.calls import Calls, Feeds
 
@@ -20,12 +20,12 @@ _MOST_CYCLES = 256  # in one call, after which a signal is seen
 def take_cycles(algorithm: Any, source: Source, most_frames: float, most_updates: int) -> list[Episode]:
     """As many as fit, if the last cycle ran wholly in graphs and the next are like it. Returns the episodes."""
     collector, updater = getattr(source, "collector", None), algorithm.updater
-    if not isinstance(collector, FunctionalCollector) or collector.graphs is None or updater.schedulers:
+    if not isinstance(collector, CompiledCollector) or not (collector.is_functional and collector.graphs):
         return []
     frames = collector.envs.num_envs * collector.plan.steps
     updates = frames * Fraction(algorithm.updates_per_frame)  # whole only if every cycle has as many
     count = int(min(most_frames // frames, most_updates // updates, _MOST_CYCLES))
-    if updates.denominator > 1 or count < 2 or algorithm.clock.frames < algorithm.warmup_frames:
+    if updates.denominator > 1 or count < 2 or updater.schedulers or algorithm.clock.frames < algorithm.warmup_frames:
         return []
     if len(set(algorithm.replay.storage.written.tolist())) > 1:
         return []
@@ -43,7 +43,7 @@ def take_cycles(algorithm: Any, source: Source, most_frames: float, most_updates
 class _Cycles:
     """`updates` counts those of one cycle."""
 
-    def __init__(self, algorithm: Any, collector: FunctionalCollector, graphs: list[Any], updates: int) -> None:
+    def __init__(self, algorithm: Any, collector: CompiledCollector, graphs: list[Any], updates: int) -> None:
         self._algorithm, self._collector, self.graphs, self.updates = algorithm, collector, graphs, updates
         stepping, finishing, measuring, storing, learning = graphs
         self._feeds = feeds = Feeds(_MOST_CYCLES)

@@ -217,8 +217,8 @@ class ArrayCollector(Collector[Policy, BatchedEnv]):
         each_input, actions, extras, steps, each_next_input = zip(*rows, strict=True)
         require_same_extras(extras)
         inputs, next_inputs = map_tree(_stack, *each_input), map_tree(_stack, *each_next_input)
-        *acted_on, self._observation = self._observation, *(step.observation.values for step in steps)
         if self.policy.spaces.privileged:
+            *acted_on, self._observation = self._observation, *(step.observation.values for step in steps)
             finals = [step.final_observation.values for step in steps]
             inputs = with_privileged(self.policy, inputs, map_leaves(_stack, *acted_on))
             next_inputs = with_privileged(self.policy, next_inputs, map_leaves(_stack, *finals))

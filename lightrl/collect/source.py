@@ -42,6 +42,7 @@ class WorkerSpec:
     fast_paths: bool = True
     is_shown: bool = False  # whether hooks see its rollouts, and so may keep them
     compiled: bool = False  # whether a FunctionalEnv's rollouts are
+    compiled_from: int | None = None  # the step from which those of other environments are too
     changes: tuple[EnvRequest, ...] = ()  # that the run has made to its environments
 
     def make(self, like: Spaces | None = None) -> BatchedEnv:
@@ -96,6 +97,7 @@ class Setup:
                 fast_paths=self.fast_paths,
                 is_shown=self.rollouts_wanted,
                 compiled=self.compiled_rollouts,
+                compiled_from=self.compiled_from // self.num_envs if self.compiled else None,
                 changes=tuple(self.env_changes),
             )
             for index in range(count)

@@ -12,10 +12,9 @@ from torch import Tensor
 from lightrl.collect.actor import EMPTY_MASK, initial_state
 from lightrl.collect.collector import ArrayCollector, RolloutPlan
 from lightrl.collect.episodes import EpisodeCounter
-from lightrl.collect.functional_collector import FunctionalCollector
+from lightrl.collect.compiled_collector import CompiledCollector, is_worth_graphs
 from lightrl.collect.source import Totals, WorkerSpec, add_totals
 from lightrl.collect.team_collector import TeamCollector
-from lightrl.envs.functional_batch import FunctionalBatch
 from lightrl.envs.spaces import MASK_KEY, Tree, map_leaves, named_leaves
 from lightrl.envs.step import Observation, Step, map_tree, take_rows
 from lightrl.envs.tensor_env import Report, TensorEnv, as_array
@@ -35,8 +34,8 @@ def open_collector(policy: Policy | TeamPolicy, plan: RolloutPlan, placement: Wo
     if isinstance(policy, TeamPolicy):
         return TeamCollector(policy, plan, placement)
     made = placement.make(policy.spaces)
-    if isinstance(made, FunctionalBatch) and (placement.compiled or (switch.is_on() and made.device.type != "cpu")):
-        return FunctionalCollector(policy, plan, placement, made)
+    if is_worth_graphs(policy, plan, placement, made):
+        return CompiledCollector(policy, plan, placement, made)
     if not (isinstance(made, TensorEnv) and made.spaces.on_device):
         return ArrayCollector(policy, plan, placement, made)
     if plan.stop_at_episode_end:

@@ -1,20 +1,17 @@
-"""A rollout of a FunctionalEnv as two graphs: a step that is repeated, and one that makes a batch of the steps."""
+"""A rollout as two graphs: a step that is repeated, and one that makes a batch of the steps."""
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor
-from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_unflatten
 
 from lightrl.aliases import PolicyState
 from lightrl.collect.collector import RolloutPlan
-from lightrl.envs import functional_rows
-from lightrl.envs.functional_batch import METRIC_KEYS, FunctionalBatch
-from lightrl.envs.info import entry
-from lightrl.envs.spaces import MASK_KEY, Tree, follow_path, named_leaves
-from lightrl.envs.step import Observation, map_tree
+from lightrl.collect.traced_envs import EnvsInGraph, EnvsOnHost
+from lightrl.envs.spaces import MASK_KEY, Tree, named_leaves
+from lightrl.envs.step import map_tree
 from lightrl.errors import Untraceable
 from lightrl.fast import compiling
 from lightrl.fast.traces import Trace
@@ -27,64 +24,40 @@ class Carry(NamedTuple):
     """All that one step hands to the next.
 
     Attributes:
+        envs: their state, if the graph holds it.
         observation: with any privileged keys.
         reward: that came with it.
         inputs: what the policy's networks read of it.
         state: the policy's, with its memory of frames and actions.
-        total_reward, length: of each episode so far.
     """
 
-    rows: functional_rows.Rows
+    envs: Tree
     observation: Tree
     reward: Tensor
     inputs: PolicyInput
     state: PolicyState
-    total_reward: Tensor
-    length: Tensor
 
 
 class Player:
-    """Acts and steps on tensors, as an Actor and a FunctionalBatch do on arrays. Nothing in it changes."""
+    """Acts and observes on tensors, as an Actor does on arrays."""
 
-    def __init__(self, policy: Policy, envs: FunctionalBatch, plan: RolloutPlan) -> None:
-        self.policy, self.env, self.plan, self.codec = policy, envs.env, plan, envs.spaces.observations
-        self.to_env = policy.spaces.actions.on_tensors(envs.device)
-        self.dtypes = {name: torch.from_numpy(np.zeros(0, each.dtype)).dtype for name, each in self.codec.leaves.items()}
-        self.shapes = {name: each.shape for name, each in self.codec.leaves.items()}
-        self.starts = {name: torch.tensor(each, device=envs.device) for name, each in self.codec.starts.items()}
+    def __init__(self, policy: Policy, envs: EnvsInGraph | EnvsOnHost) -> None:
+        self.policy, self.envs = policy, envs
 
     def play(self, carry: Carry) -> tuple[Carry, dict[str, Tree]]:
         """The next carry, and what is kept of the step."""
         policy, preprocessor, inputs = self.policy, self.policy.preprocessor, carry.inputs
         given = StepInput(preprocessor.own(carry.observation), inputs.is_init, carry.reward, inputs.mask)
         action, extras, state = policy.step(given, carry.state, True)
-        moved = functional_rows.move(self.env, carry.rows, self.to_env(action))
-        seen, final, done = self._see(moved.observation), self._see(moved.final), moved.terminated | moved.truncated
-        chosen = preprocessor.encode(action) if preprocessor.is_recurrent else None
-        led_to = preprocessor.advance(
-            preprocessor.own(final.values), final.mask, torch.zeros_like(done), inputs.observation, chosen, moved.reward
-        )
-        following = preprocessor.restart(preprocessor.begin(preprocessor.own(seen.values), seen.mask, done), led_to)
-        total, length = carry.total_reward + moved.reward, carry.length + 1
-        asked = {key: each.float() for key in self.plan.info_keys if (each := entry(moved.info, key)) is not None}
-        kept = {
-            "steps": Transitions(inputs, action, extras, led_to, moved.reward, moved.terminated, moved.truncated),
-            "observations": {"before": carry.observation, "after": final.values} if policy.spaces.privileged else {},
-            "info": asked,
-            "episodes": {"done": done, "total_reward": total, "length": length},
-            "metrics": {key: moved.info[key] for key in METRIC_KEYS if key in moved.info},
-        }
-        return Carry(moved.rows, seen.values, moved.reward, following, state, total.where(~done, 0), length * ~done), kept
-
-    def _see(self, observation: Observation) -> Observation:
-        values, mask = observation
-        leaves = {}
-        for name, path in self.codec.paths.items():
-            leaf = follow_path(values, path)
-            leaf = leaf.reshape(len(leaf), *self.shapes[name]).to(self.dtypes[name])
-            leaves[name] = leaf - self.starts[name] if name in self.starts else leaf
-        mask = values[MASK_KEY] if mask is None and self.policy.spaces.masked else mask
-        return Observation(leaves.get("", leaves), None if mask is None else mask.flatten(1).bool())
+        envs, step, ends = self.envs.step(carry.envs, action)
+        (seen, mask), (final, final_mask), reward, terminated, truncated = step[:5]
+        chosen, done = preprocessor.encode(action) if preprocessor.is_recurrent else None, terminated | truncated
+        nowhere = torch.zeros_like(done)
+        led_to = preprocessor.advance(preprocessor.own(final), final_mask, nowhere, inputs.observation, chosen, reward)
+        following = preprocessor.restart(preprocessor.begin(preprocessor.own(seen), mask, done), led_to)
+        steps = Transitions(inputs, action, extras, led_to, reward, terminated, truncated, info=dict(step.info))
+        observations = {"before": carry.observation, "after": final} if policy.spaces.privileged else {}
+        return Carry(envs, seen, reward, following, state), {"steps": steps, "observations": observations, "ends": ends}
 
 
 class _Graph(Trace):
@@ -99,15 +72,17 @@ class Stepping(_Graph):
 
     Attributes:
         states: the core's, after each `every` steps.
+        reads_modes: whether the policy has a layer that depends on eval mode.
     """
 
-    def __init__(self, player: Player, carry: Carry, every: int, is_compiled: bool) -> None:
-        super().__init__(carry.reward.device, player.plan.steps)
-        self.player, self.every, self.is_compiled = player, every, is_compiled
+    def __init__(self, player: Player, carry: Carry, plan: RolloutPlan, every: int, is_compiled: bool) -> None:
+        super().__init__(carry.reward.device, plan.steps)
+        self.player, self.plan, self.every, self.is_compiled = player, plan, every, is_compiled
         self.carry = map_tree(lambda each: self.zeros(*each.shape, dtype=each.dtype).copy_(each), carry)
         rows, size = carry.state["core"].shape
         self.states = self.zeros(rows, -(-self.times // every), size, dtype=torch.float32)
         self._record(player.play, {})
+        self.reads_modes = self.reads.snapshot.has("training")
 
     def _function(self) -> list[Tensor]:
         carry, kept = self.player.play(map_tree(Tensor.clone, self.carry))  # the user's code may write to its own
@@ -151,10 +126,10 @@ class Finishing(_Graph):
         self._record(stepping.player.policy.preprocessor.own, {})
 
     def _function(self) -> list[Tensor]:
-        player, kept, states = self.stepping.player, self.stepping.kept, self.stepping.states
-        policy, steps = player.policy, kept["steps"]
+        plan, kept, states = self.stepping.plan, self.stepping.kept, self.stepping.states
+        policy, steps = self.stepping.player.policy, kept["steps"]
         zeros = torch.zeros_like(steps.reward)
-        steps = steps._replace(info={key: kept["info"].get(key, zeros) for key in player.plan.info_keys})
+        steps = steps._replace(info={key: steps.info.get(key, zeros) for key in plan.info_keys})
         if seen := kept["observations"]:
             steps = steps._replace(
                 inputs=with_privileged(policy, steps.inputs, seen["before"]),
@@ -163,11 +138,11 @@ class Finishing(_Graph):
         if policy.state_size:
             steps = steps._replace(state=torch.cat([self.first_state[:, None], states[:, :-1]], 1), next_state=states)
             self.first_state.copy_(states[:, -1])
-        rollout = build_rollout(policy, steps, needs_log_prob=player.plan.needs_log_prob)
+        rollout = build_rollout(policy, steps, needs_log_prob=plan.needs_log_prob)
         rows = self.first_env + torch.arange(len(zeros), device=self.device)
         rollout["collector"] = {"traj_ids": zeros.long() + rows[:, None], "policy_version": zeros.long() + self.version}
         summary = torch.stack([rollout["next"]["done"].any(), self._is_odd(rollout)])
-        leaves, self._layout = torch.utils._pytree.tree_flatten(rollout)
+        leaves, self._layout = tree_flatten(rollout)
         return [summary, *leaves]
 
     def _is_odd(self, rollout: dict[str, Tree]) -> Tensor:

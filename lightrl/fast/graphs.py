@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor, fx
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -117,6 +117,15 @@ class _Recorder(TorchDispatchMode):
         elif isinstance(result, list | tuple):
             for index, each in enumerate(result):
                 self._name(each, self.graph.call_function(getitem, (node, index)))
+
+
+def call_later(function: Callable[[], None], tensors: list[Tensor]) -> None:
+    """Has each run of a CPU's graph call it at this point. It may read and write these tensors, and no others."""
+    recorder = _get_current_dispatch_mode()
+    assert isinstance(recorder, _Recorder)
+    with unrecorded():
+        node = recorder.graph.call_function(function, tuple(map(recorder.node_of, tensors)))
+        node.meta["shared"] = list(map(recorder.view_of, tensors))
 
 
 def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:

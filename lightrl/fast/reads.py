@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
 from functools import partial
 from operator import attrgetter
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, GenericAlias, MethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ _PURE_LIBRARIES = {
     *("abc", "builtins", "collections", "contextlib", "copy", "dataclasses", "enum", "functools", "itertools"),
     *("argparse", "math", "numbers", "operator", "thread", "types", "typing"),
 }
-_CONSTANTS = (bool, int, float, complex, str, bytes, range, slice, Enum, np.generic, np.ufunc, np.dtype)
+_CONSTANTS = (bool, int, float, complex, str, bytes, range, slice, Enum, np.generic, np.ufunc, np.dtype, GenericAlias)
 _STATELESS = (object, type(None), type(...), MethodDescriptorType)
 _CODE = (FunctionType, ModuleType, type, staticmethod, classmethod)
 _WRAPPERS = (MethodType, BuiltinFunctionType, staticmethod, classmethod, property, partial)

@@ -61,6 +61,9 @@ class Snapshot:
         if array.flags.writeable:
             self.undo_steps.append(partial(np.copyto, array, array.copy()))
 
+    def has(self, name: str) -> bool:
+        return name in self._names
+
     def changed(self, *, rare_too: bool = True) -> str | None:
         """The name of a value that is no longer what it was. Every update asks, so the usual answer takes no loop."""
         count = None if rare_too else self._often

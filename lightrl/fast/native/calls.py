@@ -97,11 +97,13 @@ def _by_torch(call: Call) -> Callable[[int], int]:
     def as_tensor(each: object) -> object:
         return each.tensor() if isinstance(each, View) else each
 
+    if (with_grad := call.with_grad) is None:
+        return lambda _: call.operation()
     parts = call.arguments, call.results
     (args, kwargs), places = tree_map(as_tensor, parts, is_leaf=lambda each: isinstance(each, View))
 
     def run(_: int) -> int:
-        with torch.set_grad_enabled(call.with_grad):  # some keep what their backward pass needs only then
+        with torch.set_grad_enabled(with_grad):  # some keep what their backward pass needs only then
             results = call.operation(*args, **kwargs)
         for place, result in zip(places, [results] if type(results) is Tensor else tree_leaves(results), strict=False):
             if place is not None:

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 def _cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = [each for each in parts if each.shape != (0,)]
-    if len({each.dtype for each in parts}) != 1 or parts[0].ndim > 3:  # torch would keep an image's layout
+    if len({each.dtype for each in parts}) != 1:
         return NotImplemented
     shape, sizes = list(parts[0].shape), [each.shape[dim] for each in parts]
     shape[dim] = sum(sizes)

@@ -120,12 +120,17 @@ class Product(NamedTuple):
 
 
 class Call(NamedTuple):
-    """`results` has None for one that is not new. Some operations write to their arguments and do not say so."""
+    """Of one of torch's operations, some of which write to their arguments and do not say so.
 
-    operation: OpOverload
+    Attributes:
+        results: with None for one that is not new.
+        with_grad: None for a plain function instead, which finds its arguments by itself.
+    """
+
+    operation: Any
     arguments: tuple[Any, Any]
     results: list[View | None]
-    with_grad: bool
+    with_grad: bool | None
 
     def reads(self) -> list[View]:
         return views_in(self.arguments)
@@ -143,6 +148,8 @@ def views_in(tree: object) -> list[View]:
 
 def statements_of(graph: fx.Graph) -> Iterator[Statement]:
     for node in graph.nodes:
+        if "shared" in node.meta:
+            yield Call(node.target, ((node.meta["shared"],), {}), [], None)
         if not isinstance(operation := node.target, OpOverload):
             continue
         arguments, results, with_grad = node.meta["arguments"], node.meta["results"], node.meta["with_grad"]
@@ -166,6 +173,8 @@ def _by_name(operation: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def _known(name: str, given: dict[str, Any], target: View) -> list[Statement] | None:
     x, dtype = given.get("self"), target.dtype
+    if name == "sum" and isinstance(x, View) and not x.shape and "out" not in given:
+        return [Assignment(target, "{0}", [(x, dtype)])]
     if name not in ("mm", "bmm", "sum", "amax", "amin", "cumsum", "gather", "scatter", "scatter_add"):
         return _pointwise(name, given, target)
     if not isinstance(x, View) or not x.shape or 0 in x.shape or given.keys() & {"out", "reduce"}:
