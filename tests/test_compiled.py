@@ -315,7 +315,10 @@ CHANGES = {
 
 
 def uses_everything(self, batch):
-    return self.cost * self.table["cost"] * self.array.item() * FACTOR * self.shared * self.drop(batch["weight"]) + self.mean
+    return (
+        self.cost * self.table["cost"] * self.array.item() * FACTOR * self.shared * self.drop(batch["weight"])
+        + self.mean
+    )
 
 
 class Change(Callback):
@@ -339,7 +342,7 @@ def test_a_value_that_changes_between_updates_is_noticed(compare, calls, name):
 
 def test_a_rate_or_a_tensor_that_is_changed_in_place_stays_compiled(compare, calls):
     def change(algorithm):
-        algorithm.lr = 0.05
+        algorithm.lr, algorithm.gamma = 0.05, 0.5  # which only the advantages read
         algorithm.mean.fill_(2.0)
 
     compare(with_term(uses_everything, shared=1.0), callbacks=lambda: [Change(change)])

@@ -92,7 +92,10 @@ def test_a_row_of_a_batch_plays_as_a_single_environment_with_its_seed():
     seen, (observation, info), endings = batch.reset(5), single.reset(seed=7), set()
     for time in range(60):
         assert single.observation_space.contains(observation) and (seen.mask[2] == info["action_mask"]).all()
-        assert seen.values["place"][2] + 1 == observation["place"] and (seen.values["secret"][2] == observation["secret"]).all()
+        assert (
+            seen.values["place"][2] + 1 == observation["place"]
+            and (seen.values["secret"][2] == observation["secret"]).all()
+        )
         step = batch.step(np.full(3, int(time < 30)))
         observation, reward, *ends, info = single.step(int(time < 30))
         assert [reward, *ends] == [step.reward[2], step.terminated[2], step.truncated[2]]
@@ -117,7 +120,9 @@ def test_noise_is_uniform_and_unrelated_between_rows_columns_and_steps():
 
 
 def test_every_way_to_name_it_gives_the_same_run(engine, monkeypatch):
-    monkeypatch.setitem(gym.registry, "Drift-v0", gym.envs.registration.EnvSpec("Drift-v0", Drift, kwargs={"push": 0.2}))
+    monkeypatch.setitem(
+        gym.registry, "Drift-v0", gym.envs.registration.EnvSpec("Drift-v0", Drift, kwargs={"push": 0.2})
+    )
     instance, trained = Drift(0.2), []
     for env in (Env(Drift, push=0.2), instance, "Drift-v0", lambda: Drift(0.2), instance.to_gymnasium):
         engine(64, num_envs=2).fit(algorithm := small(A2C), env)

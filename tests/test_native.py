@@ -29,7 +29,9 @@ def agrees(function, make, *, in_c=True, **tolerance):
             own.detach().copy_(new.detach())
         program.run(1)
         expected = [each.detach() for each in function(*fresh)]
-        assert_close([program.outputs, inputs], [expected, fresh], equal_nan=True, **{"atol": 2e-6, "rtol": 1e-5} | tolerance)
+        assert_close(
+            [program.outputs, inputs], [expected, fresh], equal_nan=True, **{"atol": 2e-6, "rtol": 1e-5} | tolerance
+        )
 
 
 def odd_values(dtype=torch.float32):
@@ -104,7 +106,11 @@ def test_products_of_any_size_and_layout(threads):
 def test_indexing_reads_and_writes():
     def function(x, rows, columns):
         found = [x[rows], x[rows - 6, columns], x.index_select(1, columns), x.gather(1, columns[:, None]), x.take(rows)]
-        found += [x.index_add(0, rows, x[:4], alpha=2), x.index_put((rows,), x[0], True), x.scatter(1, columns[:, None], 5)]
+        found += [
+            x.index_add(0, rows, x[:4], alpha=2),
+            x.index_put((rows,), x[0], True),
+            x.scatter(1, columns[:, None], 5),
+        ]
         x[torch.arange(2)] = x[2:4] + 1
         x[:, 1:] += x[:, :-1].clone()
         return [*found, x.index_copy(1, torch.arange(1), x[:, 3:4])]
@@ -128,7 +134,9 @@ def test_gradients_and_whatever_is_left_to_torch():
 
     def function(x):
         y = dense(x)
-        loss = sum(each(y)[:, 1:, 0].square().mean() for each in activations) + lstm(y)[0].sum() + y.sort().values[0].var()
+        loss = (
+            sum(each(y)[:, 1:, 0].square().mean() for each in activations) + lstm(y)[0].sum() + y.sort().values[0].var()
+        )
         loss = loss + F.huber_loss(y, y.detach().flip(0), reduction="none", delta=0.3).sum() + y.log_softmax(1).amin()
         return [loss, *torch.autograd.grad(loss, [x, *dense.parameters(), *lstm.parameters()])]
 
@@ -149,7 +157,11 @@ STEPS = [
     lambda a, b, view: torch.cat([a[:2], b[2:]]),
     lambda a, b, view: a.sort(0).values,
 ]
-PROGRAMS = st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 99), st.integers(0, 99), st.sampled_from(VIEWS)), min_size=8, max_size=25)
+PROGRAMS = st.lists(
+    st.tuples(st.sampled_from(STEPS), st.integers(0, 99), st.integers(0, 99), st.sampled_from(VIEWS)),
+    min_size=8,
+    max_size=25,
+)
 
 
 @settings(max_examples=25)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from lightrl.collect.episodes import Episode
 from lightrl.collect.compiled_collector import CompiledCollector
+from lightrl.collect.episodes import Episode
 from lightrl.collect.source import Source
 from lightrl.fast.native.calls import Calls, Feeds
 

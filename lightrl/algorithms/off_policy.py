@@ -295,7 +295,9 @@ class OffPolicy(GradientMethod):
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
         if not self._works_on_rollouts:
             return batch if batch.device is None else devices.batch_to(batch, self.device)
-        return devices.batch_to(batch.clone() if batch.is_locked else batch, self.device)  # a collector may use it again
+        return devices.batch_to(
+            batch.clone() if batch.is_locked else batch, self.device
+        )  # a collector may use it again
 
     @property
     def _works_on_rollouts(self) -> bool:

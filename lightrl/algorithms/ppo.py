@@ -67,14 +67,17 @@ class PPO(OnPolicy):
         return value_loss(value, batch["value_target"], old_value=batch["state_value"], clip=clip)
 
     def learn(self, batch: TensorDict) -> None:
-        self._before_epochs(self._estimate_advantages, batch)
+        if self.now(self.lr if self.critic_lr is None else self.critic_lr):
+            self._before_epochs(self._estimate_advantages, batch)
+        else:
+            self._estimate_advantages(batch, is_learning=False)
         self.run_update(self._gradient_step, iter(self.minibatches(batch)))
 
     @torch.no_grad()
-    def _estimate_advantages(self, rollout: TensorDict) -> None:
+    def _estimate_advantages(self, rollout: TensorDict, *, is_learning: bool = True) -> None:
         features = self.features(rollout)
         value = self.critic(features).squeeze(-1)
-        if self.center_values:
+        if self.center_values and is_learning:
             value = value + self._center(rollout, value)
         self.add_targets(rollout, value)
         if self.desired_kl is not None:
@@ -110,7 +113,6 @@ class PPO(OnPolicy):
         mean_error, gap = weighted_mean(error, weight).where(highest > lowest, 0), weighted_mean(1 - discount, weight)
         collectives.average([mean_error, gap])
         shift = (mean_error / gap.clamp(min=_LEAST_GAP)).nan_to_num(0, 0, 0)  # a NaN is reported later, by the loss
-        shift = shift * (self.now(self.lr if self.critic_lr is None else self.critic_lr) != 0)
         bias.add_(shift)
         return shift
 

@@ -34,9 +34,17 @@ def is_worth_graphs(policy: Policy, plan: RolloutPlan, placement: WorkerSpec, en
     """On a device a FunctionalEnv is always traced, since its steps would otherwise be read back one by one."""
     if isinstance(envs, FunctionalBatch):
         return placement.compiled or (switch.is_on() and envs.device.type != "cpu")
-    is_small = sum(np.prod(leaf.shape or ()) for leaf in envs.spaces.observations.leaves.values()) <= _LARGEST_OBSERVATION
+    is_small = (
+        sum(np.prod(leaf.shape or ()) for leaf in envs.spaces.observations.leaves.values()) <= _LARGEST_OBSERVATION
+    )
     is_plain = type(envs) is EnvList and not (plan.info_keys or plan.stop_at_episode_end)
-    return placement.compiled and placement.compiled_from is not None and is_plain and is_small and policy.device.type == "cpu"
+    return (
+        placement.compiled
+        and placement.compiled_from is not None
+        and is_plain
+        and is_small
+        and policy.device.type == "cpu"
+    )
 
 
 class CompiledCollector(ArrayCollector):
@@ -118,7 +126,9 @@ class CompiledCollector(ArrayCollector):
             self._catch_up()
             self.graphs, self.lasting, self._eager_until = None, None, self.steps_taken + _CALM_STEPS
             what = "an attribute" if news is True else news
-            self._tell(f"Rollouts are traced anew after each change, such as that of {what}, and run eagerly meanwhile.")
+            self._tell(
+                f"Rollouts are traced anew after each change, such as that of {what}, and run eagerly meanwhile."
+            )
 
     def _tell(self, message: str) -> None:
         if self.is_functional:  # any other environment takes most of a rollout's time itself
@@ -127,7 +137,10 @@ class CompiledCollector(ArrayCollector):
     def _compile(self) -> tuple[Stepping, Finishing]:
         if self.plan.stop_at_episode_end or (self.is_functional and self.envs.bootstraps_success):
             raise Untraceable("of update_at_episode_end" if self.plan.stop_at_episode_end else "of bootstrap_success")
-        placement, player = self.placement, Player(self.policy, (EnvsInGraph if self.is_functional else EnvsOnHost)(self))
+        placement, player = (
+            self.placement,
+            Player(self.policy, (EnvsInGraph if self.is_functional else EnvsOnHost)(self)),
+        )
         state = initial_state(self.policy, self.envs.num_envs, placement.first_env, placement.all_envs)
         carry = self._carry(player)._replace(state=state)  # so that its layout does not depend on when this is
         with self.policy.acting():

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lightrl.collect.actor import EMPTY_MASK, initial_state
 from lightrl.collect.collector import ArrayCollector, RolloutPlan
-from lightrl.collect.episodes import EpisodeCounter
 from lightrl.collect.compiled_collector import CompiledCollector, is_worth_graphs
+from lightrl.collect.episodes import EpisodeCounter
 from lightrl.collect.source import Totals, WorkerSpec, add_totals
 from lightrl.collect.team_collector import TeamCollector
 from lightrl.envs.spaces import MASK_KEY, Tree, map_leaves, named_leaves

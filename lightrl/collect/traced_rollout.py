@@ -151,7 +151,9 @@ class Finishing(_Graph):
         for observation in (rollout["observation"], rollout["next"]["observation"]):
             for name, leaf in named_leaves(observation).items():
                 findings += [~leaf.isfinite()] if leaf.is_floating_point() else []
-                findings += [(leaf < self.bounds[name][0]) | (leaf > self.bounds[name][1])] if name in self.bounds else []
+                findings += (
+                    [(leaf < self.bounds[name][0]) | (leaf > self.bounds[name][1])] if name in self.bounds else []
+                )
         if MASK_KEY in rollout:
             parts = rollout[MASK_KEY].split_with_sizes(self.stepping.player.policy.spaces.actions.choices, -1)
             findings += [~part.any(-1) for part in parts]

@@ -41,7 +41,6 @@ from lightrl.storage.checkpoint import Checkpoint
 from lightrl.storage.description import Description
 from lightrl.storage.experiment import Experiment
 
-
 # The methods that Python calls from one graph to the next. While all are lightrl's own, no graph needs checking.
 _BETWEEN_GRAPHS = (
     *("training_step", "transfer_batch_to_device", "update", "track_observations", "annotate", "learn", "run_update"),
@@ -126,9 +125,9 @@ class Session(lightning.Callback):
         if self.plan.setup.compiled and algorithm.updater.through_lightning:
             self.run.say("The update runs eagerly, because several learners, a precision or a hook have a part in it.")
         elif self.plan.setup.compiled:
-            is_same = self.resumed is not None and not self.resumed.differences
-            changed = self.resumed.checkpoint.run.get("eager_because") if self.resumed and is_same else None
-            algorithm.updater.graphs = CompiledUpdates(algorithm, self.run.say, self.plan.setup.compiled_from, changed)
+            algorithm.updater.graphs = CompiledUpdates(algorithm, self.run.say, self.plan.setup.compiled_from)
+            if self.resumed is not None and not self.resumed.differences:
+                algorithm.updater.graphs.load_state_dict(self.resumed.checkpoint.run)
         self._stack.enter_context(with_fast_paths(algorithm))
         self._stack.callback(switch.seal_anew, False)
         self._joins_batches = switch.is_on() and not lightning_trainer.must_see_batches(trainer, algorithm, self)
@@ -348,7 +347,7 @@ class Session(lightning.Callback):
                 "checkpoints": {"numbered_at": self.checkpoints.numbered_at},
                 "schedulers": algorithm.updater.schedulers.state_dict(),
                 "novelty_moments": of_novelty[0].state_dict()["state"] if of_novelty else {},
-                "eager_because": algorithm.updater.graphs and algorithm.updater.graphs.changed,
+                **(algorithm.updater.graphs.state_dict() if algorithm.updater.graphs else {}),
                 "learners": learners,
                 "env_changes": self.envs.state_dict(),
                 "eval_env": self._eval_env_as_text(),

@@ -146,7 +146,9 @@ class Acrobot(FunctionalEnv):
         cos, half_sin = lower.cos(), 0.5 * lower.sin()
         inertia, coupling = 3.5 + cos, 1.25 + 0.5 * cos
         on_lower = 0.5 * self.gravity * (upper + lower).sin()
-        on_upper = 1.5 * self.gravity * upper.sin() + on_lower - half_sin * lower_speed * (lower_speed + 2 * upper_speed)
+        on_upper = (
+            1.5 * self.gravity * upper.sin() + on_lower - half_sin * lower_speed * (lower_speed + 2 * upper_speed)
+        )
         share = coupling / inertia
         lower_turning = (torque + share * on_upper - half_sin * upper_speed**2 - on_lower) / (1.25 - share * coupling)
         return torch.stack([upper_speed, lower_speed, -(coupling * lower_turning + on_upper) / inertia, lower_turning])

@@ -131,14 +131,18 @@ def _like(env: Any, state: Tree, before: Tree) -> Tree:
     is_alike = isinstance(state, Tensor) and isinstance(before, Tensor) and state.shape == before.shape
     if is_alike and torch.can_cast(state.dtype, before.dtype):
         return state.to(before.dtype)
-    raise _misfit(env, f"step must keep the state as initial gives it, and made {_described(before)} {_described(state)}")
+    raise _misfit(
+        env, f"step must keep the state as initial gives it, and made {_described(before)} {_described(state)}"
+    )
 
 
 def _one_each(env: Any, name: str, values: Any, beside: Tensor) -> Tensor:
     if isinstance(values, int | float):
         return torch.full(beside.shape, values, device=beside.device)
     if not isinstance(values, Tensor) or values.shape not in (beside.shape, (*beside.shape, 1)):
-        raise _misfit(env, f"step must give {name} as a tensor of shape ({len(beside)},), and gave {_described(values)}")
+        raise _misfit(
+            env, f"step must give {name} as a tensor of shape ({len(beside)},), and gave {_described(values)}"
+        )
     return values.reshape(beside.shape)
 
 

@@ -50,7 +50,7 @@ def split_batch(batch: TensorDict, size: int, order: Tensor | None = None) -> li
     """`batch[order].split(size)`."""
     if not switch.is_unobserved():
         return list((batch if order is None else batch[order]).split(size))
-    rows, *rest = batch.shape
+    rows, rest = len(batch if order is None else order), batch.shape[1:]
     sizes = [min(size, rows - start) for start in range(0, rows, size)]
     leaves = {
         key: (leaf if order is None else _rows(leaf, order)).split_with_sizes(sizes)

@@ -142,7 +142,10 @@ def setter(tensor: Tensor) -> Callable[[Any], object]:
 
 
 def reason_for(error: Exception) -> str:
-    import os,traceback; os.environ.get("DBG") and traceback.print_exception(error)  # DBG
+    import os
+    import traceback
+
+    os.environ.get("DBG") and traceback.print_exception(error)  # DBG
     """Why something could not be compiled, to follow the word "because"."""
     first_line = f"{type(error).__name__}: {error}".splitlines()[0][:200]
     return str(error) if isinstance(error, Untraceable) else f"tracing it failed ({first_line})"

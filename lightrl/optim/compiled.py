@@ -10,6 +10,7 @@ from lightning import LightningModule
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from lightrl.aliases import StateDict
 from lightrl.errors import Untraceable
 from lightrl.fast import graphs, switch, updates
 from lightrl.fast.batches import Minibatches
@@ -31,11 +32,14 @@ class CompiledUpdates:
 
     Attributes:
         changed: a value that the graphs depended on and that has changed. All updates are eager from then on.
+        is_eager_around: the same for the work around updates alone.
         refused: why some update stays eager.
     """
 
-    def __init__(self, algorithm: Learner, say: Callable[[str], None], start: int, changed: str | None = None) -> None:
-        self._algorithm, self._say, self._start, self.changed = algorithm, say, start, changed
+    def __init__(self, algorithm: Learner, say: Callable[[str], None], start: int) -> None:
+        self._algorithm, self._say, self._start = algorithm, say, start
+        self.changed: str | None = None
+        self.is_eager_around = False
         self._graphs: dict[_Key, StepGraph | None] = {}
         self._traces: Counter[_Key] = Counter()
         self._owners = {id(each) for each in cast(nn.Module, algorithm).modules() if type(each) is type(algorithm)}
@@ -50,9 +54,14 @@ class CompiledUpdates:
         """
         key = step, getattr(batch, "batch_size", None), None if rows is None else rows.shape
         graph = self._graphs.get(key) if type(step) is MethodType else None
-        if self.changed or not (switch.state.seal or switch.nothing_watches_all()):
+        if self.changed or (self.is_eager_around and not is_update):
+            return None
+        if not (switch.state.seal or switch.nothing_watches_all()):
             return None
         if graph is not None and not graph.is_sealed() and (news := graph.has_news()):
+            if news is not True and not is_update:
+                self.is_eager_around = True
+                return None
             if news is not True:
                 self.changed = str(news)
                 self._say(f"Updates run eagerly from here on, because {news} has changed since they were compiled.")
@@ -113,6 +122,12 @@ class CompiledUpdates:
         if is_update and (reason := reason_for(error)) not in self.refused:
             self._say(f"The update runs eagerly, because {reason}.")
             self.refused.add(reason)
+
+    def state_dict(self) -> StateDict:
+        return {"eager_because": self.changed, "eager_around": self.is_eager_around}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.changed, self.is_eager_around = state.get("eager_because"), state.get("eager_around", False)
 
     def flush_records(self) -> None:
         for graph in self._graphs.values():

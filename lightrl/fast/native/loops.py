@@ -88,7 +88,9 @@ class LoopWriter:
         level = max((depth + 1 for depth, stride in enumerate(strides) if stride), default=0)
         if view.lookup:
             index, known_at = self._operand(view.lookup.index, torch.int64)
-            self._levels[known_at].append(f"if ({index} < 0 || {index} >= {self._argument(view.lookup.size)}) return 1;")
+            self._levels[known_at].append(
+                f"if ({index} < 0 || {index} >= {self._argument(view.lookup.size)}) return 1;"
+            )
             terms.append(f"{index} * {self._integer(view.lookup.stride)}")
             level, self._is_shared = max(level, known_at), False
             self._is_vector &= known_at < self._depth

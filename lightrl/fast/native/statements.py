@@ -18,8 +18,14 @@ C_TYPES = {
 }
 # In C, by the names of torch's arguments. `T` is the type that they are all converted to.
 _OF_FLOATS = {
-    **{name: f"{name}({{self}})" for name in "sqrt exp expm1 log log1p log2 sin cos tan asin acos atan".split()},
-    **{name: f"{name}({{self}})" for name in "sinh cosh tanh asinh atanh erf floor ceil trunc".split()},
+    **{
+        name: f"{name}({{self}})"
+        for name in ["sqrt", "exp", "expm1", "log", "log1p", "log2", "sin", "cos", "tan", "asin", "acos", "atan"]
+    },
+    **{
+        name: f"{name}({{self}})"
+        for name in ["sinh", "cosh", "tanh", "asinh", "atanh", "erf", "floor", "ceil", "trunc"]
+    },
     "abs": "fabs({self})",
     "round": "rint({self})",
     "rsqrt": "1 / sqrt({self})",
