@@ -504,7 +504,7 @@ def test_the_real_thing_agrees_and_is_built_once(compare, engine, monkeypatch, t
     make = partial(small, SAC, hidden=(128, 128), batch_size=128, lr=Linear(1e-4), updates_per_frame=0.125)
     _, said = compare(make, "Pendulum-v1", accelerator=device)
     assert "eagerly" not in said and any(tmp_path.rglob("*.so")) == (device == "cpu")
-    monkeypatch.setattr(toolchain, "_libraries", {})
+    toolchain._workshop.cache_clear()
     monkeypatch.setattr(toolchain, "subprocess", None)
     engine(256, seed=1, num_envs=4, compile=True, console=True, accelerator=device).fit(make(), "Pendulum-v1")
     assert "eagerly" not in capsys.readouterr().out

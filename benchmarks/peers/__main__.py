@@ -19,6 +19,7 @@ from work import LINES, Work
 
 COLUMNS = {
     "startup_seconds": ("start-up, s", ".1f"),
+    "build_seconds": ("building, s", ".1f"),
     "frames_per_second": ("frames/s", ",.0f"),
     "peak_megabytes": ("peak MB", ",.0f"),
     "return": ("final return", ",.0f"),
@@ -39,8 +40,10 @@ def launch(library: str, line: str, seed: int, threads: int, *frames: int) -> Fi
 
 def best_threads(library: str, line: str) -> int:
     """One or all, by a short trial of each, which also warms the file cache."""
-    if (work := LINES[line]).method in ("race", "collect"):  # whose products are too small to share
-        return 1
+    if (work := LINES[line]).is_race:
+        return len(os.sched_getaffinity(0))  # as by default
+    if work.batch_size * max(work.hidden, default=512) ** 2 < 2**22 or library in ("sbx", "rejax"):
+        return 1  # the products are too small to share, or JAX chooses for itself
     frames = work.warmup_frames + max(work.frames // 10, 6 * work.num_envs * work.rollout_steps)
     counts = sorted({1, len(os.sched_getaffinity(0))})
     return max(counts, key=lambda count: launch(library, line, 0, count, frames)["frames_per_second"])
@@ -62,8 +65,9 @@ def spread(ratios: list[float]) -> str:
 
 def lead(work: Work, ours: list[Figures], theirs: list[Figures]) -> str:
     pairs, never = list(zip(ours, theirs, strict=True)), float("inf")
-    if work.method == "race":
-        return spread([b.get("goal_seconds", never) / a.get("goal_seconds", never) for a, b in pairs]) + " sooner"
+    if work.is_race:
+        own, other = (statistics.median(run.get("goal_seconds", never) for run in runs) for runs in (ours, theirs))
+        return f"{own:.1f} s against {other:.1f}"
     speed = spread([a["frames_per_second"] / b["frames_per_second"] for a, b in pairs])
     if "replay_megabytes" in theirs[0]:
         return f"{speed}, with {ours[0]['replay_megabytes'] / theirs[0]['replay_megabytes']:.3f} of the replay memory"

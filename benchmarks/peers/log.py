@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 
-from work import RACE_CHECKS_EVERY, Work
+from work import RACE_SECONDS, Work
 
 RECENT_EPISODES = 10
 
@@ -22,24 +22,24 @@ class Log:
         return time.time() - self._launched
 
     def collected(self, frames: int) -> None:
-        """Call after each rollout, before its updates."""
+        """Call it at the same point of each of many rollouts."""
         self._marks.append((self.seconds(), frames))
 
     def episode(self, total_reward: float) -> None:
         self._returns.append(total_reward)
         recent, goal = self._returns[-RECENT_EPISODES:], self.work.goal
-        if goal and self.work.method != "race" and len(recent) == RECENT_EPISODES and statistics.fmean(recent) >= goal:
+        if goal and not self.work.is_race and len(recent) == RECENT_EPISODES and statistics.fmean(recent) >= goal:
             self.figures.setdefault("goal_seconds", self.seconds())
 
-    def race_is_won(self, frames: int, evaluate: Callable[[], float]) -> bool:
+    def race_is_over(self, frames: int, evaluate: Callable[[], float]) -> bool:
         """The clock stands still while it evaluates."""
-        if self.work.method != "race" or frames < self._checked + RACE_CHECKS_EVERY:
+        if not self.work.is_race or frames < self._checked + self.work.rollout_steps:
             return False
         self._checked, stopped = frames, self.seconds()
         if won := evaluate() >= self.work.goal:
             self.figures["goal_seconds"] = stopped
         self._launched += self.seconds() - stopped
-        return won
+        return won or stopped > RACE_SECONDS
 
     def conclude(self, evaluate: Callable[[], float] | None = None) -> dict[str, float]:
         """The steady rate leaves out the warm-up, and a tenth of what follows."""

@@ -1,4 +1,4 @@
-"""What a trainer on these libraries starts from: plain torch's updates or products alone, or the imports."""
+"""What a trainer on these libraries starts from: plain torch's updates or products alone."""
 
 import copy
 from collections.abc import Callable
@@ -12,10 +12,6 @@ from work import PPO_EPOCHS, Work
 
 def run(work: Work, seed: int, threads: int, log: Log) -> dict[str, float]:
     """The updates are on one fixed batch, with no environment, acting, replay or logging."""
-    if work.method == "race":
-        import lightning  # noqa: F401
-
-        return {"startup_seconds": log.seconds(), "goal_seconds": log.seconds()}
     torch.set_num_threads(threads)
     if work.method in ("td3", "sac"):
         products = halfcheetah_products(work)

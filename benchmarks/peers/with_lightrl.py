@@ -1,18 +1,17 @@
 """lightrl's side: a whole Engine, with its console, metrics and last checkpoint."""
 
-import math
+import os
 import tempfile
+from functools import partial
 
+import gymnasium as gym
 from log import Log
 from pendulums import Pendulums
 from work import BUFFER_SIZE, CORE_SIZE, PPO_EPOCHS, Work
 
-from lightrl import Callback, Engine, Env, Linear, Recipe
+from lightrl import Callback, Engine, Env, Linear
 from lightrl.algorithms import DQN, PPO, SAC, TD3
 from lightrl.exploration import EpsilonGreedy
-from lightrl.fast import classic
-
-classic._FEWEST_WORTH_ARRAYS = math.inf  # every library steps Gymnasium's own CartPole
 
 
 class Collecting(PPO):
@@ -21,10 +20,12 @@ class Collecting(PPO):
 
 
 def make(work: Work):
-    if work.method == "race":
-        return Recipe.load("cartpole_ppo").algorithm
+    if work.is_race:
+        return {"ppo": PPO, "dqn": DQN, "sac": SAC}[work.method]()
     shared = {"lr": work.lr, "hidden": work.hidden, "rollout_steps": work.rollout_steps}
-    shared |= {"normalize_observations": False, "normalize_rewards": work.method == "lstm"}
+    is_beside_rejax = "rejax" in work.peers
+    shared["normalize_observations"] = is_beside_rejax
+    shared["normalize_rewards"] = work.method == "lstm" or (is_beside_rejax and work.method == "ppo")
     if work.method == "collect":
         return Collecting(**shared)
     shared["batch_size"] = work.batch_size
@@ -41,29 +42,43 @@ def make(work: Work):
         return (TD3 if work.method == "td3" else SAC)(**shared)
     pixels = {"double": True, "frame_stack": 4} if work.method == "ddqn" else {}
     exploration = EpsilonGreedy(Linear(1.0, 0.05, until=0.2))
-    return DQN(huber=1.0, max_grad_norm=10, target_every=work.target_every, exploration=exploration, **pixels, **shared)
+    shared["huber"] = None if is_beside_rejax else 1.0
+    return DQN(max_grad_norm=10, target_every=work.target_every, exploration=exploration, **pixels, **shared)
 
 
 def run(work: Work, seed: int, threads: int, log: Log, **settings) -> dict[str, float]:
     class Reporting(Callback):
+        def on_start(self, run) -> None:
+            self.started = log.seconds()
+
+        def on_metrics(self, run, row) -> None:
+            log.collected(run.clock.frames)
+            if work.compiled and run.clock.updates:
+                log.figures.setdefault("build_seconds", log.seconds() - self.started)
+            if log.race_is_over(run.clock.frames, evaluate):
+                run.stop()
+
+    class Listening(Callback):
         def on_episode(self, run, episode) -> None:
             log.episode(episode.total_reward)
-
-        def on_train_batch_start(self, trainer, module, *_) -> None:
-            log.collected(module.clock.frames)
-
-        def on_train_batch_end(self, trainer, module, *_) -> None:
-            trainer.should_stop |= log.race_is_won(module.clock.frames, evaluate)
 
     def evaluate() -> float:
         return engine.evaluate(algorithm, env, episodes=work.episodes)["return_mean"]
 
-    algorithm, env = make(work), Env(f"atari:{work.env}", backend="ale") if work.method == "ddqn" else work.env
-    env = Pendulums if work.method == "tensors" else env
+    algorithm, env = (
+        make(work),
+        {"ddqn": Env(f"atari:{work.env}", backend="ale"), "tensors": Pendulums}.get(work.method),
+    )
+    if env is None:  # by its id, CartPole would be stepped in a faster form than the peers have
+        env = work.env if work.is_race or "/" in work.env else partial(gym.make, work.env, disable_env_checker=True)
+    if not work.is_race:
+        settings |= {"frames": work.frames, "num_envs": work.num_envs, "threads": threads, "compile": work.compiled}
     with tempfile.TemporaryDirectory() as out:
-        settings |= {"frames": work.frames, "num_envs": work.num_envs, "seed": seed, "threads": threads, "out": out}
-        settings |= {"compile": True} if work.compiled else {}
-        engine = Engine(eval_every=None, checkpoint_every=None, callbacks=[Reporting()], **settings)
+        os.environ["XDG_CACHE_HOME"] = out  # so that it builds its graphs each time, as JAX does
+        callbacks = [Reporting(), *([Listening()] if work.goal and not work.is_race else [])]
+        engine = Engine(
+            seed=seed, out=f"{out}/run", eval_every=None, checkpoint_every=None, callbacks=callbacks, **settings
+        )
         engine.fit(algorithm, env)
     if work.method == "ddqn":
         store = algorithm.replay.storage

@@ -22,11 +22,8 @@ def make_envs(work: Work, count: int, seed: int):
 
 def make(work: Work, seed: int):
     envs = make_envs(work, work.num_envs, seed)
-    if work.method == "race":  # the settings of RL Baselines3 Zoo, whose rates fade over 100k frames
-        fading = {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
-        return PPO(
-            "MlpPolicy", envs, n_steps=32, batch_size=256, n_epochs=20, gamma=0.98, gae_lambda=0.8, seed=seed, **fading
-        )
+    if work.is_race:
+        return {"ppo": PPO, "dqn": DQN, "sac": SAC}[work.method]("MlpPolicy", envs, seed=seed)
     network = {"net_arch": list(work.hidden)}
     shared = {"learning_rate": work.lr, "batch_size": work.batch_size, "policy_kwargs": network, "seed": seed}
     if work.method in ("ppo", "lstm"):
@@ -56,16 +53,16 @@ def make(work: Work, seed: int):
 
 def run(work: Work, seed: int, threads: int, log: Log, make=make) -> dict[str, float]:
     class Reporting(BaseCallback):
-        won = False
+        is_over = False
 
         def _on_step(self) -> bool:
             for info in self.locals["infos"]:
                 if "episode" in info:
                     log.episode(info["episode"]["r"])
-            return not self.won
+            return not self.is_over
 
         def _on_rollout_start(self) -> None:
-            self.won = log.race_is_won(model.num_timesteps, evaluate)
+            self.is_over = log.race_is_over(model.num_timesteps, evaluate)
 
         def _on_rollout_end(self) -> None:
             log.collected(model.num_timesteps)
@@ -75,7 +72,7 @@ def run(work: Work, seed: int, threads: int, log: Log, make=make) -> dict[str, f
 
     torch.set_num_threads(threads)
     model = make(work, seed)
-    model.learn(100_000 if work.method == "race" else work.frames, Reporting())
+    model.learn(work.frames, Reporting())
     if work.method == "ddqn":
         arrays = [each for each in vars(model.replay_buffer).values() if isinstance(each, np.ndarray)]
         log.figures["replay_megabytes"] = sum(each.nbytes for each in arrays) / 1e6

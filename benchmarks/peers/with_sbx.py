@@ -10,6 +10,8 @@ from work import BUFFER_SIZE, PPO_EPOCHS, Work
 
 def make(work: Work, seed: int):
     envs = with_sb3.make_envs(work, work.num_envs, seed)
+    if work.is_race:
+        return {"ppo": PPO, "dqn": DQN, "sac": SAC}[work.method]("MlpPolicy", envs, seed=seed)
     network = {"net_arch": list(work.hidden)}
     shared = {"learning_rate": work.lr, "batch_size": work.batch_size, "policy_kwargs": network, "seed": seed}
     if work.method == "ppo":

@@ -22,11 +22,12 @@ class Work:
     target: float = 1.5
     peers: tuple[str, ...] = ("sb3",)
     episodes: int = 10  # in the final evaluation
-    compiled: bool = False  # as a run that was long enough would be
+    compiled: bool = False
+    is_race: bool = False  # each library has its own defaults, until a greedy evaluation reaches the goal
 
 
 PPO_EPOCHS, CORE_SIZE, BUFFER_SIZE = 4, 64, 100_000
-RACE_CHECKS_EVERY = 2048
+RACE_SECONDS = 40  # after which a library has lost
 
 _WITH_FLOOR = ("sb3", "floor")
 _PPO = Work("ppo", "CartPole-v1", 8, 102_400, 128, 256, goal=300, target=3, peers=("sb3", "torchrl", "floor"))
@@ -39,18 +40,23 @@ _COLLECTING = Work("collect", "CartPole-v1", 8, 102_400, 128, target=5, peers=("
 
 _TENSORS = Work("tensors", "Pendulums", 4096, 40 * 4096 * 24, 24, 4096 * 6, peers=("rsl_rl",), episodes=256)
 _WITH_SBX = ("sbx", "sb3")
-# The compiled update's lines, on tasks that nothing was tuned on.
-_COMPILED = {
-    "ppo-cartpole": replace(_PPO, target=5),
-    "ppo-acrobot": replace(_PPO, env="Acrobot-v1", frames=51_200, goal=-200),
-    "dqn-acrobot": replace(_DQN, env="Acrobot-v1", frames=12_000, rollout_steps=4, lr=6e-4, goal=-200),
-    "td3-hopper": replace(_CHEETAH, env="Hopper-v5", frames=1904),
-    "sac-hopper": replace(_CHEETAH, method="sac", env="Hopper-v5", frames=1704),
-}
+_PPO_ACROBOT = replace(_PPO, env="Acrobot-v1", frames=51_200, goal=None, peers=_WITH_SBX)
+_DQN_ACROBOT = replace(_DQN, env="Acrobot-v1", frames=12_000, rollout_steps=4, lr=6e-4, goal=None, peers=_WITH_SBX)
+_SAC_HOPPER = replace(_CHEETAH, method="sac", env="Hopper-v5", frames=1504, peers=("sbx",))  # sb3 is far slower
+_FUNCTIONAL = {"env": "lightrl/Acrobot-v1", "peers": ("rejax",), "target": 1, "compiled": True}
+_RACE = {"peers": ("sb3", "sbx"), "target": 1, "episodes": 20, "is_race": True}
 
 LINES = {
-    **{name: replace(work, peers=_WITH_SBX, compiled=True) for name, work in _COMPILED.items()},
-    "ppo-4096": _TENSORS,
+    "ppo-functional": replace(_PPO_ACROBOT, frames=614_400, lr=5e-4, **_FUNCTIONAL),
+    "dqn-functional": replace(_DQN_ACROBOT, frames=160_000, **_FUNCTIONAL),
+    "ppo-acrobot": replace(_PPO_ACROBOT, compiled=True),
+    "dqn-acrobot": replace(_DQN_ACROBOT, compiled=True),
+    "td3-hopper": replace(_SAC_HOPPER, method="td3", frames=1904, compiled=True),
+    "sac-hopper": replace(_SAC_HOPPER, compiled=True),
+    "ppo-acrobot-eager": replace(_PPO_ACROBOT, target=1.5),
+    "dqn-acrobot-eager": replace(_DQN_ACROBOT, target=1),
+    "sac-hopper-eager": replace(_SAC_HOPPER, target=1),
+    "ppo-4096": replace(_TENSORS, target=1),
     "ppo-4096-compiled": replace(_TENSORS, compiled=True),
     "ppo-8": _PPO,
     "ppo-64": replace(_PPO, num_envs=64, frames=327_680, batch_size=2048),
@@ -62,8 +68,10 @@ LINES = {
     "td3-halfcheetah": _CHEETAH,
     "sac-halfcheetah": replace(_CHEETAH, method="sac"),
     "ddqn-atari": Work("ddqn", "Breakout", 4, 3200, 16, 32, (), 1e-4, 640, 0.25, 250, peers=_WITH_FLOOR, episodes=0),
-    # Each library's own best recipe, until 20 greedy episodes average the goal.
-    "race": Work("race", "CartPole-v1", 8, 61_440, 0, goal=475, target=2, peers=_WITH_FLOOR, episodes=20),
+    # In a race, `rollout_steps` is the frames from one evaluation to the next.
+    "ppo-race": Work("ppo", "CartPole-v1", 1, 100_000, 2048, goal=475, **_RACE),
+    "dqn-race": Work("dqn", "Acrobot-v1", 1, 60_000, 4096, goal=-100, **_RACE),
+    "sac-race": Work("sac", "Pendulum-v1", 1, 20_000, 512, goal=-200, **_RACE),
     "collect-8": _COLLECTING,
     "collect-64": replace(_COLLECTING, num_envs=64, frames=409_600),
 }

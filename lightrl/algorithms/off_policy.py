@@ -155,10 +155,11 @@ class OffPolicy(GradientMethod):
 
     def _store(self, rollout: TensorDict) -> None:
         graphs, traced = self.updater.graphs, self._traced_replay
-        if traced is not None and traced.stands_for(self.replay):
-            if (graph := graphs.find(self._store_on_tensors, rollout, is_update=False)) is not None:
-                graph.step()
-                return traced.count(rollout.batch_size[1])
+        is_traced = traced is not None and traced.stands_for(self.replay)
+        if is_traced and (graph := graphs.find(self._store_on_tensors, rollout, is_update=False)) is not None:
+            graph.step()
+            self.replay.storage.written += rollout.batch_size[1]
+            return
         self.replay.add(rollout)
         if traced is None and graphs is not None and self._has_small_rollouts and self.device.type == "cpu":
             self._traced_replay = TracedReplay.of(self.replay)

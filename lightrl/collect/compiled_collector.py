@@ -1,5 +1,6 @@
 """Rollouts as graphs, and step by step wherever a graph would not do."""
 
+import math
 from contextlib import nullcontext
 from typing import Any
 
@@ -34,17 +35,10 @@ def is_worth_graphs(policy: Policy, plan: RolloutPlan, placement: WorkerSpec, en
     """On a device a FunctionalEnv is always traced, since its steps would otherwise be read back one by one."""
     if isinstance(envs, FunctionalBatch):
         return placement.compiled or (switch.is_on() and envs.device.type != "cpu")
-    is_small = (
-        sum(np.prod(leaf.shape or ()) for leaf in envs.spaces.observations.leaves.values()) <= _LARGEST_OBSERVATION
-    )
-    is_plain = type(envs) is EnvList and not (plan.info_keys or plan.stop_at_episode_end)
-    return (
-        placement.compiled
-        and placement.compiled_from is not None
-        and is_plain
-        and is_small
-        and policy.device.type == "cpu"
-    )
+    size = sum(math.prod(leaf.shape or ()) for leaf in envs.spaces.observations.leaves.values())
+    if type(envs) is not EnvList or size > _LARGEST_OBSERVATION or plan.info_keys or plan.stop_at_episode_end:
+        return False
+    return placement.compiled and placement.compiled_from is not None and policy.device.type == "cpu"
 
 
 class CompiledCollector(ArrayCollector):

@@ -13,6 +13,7 @@ from lightrl.collect.playing import Move, even_shares, play_episodes
 from lightrl.envs.atari import EVALUATION_EPSILON
 from lightrl.envs.batched import BatchedEnv
 from lightrl.envs.factory import Env
+from lightrl.envs.functional_batch import FunctionalBatch
 from lightrl.envs.step import take_rows
 from lightrl.errors import RunError
 from lightrl.fast.classic import fastest_form
@@ -66,6 +67,8 @@ def evaluate_policy(policy: Policy, env: Env, episodes: int, seed: int, *, greed
         policy.acting(),
         with_fast_paths(policy),
     ):
+        if isinstance(envs, FunctionalBatch) and options.num_envs is None:  # whose rows cost next to nothing
+            envs.num_envs = min(episodes, _MOST_ROWS)
         owed, played, cut = _shares(episodes, envs), list[Episode](), 0
         while owed.any():  # an environment whose episode was cut waits until all can be reset
             seed = derive_seed(seed, "again") if played else seed

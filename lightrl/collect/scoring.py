@@ -15,6 +15,7 @@ from lightrl.distributed.protocol import Job, Reply
 from lightrl.envs.access import EnvRequest, with_change
 from lightrl.envs.batched import BatchedEnv, EnvList, OneEpisodeEach
 from lightrl.envs.factory import Env
+from lightrl.envs.functional_batch import FunctionalBatch
 from lightrl.envs.simulators import Simulator
 from lightrl.envs.spaces import named_leaves
 from lightrl.errors import UsageError
@@ -70,10 +71,11 @@ class EpisodeScorer:
             switch.fast_paths(self.fast_paths),
             with_fast_paths(policy),
         ):
-            # Single environments give every candidate the same starts. Others can only be seeded row by row.
+            # Single and functional environments give every candidate the same starts. Others are seeded row by row.
             first_row = request.seed + self.share.start * self.episodes
             with self._opened(first_row) as envs:
-                return self._play(envs, request.seed if isinstance(envs, OneEpisodeEach) else first_row)
+                shares_starts = isinstance(envs, OneEpisodeEach | FunctionalBatch)
+                return self._play(envs, request.seed if shares_starts else first_row)
 
     @contextmanager
     def _opened(self, seed: int) -> Iterator[BatchedEnv]:
@@ -86,6 +88,8 @@ class EpisodeScorer:
                 envs = fastest_form(envs, self.env)
             if isinstance(envs, EnvList):
                 envs = self._kept = OneEpisodeEach(envs, self.episodes)
+            elif isinstance(envs, FunctionalBatch):
+                envs.period = self.episodes
             elif isinstance(envs, Simulator) and envs.spaces.on_device:
                 self._kept, envs.is_training = envs, True
         with nullcontext() if envs is self._kept else closing(envs):

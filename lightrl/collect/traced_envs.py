@@ -45,7 +45,8 @@ class EnvsInGraph:
     def step(self, state: _Playing, action: Tensor) -> tuple[_Playing, Step[Tensor], dict[str, Tree]]:
         """Returns the next state, the step, and what `episodes` will need of it."""
         moved = functional_rows.move(self._env, state.rows, self._to_env(action))
-        info: Any = {key: each.float() for key in self._info_keys if (each := entry(moved.info, key)) is not None}
+        asked: Any = {key: entry(moved.info, key) for key in self._info_keys}
+        info = {key: each.float() for key, each in asked.items() if each is not None}
         seen, final = self._see(moved.observation), self._see(moved.final)
         step = Step(seen, final, moved.reward, moved.terminated, moved.truncated, info=info)
         done, total, length = moved.terminated | moved.truncated, state.total_reward + moved.reward, state.length + 1
@@ -68,7 +69,9 @@ class EnvsInGraph:
         times, rows = ends["done"].T.nonzero()
         info = map_tree(lambda each: each[rows, times], ends["metrics"])
         pairs = zip(*(ends[name][rows, times].tolist() for name in ("total_reward", "length")), strict=True)
-        return [Episode(*pair, metrics_in(info, place) if info else {}) for place, pair in enumerate(pairs)]
+        return [
+            Episode(total, length, metrics_in(info, at) if info else {}) for at, (total, length) in enumerate(pairs)
+        ]
 
 
 class EnvsOnHost(Unwatched):

@@ -174,7 +174,7 @@ class Session(lightning.Callback):
         for rank, delivery in enumerate(everyones):
             self._absorb(own if rank == self.plan.rank else delivery)
         self._turn_to("updates")
-        return own.batch
+        return own.batch.clone() if own.batch.is_locked and not self._joins_batches else own.batch  # a hook may keep it
 
     def _seal(self) -> None:
         """A user's code has run, or may have."""

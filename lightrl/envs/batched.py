@@ -147,7 +147,7 @@ class EnvList(BatchedEnv):
         return layers.layers_of(self.envs[0])
 
     def ask(self, request: EnvRequest) -> list[object]:
-        return request.apply([layers.layers_of(env) for env in self.envs])
+        return request.apply([layers.with_functional(layers.layers_of(env)) for env in self.envs])
 
     def _has_mask_method(self) -> bool:
         return masks.mask_method(self.layers()) is not None

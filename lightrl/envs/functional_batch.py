@@ -1,6 +1,7 @@
 """A FunctionalEnv that is stepped from NumPy: as a batch like any other, or as one Gymnasium environment."""
 
 import copy
+import inspect
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,8 @@ METRIC_KEYS = ("metrics", *SUCCESS_KEYS)
 class FunctionalBatch(BatchedEnv):
     """`env` is a copy, whose tensors and modules are on the `device`, so a run's changes reach no other."""
 
+    period: int | None = None  # rows that are this far apart get the same seed
+
     def __init__(self, env: Any, num_envs: int, device: torch.device | None = None) -> None:
         self.num_envs, self.device = num_envs, device or CPU
         self.env = _moved_to(copy.deepcopy(env), self.device)
@@ -38,7 +41,8 @@ class FunctionalBatch(BatchedEnv):
 
     @torch.no_grad()
     def reset(self, seed: int) -> Observation:
-        self.rows, first = functional_rows.start(self.env, seed + torch.arange(self.num_envs, device=self.device))
+        seeds = seed + torch.arange(self.num_envs, device=self.device) % (self.period or self.num_envs)
+        self.rows, first = functional_rows.start(self.env, seeds)
         self.spaces.observations.warn_of_unknown_keys(first.values)
         return self._see(first)
 
@@ -49,7 +53,7 @@ class FunctionalBatch(BatchedEnv):
         observation = final if moved.observation is moved.final else self._see(moved.observation)
         reward, terminated, truncated = map(_arrays, (moved.reward, moved.terminated, moved.truncated))
         metrics = {row: metrics_in(info, row) for row in (terminated | truncated).nonzero()[0].tolist()}
-        asked = {key: each for key in self.info_keys if (each := entry(info, key)) is not None}
+        asked: Any = {key: each for key in self.info_keys if (each := entry(info, key)) is not None}
         asked = {key: [each] if isinstance(each, dict) else list(each) for key, each in asked.items()}
         step = Step(observation, final, reward.astype(float), terminated, truncated, info=asked, metrics=metrics)
         return self._through_success(step)
@@ -81,7 +85,7 @@ class FunctionalAsGymnasium(gym.Env):
 
     def __init__(self, functional: Any) -> None:
         functional_rows.check_attributes(functional)
-        self.functional = functional
+        self.functional = copy.copy(functional)  # which a run may change
         self.observation_space = copy.deepcopy(functional.observation_space)
         self.action_space = copy.deepcopy(functional.action_space)
         self._moved: Moved | None = None
@@ -100,7 +104,8 @@ class FunctionalAsGymnasium(gym.Env):
     def step(self, action: Tree) -> tuple[Tree, float, bool, bool, Info]:
         if not hasattr(self, "_rows"):
             raise gym.error.ResetNeeded("Call reset before the first step.")
-        actions = concatenate(self.action_space, [action], create_empty_array(self.action_space, 1))
+        empty: Any = create_empty_array(self.action_space, 1)
+        actions = concatenate(self.action_space, [action], empty)
         self._moved = moved = functional_rows.move(self.functional, self._rows, _tensors(actions, CPU))
         self._rows, (observation, info) = moved.rows, self._shown(moved.final, moved.info)
         return observation, moved.reward.item(), bool(moved.terminated), bool(moved.truncated), info
@@ -132,5 +137,6 @@ def _arrays(tensors: Tree) -> Tree:
 
 
 def _moved_to(env: Any, device: torch.device) -> Any:
-    vars(env).update(apply_to_collection(dict(vars(env)), (Tensor, nn.Module), lambda each: each.to(device)))
+    of_class = {name: each for name, each in inspect.getmembers(type(env)) if isinstance(each, Tensor)}
+    vars(env).update(apply_to_collection(of_class | vars(env), (Tensor, nn.Module), lambda each: each.to(device)))
     return env

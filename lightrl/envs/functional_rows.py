@@ -59,9 +59,10 @@ def start(env: Any, seeds: Tensor) -> tuple[Rows, Observation]:
 def move(env: Any, rows: Rows, action: Tree) -> Moved:
     counter, (noise, fresh) = _noise(rows.counter, 2, env.noise_size)
     result = _call(env, "step", counter, rows.state, action, noise)
-    if not (isinstance(result, tuple) and len(result) in (3, 4) and isinstance((*result, {})[3], dict)):
+    info = result[3] if isinstance(result, tuple) and len(result) == 4 else {}
+    if not (isinstance(result, tuple) and len(result) in (3, 4) and isinstance(info, dict)):
         raise _misfit(env, "step must return the state, the reward and terminated, and may add a dict of info")
-    state, age, info = _like(env, result[0], rows.state), rows.age + 1, (*result, {})[3]
+    state, age = _like(env, result[0], rows.state), rows.age + 1
     reward = _one_each(env, "reward", result[1], age).float()
     terminated = _one_each(env, "terminated", result[2], age).bool()
     truncated = torch.zeros_like(terminated) if env.max_steps is None else age >= env.max_steps

@@ -17,6 +17,12 @@ def layers_of(env: object) -> list[Any]:
     return found
 
 
+def with_functional(layers: list[Any]) -> list[Any]:
+    """Followed by the FunctionalEnv that the last presents, if it is such."""
+    functional = getattr(layers[-1], "__dict__", {}).get("functional")
+    return [*layers, functional] if hasattr(functional, "to_gymnasium") else layers
+
+
 def all_layers_of(env: object) -> list[Any]:
     """Also through the wrappers of other libraries, which keep what they wrap as `env` or `base_env`."""
     own = getattr(env, "__dict__", {})

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from lightrl.envs.factory import Env
+from lightrl.envs.factory import Env, EnvSource
 from lightrl.errors import UsageError
 
 
@@ -11,7 +11,7 @@ class Objective(Env):
     """`source` is the function, "module:name" or "file.py:name". It is given the point, and `arguments` by name."""
 
     @classmethod
-    def of(cls, env: Env | str | Callable[..., object]) -> "Objective":
+    def of(cls, env: EnvSource) -> "Objective":
         if isinstance(env, cls):
             return env
         return cls(**env.settings) if isinstance(env, Env) else cls(env)

@@ -82,7 +82,8 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._is_for_cpu and (result := self._in_parts(func, args, kwargs)) is not NotImplemented:
             return result
-        node = self.graph.call_function(func, *_mapped(self.node_of, (args, kwargs)), name=f"_{len(self.graph.nodes)}")
+        nodes = _mapped(self.node_of, args), _mapped(self.node_of, kwargs)
+        node = self.graph.call_function(func, *nodes, name=f"node_{len(self.graph.nodes)}")
         if self._is_for_cpu:
             node.meta |= {"arguments": _mapped(self.view_of, (args, kwargs)), "with_grad": torch.is_grad_enabled()}
         result = func(*args, **kwargs)

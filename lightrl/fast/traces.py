@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
-from types import MethodType
 from typing import Any, Self
 
 import numpy as np
@@ -31,7 +30,7 @@ class Trace:
         self._checked: tuple[int, int] | None = None
         self.time = self.zeros(1, dtype=torch.int64)
 
-    def _record(self, root: MethodType, stand_ins: dict[str, object]) -> None:
+    def _record(self, root: Any, stand_ins: dict[str, object]) -> None:
         """Whatever can be reached from the `root` is watched."""
 
         def once() -> list[Tensor]:
@@ -111,8 +110,8 @@ class Trace:
                 table[...] = drawn[0]
         elif self._draws:
             for time in range(self.times):
-                for sampler, table in self._draws:
-                    table[time] = sampler(table[time])
+                for sampler, noise in self._draws:
+                    noise[time] = sampler(noise[time])
         self.runnable.run(self.times)
 
     @cached_property
@@ -142,10 +141,6 @@ def setter(tensor: Tensor) -> Callable[[Any], object]:
 
 
 def reason_for(error: Exception) -> str:
-    import os
-    import traceback
-
-    os.environ.get("DBG") and traceback.print_exception(error)  # DBG
     """Why something could not be compiled, to follow the word "because"."""
     first_line = f"{type(error).__name__}: {error}".splitlines()[0][:200]
     return str(error) if isinstance(error, Untraceable) else f"tracing it failed ({first_line})"

@@ -77,7 +77,8 @@ class CompiledUpdates:
             try:
                 graph.finish_building()
             except Exception as error:
-                return self._refuse(key, error, is_update)
+                self._refuse(key, error, is_update)
+                return None
         return graph if graph.take(batch, rows) else None
 
     def sealed(self, step: MethodType, batch: object) -> "StepGraph | None":
@@ -112,13 +113,13 @@ class CompiledUpdates:
                 batch = batch.apply(lambda leaf: leaf.clone(memory_format=torch.contiguous_format))
             graph = self._graphs[key] = StepGraph.compiled(key[0], batch, rows)
         except Exception as error:  # if the step itself is at fault, it will raise again
-            return self._refuse(key, error, is_update)
+            self._refuse(key, error, is_update)
+            return None
         self._algorithm.updater.compiled_steps += graph.tracer.findings
         return graph
 
     def _refuse(self, key: _Key, error: Exception, is_update: bool) -> None:
         self._graphs[key] = None
-        reason_for(error)  # DBG
         if is_update and (reason := reason_for(error)) not in self.refused:
             self._say(f"The update runs eagerly, because {reason}.")
             self.refused.add(reason)
@@ -174,6 +175,8 @@ class StepGraph(Trace):
     def finish_building(self) -> None:
         self.runnable.run(0)
         self.is_built = True
+        for optimizer in self.tracer.stepped.values():
+            optimizer.zero_grad()  # or those of the last eager update would pass for the present ones
 
     def has_news(self) -> str | bool:
         """Code and the layout of the networks take longest to compare, so that is done once a batch."""

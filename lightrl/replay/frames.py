@@ -71,7 +71,7 @@ class Frames:
         self._put(self.pool, cells, self._take(held, self.start[cells] - 1))
         self.start[cells] = cells + 1
 
-    def write(self, envs: Tensor, times: Tensor, before: Tensor, after: Tensor, first: Tensor) -> None:
+    def write(self, envs: Any, times: Any, before: Tensor, after: Tensor, first: Tensor) -> None:
         """`add` for a graph, once each cell has a row and each environment a step."""
         cells: Any = self._cells(envs, times).flatten()
         for target, frames in ((self.pool, before), (self.ring, after)):

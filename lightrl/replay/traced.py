@@ -1,7 +1,7 @@
 """Replay's own memory as tensors, so that a graph can store a rollout and gather a sample."""
 
 import copy
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ class TracedReplay(Unwatched):
     def __init__(self, replay: ReplayBuffer) -> None:
         self._replay, self._plan, self._storage = replay, replay.plan, replay.storage
         self._fields = list(replay.storage.fields.values())
-        self._tensors: Any = copy.copy(replay.storage)
+        self._tensors = cast(Any, copy.copy(replay.storage))
         self._tensors.written = torch.from_numpy(replay.storage.written)
         self._tensors.fields = {key: torch.from_numpy(each) for key, each in replay.storage.fields.items()}
         self._tensors.frames = {}
@@ -49,7 +49,7 @@ class TracedReplay(Unwatched):
         return is_same and type(replay.sampler) is UniformSampler and len(replay.storage.fields) == len(self._fields)
 
     def write(self, rollout: TensorDict) -> None:
-        """Puts the steps in their slots. They count once `count` is called, so a trace has nothing to undo."""
+        """Puts the steps in their slots. The caller then adds them to `written`, so a trace has nothing to undo."""
         storage, steps = self._tensors, {as_key(key): each for key, each in rollout.items(True, True)}
         if ("feedback",) in steps:
             steps.pop(("next", "state"), None)
@@ -63,9 +63,6 @@ class TracedReplay(Unwatched):
             field.index_copy_(0, slots, steps[key].flatten(0, 1))
         for key, frames in storage.frames.items():
             frames.write(envs, times, steps[key], steps["next", *key], steps["is_init",])
-
-    def count(self, steps: int) -> None:
-        self._storage.written += steps
 
     def __getitem__(self, slots: np.ndarray | Tensor) -> TensorDict:
         return gather(self._tensors if isinstance(slots, Tensor) else self._storage, self._plan, slots, None)  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import cached_property, partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,7 +36,8 @@ class Calls:
     def _parts(self) -> list[Callable[[int], int]]:
         parts: list[Callable[[int], int]] = []
         for is_torchs, calls in groupby(self.calls, lambda each: isinstance(each, Call)):
-            parts += map(_by_torch, calls) if is_torchs else [self._in_c(calls)]  # type: ignore[arg-type]
+            some: list[Any] = list(calls)
+            parts += map(_by_torch, some) if is_torchs else [self._in_c(some)]
         return parts
 
     def run(self, times: int) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -55,7 +56,7 @@ def _built(bodies: list[str]) -> Iterator[tuple[str, CallInC]]:
 
 def _product(product: Product) -> CallInC:
     batch, rows, columns = (1, *product.target.shape)[-3:]
-    matrices = [each for view in product for each in (view, *(0, *view.strides)[-3:])]
+    matrices: list[Any] = [each for view in product for each in (view, *(0, *view.strides)[-3:])]
     return CallInC(toolchain.build_runtime(), "product", [*matrices, batch, rows, columns, product.left.shape[-1]])
 
 

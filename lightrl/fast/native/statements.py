@@ -216,7 +216,7 @@ def _pointwise(name: str, given: dict[str, Any], target: View) -> list[Statement
     if (expression := next((table[name] for table in tables if name in table), None)) is None:
         return None
     names = list(dict.fromkeys(re.findall(r"{(\w+)}", expression)))
-    values = [given.get(each) for each in names]
+    values: list[Any] = [given.get(each) for each in names]
     if not all(isinstance(each, View | float) or (isinstance(each, int) and abs(each) < 2**63) for each in values):
         return None
     if any(value is not None for key, value in given.items() if key not in _OF_NO_ACCOUNT and key not in names):

@@ -25,8 +25,12 @@ _FLAGS = (
     *(() if sys.platform == "win32" else ("-fPIC",)),
 )
 _FROM_STDIN = ("-x", "c", "-", *(() if sys.platform == "win32" else ("-lm",)))
-_builders = ThreadPoolExecutor(machine.cores())
-_libraries: dict[Path, Future[ctypes.CDLL]] = {}
+
+
+@cache
+def _workshop(process: int) -> tuple[ThreadPoolExecutor, dict[Path, Future[ctypes.CDLL]]]:
+    """The builders and what they were asked for. A forked process lacks its parent's threads."""
+    return ThreadPoolExecutor(machine.cores()), {}
 
 
 def _compiler() -> str:
@@ -44,9 +48,10 @@ def build(source: str, *flags: str) -> Future[ctypes.CDLL]:
     request = repr((source, command, platform.libc_ver(), dict(torch.cpu.get_capabilities())))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lightrl", "graphs")
     path = folder / f"{hashlib.sha256(request.encode()).hexdigest()[:32]}.so"
-    if path not in _libraries or (_libraries[path].done() and _libraries[path].exception()):
-        _libraries[path] = _builders.submit(_load, source, command, path)
-    return _libraries[path]
+    builders, libraries = _workshop(os.getpid())
+    if path not in libraries or (libraries[path].done() and libraries[path].exception()):
+        libraries[path] = builders.submit(_load, source, command, path)
+    return libraries[path]
 
 
 def build_runtime() -> Future[ctypes.CDLL]:
