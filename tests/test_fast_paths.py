@@ -106,7 +106,7 @@ def test_a_run_steps_aside_if_torch_renames_something(engine, monkeypatch, capsy
 def test_torchs_private_names_are_used_in_one_package():
     hooks = r"(?!post_step_mdp)\w+_hooks"  # that one is torchrl's
     private = re.compile(rf"torch(\.\w+)*\._[a-zA-Z]|\._(modules|parameters|call_impl|new_unsafe|{hooks})\b")
-    files = [each for each in (ROOT / "lightrl").rglob("*.py") if each.parent.name != "fast"]
+    files = [each for each in (ROOT / "lightrl").rglob("*.py") if "fast" not in each.relative_to(ROOT).parts]
     assert len(files) > 100 and [each.name for each in files if private.search(each.read_text("utf-8"))] == []
 
 

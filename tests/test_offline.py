@@ -106,7 +106,7 @@ def test_td3bcs_actor_loss_is_the_papers():
 
 
 @pytest.mark.parametrize("method", [BC, IQL, TD3BC])
-def test_it_resumes_exactly_compiles_and_exports(engine, monkeypatch, capsys, method):
+def test_it_resumes_exactly_compiles_and_exports(engine, capsys, method):
     def fit(**more):
         trainer = engine(64 * 48, eval_every=1024, log_every=1024, **more)
         trainer.fit(method(**QUICK), flat(), resume=more.get("out"))
@@ -116,7 +116,6 @@ def test_it_resumes_exactly_compiles_and_exports(engine, monkeypatch, capsys, me
     fit(out=broken)
     assert same_weights(checkpoint_of(whole)["state_dict"], checkpoint_of(broken)["state_dict"])
     assert learning_columns(whole) == learning_columns(broken)
-    monkeypatch.setattr(compiling, "_machine_code", lambda graph, inputs, say: compiling.interpreted(graph))
     assert_close(
         checkpoint_of(fit(compile=True, console=True))["state_dict"],
         checkpoint_of(whole)["state_dict"],

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_unflatten
 
 from lightrl.aliases import PolicyState
 from lightrl.collect.collector import RolloutPlan
@@ -97,7 +96,7 @@ class Stepping(_Graph):
 
 
 def write_carry(own: Carry, new: Carry) -> None:
-    places, values = (dict(tree_flatten_with_path(each)[0]) for each in (own, new))
+    places, values = _by_path(own), _by_path(new)
     if places.keys() != values.keys():
         raise Untraceable("the policy's state gains or loses an entry as it acts")
     for path, place in places.items():
@@ -105,6 +104,12 @@ def write_carry(own: Carry, new: Carry) -> None:
             place.copy_(torch.as_tensor(values[path]))
         elif place != values[path]:
             raise Untraceable("the policy's state holds a value that is not a tensor")
+
+
+def _by_path(tree: Tree, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+    if not isinstance(branches := tree._asdict() if hasattr(tree, "_fields") else tree, dict):
+        return {path: tree}
+    return {place: leaf for key, each in branches.items() for place, leaf in _by_path(each, (*path, key)).items()}
 
 
 class Finishing(_Graph):
@@ -142,8 +147,8 @@ class Finishing(_Graph):
         rows = self.first_env + torch.arange(len(zeros), device=self.device)
         rollout["collector"] = {"traj_ids": zeros.long() + rows[:, None], "policy_version": zeros.long() + self.version}
         summary = torch.stack([rollout["next"]["done"].any(), self._is_odd(rollout)])
-        leaves, self._layout = tree_flatten(rollout)
-        return [summary, *leaves]
+        self._layout = rollout
+        return [summary, *_by_path(rollout).values()]
 
     def _is_odd(self, rollout: dict[str, Tree]) -> Tensor:
         """Whether a value is not finite or is outside its space, or a mask allows nothing."""
@@ -166,4 +171,5 @@ class Finishing(_Graph):
 
     @property
     def rollout(self) -> dict[str, Tree]:
-        return tree_unflatten(self.runnable.outputs[1:], self._layout)
+        leaves = iter(self.runnable.outputs[1:])
+        return map_tree(lambda _: next(leaves), self._layout)

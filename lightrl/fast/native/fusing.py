@@ -54,7 +54,9 @@ def _place(statement: Statement, steps: list[Step], earliest: int, latest_met: i
         steps.append(statement)
         return len(steps) - 1
     shape, size = statement.target.shape, math.prod(statement.target.shape)
-    is_alone = statement.reduction in ("amax", "amin") or (statement.reduction == "sum" and size >= SHARED_FROM)
+    strides = statement.target.strides
+    is_alone = statement.reduction in ("amax", "amin")
+    is_alone |= size >= SHARED_FROM and not strides[0] and any(strides)  # threads cannot share a sum down columns
     is_alone |= statement.is_serial or (size > _SMALL and any(view.lookup for view in statement.reads()))
     places = range(earliest, len(steps))
     if size > _SMALL:  # it gains only beside what it reads, or what will read it

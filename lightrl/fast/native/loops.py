@@ -55,7 +55,8 @@ class LoopWriter:
             self._values[target] = self._define(C_TYPES[target.dtype], expression, level), level
 
     def _reduce(self, reduction: str, target: View, value: str) -> None:
-        self._is_shared, combined, depth = False, _COMBINED[reduction], self._depth
+        combined, depth = _COMBINED[reduction], self._depth
+        self._is_shared &= any(target.strides[:1])  # no sum may depend on which thread comes first
         start = "0" if reduction == "sum" else self._operand(_extreme(target.dtype, reduction), target.dtype)[0]
         count = math.prod(size for size, stride in zip(target.shape, target.strides, strict=True) if stride)
         pointer, count_name = self._argument(target), self._integer(count)
@@ -66,7 +67,7 @@ class LoopWriter:
             running = self._define("double" if is_long else C_TYPES[target.dtype], start, depth - 1)
             self._endings.append(f"{element} = {combined.format(element, running)};")
             self._sums.append(element := running)
-            self._is_vector &= reduction == "sum" and target.dtype is not torch.bool
+            self._is_vector &= reduction == "sum"
         self._levels[depth].append(f"{element} = {combined.format(element, value)};")
 
     def _operand(self, operand: View | float, dtype: torch.dtype) -> tuple[str, int]:
@@ -108,6 +109,8 @@ class LoopWriter:
         return self._define(kind, f"given[{len(self.arguments) - 1}].{field}", 0)
 
     def _define(self, kind: str, expression: str, level: int) -> str:
+        if kind == C_TYPES[torch.bool]:  # with one of those, a loop may not become vectors
+            kind, expression = "int", f"({expression}) != 0"
         self._count += 1
         self._levels[level].append(f"{kind} v{self._count} = {expression};")
         return f"v{self._count}"

@@ -186,7 +186,13 @@ def _known(name: str, given: dict[str, Any], target: View) -> list[Statement] | 
     if not isinstance(x, View) or not x.shape or 0 in x.shape or given.keys() & {"out", "reduce"}:
         return None
     if name in ("mm", "bmm"):
+        if x.shape[-1] == 1:  # it then joins the loop that reads it
+            return [
+                Assignment(target, "{0} * {1}", [(each.expand(target.shape), dtype) for each in (x, given["mat2"])])
+            ]
         return [Product(target, x, given["mat2"])] if dtype is torch.float32 else None
+    if name == "sum" and dtype is torch.bool:
+        return None
     if name in ("sum", "amax", "amin"):
         dims = [dim % len(x.shape) for dim in given.get("dim") or range(len(x.shape))]
         kept = iter(stride for dim, stride in enumerate(target.strides) if not (given.get("keepdim") and dim in dims))

@@ -21,6 +21,7 @@ COMPILER = "g++" if sys.platform == "linux" else "clang++"
 _FLAGS = (
     *("-O2", "-shared", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
     *("-fno-builtin-sinf", "-fno-builtin-cosf"),  # or they are joined into one that has no form for vectors
+    "--param=vect-epilogues-nomask=0",  # which would take a fifth of the time to build
     "-mcpu=native" if platform.machine().lower() in ("arm64", "aarch64") else "-march=native",
     *(() if sys.platform == "win32" else ("-fPIC",)),
 )
