@@ -13,6 +13,7 @@ nav:
   - Guides:
       - recipes.md
       - environments.md
+      - functional-environments.md
       - tasks.md
       - curricula.md
       - simulators.md
@@ -24,6 +25,7 @@ nav:
       - exporting.md
       - reliability.md
       - scaling.md
+      - compiling.md
   - Methods:
       - methods.md
       - policy-gradients.md

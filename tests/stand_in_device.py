@@ -17,6 +17,7 @@ from helpers import SMALL, StopAt, built, checkpoint_of, small, task_for
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from simulators import IsaacLab, NextStep, RslRl, SameStep, TorchRL
+from test_functional_env import Corridor
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
@@ -211,6 +212,8 @@ CASES = {
     "SAC-simulator": lambda: small(SAC, frame_stack=2, n_step=2, **FEW),
     "TD3-simulator": lambda: small(TD3, **FEW),
     **{method.__name__: (lambda method=method: method(hidden=8, batch_size=16)) for method in (BC, IQL, TD3BC)},
+    "PPO-functional": lambda: small(PPO, core="gru", rollout_steps=8, info_keys="cost"),
+    "DQN-functional": lambda: small(DQN, **FEW),
     "VAE": lambda: VAE(hidden=4, latent_size=2, batch_size=16),
 }
 
@@ -243,6 +246,25 @@ def try_simulator(make, folder):
     self_resetting = {RslRl: [RslRl, SameStep, NextStep], IsaacLab: [IsaacLab], TorchRL: []}[dialect]
     extra = [reads_in_collection(each, 8) - reads_in_collection(each, 4) for each in self_resetting]
     return found | {"status": status, "reads_in_steps": sum(extra)}
+
+
+def try_functional(make, folder):
+    """The host reads the episodes that a rollout has ended, and no more of a longer one."""
+    engine = Engine(frames=128, num_envs=4, eval_every=128, eval_episodes=1, checkpoint_every=None, console=False)
+    engine.replace(out=folder / "cpu", fast_paths=False).fit(make(), Corridor)
+    with Creating():
+        engine = engine.replace(out=folder / "device", accelerator="gpu", compile=True)
+        engine.replace(callbacks=[StopAt(64)]).fit(make(), Corridor)
+        status = engine.replace(callbacks=[counter := CountReads()]).fit(make(), Corridor, resume="auto")["status"]
+        policy, counts = built(make(), Corridor).policy.to(DEVICE), []
+        for steps in (8, 16):
+            placement = WorkerSpec(Env(Corridor), 0, 4, 0, 0, DEVICE, compiled=True)
+            collector = open_collector(policy, RolloutPlan(steps), placement)
+            collector.rollout()
+            READS.clear()
+            assert collector.rollout()["action"].device == DEVICE and collector.graphs
+            counts.append(len(READS))
+    return compare(folder, counter) | {"status": status, "reads_in_steps": counts[1] - counts[0]}
 
 
 def try_out(make, folder):
@@ -279,7 +301,8 @@ if __name__ == "__main__":
     found = {}
     for name in sys.argv[2:] or CASES:
         try:
-            found[name] = (try_simulator if "simulator" in name else try_out)(CASES[name], Path(sys.argv[1], name))
+            attempt = {"simulator": try_simulator, "functional": try_functional}.get(name.partition("-")[2], try_out)
+            found[name] = attempt(CASES[name], Path(sys.argv[1], name))
         except Exception:
             found[name] = {"status": traceback.format_exc()}
     print(json.dumps(found))

@@ -16,7 +16,6 @@ from lightrl.algorithms import BC, DQN, IQL, PPO, SAC, TD3BC
 from lightrl.cli import main
 from lightrl.envs import probes
 from lightrl.experiments import export, record_episodes
-from lightrl.fast import compiling
 from lightrl.replay.logged import LoggedReplay
 
 QUICK = {"hidden": (32,), "batch_size": 64, "lr": 5e-3}

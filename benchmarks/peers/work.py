@@ -49,7 +49,7 @@ _RACE = {"peers": ("sb3", "sbx"), "target": 1, "episodes": 20, "is_race": True}
 LINES = {
     "ppo-functional": replace(_PPO_ACROBOT, frames=614_400, lr=5e-4, **_FUNCTIONAL),
     "dqn-functional": replace(_DQN_ACROBOT, frames=160_000, **_FUNCTIONAL),
-    "ppo-acrobot": replace(_PPO_ACROBOT, compiled=True),
+    "ppo-acrobot": replace(_PPO_ACROBOT, compiled=True, peers=(*_WITH_SBX, "envs")),
     "dqn-acrobot": replace(_DQN_ACROBOT, compiled=True),
     "td3-hopper": replace(_SAC_HOPPER, method="td3", frames=1904, compiled=True),
     "sac-hopper": replace(_SAC_HOPPER, compiled=True),

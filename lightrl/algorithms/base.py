@@ -52,7 +52,7 @@ _HOW_TO_TRAIN = "Engine(frames=...).fit(algorithm, env) builds and trains it."
 
 
 class Algorithm(Configurable, Hooks, LightningModule):
-    """A LightningModule fed by a stream of TensorDict batches. One Trainer step is one batch and all its updates."""
+    """A LightningModule fed by a stream of TensorDict batches."""
 
     capabilities: ClassVar[Capabilities] = Capabilities()
     # What an Engine uses where it is not told otherwise.
@@ -170,7 +170,7 @@ class Algorithm(Configurable, Hooks, LightningModule):
                 return graph.step()
             switch.break_seal()
             return step(batch)
-        if graphs is not None and type(batch) is Minibatches and not batch.made:
+        if graphs is not None and type(batch) is Minibatches and not batch.begun:
             return graphs.run_tables(step, batch)
         for each in batch:
             if self.run_update(step, each) is True:

@@ -192,9 +192,11 @@ class OnPolicy(GradientMethod):
         """Minibatches of sequences, each of which starts from the recurrent state that the actor had there."""
         sequences = rollout.exclude("collector").reshape(-1, sequence_length)
         count, size = len(sequences), max(batch_size // sequence_length, 1)
-        orders = (noise.permutation(count, self.device) for _ in range(epochs))
-        parts = (part for order in orders for part in order.tensor_split([count - count % size]) if len(part))
-        return Minibatches(sequences, (part.view(-1, min(size, len(part))) for part in parts))
+        orders = [noise.permutation(count, self.device) for _ in range(epochs)]
+        if count % size == 0 or count < size:
+            return Minibatches(sequences, [torch.cat(orders).view(-1, min(size, count))])
+        parts = [part for order in orders for part in order.tensor_split([count - count % size])]
+        return Minibatches(sequences, [part.view(-1, min(size, len(part))) for part in parts])
 
     def evaluate_actions(self, batch: TensorDict) -> tuple[Distribution, dict[str, Tensor]]:
         """The present policy at each step, and a loss's `features`, `logits`, `log_prob`, `entropy` and `value`."""

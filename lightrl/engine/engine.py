@@ -48,8 +48,8 @@ class Engine(EngineArguments, Configurable, Hooks):
         max_restarts: how many lost workers are replaced before the run ends.
         learners: processes that train data-parallel, each with `workers` and `num_envs` of its own.
         precision: "32-true", or "bf16-mixed" to run the learner's networks in bfloat16.
-        compile: take each update as one graph: machine code on a CPU, which needs a C++ compiler, and a CUDA graph
-            on a GPU. "auto" does so on a CPU when the run is long enough to repay it.
+        compile: take updates and rollouts as graphs: machine code on a CPU, which needs g++ or clang++, and CUDA graphs
+            on a GPU. "auto" does so on a CPU when the run is long enough to repay it, and builds them meanwhile.
         cuda_graphs: the same as `compile=True`, but refused unless the learner is on a CUDA device.
         fast_paths: False turns off every shortcut, in workers too, so that all runs as plain torch.
         accelerator: the learner's device: "cpu", "gpu", "cuda:1", "mps", or "auto" for a GPU if there is one.

@@ -1,6 +1,8 @@
 """Making and cutting TensorDicts without their checks on each leaf."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -32,18 +34,22 @@ class Minibatches(Iterator[TensorDict]):
         tables: each is [batches, size], and names the rows of those batches.
     """
 
-    def __init__(self, source: Any, tables: Iterable[Any]) -> None:
-        self.source, self.tables, self.made = source, iter(tables), list[TensorDict]()
+    def __init__(self, source: Any, tables: Sequence[Any]) -> None:
+        self.source, self.tables = source, tables
+        self.begun: Iterator[TensorDict] | None = None
 
     def __next__(self) -> TensorDict:
-        if not self.made:
-            self.made = self.make(next(self.tables))
-        return self.made.pop(0)
+        self.begun = self.begun or chain.from_iterable(map(partial(batches_of, self.source), self.tables))
+        return next(self.begun)
 
-    def make(self, table: Any) -> list[TensorDict]:
-        if isinstance(self.source, TensorDict):
-            return split_batch(self.source, table.shape[1], table.flatten())
-        return [self.source[rows] for rows in table]
+
+def batches_of(source: Any, table: Any) -> Iterator[TensorDict]:
+    """Those that a table names. A batch's are gathered an epoch at a time."""
+    if not isinstance(source, TensorDict):
+        yield from (source[rows] for rows in table)
+        return
+    for order in table.flatten().split(len(source)):
+        yield from split_batch(source, table.shape[1], order)
 
 
 def split_batch(batch: TensorDict, size: int, order: Tensor | None = None) -> list[TensorDict]:

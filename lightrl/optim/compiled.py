@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightrl.aliases import StateDict
 from lightrl.errors import Untraceable
 from lightrl.fast import graphs, switch, updates
-from lightrl.fast.batches import Minibatches
+from lightrl.fast.batches import Minibatches, batches_of
 from lightrl.fast.traces import Trace, reason_for, setter
 from lightrl.optim.traced import Tracer
 from lightrl.optim.updater import Learner
@@ -94,7 +94,7 @@ class CompiledUpdates:
                     graph.step()
                     continue
                 switch.break_seal()
-                if any(step(batch) is True for batch in batches.make(rows)):
+                if any(step(batch) is True for batch in batches_of(batches.source, rows)):
                     return
 
     def _is_worth_a_trace(self, key: _Key, batch: object) -> bool:
