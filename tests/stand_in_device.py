@@ -7,8 +7,10 @@ evaluates, saves and resumes each case on the device and on the CPU, and prints 
 import json
 import sys
 import traceback
+from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from unittest.mock import patch
 
 import lightning
 import numpy as np
@@ -19,7 +21,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from simulators import IsaacLab, NextStep, RslRl, SameStep, TorchRL
 from test_functional_env import Corridor
 from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
 from lightrl import Callback, Data, Engine, Env
@@ -29,6 +31,9 @@ from lightrl.collect.collector import RolloutPlan
 from lightrl.collect.source import WorkerSpec
 from lightrl.collect.tensor_collector import open_collector
 from lightrl.envs import simulators
+from lightrl.fast import graphs, switch
+from lightrl.fast.traces import Trace
+from lightrl.optim.compiled import StepGraph
 from lightrl.optim.updater import Updater
 from lightrl.runtime import devices
 
@@ -248,14 +253,39 @@ def try_simulator(make, folder):
     return found | {"status": status, "reads_in_steps": sum(extra)}
 
 
+@contextmanager
+def allowing_graphs():
+    """The mode that makes the device's tensors would keep a run eager. Its graphs are interpreted."""
+
+    @contextmanager
+    def all_modes_but_that():
+        with _disable_current_modes(), Creating():
+            yield
+
+    def compiled_uncounted(kind, *arguments, compiled=Trace.compiled.__func__):
+        before = len(READS)
+        graph = compiled(kind, *arguments)
+        del READS[before:]  # two traces are compared, once
+        return graph
+
+    with (
+        patch.object(Trace, "compiled", classmethod(compiled_uncounted)),
+        patch.object(switch, "nothing_watches_all", lambda: True),
+        patch.object(graphs, "_disable_current_modes", all_modes_but_that),
+        Creating(),
+    ):
+        yield
+
+
 def try_functional(make, folder):
     """The host reads the episodes that a rollout has ended, and no more of a longer one."""
     engine = Engine(frames=128, num_envs=4, eval_every=128, eval_episodes=1, checkpoint_every=None, console=False)
     engine.replace(out=folder / "cpu", fast_paths=False).fit(make(), Corridor)
-    with Creating():
+    with allowing_graphs(), patch.object(StepGraph, "step", autospec=True, side_effect=StepGraph.step) as step:
         engine = engine.replace(out=folder / "device", accelerator="gpu", compile=True)
         engine.replace(callbacks=[StopAt(64)]).fit(make(), Corridor)
         status = engine.replace(callbacks=[counter := CountReads()]).fit(make(), Corridor, resume="auto")["status"]
+        assert any(call.args[0].tracer.stepped for call in step.call_args_list)
         policy, counts = built(make(), Corridor).policy.to(DEVICE), []
         for steps in (8, 16):
             placement = WorkerSpec(Env(Corridor), 0, 4, 0, 0, DEVICE, compiled=True)

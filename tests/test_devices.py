@@ -29,7 +29,9 @@ def test_every_method_trains_evaluates_saves_and_resumes_on_a_device_as_on_the_c
         assert case["difference"] < 1e-4 and case["reads_in_updates"] == case.get("reads_in_steps", 0) == 0, name
         # Novelty is scored on the device, so each key of such a rollout comes back to be stored.
         # Of a simulator's rollout, replay reads the rewards and the flags.
-        most = {"LESSON": 25, "DQN-episodic": 25, "Rainbow": 4}.get(name, 15 if "simulator" in name else 2)
+        most = {"LESSON": 25, "DQN-episodic": 25, "Rainbow": 4, "DQN-functional": 20}.get(
+            name, 15 if "simulator" in name else 2
+        )
         least = 0 if name in ("BC", "IQL", "TD3BC") else 1
         assert least <= case["reads_in_a_batch"] <= most, name
 
