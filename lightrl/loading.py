@@ -108,7 +108,8 @@ class StoredRun:
         called = [wrapper for wrapper, arguments in env.wrappers if arguments]
         if (env.arguments or isinstance(env, Objective)) and callable(target) and not env.is_made_by_lightrl:
             called.append(target)
-        if not all(inspect.isclass(each) and issubclass(each, gym.Env | gym.vector.VectorEnv) for each in called):
+        kinds = gym.Env | gym.vector.VectorEnv | trust.Harmless
+        if not all(inspect.isclass(each) and issubclass(each, kinds) for each in called):
             raise UsageError(f"This run makes its environment by calling {env}. If you trust the run, add --trust.")
 
     def evaluation_settings(self) -> Settings:

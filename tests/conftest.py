@@ -41,8 +41,8 @@ def engine(tmp_path):
 
 # These start many processes, build graphs or train every method. The rest get the mark `quick`.
 LONG = (
-    "actor_learner compiled devices docs endings examples faults functional_env learners machines matrix probes recipes resume sweep "
-    "stored_features team_methods zoo"
+    "actor_learner compiled devices docs endings examples faults functional_env learners machines matrix "
+    "probes recipes resume sweep stored_features team_methods zoo"
 )
 
 

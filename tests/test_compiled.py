@@ -150,6 +150,8 @@ def running_mean(self, batch):
         lambda self, batch: self.now(self.lr) * self.table["cost"] * FACTOR,
         lambda self, batch: self.drop(batch["weight"]) * torch.rand(()),
         running_mean,
+        lambda self, batch: (nn.functional.one_hot(batch["action"], 2) * batch["observation"][..., :2]).sum(-1).abs(),
+        lambda self, batch: torch.distributions.Categorical(logits=batch["observation"]).entropy(),
         lambda self, batch: np.log(2) * torch.tensor([1.0, 2.0]).mul_(2).sum(),
         lambda self, batch: self.mean.data.add_(1).clone(),
     ],

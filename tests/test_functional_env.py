@@ -131,6 +131,21 @@ def test_every_way_to_name_it_gives_the_same_run(engine, monkeypatch):
     assert all(same_weights(algorithm, each) for each in trained) and vars(instance) == {"push": 0.2}
 
 
+def test_what_a_constructor_draws_is_the_same_in_training_and_evaluation():
+    class Drawn(Drift):
+        def __init__(self):
+            self.push = torch.rand(()) + np.random.rand()
+
+    assert Env(Drawn).make(1, 0).env.push == Env(Drawn).make(2, 5).env.push
+
+
+def test_the_check_has_several_rows_and_advises_noise():
+    broadcasts = type("Own", (Drift,), {"step": lambda self, state, action, _: (state, state - action, False)})
+    draws = type("Own", (Drift,), {"initial": lambda self, noise: torch.rand_like(noise)})
+    assert "reward as a tensor" in str(diagnose(Env(broadcasts)).problems)
+    assert "from `noise`" in diagnose(Env(draws)).problems["seed"]
+
+
 def test_a_time_limit_that_is_given_replaces_its_own():
     env = Env("lightrl/Pendulum-v1", max_episode_steps=230, g=3)
     assert (made := env.make(2).env).max_steps == 230 and made.g == 3
@@ -140,6 +155,7 @@ def test_a_time_limit_that_is_given_replaces_its_own():
     ("change", "message"),
     [
         ({"action_space": 2}, "no Gymnasium action_space"),
+        ({"action_masks": lambda self, state: None}, "Name it action_mask"),
         ({"max_steps": 0}, "max_steps"),
         ({"step": FunctionalEnv.step}, "must define step"),
         ({"initial": lambda self, noise: torch.zeros(1)}, "initial must give .* each of the 3 environments"),
@@ -283,7 +299,10 @@ def test_rollouts_that_cannot_be_compiled_are_eager_and_say_why(engine, capsys, 
     for compiled, algorithm in zip((False, True), trained, strict=True):
         engine(128, num_envs=2, compile=compiled, console=True).fit(algorithm, env)
     assert_close(*(each.state_dict() for each in trained), atol=1e-5, rtol=1e-4)
-    assert f"Rollouts run eagerly, because {reason}" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert f"Rollouts run eagerly, because {reason}" in said and (
+        env is Drift or "test_functional_env.py, line" in said
+    )
 
 
 @pytest.mark.parametrize("make", [partial(small, PPO), frequent_updates])

@@ -32,6 +32,10 @@ class Untrusted(UsageError):
         )
 
 
+class Harmless:
+    """A stored run may make any subclass with its own arguments, as it may a Gymnasium environment."""
+
+
 def distrusting(run: Path | None) -> AbstractContextManager[None]:
     """`run` is the run's folder, or its checkpoint if it has none. None trusts everything."""
     return scopes.variable(_opening, None if run is None else run.resolve())
@@ -90,7 +94,7 @@ def _is_a_part(found: object) -> bool:
     import numpy as np
     import torch
 
-    kinds = (Configurable, torch.nn.Module, torch.optim.Optimizer, gym.Env, gym.vector.VectorEnv, gym.Space)
+    kinds = (Configurable, Harmless, torch.nn.Module, torch.optim.Optimizer, gym.Env, gym.vector.VectorEnv, gym.Space)
     return inspect.isclass(found) and (issubclass(found, (*kinds, np.number, np.bool_)) or found in (bool, int, float))
 
 

@@ -16,6 +16,7 @@ from lightrl.envs import simulators
 from lightrl.envs.actions import walk
 from lightrl.envs.batched import BatchedEnv, EnvList
 from lightrl.envs.factory import Env, SeveralAgents
+from lightrl.envs.functional import FunctionalEnv
 from lightrl.envs.games import Agent, AgentStep, mask_in
 from lightrl.envs.layers import statistics_notices
 from lightrl.envs.padding import Limits
@@ -27,6 +28,7 @@ from lightrl.runtime import notes
 
 SEED_STEPS = 50
 _MOST_ROWS = 16  # of a vector environment, that are held against the space
+_FUNCTIONAL_ROWS = 11  # a slip in broadcasting would pass with one row, or with as many as a state has numbers
 ENOUGH_STEPS, ENOUGH_SECONDS = 2000, 1.5
 MOST_STEPS, MOST_SECONDS = 50_000, 4.0  # spent only if no episode has ended
 _ENDLESS = "No episode ended in {:,} steps, so no return would be reported. If they can last for ever, truncate them"
@@ -71,7 +73,13 @@ def diagnose(env: Env) -> Report:
 
 def _make(env: Env, seed: int) -> BatchedEnv:
     made = env.make(1, seed)
+    if _is_functional(made):
+        made.num_envs = _FUNCTIONAL_ROWS
     return made.read_like(replace(made.spaces, limits=_ROOMY))
+
+
+def _is_functional(envs: BatchedEnv) -> bool:
+    return any(isinstance(each, FunctionalEnv) for each in envs.layers())
 
 
 class _WatchObservations(gym.Wrapper):
@@ -215,10 +223,10 @@ def _inspect_seeding(env: Env, report: Report) -> None:
     if report.spaces is not None and report.spaces.on_device and trace() != trace():
         report.notices.append("The same seed and actions gave different results, so runs will not repeat.")
     elif trace() != trace():
-        report.problems["seed"] = (
-            "It ignores its seed: the same seed and actions gave different results. Call super().reset(seed=seed) "
-            "in reset, and draw from self.np_random."
-        )
+        remedy = "Call super().reset(seed=seed) in reset, and draw from self.np_random."
+        with closing(_make(env, 1)) as envs:
+            remedy = "Take all its random numbers from `noise`." if _is_functional(envs) else remedy
+        report.problems["seed"] = f"It ignores its seed: the same seed and actions gave different results. {remedy}"
 
 
 def _play(envs: BatchedEnv, seed: int) -> Iterator[tuple[Step[np.ndarray], float]]:

@@ -300,8 +300,7 @@ class Env(Task):
                 is_elsewhere = "num_envs" in takes and str(device or "cpu") != "cpu"
                 if parameter.default is parameter.empty or is_elsewhere:
                     batch["device"] = str(device or "cpu")
-            made = target(**batch | self.arguments)
-            return wrapping.wrapped(made.to_gymnasium() if isinstance(made, FunctionalEnv) else made, self.wrappers)
+            return wrapping.wrapped(_construct(target, **batch | self.arguments), self.wrappers)
         except (gym.error.DependencyNotInstalled, ImportError) as error:
             raise _not_installed(str(self), error) from error
         except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:  # from gym.make in the user's function
@@ -339,11 +338,21 @@ class Env(Task):
         return user_code.code_in(module, name)
 
 
+def _construct(maker: Callable[..., object], /, **arguments: object) -> Any:
+    """A FunctionalEnv is one task in training and in evaluation, so its class always draws the same random numbers."""
+    if isinstance(maker, type) and issubclass(maker, FunctionalEnv):
+        from lightrl.runtime.seeding import fork_rng
+
+        with fork_rng(0):
+            return maker(**arguments).to_gymnasium()
+    return made.to_gymnasium() if isinstance(made := maker(**arguments), FunctionalEnv) else made
+
+
 def _make_registered(spec: EnvSpec, arguments: dict[str, Any]) -> gym.Env:
     """A FunctionalEnv keeps its own time limit, so one that is stated here takes the place of that."""
     limit = arguments.get("max_episode_steps", spec.max_episode_steps)
     if isinstance(kind := spec.entry_point, type) and issubclass(kind, FunctionalEnv):
-        spec = replace(spec, entry_point=lambda **given: kind(**given).to_gymnasium())
+        spec = replace(spec, entry_point=partial(_construct, kind))
     made = gym.make(spec, disable_env_checker=True, **arguments)
     if limit is not None and isinstance(functional := getattr(made.unwrapped, "functional", None), FunctionalEnv):
         functional.max_steps = None if limit == -1 else limit

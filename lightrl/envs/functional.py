@@ -4,11 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
+from lightrl.config.trust import Harmless
+
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class FunctionalEnv:
+class FunctionalEnv(Harmless):
     """N environments as three functions of tensors whose first dimension is N. lightrl counts steps and resets rows.
 
     A subclass defines `initial`, `observe` and `step`. It may also define `action_mask(state)`, which gives

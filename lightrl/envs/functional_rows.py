@@ -44,6 +44,8 @@ def check_attributes(env: Any) -> None:
     for name in ("initial", "step"):
         if getattr(getattr(env, name), "__qualname__", "") == f"FunctionalEnv.{name}":
             raise UsageError(f"{type(env).__name__} must define {name}. help(lightrl.FunctionalEnv) describes it.")
+    if hasattr(env, "action_masks") and not hasattr(env, "action_mask"):
+        raise UsageError(f"{type(env).__name__}.action_masks would have no effect. Name it action_mask(state).")
     checks.whole("noise_size", env.noise_size, 0)
     if env.max_steps is not None:
         checks.whole("max_steps", env.max_steps)
@@ -117,12 +119,14 @@ def _observe(env: Any, state: Tree, beside: Tensor) -> Observation:
 
 
 def _require_rows(env: Any, name: str, tree: Tree, count: int) -> None:
-    for leaf in tree.values() if isinstance(tree, dict) else (tree,):
+    for key, leaf in tree.items() if isinstance(tree, dict) else ((None, tree),):
         if isinstance(leaf, dict):
             _require_rows(env, name, leaf, count)
         elif not isinstance(leaf, Tensor) or leaf.shape[:1] != (count,):
             wanted = f"a tensor, or a dict of tensors, with a row for each of the {count} environments"
-            raise _misfit(env, f"{name} must give {wanted}, and gave {_described(leaf)}")
+            raise _misfit(
+                env, f"{name} must give {wanted}, and gave {_described(leaf)}{'' if key is None else f' as {key!r}'}"
+            )
 
 
 def _like(env: Any, state: Tree, before: Tree) -> Tree:

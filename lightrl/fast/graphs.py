@@ -19,7 +19,7 @@ from lightrl.aliases import Settings
 from lightrl.errors import Untraceable
 from lightrl.fast.native.decompositions import DECOMPOSITIONS
 from lightrl.fast.native.views import Buffer, View
-from lightrl.runtime import tracing
+from lightrl.runtime import scopes, tracing
 
 _READ = "Python reads the value of a tensor or of a schedule in it"
 # No operation shows these.
@@ -38,7 +38,14 @@ class _RefusingReads(TorchFunctionMode):
             raise Untraceable("it replaces the data of a tensor")
         if func in _GRADS:
             raise Untraceable("it uses a tensor's grad")
-        return func(*args, **kwargs or {})
+        return (_one_hot if func is torch.nn.functional.one_hot else func)(*args, **kwargs or {})
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """torch's own reads the indices to check them."""
+    if num_classes < 0:
+        raise Untraceable("one_hot has no num_classes, and so reads its indices")
+    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input.unsqueeze(-1), 1)
 
 
 @contextmanager
@@ -138,7 +145,8 @@ def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def record(function: Callable[[], list[Tensor]], device: torch.device) -> tuple[fx.Graph, list[Tensor]]:
     """Runs the function for real. Returns its graph, and the tensors that the graph takes and may write to."""
-    with _Recorder(device.type == "cpu") as recorder, _RefusingReads():
+    unchecked = scopes.attribute(torch.distributions.Distribution, "_validate_args", False)  # which reads them
+    with unchecked, _Recorder(device.type == "cpu") as recorder, _RefusingReads():
         outputs = function()
     last = recorder.graph.output([recorder.node_of(each) for each in outputs])
     last.meta["results"] = list(map(recorder.view_of, outputs)) if device.type == "cpu" else []

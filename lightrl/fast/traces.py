@@ -1,14 +1,17 @@
 """A method as a graph: a pure function of the tensors that it finds and of its noise, with a guard on all else."""
 
+import traceback
 from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightrl.config import origins
 from lightrl.errors import Untraceable
 from lightrl.fast import compiling, graphs, switch
 from lightrl.fast.reads import Reads
@@ -143,4 +146,7 @@ def setter(tensor: Tensor) -> Callable[[Any], object]:
 def reason_for(error: Exception) -> str:
     """Why something could not be compiled, to follow the word "because"."""
     first_line = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-    return str(error) if isinstance(error, Untraceable) else f"tracing it failed ({first_line})"
+    reason = str(error) if isinstance(error, Untraceable) else f"tracing it failed ({first_line})"
+    places = [(Path(each.filename), each.lineno) for each in traceback.extract_tb(error.__traceback__)]
+    own = [f" ({file.name}, line {line})" for file, line in places if file.is_file() and origins.is_own_file(file)]
+    return reason + "".join(own[-1:])
