@@ -14,13 +14,12 @@ from torch import nn
 
 from lightrl import Callback, Engine
 from lightrl.algorithms import DQN, PPO, SAC
-from lightrl.fast import classic, kernels, networks, updates
-from lightrl.networks.layers import Layers
-from lightrl.networks.values import QEnsemble
+from lightrl.fast import classic, networks, onednn, updates
 
 WORK = {
     "ppo": (lambda: PPO(epochs=4), "CartPole-v1", 8, 10_240),
     "dqn": (lambda: DQN(hidden=(64, 64), warmup_frames=64, updates_per_frame=0.25), "CartPole-v1", 8, 1600),
+    "short-dqn": (lambda: DQN(hidden=(64, 64), batch_size=64, rollout_steps=4, warmup_frames=64), "Acrobot-v1", 1, 400),
     "drqn": (lambda: DQN(core="lstm", warmup_frames=64), "CartPole-v1", 8, 960),
     "sac": (lambda: SAC(warmup_frames=8), "Pendulum-v1", 1, 64),
 }
@@ -31,13 +30,12 @@ def without_calls_of(*kinds):
 
 
 SHORTCUTS = {
-    "dense layers as one step": (lambda: without_calls_of(Layers, QEnsemble), "ppo dqn sac"),
-    "oneDNN products": (lambda: patch.object(kernels, "MKL_IS_SLOW", False), "sac"),
+    "oneDNN products": (lambda: patch.object(onednn, "MKL_IS_SLOW", False), "sac"),
     "the NumPy policy": (lambda: patch("lightrl.collect.actor.numpy_policy_of", lambda *_: None), "ppo"),
     "CartPole as arrays": (lambda: patch.object(classic, "_FEWEST_WORTH_ARRAYS", 10**9), "ppo"),
     "Adam's kernel": (lambda: patch.object(updates, "_adams_work", lambda _: None), "dqn"),
     "the norm in NumPy": (lambda: patch.object(updates, "norm_on_host", lambda _: None), "dqn"),
-    "unchecked batches": (lambda: patch("lightrl.fast.batches.switch", Off), "dqn"),
+    "unchecked batches": (lambda: patch("lightrl.fast.batches.switch", Off), "short-dqn"),
     "single LSTM steps": (lambda: without_calls_of(nn.LSTM), "drqn"),
 }
 

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lightrl import Callback, Env, RunError
 from lightrl.algorithms import A2C, CEM, DQN, PPO, SAC, Loss
-from lightrl.fast import switch
+from lightrl.fast import onednn, switch
 from lightrl.fast.networks import with_fast_paths
 
 PICTURES = Env(Strict, observation_space=Box(0, 255, (8, 8, 3), "uint8"), action_space=Discrete(2))
@@ -65,11 +65,14 @@ def test_a_lone_hook_sees_every_step_of_acting(name):
     assert len(calls) == 5
 
 
-def test_global_hooks_flop_counters_and_transforms_see_a_sped_up_network():
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_global_hooks_flop_counters_and_transforms_see_a_sped_up_network(monkeypatch):
+    monkeypatch.setattr(onednn, "MKL_IS_SLOW", True)
+    monkeypatch.setattr(onednn, "_HEAVY_PRODUCT", 1)
     algorithm, x, kinds = built(small(PPO), "CartPole-v1"), torch.randn(6, 1, 4), set()
     critic, plain = algorithm.critic, nn.Sequential(*copy.deepcopy(algorithm.critic))
     with switch.fast_paths(True), with_fast_paths(algorithm):
-        assert "Stack" in critic(x).grad_fn.name()
+        assert "Product" in critic[0](x[:, 0]).grad_fn.next_functions[0][0].name()
         with modules.register_module_forward_hook(lambda module, *_: kinds.add(type(module))):
             critic(x)
         with FlopCounterMode(display=False) as counter:
@@ -77,7 +80,7 @@ def test_global_hooks_flop_counters_and_transforms_see_a_sped_up_network():
         with forward_ad.dual_level():
             slope = forward_ad.unpack_dual(critic(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
         assert_close(torch.func.jacrev(critic)(x), torch.func.jacrev(plain)(x))
-        assert "Stack" not in copy.deepcopy(critic)(x).grad_fn.name()
+        assert "Addmm" in copy.deepcopy(critic)[0](x[:, 0]).grad_fn.name()
     assert kinds >= {nn.Linear, nn.Tanh} and counter.get_total_flops() == 2 * 6 * (4 * 32 + 32)
     assert_close(slope, torch.func.jvp(plain, (x,), (torch.ones_like(x),))[1])
 

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from lightrl import Env
 from lightrl.algorithms import DQN, DRQN, IMPALA, PPO
 from lightrl.envs.batched import EnvList
-from lightrl.fast import kernels, switch
+from lightrl.fast import onednn, switch
 from lightrl.fast.batches import split_batch
 from lightrl.fast.classic import fastest_form
 from lightrl.fast.networks import with_fast_paths
@@ -35,11 +35,11 @@ def fast_paths():
         yield
 
 
-@pytest.fixture(params=[False, True], ids=["mkl", "onednn"])
-def either_library(request, monkeypatch):
-    if request.param and not torch.backends.mkldnn.is_available():
+@pytest.fixture
+def through_onednn(monkeypatch):
+    if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(kernels, "MKL_IS_SLOW", request.param)
+    monkeypatch.setattr(onednn, "MKL_IS_SLOW", True)
 
 
 def derivatives(network, x):
@@ -57,16 +57,14 @@ def assert_close(ours, exact):
         assert (one - other).abs().max() <= 2e-4 * other.abs().max()
 
 
-@pytest.mark.usefixtures("either_library")
-@pytest.mark.parametrize("activation", ["tanh", "relu", "elu"])
-@pytest.mark.parametrize(("rows", "width"), [(5, 16), (128, 200)], ids=["light", "heavy"])
-def test_dense_layers_agree_with_double_precision_torch_to_the_second_derivative(rows, width, activation):
+@pytest.mark.usefixtures("through_onednn")
+def test_large_layers_agree_with_double_precision_torch_to_the_second_derivative():
     torch.manual_seed(0)
-    network, x = mlp(7, (width, width), 3, activation, None), torch.randn(rows, 2, 7, requires_grad=True)
+    network, x = mlp(7, (200, 200), 3, "tanh", None), torch.randn(128, 2, 7, requires_grad=True)
     assert_close(derivatives(network, x), derivatives(copy.deepcopy(network).double(), x.double()))
 
 
-@pytest.mark.usefixtures("either_library")
+@pytest.mark.usefixtures("through_onednn")
 @pytest.mark.parametrize("first", [None, 1])
 def test_large_critics_agree_with_the_batched_product(first):
     class Given(nn.Module):

@@ -8,15 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightrl.fast import allocator, kernels, switch
-from lightrl.fast.fused import fused_stack
+from lightrl.fast import allocator, onednn, switch
 from lightrl.fast.switch import is_cpu_float, is_stock, is_watched, may_skip_modules
 from lightrl.networks.encoders import ConvolutionStack
-from lightrl.networks.layers import Layers
-from lightrl.networks.values import EnsembleLayer, QEnsemble
+from lightrl.networks.values import EnsembleLayer
 
 _SLOT = "_compiled_call_impl"  # where torch looks for a module's compiled form, and which it leaves out of copies
-_SIMPLE: dict[type, str] = {nn.Tanh: "tanh", nn.ReLU: "relu"}
 
 
 @contextmanager
@@ -25,7 +22,8 @@ def with_fast_paths(root: nn.Module) -> Iterator[None]:
     modules = []
     if switch.is_on():
         allocator.keep_freed_memory()
-        modules = [each for each in root.modules() if type(each) in _SHORTCUTS and vars(each).get(_SLOT) is None]
+        kinds = _SHORTCUTS.keys() - (set() if onednn.MKL_IS_SLOW else {nn.Linear, EnsembleLayer})
+        modules = [each for each in root.modules() if type(each) in kinds and vars(each).get(_SLOT) is None]
     for module in modules:
         vars(module)[_SLOT] = partial(_call, module, type(module))
     try:
@@ -45,44 +43,16 @@ def _call(module: nn.Module, kind: type, *args: object, **kwargs: object) -> obj
     return module._call_impl(*args, **kwargs)
 
 
-def as_fused(layers: Layers) -> tuple[list[str | None], list[Tensor]] | None:
-    """Its activations and parameters, if the layers are stock ones that nothing watches."""
-    activations: list[str | None] = []
-    parameters: list[Tensor] = []
-    for layer in layers._modules.values():
-        if layer is None or is_watched(layer):
-            return None
-        if type(layer) is nn.Linear and (pair := _weight_and_bias(layer)):
-            activations.append(None)
-            parameters += pair
-        elif type(layer) in _SIMPLE and activations[-1:] == [None]:
-            activations[-1] = _SIMPLE[type(layer)]
-        else:
-            return None
-    return activations, parameters
-
-
-def _weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor] | None:
-    own: Any = layer._parameters  # faster than the attributes
-    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own and own["bias"] is not None else None
-
-
-def _layers(layers: Layers, x: Tensor) -> Tensor | None:
-    stack = as_fused(layers) if is_cpu_float(x) else None
-    return fused_stack(x, *stack) if stack and stack[0] else None
-
-
-def _critics(critics: QEnsemble, features: Tensor, action: Tensor, *, first: int | None = None) -> Tensor | None:
-    layers, activation = list(critics.layers), critics.activation
-    pairs = [_weight_and_bias(layer) if is_stock(layer, EnsembleLayer) else None for layer in layers]
-    if not (all(pairs) and type(activation) in _SIMPLE and not is_watched(activation)):
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor | None:
+    if not (is_cpu_float(x) and x.ndim == 2 and layer.bias is not None and onednn.is_faster(x, layer.weight.T)):
         return None
-    if not is_cpu_float(x := torch.cat([features, action], -1)):
+    return onednn.product(x, layer.weight.T).add_(layer.bias)
+
+
+def _ensemble_layer(layer: EnsembleLayer, x: Tensor) -> Tensor | None:
+    if not (is_cpu_float(x) and onednn.is_faster(x, layer.weight)):
         return None
-    parameters = [each for pair in pairs for each in pair or ()]
-    if first is not None and first < critics.count:
-        parameters = [each[:first] for each in parameters]
-    return fused_stack(x, [_SIMPLE[type(activation)]] * (len(layers) - 1) + [None], parameters).squeeze(-1)
+    return onednn.product(x, layer.weight[: len(x)]).add_(layer.bias[: len(x)])
 
 
 def _convolutions(stack: ConvolutionStack, x: Tensor) -> Tensor | None:
@@ -90,11 +60,7 @@ def _convolutions(stack: ConvolutionStack, x: Tensor) -> Tensor | None:
         return None
     x, is_new = stack.arrange(x), False
     for layer in stack:
-        pair = _weight_and_bias(layer) if type(layer) is nn.Linear and is_cpu_float(x) else None
-        if pair and kernels.prefers_onednn(x, pair[0].T):
-            x = fused_stack(x, [None], list(pair))
-        else:
-            x = x.relu_() if is_new and type(layer) is nn.ReLU else layer.forward(x)
+        x = x.relu_() if is_new and type(layer) is nn.ReLU else layer(x)
         is_new = type(layer) is nn.Conv2d
     return x
 
@@ -109,8 +75,8 @@ def _lstm(layer: nn.LSTM, *args: Any, **kwargs: object) -> tuple[Tensor, tuple[T
 
 
 _SHORTCUTS: dict[type, Callable[..., object]] = {
-    Layers: _layers,
-    QEnsemble: _critics,
+    nn.Linear: _linear,
+    EnsembleLayer: _ensemble_layer,
     ConvolutionStack: _convolutions,
     nn.LSTM: _lstm,
 }

@@ -10,8 +10,6 @@ from torch import Tensor, nn
 
 from lightrl.exploration.strategies import ExplorationState, Turn
 from lightrl.fast import switch
-from lightrl.fast.kernels import OnArrays
-from lightrl.fast.networks import as_fused
 from lightrl.networks.cores import LSTM
 from lightrl.networks.distributions import FORBIDDEN, HALF_LOG_TWO_PI
 from lightrl.networks.encoders import SpaceEncoder
@@ -34,6 +32,7 @@ Chosen = tuple[np.ndarray, dict[str, np.ndarray]]  # the actions and the extras
 Choice = Callable[[np.ndarray, PolicyInput], Chosen]  # from the head's outputs
 Module = TypeVar("Module", bound=nn.Module)
 _LOWEST, _HIGHEST = np.array(-CLIP, np.float32), np.array(CLIP, np.float32)  # floats are slower
+_ACTIVATIONS: dict[type, Stage] = {nn.Tanh: np.tanh, nn.ReLU: lambda x: np.maximum(x, 0)}
 _KNOWN = (QPolicy, StochasticPolicy, RecordingPolicy, DeterministicPolicy, SquashedPolicy)
 _REPLACED_METHODS = {"step", "choose", "distribution", "values", "best", "explore", "squash", "gaussian"}
 
@@ -161,19 +160,24 @@ def _scaling(moments: RunningMoments | None = None) -> Stage:
 
 
 def _stack(layers: nn.Module) -> Stage:
-    if not (stack := as_fused(_stock(layers, Layers))):
-        raise _OnlyInTorch
-    arrays = [_view(each).T for each in stack[1]]
-    steps = list(zip(arrays[::2], arrays[1::2], stack[0], strict=True))
+    stages = list(map(_layer, _stock(layers, Layers)))
 
     def run(x: np.ndarray) -> np.ndarray:
-        for weight, bias, activation in steps:
-            x = OnArrays.product(x, weight, bias)
-            if activation is not None:
-                OnArrays.activate(x, activation)
+        for stage in stages:
+            x = stage(x)
         return x
 
     return run
+
+
+def _layer(layer: nn.Module) -> Stage:
+    if type(layer) in _ACTIVATIONS and not switch.is_watched(layer):
+        return _ACTIVATIONS[type(layer)]
+    own = _stock(layer, nn.Linear)._parameters  # faster than the attributes
+    if (weight := own.get("weight")) is None or (bias := own.get("bias")) is None:
+        raise _OnlyInTorch
+    factor, term = _view(weight).T, _view(bias)
+    return lambda x: x.dot(factor) + term
 
 
 def _memory(trunk: Trunk) -> Callable[[np.ndarray, PolicyInput, np.ndarray], tuple[np.ndarray, np.ndarray]]:
@@ -187,7 +191,7 @@ def _memory(trunk: Trunk) -> Callable[[np.ndarray, PolicyInput, np.ndarray], tup
         x = np.concatenate([body(encoded), inputs.feedback, state[:, :units]], 1)
         if reward_unit != 1:
             x[:, -units - 1] = np.arcsinh(np.sinh(x[:, -units - 1]) / reward_unit)
-        gates = OnArrays.product(x, weight, bias)
+        gates = x.dot(weight) + bias
         admit, keep, _, emit = (0.5 * np.tanh(0.5 * gates) + 0.5).reshape(-1, 4, units).swapaxes(0, 1)  # sigmoid
         cell = keep * state[:, units:] + admit * np.tanh(gates[:, 2 * units : 3 * units])
         hidden = emit * np.tanh(cell)
