@@ -38,7 +38,9 @@ class _RefusingReads(TorchFunctionMode):
             raise Untraceable("it replaces the data of a tensor")
         if func in _GRADS:
             raise Untraceable("it uses a tensor's grad")
-        return (_one_hot if func is torch.nn.functional.one_hot else func)(*args, **kwargs or {})
+        if func is torch.nn.functional.one_hot:
+            func = _one_hot
+        return func(*args, **kwargs or {})
 
 
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
