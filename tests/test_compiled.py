@@ -12,6 +12,7 @@ from functools import partial
 from time import perf_counter
 from unittest.mock import Mock
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -22,6 +23,7 @@ from torch.testing import assert_close
 
 from lightrl import Callback, Engine, Env, Linear, RunError, UsageError
 from lightrl.algorithms import A2C, A3C, CEM, DQN, IMPALA, PPO, SAC, TD3, VAE, MultiAgent
+from lightrl.engine import automatic
 from lightrl.engine.plan import make_plan
 from lightrl.fast import compiling
 from lightrl.fast.native import toolchain
@@ -486,6 +488,34 @@ def test_a_compiled_run_resumes_exactly(engine, calls, method):
     stopped.fit(other := small(method), task_for(method), resume="auto")
     assert same_weights(one, other) and learning_columns(whole.out) == learning_columns(stopped.out)
     assert len(calls) == 2 * one.clock.updates
+
+
+@pytest.mark.parametrize("stop", [128, 384])
+@pytest.mark.parametrize("method", [PPO, DQN])
+def test_auto_switches_at_a_fixed_frame_and_resumes_exactly_on_either_side(engine, calls, monkeypatch, method, stop):
+    monkeypatch.setitem(automatic._UPDATES_THAT_REPAY, "small", 1)
+    monkeypatch.setitem(automatic._UPDATES_WHILE_BUILDING, "small", 8 if method is PPO else 96)
+    monkeypatch.setattr(automatic, "_STEPS_THAT_REPAY", 1)
+    env = Env("Acrobot-v1", max_episode_steps=30)
+    whole, stopped = (engine(512, num_envs=4, log_every=128, eval_every=128, checkpoint_every=128) for _ in range(2))
+    whole.fit(one := small(method), env)
+    assert len(calls) == (10 if method is PPO else 144) and all(each.grad is None for each in one.parameters())
+    stopped.replace(callbacks=[StopAt(stop)]).fit(small(method), env)
+    stopped.fit(other := small(method), env, resume="auto")
+    assert same_weights(one, other) and learning_columns(whole.out) == learning_columns(stopped.out)
+
+
+def test_a_value_that_an_environment_changes_is_noticed(engine, calls, capsys):
+    class Meddling(gym.Wrapper):
+        def step(self, action):
+            CONFIG.cost = 5.0 if self.get_wrapper_attr("_elapsed_steps") > 24 else 1.0
+            return super().step(action)
+
+    class Own(Changing):
+        learn = DQN.learn
+
+    engine(160, num_envs=4, compile=True, console=True).fit(Own(**SMALL[DQN]), Env("Acrobot-v1").wrap(Meddling))
+    assert len(calls) == 16 and "cost has changed" in capsys.readouterr().out
 
 
 def test_a_term_that_is_not_finite_is_named_and_changes_no_weight(engine, calls):

@@ -286,3 +286,29 @@ def test_the_shares_of_time_show_where_it_went(engine):
     assert list(shares) == ["collection", "updates", "evaluation", "saving", "other"] and min(shares.values()) > 0
     assert sum(shares.values()) == pytest.approx(1, abs=1e-3) and shares["updates"] > shares["collection"]
     assert [row["share_of_seconds/evaluation"] > 0 for row in witness.rows] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("watcher", [None, "on_train_batch_start", "log"])
+def test_one_step_of_lightnings_takes_all_batches_up_to_what_is_due(engine, watcher):
+    seen, steps = [], []
+
+    class Own(A2C):
+        def update(self, batch):
+            seen.append((self.clock.frames, self.global_step))
+            steps.append(self.trainer.fit_loop.epoch_loop.total_batch_idx)
+            if watcher == "log":
+                self.log("own", 1.0)
+            super().update(batch)
+
+    hooks = {watcher: lambda *_: None} if watcher else {}
+    witness = type("Watcher", (Witness,), hooks)()
+    trainer = engine(320, num_envs=2, log_every=100, eval_every=150, checkpoint_every=250, callbacks=[witness])
+    trainer.fit(Own(hidden=4, rollout_steps=8), "CartPole-v1")
+    assert seen == [(16 * (batch + 1), batch) for batch in range(20)] and len(witness.rollouts) == 20
+    assert len(set(steps)) == (20 if watcher else 6)
+    assert [row["frames"] for row in witness.rows] == [112, 160, 208, 304, 320]
+    assert [frames for frames, _ in witness.evaluations] == [
+        160,
+        304,
+        320,
+    ] and "frames-0000000256.ckpt" in witness.paths

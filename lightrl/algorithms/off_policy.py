@@ -273,6 +273,7 @@ class OffPolicy(GradientMethod):
             slots = self.replay.sampler.draw(samples * updates).reshape(updates, 1, samples)
             return [Minibatches(self._traced_replay, (rows,)) for rows in slots]
         exponent = self.now(self.importance_exponent)
+        switch.break_seal()  # the sampler or a transform may be a user's
         if self._dataset is None:
             drawn = self.replay.sample(samples * updates, exponent)
         else:
@@ -296,9 +297,8 @@ class OffPolicy(GradientMethod):
     def transfer_batch_to_device(self, batch: TensorDict, device: torch.device, dataloader_idx: int) -> TensorDict:
         if not self._works_on_rollouts:
             return batch if batch.device is None else devices.batch_to(batch, self.device)
-        return devices.batch_to(
-            batch.clone() if batch.is_locked else batch, self.device
-        )  # a collector may use it again
+        own = batch.clone() if batch.is_locked else batch  # a collector will overwrite that
+        return devices.batch_to(own, self.device)
 
     @property
     def _works_on_rollouts(self) -> bool:

@@ -28,7 +28,6 @@ from lightrl.envs.history import library_of
 from lightrl.envs.spaces import MASK_KEY, Tree, map_leaves, named_leaves
 from lightrl.envs.step import Step, map_tree
 from lightrl.errors import RunError, UsageError
-from lightrl.fast import switch
 from lightrl.fast.batches import batch_of
 from lightrl.fast.classic import fastest_form
 from lightrl.networks.trunk import PolicyInput
@@ -193,7 +192,6 @@ class ArrayCollector(Collector[Policy, BatchedEnv]):
     def _rollout(self) -> TensorDict:
         actor, envs, to_env = self.actor, self.envs, self.policy.spaces.actions.to_env
         rows: list[_Row] = []
-        switch.break_seal()
         self.episodes, every = [], self._steps_between_states
         with actor.exploring():
             states = [actor.core_state]

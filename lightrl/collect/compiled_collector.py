@@ -28,6 +28,7 @@ from lightrl.policies.base import Policy, on_device
 from lightrl.runtime import notes
 
 _CALM_STEPS = 1000  # that are taken eagerly after a change, since tracing anew takes about as long
+_MOST_NEW_NAMES = 10
 _LARGEST_OBSERVATION = 1024  # numbers, beyond which copying them costs more than Python does
 
 
@@ -52,6 +53,7 @@ class CompiledCollector(ArrayCollector):
     lasting: TensorDict | None = None
     _is_ahead = _is_refused = False
     _eager_until = 0  # in steps taken
+    _new_names = 0
 
     @property
     def is_functional(self) -> bool:
@@ -116,25 +118,24 @@ class CompiledCollector(ArrayCollector):
             return
         with self.policy.acting() if stepping.reads_modes else nullcontext():
             news = stepping.is_outdated()
-        if news:
-            self._catch_up()
-            self.graphs, self.lasting, self._eager_until = None, None, self.steps_taken + _CALM_STEPS
-            what = "an attribute" if news is True else news
-            self._tell(
-                f"Rollouts are traced anew after each change, such as that of {what}, and run eagerly meanwhile."
-            )
+        if not news:
+            return
+        self._catch_up()
+        self.graphs = self.lasting = None
+        self._new_names += news is True  # a resumed run may gain them at other times, so a few must change nothing
+        if news is not True or self._new_names > _MOST_NEW_NAMES:
+            self._eager_until, what = self.steps_taken + _CALM_STEPS, "an attribute" if news is True else news
+            self._tell(f"Rollouts run eagerly for {_CALM_STEPS:,} steps after each change, such as this of {what}.")
 
     def _tell(self, message: str) -> None:
         if self.is_functional:  # any other environment takes most of a rollout's time itself
-            notes.warn(message[:25], message)
+            notes.warn(message.partition(",")[0], message)
 
     def _compile(self) -> tuple[Stepping, Finishing]:
         if self.plan.stop_at_episode_end or (self.is_functional and self.envs.bootstraps_success):
             raise Untraceable("of update_at_episode_end" if self.plan.stop_at_episode_end else "of bootstrap_success")
-        placement, player = (
-            self.placement,
-            Player(self.policy, (EnvsInGraph if self.is_functional else EnvsOnHost)(self)),
-        )
+        placement, kind = self.placement, EnvsInGraph if self.is_functional else EnvsOnHost
+        player = Player(self.policy, kind(self))
         state = initial_state(self.policy, self.envs.num_envs, placement.first_env, placement.all_envs)
         carry = self._carry(player)._replace(state=state)  # so that its layout does not depend on when this is
         with self.policy.acting():

@@ -19,7 +19,6 @@ from lightrl.envs.spaces import MASK_KEY, Tree, map_leaves, named_leaves
 from lightrl.envs.step import Observation, Step, map_tree, take_rows
 from lightrl.envs.tensor_env import Report, TensorEnv, as_array
 from lightrl.errors import RunError, UsageError
-from lightrl.fast import switch
 from lightrl.networks.trunk import PolicyInput
 from lightrl.policies.base import Policy
 from lightrl.policies.rollout import Transitions, build_rollout, require_same_extras, with_privileged
@@ -77,7 +76,6 @@ class TensorCollector(ArrayCollector):
         self._last_inputs: PolicyInput | None = None  # what the latest step led to
 
     def _rollout(self) -> TensorDict:
-        switch.break_seal()
         if self._resets != self.envs.resets:  # it was saved after an evaluation had played on it
             self._begin(derive_seed(self._seed, "again", self.envs.resets))
         rollout = build_rollout(self.policy, self._transitions(), needs_log_prob=self.plan.needs_log_prob)

@@ -200,6 +200,8 @@ class Session(lightning.Callback):
                     raise
                 break
             self._absorb(delivery)
+            if not delivery.batch.is_locked:  # so it is not the work of graphs alone
+                switch.break_seal()
             turn_to("updates")
             algorithm.training_step(algorithm.transfer_batch_to_device(delivery.batch, device, 0), 0)
             updater.check(algorithm)

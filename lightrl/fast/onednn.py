@@ -42,6 +42,5 @@ class _Product(torch.autograd.Function):
         of_left = product(grad, right.mT) if for_left else None
         if not for_right:
             return of_left, None
-        return of_left, product(left.mT, grad) if right.is_contiguous() else product(
-            grad.mT, left
-        ).mT  # as it is laid out
+        # A weight's gradient is laid out as the weight is.
+        return of_left, product(left.mT, grad) if right.is_contiguous() else product(grad.mT, left).mT
