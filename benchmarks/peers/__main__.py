@@ -76,14 +76,15 @@ def lead(work: Work, ours: list[Figures], theirs: list[Figures]) -> str:
 
 def compare(line: str, repeats: int, threads: int | None, beside: Path | None) -> None:
     work = LINES[line] if beside is None else replace(LINES[line], peers=(str(beside.resolve()),), target=0.95)
-    counts = {library: threads or best_threads(library, line) for library in ("lightrl", *work.peers)}
+    ours = {"lightrl": work.target, **({"eager": work.eager_target} if work.eager_target and not beside else {})}
+    counts = {library: threads or best_threads(library, line) for library in (*ours, *work.peers)}
     runs: dict[str, list[Figures]] = {library: [] for library in counts}
     for seed in range(repeats):
         for library, count in counts.items():
             runs[library].append(launch(library, line, seed, count))
     for library, own in runs.items():
-        ratio = "" if library == "lightrl" else lead(work, runs["lightrl"], own)
-        target = f"{work.target:g} x" if library == work.peers[0] else ""
+        ratio = "" if library in ours else "; eager ".join(lead(work, runs[each], own) for each in ours)
+        target = "; eager ".join(f"{each:g} x" for each in ours.values()) if library == work.peers[0] else ""
         cells = [line, library, counts[library], *(each(own, name, form) for name, (_, form) in COLUMNS.items())]
         print("|", " | ".join(map(str, [*cells, ratio, target])), "|", flush=True)
 

@@ -23,11 +23,12 @@ class Work:
     peers: tuple[str, ...] = ("sb3",)
     episodes: int = 10  # in the final evaluation
     compiled: bool = False
+    eager_target: float | None = None  # with one, lightrl is also measured without compiling
     is_race: bool = False  # each library has its own defaults, until a greedy evaluation reaches the goal
 
 
 PPO_EPOCHS, CORE_SIZE, BUFFER_SIZE = 4, 64, 100_000
-RACE_SECONDS = 40  # after which a library has lost
+RACE_SECONDS = 30  # after which a library has lost
 
 _WITH_FLOOR = ("sb3", "floor")
 _PPO = Work("ppo", "CartPole-v1", 8, 102_400, 128, 256, goal=300, target=3, peers=("sb3", "torchrl", "floor"))
@@ -38,7 +39,7 @@ _PENDULUM = Work("td3", "Pendulum-v1", 1, 5000, 8, 256, (256, 256), warmup_frame
 _CHEETAH = replace(_PENDULUM, env="HalfCheetah-v5", frames=2504, goal=None, peers=_WITH_FLOOR, episodes=2)
 _COLLECTING = Work("collect", "CartPole-v1", 8, 102_400, 128, target=5, peers=("torchrl",))
 
-_TENSORS = Work("tensors", "Pendulums", 4096, 40 * 4096 * 24, 24, 4096 * 6, peers=("rsl_rl",), episodes=256)
+_TENSORS = Work("tensors", "Pendulums", 4096, 16 * 4096 * 24, 24, 4096 * 6, peers=("rsl_rl",), episodes=256)
 _WITH_SBX = ("sbx", "sb3")
 _PPO_ACROBOT = replace(_PPO, env="Acrobot-v1", frames=51_200, goal=None, peers=_WITH_SBX)
 _DQN_ACROBOT = replace(_DQN, env="Acrobot-v1", frames=12_000, rollout_steps=4, lr=6e-4, goal=None, peers=_WITH_SBX)
@@ -49,15 +50,11 @@ _RACE = {"peers": ("sb3", "sbx"), "target": 1, "episodes": 20, "is_race": True}
 LINES = {
     "ppo-functional": replace(_PPO_ACROBOT, frames=614_400, lr=5e-4, **_FUNCTIONAL),
     "dqn-functional": replace(_DQN_ACROBOT, frames=160_000, **_FUNCTIONAL),
-    "ppo-acrobot": replace(_PPO_ACROBOT, compiled=True, peers=(*_WITH_SBX, "envs")),
-    "dqn-acrobot": replace(_DQN_ACROBOT, compiled=True),
+    "ppo-acrobot": replace(_PPO_ACROBOT, compiled=True, eager_target=1.5, peers=(*_WITH_SBX, "envs")),
+    "dqn-acrobot": replace(_DQN_ACROBOT, compiled=True, eager_target=1),
     "td3-hopper": replace(_SAC_HOPPER, method="td3", frames=1904, compiled=True),
-    "sac-hopper": replace(_SAC_HOPPER, compiled=True),
-    "ppo-acrobot-eager": replace(_PPO_ACROBOT, target=1.5),
-    "dqn-acrobot-eager": replace(_DQN_ACROBOT, target=1),
-    "sac-hopper-eager": replace(_SAC_HOPPER, target=1),
-    "ppo-4096": replace(_TENSORS, target=1),
-    "ppo-4096-compiled": replace(_TENSORS, compiled=True),
+    "sac-hopper": replace(_SAC_HOPPER, compiled=True, eager_target=1),
+    "ppo-4096": replace(_TENSORS, compiled=True, eager_target=1),
     "ppo-8": _PPO,
     "ppo-64": replace(_PPO, num_envs=64, frames=327_680, batch_size=2048),
     "recurrent-ppo": replace(_PPO, method="lstm", frames=40_960, hidden=(), lr=3e-3, goal=50, target=5, peers=("sb3",)),

@@ -157,7 +157,7 @@ class GradientMethod(Algorithm, PartSettings):
         raise NotImplementedError
 
     def begin_run(self, setup: Setup) -> list[str]:
-        self.reward_pipeline.begin_run(setup.num_envs, setup.learner_device)
+        self.reward_pipeline.begin_run(setup.num_envs)
         size = self.architecture.observation_size(self.policy.spaces)
         self._has_small_rollouts = setup.num_envs * self.rollout_steps * size <= _SMALL_ROLLOUT
         return super().begin_run(setup)

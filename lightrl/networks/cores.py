@@ -154,9 +154,10 @@ class LSTM(Core):
 
     def _run(self, x: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
         parts = tuple(part[None].contiguous() for part in parts)
-        if not x.is_cuda:
+        if x.device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(x.device.type):
             return self.rnn(x, parts)
-        with torch.autocast("cuda", enabled=False):  # cuDNN would take float16 for bfloat16, with no loss scaling
+        # For bfloat16, cuDNN would take float16 with no loss scaling, and many a CPU has no kernel.
+        with torch.autocast(x.device.type, enabled=False):
             return self.rnn(x.float(), tuple(part.float() for part in parts))
 
 

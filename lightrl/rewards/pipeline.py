@@ -40,10 +40,10 @@ class RewardPipeline(nn.Module):
         """What `rescale` divides by."""
         return 1.0 if self.scaler is None else self.scaler.unit
 
-    def begin_run(self, rows: int, device: torch.device) -> None:
+    def begin_run(self, rows: int) -> None:
         """`rows` counts the environments, or in a team the agents of all games."""
         if isinstance(self.scaler, ReturnDeviation):
-            self.scaler.returns = torch.zeros(rows, device=device)
+            self.scaler.returns = torch.zeros(rows)
 
     def take_in(self, rollout: TensorDict, gamma: float) -> TensorDict:
         """Measures its rewards, and scores its novelty. That is done once, on arrival, and never refreshed."""
