@@ -264,9 +264,10 @@ def allowing_graphs():
 
     def compiled_uncounted(kind, *arguments, compiled=Trace.compiled.__func__):
         before = len(READS)
-        graph = compiled(kind, *arguments)
-        del READS[before:]  # two traces are compared, once
-        return graph
+        try:
+            return compiled(kind, *arguments)
+        finally:
+            del READS[before:]  # two traces are compared, once
 
     with (
         patch.object(Trace, "compiled", classmethod(compiled_uncounted)),

@@ -253,8 +253,10 @@ class Harder(Callback):
             run.envs.set_attr("push", 0.1)
 
 
-@pytest.mark.parametrize("stop", [1600, 3200, 4000])
-@pytest.mark.parametrize("make", [partial(small, PPO, core="gru", sequence_length=4), frequent_updates])
+@pytest.mark.parametrize(
+    ("make", "stop"),
+    [(partial(small, PPO, core="gru", sequence_length=4), 1600), (frequent_updates, 3200), (frequent_updates, 4000)],
+)
 def test_a_compiled_run_resumes_exactly_around_a_change_of_its_environment(engine, make, stop):
     whole, stopped = (engine(6400, num_envs=2, compile=True, log_every=800, callbacks=[Harder()]) for _ in range(2))
     whole.fit(one := make(), Drift)

@@ -43,6 +43,8 @@ class Log:
 
     def conclude(self, evaluate: Callable[[], float] | None = None) -> dict[str, float]:
         """The steady rate leaves out the warm-up, and a tenth of what follows."""
+        if self.work.is_race:
+            return self.figures | {"startup_seconds": self._marks[0][0]}
         learning = [mark for mark in self._marks if mark[1] > self.work.warmup_frames]
         (then, before), (now, frames) = learning[len(learning) // 10], learning[-1]
         self.figures |= {
