@@ -67,7 +67,7 @@ def lead(work: Work, ours: list[Figures], theirs: list[Figures]) -> str:
     pairs, never = list(zip(ours, theirs, strict=True)), float("inf")
     if work.is_race:
         own, other = (statistics.median(run.get("goal_seconds", never) for run in runs) for runs in (ours, theirs))
-        return f"{own:.1f} s against {other:.1f}"
+        return f"{own:.1f} s against {other:.1f}".replace("inf", "never")
     speed = spread([a["frames_per_second"] / b["frames_per_second"] for a, b in pairs])
     if "replay_megabytes" in theirs[0]:
         return f"{speed}, with {ours[0]['replay_megabytes'] / theirs[0]['replay_megabytes']:.3f} of the replay memory"
