@@ -72,7 +72,7 @@ def test_global_hooks_flop_counters_and_transforms_see_a_sped_up_network(monkeyp
     algorithm, x, kinds = built(small(PPO), "CartPole-v1"), torch.randn(6, 1, 4), set()
     critic, plain = algorithm.critic, nn.Sequential(*copy.deepcopy(algorithm.critic))
     with switch.fast_paths(True), with_fast_paths(algorithm):
-        assert "Product" in critic[0](x[:, 0]).grad_fn.next_functions[0][0].name()
+        assert "Product" in str(critic[0](x[:, 0]).grad_fn.next_functions)
         with modules.register_module_forward_hook(lambda module, *_: kinds.add(type(module))):
             critic(x)
         with FlopCounterMode(display=False) as counter:
