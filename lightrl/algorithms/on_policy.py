@@ -115,7 +115,10 @@ class OnPolicy(GradientMethod):
 
     def _before_epochs(self, step: Callable[[TensorDict], None], rollout: TensorDict) -> None:
         """A graph would unroll a core over the whole rollout, where torch has one kernel for it."""
-        step(rollout) if self.core else self._around_updates(step, rollout)
+        if self.core:
+            step(rollout)
+        else:
+            self._around_updates(step, rollout)
 
     def _gradient_step(self, batch: TensorDict) -> Any:
         self.optimize(self.loss(batch), batch, max_grad_norm=self.max_grad_norm)

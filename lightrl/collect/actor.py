@@ -41,7 +41,7 @@ class Actor:
     ) -> None:
         self.policy, self.num_envs, self.device = policy, num_envs, policy.device
         self._preprocessor, actions = policy.preprocessor, policy.spaces.actions
-        self.state = _without_memory(initial_state(policy, num_envs, first, total))
+        self.state = without_memory(initial_state(policy, num_envs, first, total))
         self._calls_step = not switch.is_on() or getattr(policy.step, "__func__", None) is not Policy.step
         self._numpy_policy: NumpyPolicy | None = None
         self._first_options = np.cumsum([0, *actions.choices[:-1]])
@@ -107,7 +107,7 @@ class Actor:
             memory = {key: on_device(each, self.device) for key, each in self._preprocessor.memory(*previous).items()}
             given = step_input(observation, inputs.is_init, reward, inputs.mask, self.device)
             action, extras, state = policy.step(given, self.state | memory, explore)
-            self.state = _without_memory(state)
+            self.state = without_memory(state)
         else:
             tensors = inputs.map(lambda array: torch.from_numpy(array[:, None]))
             if self.device.type != "cpu":
@@ -179,7 +179,7 @@ def initial_state(policy: Policy, rows: int, first: int, total: int | None) -> P
     return state
 
 
-def _without_memory(state: PolicyState) -> PolicyState:
+def without_memory(state: PolicyState) -> PolicyState:
     return {key: each for key, each in state.items() if key not in ("frames", "action")}
 
 

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.aliases import StateDict
-from lightrl.collect.actor import initial_state
+from lightrl.collect.actor import initial_state, without_memory
 from lightrl.collect.collector import ArrayCollector, RolloutPlan
 from lightrl.collect.episodes import Episode
 from lightrl.collect.source import WorkerSpec
@@ -171,7 +171,7 @@ class CompiledCollector(ArrayCollector):
         host = as_arrays(carry._replace(envs=None))
         self._observation, actor.inputs = host.observation, host.inputs
         frames, action = (host.state.get(key) for key in ("frames", "action"))
-        actor.state = {key: each for key, each in carry.state.items() if key not in ("frames", "action")}
+        actor.state = without_memory(carry.state)
         actor.sources = self.policy.preprocessor.own(host.observation), host.reward, frames, action
 
     def _start_afresh(self, reason: str) -> None:

@@ -15,6 +15,7 @@ from lightrl.envs.spaces import MASK_KEY, Tree, follow_path, named_leaves
 from lightrl.envs.step import Observation, Step, map_tree
 from lightrl.fast import graphs, switch
 from lightrl.fast.reads import Unwatched
+from lightrl.networks.arrays import blank
 
 
 class _Playing(NamedTuple):
@@ -30,7 +31,7 @@ class EnvsInGraph:
         envs, self._info_keys = collector.envs, collector.plan.info_keys
         self._env, self._spaces = envs.env, envs.spaces
         self._to_env, codec = collector.policy.spaces.actions.on_tensors(envs.device), envs.spaces.observations
-        self._dtypes = {name: torch.from_numpy(np.zeros(0, each.dtype)).dtype for name, each in codec.leaves.items()}
+        self._dtypes = {name: blank(each, 0).dtype for name, each in codec.leaves.items()}
         self._starts = {name: torch.tensor(each, device=envs.device) for name, each in codec.starts.items()}
 
     def take_state(self, collector: Any) -> Tree:

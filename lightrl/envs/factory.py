@@ -24,7 +24,7 @@ from lightrl.envs.atari import Atari, parse_id
 from lightrl.envs.batched import OLD_API, BatchedEnv, EnvList, EnvPool, GymVector
 from lightrl.envs.functional import FunctionalEnv
 from lightrl.envs.games import is_game
-from lightrl.envs.layers import is_maniskill, layers_of
+from lightrl.envs.layers import is_maniskill, layers_of, with_functional
 from lightrl.envs.minigrid import make_minigrid
 from lightrl.envs.simulators import Simulator, Stated
 from lightrl.envs.spaces import Spaces
@@ -292,7 +292,7 @@ class Env(Task):
             os.chdir(self.home)
         try:
             if isinstance(target, EnvSpec):
-                return wrapping.wrapped(_make_registered(target, dict(self.arguments)), self.wrappers)
+                return wrapping.wrapped(_make_registered(target, self.arguments), self.wrappers)
             takes, batch = parameters_of(target) or {}, dict[str, object]()
             if "num_envs" in takes:
                 batch = {name: value for name, value in (("num_envs", num_envs), ("seed", seed)) if name in takes}
@@ -354,7 +354,7 @@ def _make_registered(spec: EnvSpec, arguments: dict[str, Any]) -> gym.Env:
     if isinstance(kind := spec.entry_point, type) and issubclass(kind, FunctionalEnv):
         spec = replace(spec, entry_point=partial(_construct, kind))
     made = gym.make(spec, disable_env_checker=True, **arguments)
-    if limit is not None and isinstance(functional := getattr(made.unwrapped, "functional", None), FunctionalEnv):
+    if limit is not None and isinstance(functional := with_functional(layers_of(made))[-1], FunctionalEnv):
         functional.max_steps = None if limit == -1 else limit
     return made
 
@@ -362,7 +362,7 @@ def _make_registered(spec: EnvSpec, arguments: dict[str, Any]) -> gym.Env:
 def _functional_in(made: object) -> FunctionalEnv | None:
     """The one behind a Gymnasium environment, unless a wrapper adds something to it."""
     *wrappers, base = layers_of(made)
-    if not isinstance(functional := getattr(base, "__dict__", {}).get("functional"), FunctionalEnv):
+    if not isinstance(functional := with_functional([base])[-1], FunctionalEnv):
         return None
     for each in wrappers:
         adds_no_limit = type(each) is TimeLimit and each._max_episode_steps == functional.max_steps

@@ -8,7 +8,6 @@ import torch
 from tensordict import TensorDict
 
 from lightrl.aliases import StateDict
-from lightrl.envs.history import library_of
 from lightrl.errors import UsageError
 from lightrl.functional.sequences import STATE_PIECES
 from lightrl.replay.allocator import Allocator
@@ -43,7 +42,7 @@ class Storage:
 
     @property
     def sizes(self) -> np.ndarray:
-        return library_of(self.written).clip(self.written, None, self.length)
+        return self.written.clip(max=self.length)
 
     def slots(self, envs: np.ndarray, times: np.ndarray) -> np.ndarray:
         return envs * self.length + times % self.length

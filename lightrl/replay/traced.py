@@ -23,7 +23,6 @@ class TracedReplay(Unwatched):
 
     def __init__(self, replay: ReplayBuffer) -> None:
         self._replay, self._plan, self._storage = replay, replay.plan, replay.storage
-        self._fields = list(replay.storage.fields.values())
         self._tensors = cast(Any, copy.copy(replay.storage))
         self._tensors.written = torch.from_numpy(replay.storage.written)
         self._tensors.fields = {key: torch.from_numpy(each) for key, each in replay.storage.fields.items()}
@@ -46,7 +45,8 @@ class TracedReplay(Unwatched):
     def stands_for(self, replay: ReplayBuffer) -> bool:
         """Whether that is still as it was."""
         is_same = replay is self._replay and replay.plan is self._plan and replay.storage is self._storage
-        return is_same and type(replay.sampler) is UniformSampler and len(replay.storage.fields) == len(self._fields)
+        has_same_fields = len(replay.storage.fields) == len(self._tensors.fields)
+        return is_same and has_same_fields and type(replay.sampler) is UniformSampler
 
     def write(self, rollout: TensorDict) -> None:
         """Puts the steps in their slots. The caller then adds them to `written`, so a trace has nothing to undo."""

@@ -33,12 +33,12 @@ class Program(Calls):
         private = _private_buffers(steps)
         loops = {step: LoopWriter(step, private) for step in steps if isinstance(step, Loop)}
         functions = dict(_built(list(dict.fromkeys(each.body for each in loops.values()))))
-        calls: list[CallInC | Call] = []
+        runtime, calls = toolchain.build_runtime(), list[CallInC | Call]()
         for step in steps:
             if isinstance(step, Loop):
                 calls.append(functions[loops[step].body]._replace(arguments=loops[step].arguments))
             else:
-                calls.append(_product(step) if isinstance(step, Product) else step)
+                calls.append(CallInC(runtime, "product", _arguments_of(step)) if isinstance(step, Product) else step)
         _lend_memory([each.writes() if isinstance(each, Call) else each.arguments for each in calls])
         super().__init__(calls)
 
@@ -54,10 +54,10 @@ def _built(bodies: list[str]) -> Iterator[tuple[str, CallInC]]:
         yield from ((body, CallInC(library, f"loop{number}", ())) for number, body in enumerate(some))
 
 
-def _product(product: Product) -> CallInC:
+def _arguments_of(product: Product) -> list[View | float]:
     batch, rows, columns = (1, *product.target.shape)[-3:]
     matrices: list[Any] = [each for view in product for each in (view, *(0, *view.strides)[-3:])]
-    return CallInC(toolchain.build_runtime(), "product", [*matrices, batch, rows, columns, product.left.shape[-1]])
+    return [*matrices, batch, rows, columns, product.left.shape[-1]]
 
 
 def _private_buffers(steps: list[Step]) -> set[Buffer]:
