@@ -4,7 +4,7 @@ from helpers import Counting
 
 from lightrl import Env
 from lightrl.cli import main
-from lightrl.envs.diagnose import diagnose
+from lightrl.envs.checker import check
 
 
 class Faulty(Counting):
@@ -47,7 +47,7 @@ class NoSeed(Counting):
     ids=str,
 )
 def test_each_fault_is_the_one_thing_reported(env, expected):
-    (problem,) = diagnose(env).problems.values()
+    (problem,) = check(env).problems.values()
     assert expected in problem
 
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from lightrl import Callback, Engine, Env, FunctionalEnv, RunError, UsageError
 from lightrl.algorithms import A2C, A3C, CEM, DQN, IMPALA, LESSON, PPO, PQN, SAC, TD3, cycles
-from lightrl.envs.diagnose import diagnose
+from lightrl.envs.checker import check
 from lightrl.policies import StochasticPolicy
 
 
@@ -82,7 +82,7 @@ def test_each_step_is_gymnasiums(name):
 
 @pytest.mark.parametrize("env", [Drift, Corridor, "lightrl/Acrobot-v1", "lightrl/Pendulum-v1"])
 def test_it_passes_both_checkers(env):
-    assert not diagnose(Env(env)).problems
+    assert not check(Env(env)).problems
     if env is not Corridor:  # whose mask that checker ignores
         check_env(Env(env).make_one().unwrapped, skip_render_check=True)
 
@@ -142,8 +142,8 @@ def test_what_a_constructor_draws_is_the_same_in_training_and_evaluation():
 def test_the_check_has_several_rows_and_advises_noise():
     broadcasts = type("Own", (Drift,), {"step": lambda self, state, action, _: (state, state - action, False)})
     draws = type("Own", (Drift,), {"initial": lambda self, noise: torch.rand_like(noise)})
-    assert "reward as a tensor" in str(diagnose(Env(broadcasts)).problems)
-    assert "from `noise`" in diagnose(Env(draws)).problems["seed"]
+    assert "reward as a tensor" in str(check(Env(broadcasts)).problems)
+    assert "from `noise`" in check(Env(draws)).problems["seed"]
 
 
 def test_a_time_limit_that_is_given_replaces_its_own():

@@ -38,7 +38,7 @@ from lightrl.collect.collector import ArrayCollector, RolloutPlan
 from lightrl.collect.source import WorkerSpec
 from lightrl.collect.tensor_collector import open_collector
 from lightrl.envs import simulators
-from lightrl.envs.diagnose import diagnose
+from lightrl.envs.checker import check
 from lightrl.envs.spaces import named_leaves
 from lightrl.policies import PolicyModule, StochasticPolicy
 from lightrl.replay import ReplayBuffer, SamplePlan, Storage, UniformSampler
@@ -422,7 +422,7 @@ def test_a_nan_is_named(engine):
 
 @pytest.mark.parametrize("dialect", [RslRl, LeggedGym, NextStep])
 def test_check_understands_them(dialect):
-    report = diagnose(Env(dialect, limit=5))
+    report = check(Env(dialect, limit=5))
     assert not report.problems and set(report.lengths) == {5} and report.spaces.on_device
 
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from lightrl import Env, UsageError, load_policy
 from lightrl.algorithms import A2C, CEM, DQN, IMPALA, PPO, SAC, TD3
 from lightrl.envs.actions import ActionCodec
-from lightrl.envs.diagnose import diagnose
+from lightrl.envs.checker import check
 from lightrl.envs.spaces import Spaces
 from lightrl.experiments import export
 from lightrl.networks import Architecture, PolicyInput, Trunk
@@ -137,8 +137,8 @@ def test_too_large_a_set_is_refused_and_the_run_goes_on_with_a_higher_limit(engi
 
 @pytest.mark.parametrize("env", [Mixed, Largest, Linked])
 def test_check_understands_them(env, monkeypatch):
-    monkeypatch.setattr("lightrl.envs.diagnose.ENOUGH_STEPS", 50)
-    report = diagnose(Env(env))
+    monkeypatch.setattr("lightrl.envs.checker.ENOUGH_STEPS", 50)
+    report = check(Env(env))
     assert not report.problems and not report.notices and set(report.lengths) == {1}
 
 

@@ -22,7 +22,7 @@ from lightrl.collect.episodes import Episode
 from lightrl.collect.evaluation import evaluate_policy
 from lightrl.collect.source import Setup, Source
 from lightrl.config import serialization, trust, user_code
-from lightrl.config.configurable import Configurable
+from lightrl.config.configurable import Configurable, ShortHelp
 from lightrl.config.schedules import Rate, schedules_in, value_at
 from lightrl.envs import simulators
 from lightrl.envs.actions import walk
@@ -51,7 +51,7 @@ _SET_OFTEN = ("_current_fx_name", "_frames_learned", "_was_trained")
 _HOW_TO_TRAIN = "Engine(frames=...).fit(algorithm, env) builds and trains it."
 
 
-class Algorithm(Configurable, Hooks, LightningModule):
+class Algorithm(Configurable, Hooks, LightningModule, metaclass=ShortHelp):
     """A LightningModule fed by a stream of TensorDict batches."""
 
     capabilities: ClassVar[Capabilities] = Capabilities()
@@ -92,6 +92,9 @@ class Algorithm(Configurable, Hooks, LightningModule):
             if vars(self).get("spaces") is None and name in ("policy", "critic", "critics"):
                 raise AttributeError(f"{type(self).__name__} has no {name} yet. {_HOW_TO_TRAIN}") from None
             raise error from None
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *type.__dir__(type(self))})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SET_OFTEN:  # a module's own checks are slow

@@ -76,7 +76,7 @@ class Hooks:
         """A training episode has ended. `episode` has `total_reward`, `length` and the task's `metrics`."""
 
     def on_evaluation(self, run: Run, results: Results) -> None:
-        """An evaluation has ended, with what `Engine.evaluate` would return."""
+        """An evaluation has ended, with what `Engine.evaluate` would return, but for the `returns`."""
 
     def on_metrics(self, run: Run, row: dict[str, float]) -> None:
         """A row has been added to metrics.csv."""

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 
 import lightrl
-from lightrl.cli import analyze, check, evaluate, export, fit, recipes, record, report, sweep
+from lightrl.cli import analyze, check, diagnose, evaluate, export, fit, recipes, record, report, settings, sweep
 from lightrl.cli.parsing import Parser
 from lightrl.errors import RunError, UsageError, on_command_line
 from lightrl.runtime import scopes, text
@@ -23,6 +23,8 @@ _COMMANDS = {
     "report": report,
     "export": export,
     "check": check,
+    "diagnose": diagnose,
+    "settings": settings,
     "recipes": recipes,
 }
 

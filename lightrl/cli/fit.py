@@ -41,7 +41,7 @@ def add_recipe_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--wandb", nargs="?", const=True, type=_project, metavar="PROJECT", help="also log to Weights & Biases"
     )
-    changes = "change any algorithm.*, engine.* or env.* setting, as in algorithm.lr=1e-3"
+    changes = "change any algorithm.*, engine.* or env.* setting, as in algorithm.lr=1e-3; see `lightrl settings`"
     parsing.add_list_argument(parser, "--set", "NAME=VALUE", changes)
 
 
@@ -109,7 +109,7 @@ def described_recipe(arguments: Namespace) -> "Recipe":
         recipe = read_recipe(file)
         recipe.env = recipe.env if arguments.env is None else recipe.algorithm.problem.task(arguments.env)
     else:
-        recipe = Recipe(_named_method(arguments.algo)(), arguments.env)
+        recipe = Recipe(named_method(arguments.algo)(), arguments.env)
         if tuned := recipes_for(arguments.env, type(recipe.algorithm).__name__):
             advice = f"A tuned recipe for this task, with the method that suits it: lightrl fit --recipe {tuned[0]}"
             recipe._origin = Origin(notices=(advice,))
@@ -135,7 +135,7 @@ def _seems_to_have_workers(arguments: Namespace, recipe: Path | None) -> bool:
     return (arguments.algo or "").lower() in ("a3c", "impala") or bool(re.search(rb"\bworkers=[1-9]", text))
 
 
-def _named_method(name: str) -> type["Algorithm"]:
+def named_method(name: str) -> type["Algorithm"]:
     from lightrl.algorithms import METHODS, Algorithm
     from lightrl.config import user_code
 

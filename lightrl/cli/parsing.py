@@ -228,8 +228,8 @@ def add_list_argument(parser: argparse.ArgumentParser, flag: str, metavar: str, 
     parser.add_argument(flag, action="extend", nargs="+", default=[], metavar=metavar, help=help)
 
 
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a checkpoint, or a run folder for its last one")
+def add_run_arguments(parser: argparse.ArgumentParser, also: str = "") -> None:
+    parser.add_argument("run", metavar="RUN", help=f"a checkpoint, or a run folder for its last one{also}")
     trust = "execute the run's copy of its recipe, for its own classes"
     parser.add_argument("--trust", action="store_true", help=trust)
 

@@ -1,20 +1,24 @@
 """Scoring a frozen policy on environments of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from lightrl.aliases import Results
+from lightrl.collect.baseline import FunctionActor, KeepsObservation
 from lightrl.collect.episodes import Episode, summarize
 from lightrl.collect.playing import Move, even_shares, play_episodes
 from lightrl.envs.atari import EVALUATION_EPSILON
-from lightrl.envs.batched import BatchedEnv
+from lightrl.envs.batched import BatchedEnv, EnvList
 from lightrl.envs.factory import Env
 from lightrl.envs.functional_batch import FunctionalBatch
-from lightrl.envs.step import take_rows
+from lightrl.envs.spaces import Spaces
+from lightrl.envs.step import Observation, take_rows
 from lightrl.errors import RunError
 from lightrl.fast.classic import fastest_form
 from lightrl.fast.networks import with_fast_paths
@@ -33,11 +37,18 @@ class EvaluationOptions:
     epsilon: the probability of a random action at each step. None is the task's usual one.
     num_envs: the most environments that are open at once.
     on_step: called at each step, as a sign of life.
+    lists_returns: whether the results have each episode's return too.
     """
 
     epsilon: float | None = None
     num_envs: int | None = None
     on_step: Callable[[], None] = field(default=lambda: None)
+    lists_returns: bool = False
+
+    def returns_of(self, played: Sequence[Episode], places: Sequence[int]) -> Results:
+        """In an order that no policy changes, so that those of two can be paired."""
+        order = np.argsort(places, kind="stable")
+        return {"returns": [played[each].total_reward for each in order]} if self.lists_returns else {}
 
     def in_force(self) -> AbstractContextManager[None]:
         """They then reach an evaluation even through a subclass's `evaluate`, which knows nothing of them."""
@@ -53,29 +64,60 @@ def evaluate_policy(policy: Policy, env: Env, episodes: int, seed: int, *, greed
     The rows of a simulator all play as many, which may come to more. An episode that reaches `max_steps` counts as it
     stands, and in `cut_episodes`.
     """
-    options = options_in_force.get()
-    width = min(episodes, options.num_envs or max(8, min(episodes // 16, 64)))
-    if policy.spaces.on_device:
-        width = options.num_envs or min(episodes, _MOST_ROWS)
-    options.on_step()
-    usual = EVALUATION_EPSILON if env.is_atari else 0.0
-    epsilon = usual if options.epsilon is None else options.epsilon
+    options_in_force.get().on_step()
     with (
         fork_rng(seed),
-        closing(_open(env, width, seed, policy)) as envs,
-        envs.as_made(),
+        closing(_open(env, _width(episodes, policy.spaces), seed, policy)) as envs,
         policy.acting(),
         with_fast_paths(policy),
     ):
-        if isinstance(envs, FunctionalBatch) and options.num_envs is None:  # whose rows cost next to nothing
-            envs.num_envs = min(episodes, _MOST_ROWS)
-        owed, played, cut = _shares(episodes, envs), list[Episode](), 0
+
+        def player(first: Observation) -> Policy:
+            policy.require_fit(envs.spaces, str(env))
+            return policy
+
+        return _score(player, envs, env, episodes, seed, greedy=greedy, max_steps=max_steps)
+
+
+def evaluate_function(
+    function: Callable[..., Any] | None, env: Env, spaces: Spaces, episodes: int, seed: int, **how: Any
+) -> Results:
+    """As `evaluate_policy`, and on the same episodes. With no function it plays at random."""
+    with fork_rng(seed), closing(env.make(_width(episodes, spaces), seed, or_fewer=True)) as envs:
+        if isinstance(envs, EnvList):
+            envs.envs = [KeepsObservation(one) for one in envs.envs]
+        return _score(partial(FunctionActor, function, envs, seed=seed), envs, env, episodes, seed, **how)
+
+
+def _width(episodes: int, spaces: Spaces) -> int:
+    most = options_in_force.get().num_envs
+    if spaces.on_device:
+        return most or min(episodes, _MOST_ROWS)
+    return min(episodes, most or max(8, min(episodes // 16, 64)))
+
+
+def _score(
+    player: Callable[[Observation], Policy | FunctionActor],
+    envs: BatchedEnv,
+    env: Env,
+    episodes: int,
+    seed: int,
+    *,
+    greedy: bool,
+    max_steps: int,
+) -> Results:
+    options = options_in_force.get()
+    usual = EVALUATION_EPSILON if env.is_atari else 0.0
+    epsilon = usual if options.epsilon is None else options.epsilon
+    if isinstance(envs, FunctionalBatch) and options.num_envs is None:  # whose rows cost next to nothing
+        envs.num_envs = min(episodes, _MOST_ROWS)
+    owed, played, rows, cut = _shares(episodes, envs), list[Episode](), list[int](), 0
+    with envs.as_made():
         while owed.any():  # an environment whose episode was cut waits until all can be reset
             seed = derive_seed(seed, "again") if played else seed
             first = envs.begin_scoring(seed, max_steps)
-            policy.require_fit(envs.spaces, str(env))
             for move in play_episodes(
-                policy, envs, first, owed, explore=not greedy, max_steps=max_steps, epsilon=epsilon
+                player(first), envs, first, owed, explore=not greedy, max_steps=max_steps, epsilon=epsilon
             ):
                 _refuse_non_finite(move, env)
                 for row, episode in move.episodes.items():
@@ -83,9 +125,10 @@ def evaluate_policy(policy: Policy, env: Env, episodes: int, seed: int, *, greed
                         cut += 1
                         episode.metrics.update({"stalled": 1.0} if env.is_atari else {})
                     played.append(episode)
+                    rows.append(row)
                     owed[row] -= 1
                 options.on_step()
-    results = summarize(played) | ({"cut_episodes": cut} if cut else {})
+    results = summarize(played) | ({"cut_episodes": cut} if cut else {}) | options.returns_of(played, rows)
     if env.is_atari:
         results["stalled_games"] = round(results.pop("stalled") * episodes)
     return results

@@ -34,11 +34,12 @@ def evaluate_team(policy: TeamPolicy, env: Env, episodes: int, seed: int, *, gre
             played += ended
             options.on_step()
     cut = sum(each.metrics.pop("was_cut") for each in played)
+    numbers = [each.metrics.pop("episode_number") for each in played]
     if not np.isfinite([each.total_reward for each in played]).all():
         raise RunError(
             f"{env} gave a NaN or infinite reward in an evaluation. `lightrl check --env` tests an environment."
         )
-    return summarize(played) | ({"cut_episodes": cut} if cut else {})
+    return summarize(played) | ({"cut_episodes": cut} if cut else {}) | options.returns_of(played, numbers)
 
 
 def play(
@@ -72,7 +73,7 @@ def play(
                 over = [number for number in playing if games[number].is_over or games[number].steps >= max_steps]
                 playing, ended = [number for number in playing if number not in over], list(map(batch.episode, over))
                 for number, episode in zip(over, ended, strict=True):
-                    episode.metrics["was_cut"] = not games[number].is_over
+                    episode.metrics.update(was_cut=not games[number].is_over, episode_number=first + number)
                     if sides:
                         episode.metrics.update(_outcome(games[number], sides, ours[number]))
                 yield ended

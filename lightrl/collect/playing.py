@@ -1,11 +1,12 @@
 """Whole episodes of a frozen policy: for evaluations, evolution, recordings and videos."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightrl.collect.actor import Actor
+from lightrl.collect.baseline import FunctionActor
 from lightrl.collect.episodes import Episode, EpisodeCounter
 from lightrl.envs.batched import BatchedEnv
 from lightrl.envs.spaces import Tree
@@ -34,7 +35,7 @@ class Move(NamedTuple):
 
 
 def play_episodes(
-    policy: Policy,
+    policy: Policy | FunctionActor,
     envs: BatchedEnv,
     observation: Observation,
     shares: np.ndarray,
@@ -48,8 +49,11 @@ def play_episodes(
     Shares are fixed, since taking the first episodes to finish would favour short ones. An episode is cut at
     `max_steps`, and its row then plays no more, since it cannot be reset alone.
     """
-    actor, counter = Actor(policy, as_float32(observation), envs.num_envs), EpisodeCounter(envs.num_envs)
-    owed, playing, to_env = shares.copy(), shares > 0, policy.spaces.actions.to_env
+    actor: Any = policy
+    to_env: Any = np.asarray
+    if not isinstance(policy, FunctionActor):
+        actor, to_env = Actor(policy, as_float32(observation), envs.num_envs), policy.spaces.actions.to_env
+    owed, playing, counter = shares.copy(), shares > 0, EpisodeCounter(envs.num_envs)
     envs.patience, time, goes_on = max_steps, 0, playing.any()
     while goes_on:
         inputs, action = actor.inputs, actor.act(explore=explore, epsilon=epsilon)[0]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from abc import ABCMeta
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -16,6 +17,13 @@ _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONL
 
 class SettingError(UsageError, TypeError):
     """An argument that the constructor does not take."""
+
+
+class ShortHelp(ABCMeta):
+    """`help` shows what `dir` lists of a class, which for a LightningModule would be some 2,700 lines."""
+
+    def __dir__(cls) -> list[str]:
+        return [name for name in vars(cls) if not name.startswith("_")]
 
 
 class Configurable:
@@ -109,11 +117,13 @@ def _parameters(cls: Any) -> tuple[dict[str, inspect.Parameter], bool]:
 
 
 def _explain_inherited(cls: type, names: Mapping[str, Any]) -> None:
-    own, inherited = documentation.split(cls.__doc__)[1], dict[str, str]()
-    for source in reversed((*vars(cls).get("_parts", {}).values(), *cls.__bases__)):
-        inherited |= documentation.split(source.__doc__)[1]
-    if entries := {name: inherited[name] for name in names if name in inherited and name not in own}:
-        cls.__doc__ = documentation.with_inherited(cls.__doc__, entries)
+    own, known = documentation.split(cls.__doc__)[1], dict[str, str]()
+    for source in reversed((cls, *vars(cls).get("_parts", {}).values(), *cls.__bases__)):
+        known |= documentation.split(source.__doc__)[1]
+    meanings = {name: known[name] for name in names if name in known}
+    if meanings.keys() - own.keys() or issubclass(type(cls), ShortHelp):
+        defaults = {name: repr(each.default) for name, each in names.items() if each.default is not each.empty}
+        cls.__doc__ = documentation.with_settings(cls.__doc__, meanings | own, defaults)
 
 
 def _recording(declarer: type) -> Callable[..., None]:

@@ -22,7 +22,7 @@ REDRAW_SECONDS = 0.25
 _WIDEST = 120
 _MOST_KEPT = 4096
 _STATUS_STYLES = {"running": "cyan", "finished": "green", "failed": "red", "waiting": "dim", "pruned": "dim"}
-_STYLES = {"evaluation": "cyan", "checkpoint": "dim", "note": "yellow"}
+_STYLES = {"evaluation": "cyan", "checkpoint": "dim", "note": "yellow", "finding": "red"}
 
 
 class LiveConsole(Console):

@@ -1,9 +1,12 @@
 """What a run prints: plain lines when piped, and in `live` a live display for terminals."""
 
+import shutil
 import sys
+import textwrap
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from lightrl.runtime.streams import forgiving_output
 
 Lines = Sequence[tuple[str, str]]
 LINE_SECONDS = 10.0
+_PIPED_WIDTH = 100
 
 
 class Console:
@@ -104,12 +108,17 @@ class Console:
         if summary["best_return"] is not None:
             lines.append(("best", f"{text.figure(summary['best_return'])} at {summary['best_frames']:,} frames"))
         self.block(summary["status"].capitalize(), lines)
+        self.findings(summary["findings"])
         if summary["status"] == "interrupted":
             self.command(f"lightrl fit --resume {folder}")
         else:
             episodes = " --episodes 100" if summary["episodes"] else ""
             trust = " --trust" if needs_trust else ""
             self.command(f"lightrl eval {folder}{episodes}{trust}")
+
+    def findings(self, findings: Sequence[Mapping[str, str]]) -> None:
+        for each in findings:
+            self.block(f"Finding: {each['sign']}", [("evidence", each["evidence"]), ("remedy", each["remedy"])])
 
     def block(self, title: str, lines: Lines) -> None:
         width = max(len(name) for name, _ in lines)
@@ -118,9 +127,13 @@ class Console:
 
     def table(self, title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+        while sum(widths) + 2 * len(widths) > shutil.get_terminal_size((_PIPED_WIDTH, 0)).columns and max(widths) > 12:
+            widths[widths.index(max(widths))] -= 1
         self.write(title)
         for cells in (head, *rows):
-            self.write("  " + "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip())
+            wrapped = (textwrap.wrap(cell, width or 1) for cell, width in zip(cells, widths, strict=True))
+            for parts in zip_longest(*wrapped, fillvalue=""):
+                self.write("  " + "  ".join(map(str.ljust, parts, widths)).rstrip())
 
     def event(self, frames: int, kind: str, message: str) -> None:
         self.write(f"{text.count(frames):>6}  {kind:<10}  {message}")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from lightrl.algorithms.base import Algorithm
 from lightrl.algorithms.hooks import Hooks
 from lightrl.aliases import Plain, Results, Settings
-from lightrl.collect.evaluation import EvaluationOptions, evaluate_policy
+from lightrl.collect.evaluation import EvaluationOptions, evaluate_function, evaluate_policy
 from lightrl.collect.matches import evaluate_team
 from lightrl.config import checks, user_code
 from lightrl.config.configurable import Configurable
@@ -25,6 +25,8 @@ from lightrl.policies.team import TeamPolicy
 from lightrl.runtime import devices
 from lightrl.runtime.seeding import derive_seed, fork_rng
 from lightrl.storage.description import Origin
+
+_UP = "cpu", "cuda"  # the one move of weights that an evaluation makes
 
 
 class Engine(EngineArguments, Configurable, Hooks):
@@ -94,17 +96,21 @@ class Engine(EngineArguments, Configurable, Hooks):
 
     def evaluate(
         self,
-        algorithm: Algorithm | Policy | TeamPolicy,
+        algorithm: Algorithm | Policy | TeamPolicy | Callable[..., Any] | str,
         env: Any,
         *,
         episodes: int | None = None,
         seed: int | None = None,
         greedy: bool = True,
     ) -> Results:
-        """Plays fresh episodes with frozen weights and normalisers. It takes an algorithm, or a loaded policy.
+        """Plays fresh episodes with frozen weights and normalisers.
+
+        Args:
+            algorithm: an algorithm, a loaded policy, "random", or a function from an observation to an action.
 
         Returns:
             `episodes`, `return_mean`, `return_std`, `length_mean`, and the mean of each of the task's own metrics.
+            `returns` has each episode's, in the same order for every policy.
         """
         episodes = self.eval_episodes if episodes is None else checks.whole("episodes", episodes, high=MOST_EPISODES)
         seed = derive_seed(self.seed if seed is None else checks.whole("seed", seed, 0), "evaluate")
@@ -113,8 +119,11 @@ class Engine(EngineArguments, Configurable, Hooks):
             play = partial(evaluate_policy, algorithm, Env.of(env))
         elif isinstance(algorithm, TeamPolicy):
             play = partial(evaluate_team, algorithm, Env.of(env))
+        elif _is_a_baseline(algorithm):
+            with fork_rng(0), closing((env := Env.of(env)).probe(None)) as envs:
+                play = partial(evaluate_function, algorithm if callable(algorithm) else None, env, envs.spaces)
         else:
-            _check_algorithm(algorithm)
+            algorithm = _check_algorithm(algorithm)
             env = algorithm.problem.task(env)
             if algorithm.spaces is None:  # an untrained baseline, with the weights that `fit` would start from
                 with fork_rng(derive_seed(self.seed, "weights")):
@@ -124,9 +133,9 @@ class Engine(EngineArguments, Configurable, Hooks):
         with ExitStack() as stack:
             stack.enter_context(simulators.one_of_each())
             stack.enter_context(devices.torch_threads(1 if self.threads == "auto" else self.threads))
-            stack.enter_context(EvaluationOptions(self.eval_epsilon, self.eval_num_envs).in_force())
+            stack.enter_context(EvaluationOptions(self.eval_epsilon, self.eval_num_envs, lists_returns=True).in_force())
             stack.enter_context(switch.fast_paths(self.fast_paths))
-            if algorithm.device.type == "cpu" and device.type == "cuda":
+            if isinstance(algorithm, Algorithm | Policy | TeamPolicy) and (algorithm.device.type, device.type) == _UP:
                 stack.callback(algorithm.to, algorithm.device)
                 algorithm.to(device)
             return play(episodes, seed, greedy=greedy, max_steps=self.eval_max_steps)
@@ -146,8 +155,14 @@ class Engine(EngineArguments, Configurable, Hooks):
         return EngineSettings(**values, given=frozenset([*self._given, *self._fixed, *assigned]))
 
 
-def _check_algorithm(algorithm: object) -> None:
+def _is_a_baseline(policy: object) -> bool:
+    kind = policy if isinstance(policy, type) else type(policy)
+    return policy == "random" or (callable(policy) and not issubclass(kind, Algorithm))
+
+
+def _check_algorithm(algorithm: object) -> Algorithm:
     if not isinstance(algorithm, Algorithm):
         raise UsageError(
             f"algorithm must be an instance of one of lightrl.algorithms, such as PPO(), got {algorithm!r}."
         )
+    return algorithm

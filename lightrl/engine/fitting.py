@@ -13,6 +13,7 @@ from lightrl.aliases import Plain
 from lightrl.config import serialization, trust
 from lightrl.config.configurable import Configurable
 from lightrl.console.choosing import make_console
+from lightrl.diagnosis import findings_in
 from lightrl.distributed import processes
 from lightrl.engine.learners import other_learners
 from lightrl.engine.lightning_trainer import tamed_lightning
@@ -34,6 +35,7 @@ from lightrl.runtime.streams import forgiving_output
 from lightrl.storage import files, folder, layout
 from lightrl.storage.description import Description, Origin, project_for
 from lightrl.storage.experiment import Experiment, describe_task
+from lightrl.storage.metrics_file import read_metrics
 
 
 def fit(
@@ -64,7 +66,9 @@ def fit(
             eval_env = describe_task(settings.eval_env, project)
 
         others = _pack_for_other_learners(settings, algorithm, env, experiment, resumed)
+        has_weights = algorithm.spaces is not None and resumed is None
         session = _prepare(settings, algorithm, env, experiment, resumed, path.absolute(), stack, owner=owner)
+        session.vitals |= {"started_trained": True} if has_weights else {}
         refuse_unused_code([algorithm, *_made_by(algorithm), owner, *settings.callbacks])
         setup, run = session.plan.setup, session.run
         if setup.clock.spent and not session.evaluation.is_behind:
@@ -168,6 +172,7 @@ def _train(session: Session, shown_path: Path) -> None:
 def _conclude(session: Session, shown_path: Path) -> Plain:
     run, env = session.run, session.plan.setup.env
     summary = session.summary(shown_path)
+    summary["findings"] = findings_in(read_metrics(run.folder), layout.read_config(run.folder), summary)
     files.write_json(run.folder / layout.SUMMARY, summary)
     if summary["status"] == "finished" and not summary["updates"]:
         run.say(
@@ -189,10 +194,11 @@ def _report_already_finished(session: Session, shown_path: Path) -> Plain:
         run.say(f"Its results are from before these changes: {resumed.describe_differences()}.")
         session.evaluation.load_state_dict(resumed.checkpoint.run["evaluation"])
         session.metrics.load_state_dict(resumed.checkpoint.run["log"])
-    was_concluded = (layout.read_summary(run.folder) or {}).get("frames") == run.clock.frames
+    stored = layout.read_summary(run.folder) or {}
+    was_concluded = stored.get("frames") == run.clock.frames
     if (run.folder / layout.CONFIG).is_file() and not was_concluded:  # it was killed after its last checkpoint
         return _conclude(session, shown_path)
-    return session.summary(shown_path)
+    return session.summary(shown_path) | {"vitals": stored.get("vitals", {}), "findings": stored.get("findings", [])}
 
 
 def _pack_for_other_learners(

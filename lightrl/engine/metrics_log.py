@@ -11,6 +11,8 @@ import torch
 from lightrl.aliases import Results, StateDict
 from lightrl.collect.episodes import Episode, EpisodeSummary
 from lightrl.collect.source import Totals, add_totals
+from lightrl.config import serialization
+from lightrl.diagnosis.alarms import Alarms
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.run import Events
 from lightrl.runtime.stopwatch import Stopwatch, shares
@@ -32,6 +34,7 @@ class MetricsLog:
         self._sums: Totals = {}
         self._published: set[str] = set()
         self._file: MetricsFile | None = None
+        self._alarms = Alarms(serialization.encode(self._algorithm.settings))
 
     @property
     def recent_return(self) -> float | None:
@@ -41,6 +44,8 @@ class MetricsLog:
         if not self._plan.rank:
             self._file = MetricsFile(self._events.run.folder, self._clock.frames, self._events.run.say)
             stack.callback(self._file.close)
+            for row in self._file.earlier_rows:
+                self._alarms.raised_by(row)
         self._console.start_progress(self._clock, self._file.earlier_rows if self._file else [])
         self._spent = self.stopwatch.read()
         self._row_started, self._rate_from = time.perf_counter(), self._clock.frames
@@ -87,6 +92,8 @@ class MetricsLog:
         if self._file is not None:
             self._file.append(row | by_self_log)
         self._publish(row, clock.frames, by_self_log)
+        for finding in self._alarms.raised_by(row):
+            self._console.event(clock.frames, "finding", f"{finding.sign.capitalize()}. {' '.join(finding[1:])}")
         self._events.announce("on_metrics", row | by_self_log)
 
     def add_evaluation(self, frames: int, results: Results) -> None:

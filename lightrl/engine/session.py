@@ -26,6 +26,7 @@ from lightrl.engine.metrics_log import SHARES, MetricsLog
 from lightrl.engine.plan import RunPlan
 from lightrl.engine.resuming import Resumption
 from lightrl.engine.run import Events
+from lightrl.engine.vitals import measure_vitals
 from lightrl.errors import NotFinite, RunError
 from lightrl.fast import switch
 from lightrl.fast.networks import with_fast_paths
@@ -68,6 +69,7 @@ class Session(lightning.Callback):
         self._started, self._seconds_before = time.perf_counter(), 0.0
         self._stored_learner: StateDict = {}
         self._first_frames = self.clock.frames
+        self.vitals: Plain = {}  # for a diagnosis
         self._is_open = False  # whether there may be work to save
         self._hurried = False  # by a signal or a failure, so that evaluation waits for the resumed run
         self.notices = [] if resumed is None else self._restore(resumed)
@@ -211,7 +213,7 @@ class Session(lightning.Callback):
             events.console.tick()
         self.metrics.restarts = self.plan.setup.supervision.restarts
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Any, *__: Any) -> None:
         self.algorithm.updater.check(self.algorithm)
         self._steps.reconcile()
         self.algorithm.updater.schedulers.after_batch()
@@ -226,7 +228,9 @@ class Session(lightning.Callback):
         asked, signalled, failed = zip(*collectives.gather(mine), strict=True)
         self._hear_of_failures(failed)
         self._hurried = any(signalled) or any(failed)
-        self._keep_books(trainer, final=any(asked) or self._hurried or self.clock.spent)
+        if final := any(asked) or self._hurried or self.clock.spent:
+            self.vitals |= measure_vitals(self.algorithm, trainer.optimizers, batch)
+        self._keep_books(trainer, final=final)
         self.events.console.tick()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -409,6 +413,7 @@ class Session(lightning.Callback):
             "best_frames": record.best_frames,
             "evaluation": record.results,
             "evaluation_frames": record.results_frames if record.results else None,
+            "vitals": self.vitals,
         }
 
 

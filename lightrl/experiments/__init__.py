@@ -1,6 +1,7 @@
 """From one run to many, and from runs to figures, videos and files."""
 
 from lightrl.experiments.analyses import analyze
+from lightrl.experiments.baselines import evaluate_baseline
 from lightrl.experiments.exporting import export
 from lightrl.experiments.harlow import TrialAccuracyPlot
 from lightrl.experiments.pretraining import TrainEncoder
@@ -15,6 +16,7 @@ __all__ = [
     "TrainEncoder",
     "TrialAccuracyPlot",
     "analyze",
+    "evaluate_baseline",
     "export",
     "interquartile_mean",
     "probability_of_improvement",

@@ -30,7 +30,7 @@ _LEAST_RUN_BYTES = 50 * 10**6
 
 @dataclass(eq=False)
 class Entry:
-    """`status` goes from waiting through running to finished, failed or pruned."""
+    """`status` goes from waiting through running to finished or failed, or in a search to pruned or diverged."""
 
     name: str
     recipe: Recipe
@@ -50,6 +50,17 @@ class Entry:
     @property
     def log(self) -> Path:
         return self.folder.with_suffix(".log")
+
+    @property
+    def progress(self) -> float:
+        budget = self.recipe.engine.frames or self.recipe.algorithm.default_frames
+        return min(self.frames / budget, 1) if self.status in ("waiting", "running") else 1
+
+    @property
+    def has_diverged(self) -> bool:
+        if self.status == "finished":
+            return not self.scores or self.scores[-1][0] < self.frames  # its last evaluation is not finite
+        return self.status == "failed" and "NaN or infinite" in (self.error or "")
 
     def begin_log(self) -> None:
         """A folder that cannot be written stops the sweep here, once, rather than each of its runs."""
@@ -85,6 +96,11 @@ class Entry:
 
 
 class Board:
+    """Attributes:
+    runs: how many there will be in all, by which it tells the time left.
+    stage: what the present ones are for.
+    """
+
     def __init__(self, runs: int, parallel: int | None, backend: str, ray_address: str | None, console: bool) -> None:
         self.parallel = None if parallel is None else checks.whole("parallel", parallel)
         self.backend, self.ray_address = checks.one_of("backend", backend, ("local", "ray")), ray_address
@@ -94,6 +110,23 @@ class Board:
             checks.fits_in_memory(f"{at_once:,} runs at a time", at_once * _LEAST_RUN_BYTES, "Lower parallel.")
         self.console = make_console(console)
         self.entries: list[Entry] = []
+        self.runs, self.stage = runs, ""
+        self._started, self._progress_at_start = time.monotonic(), dict[Entry, float]()
+
+    def run_entries(self, entries: list[Entry]) -> None:
+        self.entries += entries
+        waiting = (entry for entry in entries if entry.status == "waiting")
+        self.run(lambda: next(waiting, None), lambda entry: None)
+
+    def print_runs(self) -> None:
+        self.console.table("Runs", _HEAD, [entry.cells() for entry in self.entries])
+
+    def _pace(self) -> str:
+        ended = sum(entry.status not in ("waiting", "running") for entry in self.entries)
+        gained = sum(entry.progress - before for entry, before in self._progress_at_start.items())
+        left = max(self.runs - sum(entry.progress for entry in self.entries), 0)
+        seconds = f", {text.duration((time.monotonic() - self._started) * left / gained)} left" if gained > 0 else ""
+        return f"{self.stage}{ended} of {self.runs} runs ended{seconds}"
 
     def run(self, next_entry: Callable[[], Entry | None], watch: Callable[[Entry], None]) -> None:
         """Until `next_entry` has no more. `watch` is called with each running entry in turn, and once as it ends."""
@@ -106,6 +139,7 @@ class Board:
             while not signals.received:
                 while (last is None or self._has_room(len(running), last)) and (entry := next_entry()) is not None:
                     entry.begin_log()
+                    self._progress_at_start[entry] = entry.progress
                     entry.status, last = "running", entry
                     running.append(entry)
                     runs.start(id(entry), entry.recipe, entry.log)
@@ -122,7 +156,6 @@ class Board:
         if signals.received:
             self.console.write("Stopped. The same command goes on from here.")
         signals.pass_on()
-        self.console.table("Runs", _HEAD, [entry.cells() for entry in self.entries])
 
     def _has_room(self, running: int, like: Entry) -> bool:
         if self.parallel is not None or not running:
@@ -136,7 +169,7 @@ class Board:
     def _settle(self, entry: Entry, error: str | None) -> None:
         if entry.status != "pruned":
             entry.status, entry.error = "failed" if error else "finished", error
-        cause = f": {entry.error} See {entry.log}" if entry.error else ""
+        cause = f": {entry.error} See {entry.log}" if entry.error else f" ({self._pace()})"
         self.console.write(f"{entry.name}, seed {entry.recipe.engine.seed}, {entry.status}{cause}")
 
     @contextmanager
@@ -147,8 +180,8 @@ class Board:
         def print_a_line() -> None:
             nonlocal printed_at
             if time.monotonic() - printed_at > 30:
-                printed_at, statuses = time.monotonic(), [entry.status for entry in self.entries]
-                console.write(", ".join(f"{statuses.count(each)} {each}" for each in dict.fromkeys(statuses)))
+                printed_at = time.monotonic()
+                console.write(self._pace())
 
         if not isinstance(console, LiveConsole):
             yield print_a_line
@@ -161,5 +194,4 @@ class Board:
         shown, room = self.entries, max(console.terminal.height - 6, 1)
         if len(shown) > room:
             shown = sorted(shown, key=lambda each: [*_URGENCY, each.status].index(each.status))[:room]
-        ended = sum(entry.status not in ("waiting", "running") for entry in self.entries)
-        return console.make_table(f"{ended} of {len(self.entries)} runs ended", _HEAD, [each.cells() for each in shown])
+        return console.make_table(self._pace(), _HEAD, [each.cells() for each in shown])

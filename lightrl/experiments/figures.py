@@ -1,36 +1,52 @@
 """A report's figures."""
 
+import re
 import textwrap
-from collections.abc import Iterator, Sequence
-from itertools import cycle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import cycle, product
+from typing import Any, TypeAlias
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from lightrl.aliases import Plain
 from lightrl.experiments import harlow
+from lightrl.experiments.aggregates import Aggregate, baselines_of
+from lightrl.experiments.baselines import Baseline
+from lightrl.experiments.labels import task_label
 from lightrl.experiments.results import Curve, Group, comparable, split
 from lightrl.experiments.statistics import Estimate, interquartile_mean
 from lightrl.runtime import text
 from lightrl.storage.experiment import without_digests
 
+Drawn: TypeAlias = tuple[str, str, Figure]  # a file's name, a caption and the figure
+Looks: TypeAlias = Mapping[str, tuple[str, str]]  # by method, its dashes and its colour
+_DASHES = ("--", ":", "-.")
+_LOOKS = list(product(("-", *_DASHES), TABLEAU_COLORS))
 _POINTS = 50
 _BAND = "the interquartile mean over seeds, with its 95 % interval"
 
 
-def draw_all(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
-    """Each with a file name and a caption. Only what is measured alike shares axes."""
+def draw_all(groups: Sequence[Group], baselines: Sequence[Baseline], aggregate: Aggregate) -> Iterator[Drawn]:
+    """Only what is measured alike shares axes. A method has the same colour in every figure."""
+    looks = dict(zip(dict.fromkeys(group.label for group in groups), cycle(_LOOKS)))
+    if rows := aggregate.results().get("methods"):
+        yield "aggregate", f"Normalised scores over tasks: {_BAND}.", _aggregate(rows, looks)
+        yield "profiles", "Performance profiles: the share of runs above each score.", _profiles(aggregate, looks)
     evaluated = [group for group in groups if any(run.evaluation for run in group.runs)]
-    for name, some in _numbered("evaluation", split(evaluated, lambda group: tuple(group.scoring.items()))):
-        caption = f"Evaluation {some[0].measure}: {_BAND}."
-        yield name, caption, _curves(some, "evaluation", some[0].measure, some[0].scoring["task"])
+    for name, some in _named("evaluation", split(evaluated, lambda group: tuple(group.scoring.items()))):
+        figure = _curves(some, "evaluation", some[0].scoring["task"], looks, baselines_of(some[0], baselines))
+        yield name, f"Evaluation {some[0].measure}: {_BAND}.", figure
     trained = [group for group in groups if any(run.training for run in group.runs)]
-    for name, some in _numbered("training", split(trained, lambda group: group.training_task)):
-        yield name, f"Training return: {_BAND}.", _curves(some, "training", "return", some[0].training_task)
-    for name, some in _numbered("scores", comparable(groups)):
-        yield name, "Final scores: each seed, and their interquartile mean.", _scores(some)
-    for name, (group,) in _numbered("trial-accuracy", [[group] for group in groups]):
+    for name, some in _named("training", split(trained, lambda group: group.training_task), lambda g: g.training_task):
+        yield name, f"Training return: {_BAND}.", _curves(some, "training", some[0].training_task, looks, [])
+    for name, some in _named("scores", comparable(groups)):
+        yield name, f"Final scores: each seed, and {_BAND}.", _scores(some, looks, baselines_of(some[0], baselines))
+    of_harlow = [[group] for group in groups if any(run.has_trials for run in group.runs)]
+    for name, (group,) in _named("trial-accuracy", of_harlow, lambda group: group.name):
         runs = group.scored_runs or group.runs
         curves = [curve for run in runs if (curve := harlow.accuracy_by_fifth(run.folder)) is not None]
         if curves:
@@ -39,8 +55,15 @@ def draw_all(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
             yield name, f"Accuracy by trial: {group.name}.", figure
 
 
-def _numbered(name: str, sets: list[list[Group]]) -> list[tuple[str, list[Group]]]:
-    return [(f"{name}-{number}" if len(sets) > 1 else name, some) for number, some in enumerate(sets, 1)]
+def _named(
+    kind: str, sets: list[list[Group]], subject: Callable[[Group], str] = lambda group: group.scoring["task"]
+) -> Iterator[tuple[str, list[Group]]]:
+    """File names that LaTeX can include, and that differ in more than case."""
+    taken = set()
+    for number, some in enumerate(sets, 1):
+        name = re.sub(r"[^a-z0-9]+", "-", f"{kind} {task_label(subject(some[0]))}".lower())[:80].strip("-")
+        taken.add(name := f"{name}-{number}" if name in taken else name)
+        yield name if len(sets) > 1 else kind, some
 
 
 def band(curves: Sequence[Curve]) -> tuple[np.ndarray, Estimate]:
@@ -65,43 +88,88 @@ def _thinned(run: np.ndarray) -> np.ndarray:
     return np.array([part.mean(1) for part in np.array_split(run, min(_POINTS, run.shape[1]), axis=1)]).T
 
 
-def _curves(groups: Sequence[Group], kind: str, measure: str, title: str) -> Figure:
-    figure = Figure(figsize=(7.2, 3.8 + 0.12 * len(groups)), dpi=130, layout="constrained")
-    axes, lines, names, drawn = figure.subplots(), [], [], []
-    for number, (group, colour) in enumerate(zip(groups, cycle(TABLEAU_COLORS))):
+def _curves(groups: Sequence[Group], kind: str, task: str, looks: Looks, baselines: Sequence[Baseline]) -> Figure:
+    figure, axes = _blank(3.2 + 0.1 * len(groups))
+    lines, names, drawn = [], [], [each.score for each in baselines]
+    for group, name in zip(groups, _legend(groups), strict=True):
         if curves := [curve for run in group.runs if (curve := getattr(run, kind))]:
-            frames, estimate = band(curves)
-            dashes, marker = ("-", "--", ":")[number // 10 % 3], "o" if len(frames) == 1 else ""
-            lines += axes.plot(frames, estimate.value, color=colour, linestyle=dashes, marker=marker)
+            (frames, estimate), (dashes, colour) = band(curves), looks[group.label]
+            lines += axes.plot(frames, estimate.value, color=colour, linestyle=dashes, marker="o" * (len(frames) == 1))
             axes.fill_between(frames, estimate.low, estimate.high, color=colour, alpha=0.2, linewidth=0)
-            names.append(f"{_label(group.name, 40)} (n = {len(curves)})")
+            names.append(f"{_label(name, 40)} (n = {len(curves)})")
             drawn += [value for curve in curves for _, value in curve]
+    for each, dashes in zip(baselines, cycle(_DASHES)):
+        lines.append(axes.axhline(each.score, color="0.3", linewidth=1, linestyle=dashes))
+        names.append(_label(each.name, 40))
     if reach := np.ptp(drawn):  # the band of two seeds would flatten every curve
         low, high = axes.get_ylim()
         axes.set_ylim(max(low, min(drawn) - reach / 2), min(high, max(drawn) + reach / 2))
-    axes.set(xlabel="Frames", ylabel=f"{kind.capitalize()} {measure}", title=_label(title, 70))
+    measure = groups[0].measure if kind == "evaluation" else "return"
+    axes.set(xlabel="Frames", ylabel=f"{kind.capitalize()} {measure}", title=_label(task_label(task), 60))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.spines[["top", "right"]].set_visible(False)
-    key = _BAND.capitalize()
-    figure.legend(lines, names, title=key, loc="outside lower center", ncols=min(len(lines), 2), frameon=False)
+    return _with_legend(figure, lines, names)
+
+
+def _scores(groups: Sequence[Group], looks: Looks, baselines: Sequence[Baseline]) -> Figure:
+    figure, axes = _blank(1.2 + 0.35 * (len(groups) + len(baselines)))
+    for row, group in enumerate(groups):
+        _bar(axes, row, *interquartile_mean(group.scores), looks[group.label][1])
+        axes.plot(group.scores, [row] * len(group.scores), "o", color=looks[group.label][1], markersize=3)
+    for row, each in enumerate(baselines, len(groups)):
+        _bar(axes, row, each.score, each.score, each.score, "k")
+    _name_rows(axes, [*_legend(groups), *(each.name for each in baselines)])
+    title = f"{task_label(groups[0].scoring['task'])}, after {text.count(groups[0].frames)} frames"
+    axes.set(xlabel=f"Final {groups[0].measure}", title=_label(title, 60))
     return figure
 
 
-def _scores(groups: Sequence[Group]) -> Figure:
-    figure = Figure(figsize=(7.2, 1.3 + 0.45 * len(groups)), dpi=130, layout="constrained")
+def _aggregate(rows: Sequence[Plain], looks: Looks) -> Figure:
+    figure, axes = _blank(1.2 + 0.35 * len(rows))
+    for place, row in enumerate(rows):
+        _bar(axes, place, row["iqm"], row["low"], row["high"], looks[row["method"]][1])
+    _name_rows(axes, [row["method"] for row in rows])
+    axes.set(xlabel="Normalised score", title=f"Interquartile mean over {text.plural(rows[0]['tasks'], 'task')}")
+    return figure
+
+
+def _profiles(aggregate: Aggregate, looks: Looks) -> Figure:
+    figure, axes = _blank(3.2 + 0.1 * len(aggregate.scores))
+    levels = np.unique(np.concatenate([each for scores in aggregate.scores.values() for each in scores]))
+    levels, lines = np.array([min(levels[0], 0) - 0.02, *levels, max(levels[-1], 1) + 0.02]), []
+    for label, scores in aggregate.scores.items():
+        shares = np.mean([(each > levels[:, None]).mean(1) for each in scores], 0)
+        lines += axes.step(levels, shares, where="post", linestyle=looks[label][0], color=looks[label][1])
+    axes.set(xlabel="Normalised score", ylabel="Share of runs above it", title="Performance profiles")
+    return _with_legend(figure, lines, [_label(label, 40) for label in aggregate.scores])
+
+
+def _blank(height: float) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(5.5, height), dpi=160, layout="constrained")  # the width of a paper's text
     axes = figure.subplots()
-    for row, (group, colour) in enumerate(zip(groups, cycle(TABLEAU_COLORS))):
-        estimate = interquartile_mean(group.scores)
-        interval = [estimate.low, estimate.high]
-        axes.plot(interval, [row, row], color=colour, alpha=0.35, linewidth=14, solid_capstyle="butt")
-        axes.plot(group.scores, [row] * len(group.scores), "o", color=colour, markersize=3)
-        axes.plot(estimate.value, row, "k|", markersize=18)
-    axes.set_yticks(range(len(groups)), [_label(group.name, 30) for group in groups])
-    label = f"Final {groups[0].measure}: each seed, and their interquartile mean with its 95 % interval"
-    title = _label(f"{groups[0].scoring['task']}, after {text.count(groups[0].frames)} frames", 70)
-    axes.set(xlabel=label, title=title, ylim=(len(groups) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _with_legend(figure: Figure, lines: list[Any], names: list[str]) -> Figure:
+    columns = max(min(len(names), 56 // (max(map(len, names)) + 6)), 1)
+    figure.set_figheight(figure.get_figheight() + 0.1 * (len(names) if columns == 1 else 0))
+    figure.legend(lines, names, loc="outside lower center", ncols=columns, frameon=False)
     return figure
+
+
+def _bar(axes: Axes, row: int, value: Any, low: Any, high: Any, colour: str) -> None:
+    axes.plot([low, high], [row, row], color=colour, alpha=0.35, linewidth=12, solid_capstyle="butt")
+    axes.plot(value, row, "k|", markersize=16)
+
+
+def _name_rows(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), [_label(name, 30) for name in names])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+
+
+def _legend(groups: Sequence[Group]) -> list[str]:
+    labels = [group.label for group in groups]
+    return [group.name if labels.count(group.label) > 1 else group.label for group in groups]
 
 
 def _label(words: str, width: int) -> str:

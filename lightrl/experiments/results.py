@@ -11,6 +11,7 @@ import numpy as np
 
 from lightrl.aliases import Plain
 from lightrl.config import serialization
+from lightrl.diagnosis import findings_in
 from lightrl.errors import UsageError
 from lightrl.storage import layout
 from lightrl.storage.experiment import ENGINE_SETTINGS, Experiment, describe_eval_env, task_as_text
@@ -75,6 +76,8 @@ class Result:
         if self.summary and self.summary.get("frames", 0) > self.frames and not self.experiment.knows_code:
             raise UsageError(f"{folder / layout.METRICS} is missing, or has lost its last rows")
         self.evaluation = evaluations(rows)
+        self.findings = findings_in(rows, config, self.summary or {})
+        self.has_trials = any("train/trial_accuracy_1" in row for row in rows)
         returns = ((row["frames"], row.get("train/return_mean", math.nan)) for row in rows)
         self.training = [point for point in returns if math.isfinite(point[1])]
         self.measure = next((name for key, (name, _) in _SCORES.items() if any(key in row for row in rows)), _TRAINING)
@@ -93,12 +96,13 @@ def _is_nameless(encoded: str) -> bool:
     return any(mark in encoded for mark in ("<lambda>", "<locals>", "$opaque", "an instance of "))
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
-    """The runs of one setting."""
+    """The runs of one setting. Its `label` names its method, which it shares with groups on other tasks."""
 
     name: str
     runs: list[Result]
+    label: str = ""
 
     @property
     def settings(self) -> dict[str, str]:
@@ -217,10 +221,10 @@ def _place_older_eval_envs(runs: list[Result]) -> None:
 
 def _place_older_runs(runs: list[Result]) -> list[str]:
     """They lack later settings, and in format 1 the digests of their code. Returns what the user should be told."""
-    notes = []
+    notes, distinct = [], list({str(run.settings): run for run in runs}.values())
     for run in runs:
         if run.experiment.knows_code:
-            run.settings = next((each.settings for each in runs if _has_later_settings(each, run)), run.settings)
+            run.settings = next((each.settings for each in distinct if _has_later_settings(each, run)), run.settings)
             continue
         if run.has_nameless_code:
             run.settings["stored in"] = str(run.folder.parent)
@@ -235,8 +239,8 @@ def _place_older_runs(runs: list[Result]) -> list[str]:
 
 
 def _has_later_settings(newer: Result, older: Result) -> bool:
-    added = newer.settings.keys() - older.settings.keys()
-    return older.settings.items() < newer.settings.items() and added <= newer.experiment.defaults
+    ours, theirs = older.settings, newer.settings
+    return ours.items() < theirs.items() and theirs.keys() - ours.keys() <= newer.experiment.defaults
 
 
 def _adds_only_defaults(newer: Result, older: Result) -> bool:

@@ -1,28 +1,32 @@
-"""`lightrl sweep --search`: Optuna proposes settings, and stops the runs that fall behind."""
+"""`lightrl sweep --trials`: many trials, a race of the best on more seeds, and a fair test of the winner."""
 
 import math
 import os
-import re
-from collections.abc import Iterable, Mapping
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from lightrl.aliases import Results, Settings
-from lightrl.config import checks
-from lightrl.config.setting_types import SettingType, parse_number
+from lightrl.config import checks, serialization
 from lightrl.engine.signatures import type_in
-from lightrl.errors import UsageError, option
+from lightrl.errors import RunError, UsageError
+from lightrl.experiments import ranges as searchable
+from lightrl.experiments.best_recipe import write_recipe
 from lightrl.experiments.board import Board, Entry
+from lightrl.experiments.formats import as_csv
 from lightrl.experiments.results import EVALUATION_SETTINGS
-from lightrl.experiments.sweeps import MOST_RUNS, listed, make_entry, refuse_own_settings, with_stored_defaults
+from lightrl.experiments.statistics import difference_of_means, verdicts
+from lightrl.experiments.sweeps import MOST_RUNS, AnyRecipe, make_entry, refuse_own_settings, with_stored_defaults
+from lightrl.experiments.trials import JOURNAL, Study
 from lightrl.recipe import Recipe
-from lightrl.storage import layout
-from lightrl.storage.files import writing
+from lightrl.runtime.text import figure
+from lightrl.storage import files, layout
 from lightrl.storage.folder import locked
 
-_JOURNAL = "optuna.journal"
-_LARGEST = 2**62  # Optuna draws whole numbers in 64 bits
+GIVEN = "given"
+_RACE_SEEDS, _FIRST_TEST_SEED = (range(1000, 1002), range(1002, 1006)), 2000  # after the recipe's
+_MOST_RACERS = 6
 _SAME_IN_EVERY_TRIAL = (
     *EVALUATION_SETTINGS,
     *("engine.frames", "engine.eval_env", "engine.eval_every", "algorithm.self_play"),
@@ -30,199 +34,165 @@ _SAME_IN_EVERY_TRIAL = (
 
 
 def search(
-    recipe: Recipe | str | os.PathLike[str],
+    recipe: AnyRecipe,
     *,
     out: str | os.PathLike[str],
-    ranges: Mapping[str, str | Iterable[object]],
+    ranges: Mapping[str, str | Iterable[object]] | None = None,
+    default_ranges: bool = False,
     trials: int = 20,
+    seeds: int = 10,
     prune: bool = True,
     parallel: int | None = None,
     backend: str = "local",
     ray_address: str | None = None,
     console: bool = True,
 ) -> list[Results]:
-    """Maximises the final evaluation, with one run on the recipe's seed for each trial. A second call goes on.
+    """Maximises the final evaluation, and writes best.py, search.json and trials.csv. A second call goes on.
 
     Every trial has the same budget and evaluation, so neither can be searched, nor changed on going on.
 
     Args:
         ranges: for each setting, "1..8", "1e-4..1e-2:log" or a list of choices. A range gives whole numbers if the
-            setting takes only those.
-        trials: in all.
-        prune: once five trials have finished, stop any whose best evaluation is below their median, from its third on.
+            setting takes only those. None takes the method's default ranges.
+        default_ranges: search the default ones too, beside any `ranges`.
+        trials: in all, each on a seed of its own.
+        seeds: on how many new ones the winner is tested beside the given recipe. With 0 it ends after the trials.
+        prune: once five trials have finished, stop any whose best evaluation is below their median, from halfway on.
         recipe, out, parallel, backend, ray_address, console: as in `sweep`.
 
     Returns:
-        What `sweep` does, with the finished trials first, from the best to the worst.
+        What `sweep` does, for the trials. The finished ones come first, from the best to the worst. Their scores are
+        partly luck, and those to report are in search.json.
     """
     checks.installed("A search", "search", "optuna")
     import optuna
 
-    base = with_stored_defaults(recipe if isinstance(recipe, Recipe) else Recipe.load(recipe), Path(out))
-    refuse_own_settings(ranges)
-    _refuse_unlike_trials(base, ranges)
-    if not ranges or base.engine.eval_every is None:
-        raise UsageError("A search needs at least one range, and a recipe that evaluates. Set eval_every.")
-    trials, folder = checks.whole("trials", trials, high=MOST_RUNS), Path(out).expanduser()
-    board = Board(trials, parallel, backend, ray_address, console)
-    spaces = {key: _Range(key, given, type_in(base, key)) for key, given in ranges.items()}
-    for key, space in spaces.items():
-        for value in space.extremes:
-            base.override({key: value})
+    base, folder = with_stored_defaults(recipe, Path(out)), Path(out).expanduser()
+    spaces = _spaces(base, ranges, default_ranges)
+    trials, seeds = checks.whole("trials", trials, high=MOST_RUNS), checks.whole("seeds", seeds, 0, high=1000)
+    board = Board(trials + _later_runs(trials, seeds), parallel, backend, ray_address, console)
     with ExitStack() as stack:
         stack.callback(optuna.logging.set_verbosity, optuna.logging.get_verbosity())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        with writing(folder / _JOURNAL):
+        with files.writing(folder / JOURNAL):
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(folder))
-            study = _Study(base, folder, spaces, trials, prune, board)
+            study = Study(base, folder, spaces, trials, prune, board)
+        board.stage = "trials: "
         board.run(study.next_entry, study.watch)
-    outcomes = [entry.outcome() for entry in board.entries]
-    outcomes.sort(key=lambda each: -each["score"] if each["status"] == "finished" else math.inf)
-    if outcomes[0]["status"] == "finished":
-        settings = " ".join(f"{key}={value}" for key, value in outcomes[0]["changes"].items())
-        board.console.write(f"Best: {outcomes[0]['setting']}, with {settings}. Confirm it on new seeds with a sweep.")
+        finished = sorted((each for each in board.entries if each.status == "finished"), key=_merit, reverse=True)
+        outcomes = [each.outcome() for each in (*finished, *(e for e in board.entries if e.status != "finished"))]
+        with files.replacing(folder / "trials.csv") as draft:
+            names = ("setting", "seed", "status", "score")
+            draft.write_bytes(as_csv([{name: each[name] for name in names} | each["changes"] for each in outcomes]))
+        if seeds and finished:
+            _conclude(_Contest(base, folder, board), finished, trials, seeds)
+        else:
+            board.print_runs()
     return outcomes
 
 
-def _refuse_unlike_trials(base: Recipe, keys: Iterable[str]) -> None:
-    for key in keys:
+def _spaces(
+    base: Recipe, ranges: Mapping[str, str | Iterable[object]] | None, with_defaults: bool
+) -> dict[str, searchable.Range]:
+    given = dict(ranges or {})
+    for key, ladder in searchable.default_ranges(base).items() if with_defaults or ranges is None else ():
+        if not any(f"{key}.".startswith(f"{own}.") for own in given):
+            given[key] = ladder
+    refuse_own_settings(given)
+    for key in given:
         if ".".join(key.split(".")[:2]) in _SAME_IN_EVERY_TRIAL:
             raise UsageError(f"Trials that differ in {key} cannot be ranked. Fix it, or try its values in a grid.")
         if key.startswith("env.") and base.engine.eval_env is None:
             raise UsageError(f"Trials that differ in {key} would be scored on different tasks. Give one eval_env.")
+    if not given or base.engine.eval_every is None:
+        raise UsageError("A search needs at least one range, and a recipe that evaluates. Set eval_every.")
+    spaces = {key: searchable.Range(key, each, type_in(base, key)) for key, each in given.items()}
+    for key, space in spaces.items():
+        for value in space.extremes:
+            base.override({key: value})
+    return spaces
 
 
-class _Range:
-    """Optuna stores only simple values, so it picks among choices by their text."""
-
-    def __init__(self, key: str, given: str | Iterable[object], takes: SettingType) -> None:
-        from optuna import distributions as kinds
-
-        if isinstance(given, str):
-            low, high, log = _read_range(key, given, takes)
-            kind = kinds.IntDistribution if isinstance(low, int) else kinds.FloatDistribution
-            self.choices, self.extremes, self.distribution = {}, [low, high], kind(low, high, log=log)
-            return
-        self.choices = {repr(each): each for each in listed(key, given)}
-        if not self.choices:
-            raise UsageError(f"{key} needs at least one choice.")
-        self.distribution = kinds.CategoricalDistribution(list(self.choices))
-        self.extremes = list(self.choices.values())
+def _field_sizes(trials: int) -> tuple[int, ...]:
+    """In each round of the race, the given recipe included. A lone challenger goes straight to the test."""
+    racers = min(math.ceil(trials / 3), _MOST_RACERS)
+    return (racers + 1, max(racers // 2, 2)) if racers > 1 else ()
 
 
-def _read_range(key: str, given: str, takes: SettingType) -> tuple[float, float, bool]:
-    """Its ends in the setting's type, or as written where that is not known, and whether it is logarithmic."""
-    match = re.fullmatch(r"(.*?[^.])\.\.([^.].*?)(:log)?", given.strip())
-    low, high = (parse_number(end.strip()) for end in match.group(1, 2)) if match else (None, None)
-    if not match or low is None or high is None or not -_LARGEST < low <= high < _LARGEST:
-        raise UsageError(f"Cannot read the range {key}={given}. Write it as 1..8, 0..0.1 or 1e-4..1e-2:log.")
-    if not (takes.whole or takes.real):
-        raise UsageError(f"{key} is not a number, so it has no range. List its choices instead.")
-    if match[3] and low <= 0:
-        raise UsageError(f"The range {key}={given} is logarithmic, so it must start above 0.")
-    if not takes.real and (low, high) != (int(low), int(high)):
-        raise UsageError(f"{key} takes whole numbers, so the range {given} needs whole ends.")
-    looks_whole = takes.whole and isinstance(low, int) and isinstance(high, int)
-    if looks_whole and takes.real and high == low + 1:
-        raise UsageError(f"The range {key}={given} is ambiguous. Write {low}.0..{high}.0, or the choices {low},{high}.")
-    number = int if looks_whole or not takes.real else float
-    return number(low), number(high), bool(match[3])
+def _later_runs(trials: int, seeds: int) -> int:
+    raced = sum(size * len(some) for size, some in zip(_field_sizes(trials), _RACE_SEEDS, strict=False))
+    return raced + 2 * seeds if seeds else 0
 
 
-class _Study:
-    """A trial that was cut off is closed as failed, and queued again with the same settings and the same folder."""
+def _merit(entry: Entry) -> tuple[float, float]:
+    """Of runs that end alike, as at a task's highest score, the one that learned sooner is the better."""
+    return entry.scores[-1][1], statistics.fmean(score for _, score in entry.scores)
 
-    def __init__(
-        self, base: Recipe, folder: Path, spaces: dict[str, _Range], trials: int, prune: bool, board: Board
-    ) -> None:
-        import optuna
 
-        self.base, self.folder, self.spaces, self.trials, self.board = base, folder, spaces, trials, board
-        self.states, journal = optuna.trial.TrialState, optuna.storages.journal
-        self.file = folder / _JOURNAL
-        (folder / f"{_JOURNAL}.lock").unlink(missing_ok=True)  # left by a kill; the folder's own lock is ours
-        if self.file.exists():  # a full disk may have cut its last line short
-            os.truncate(self.file, self.file.read_bytes().rfind(b"\n") + 1)
-        lock = journal.JournalFileOpenLock(str(self.file))  # Windows refuses the default's symlink
-        backend = journal.JournalFileBackend(str(self.file), lock)
-        self.study = optuna.create_study(
-            study_name="search",
-            storage=journal.JournalStorage(backend),
-            direction="maximize",
-            load_if_exists=True,
-            pruner=optuna.pruners.MedianPruner(5, n_warmup_steps=2) if prune else optuna.pruners.NopPruner(),
-        )
-        earlier = self.study.trials
-        self.study.sampler = optuna.samplers.TPESampler(seed=(base.engine.seed + len(earlier)) % 2**32)
-        self._distributions = {key: space.distribution for key, space in spaces.items()}
-        self._trials: dict[Entry, Any] = {}
-        self._reported: dict[Entry, int] = {}
-        ours = [trial for trial in earlier if "name" in trial.user_attrs and trial.params]
-        if any(trial.distributions != self._distributions for trial in ours):
-            raise UsageError(f"{folder} holds a search over other ranges. Choose another {option('out')}.")
-        self._take_up(earlier)
+class _Contest:
+    """Runs settings side by side on the same seeds."""
 
-    def _take_up(self, earlier: list[Any]) -> None:
-        latest = {trial.user_attrs["name"]: trial for trial in earlier if "name" in trial.user_attrs}
-        entries = {name: self._entry(name, trial.params) for name, trial in latest.items()}  # which may refuse
-        for trial in earlier:
-            if trial.state == self.states.RUNNING:
-                self.study.tell(trial.number, state=self.states.FAIL)
-        for name, trial in latest.items():
-            entry = entries[name]
-            if trial.state == self.states.COMPLETE and not entry.scores:
-                raise UsageError(
-                    f"{entry.folder} has no scores: the search had another seed, or its run has been deleted. "
-                    f"Choose another {option('out')}."
-                )
-            if trial.state in (self.states.COMPLETE, self.states.PRUNED):
-                entry.status = "finished" if trial.state == self.states.COMPLETE else "pruned"
-                self.board.entries.append(entry)
-            elif trial.state != self.states.WAITING:
-                self.study.enqueue_trial(trial.params, {"name": name})
+    def __init__(self, base: Recipe, folder: Path, board: Board) -> None:
+        self.base, self.folder, self.board = base, folder, board
 
-    def _entry(self, name: str, parameters: Settings) -> Entry:
-        changes = {key: self.spaces[key].choices.get(each, each) for key, each in parameters.items()}
-        seed = self.base.engine.seed
-        try:
-            return make_entry(self.base, self.folder, name, changes, seed, can_extend=False)
-        except UsageError as error:  # settings that are each allowed, but not together
-            if (self.folder / name / str(seed) / layout.CONFIG).exists():
-                raise
-            entry = make_entry(self.base, self.folder, name, {}, seed)
-            entry.changes, entry.status, entry.error = changes, "failed", str(error)
-            return entry
+    def play(
+        self, stage: str, field: Mapping[str, Settings], seeds: Sequence[int]
+    ) -> dict[str, list[tuple[float, float]]]:
+        """The `_merit` of each run. One that diverges has the lowest score that any run has had."""
+        base, out, self.board.stage = self.base, self.folder / stage, f"{stage}: "
+        entries = {
+            name: [make_entry(base, out, name, changes, base.engine.seed + seed, can_extend=False) for seed in seeds]
+            for name, changes in field.items()
+        }
+        self.board.run_entries(runs := [entry for some in entries.values() for entry in some])
+        if failed := [entry for entry in runs if entry.status == "failed" and not entry.has_diverged]:
+            raise RunError(f"A run failed: {failed[0].error} See {failed[0].log}. The same command tries it again.")
+        worst = min(score for entry in self.board.entries for _, score in entry.scores)
+        return {name: [(worst, worst) if e.has_diverged else _merit(e) for e in some] for name, some in entries.items()}
 
-    def next_entry(self) -> Entry | None:
-        while len(self.board.entries) < self.trials:
-            with writing(self.file):
-                trial = self.study.ask(self._distributions)
-                name = trial.user_attrs.get("name", f"trial-{len(self.board.entries):03d}")
-                trial.set_user_attr("name", name)
-                entry = self._entry(name, trial.params)
-                self.board.entries.append(entry)
-                if entry.error is None:
-                    self._trials[entry] = trial
-                    return entry
-                self.study.tell(trial, state=self.states.FAIL)
-            self.board.console.write(f"{name} failed: {entry.error}")
-        return None
+    def race(self, ranked: Mapping[str, Settings], sizes: Sequence[int]) -> str:
+        """The given recipe comes first in `ranked`, and so wins a tie."""
+        names, merits = list(ranked), dict[str, list[tuple[float, float]]]()
+        for size, seeds in zip(sizes, _RACE_SEEDS, strict=False):
+            for name, some in self.play("race", {name: ranked[name] for name in names[:size]}, seeds).items():
+                merits.setdefault(name, []).extend(some)
+            names = sorted(names[:size], key=lambda name: [-sum(part) for part in zip(*merits[name], strict=True)])
+        return names[0 if sizes else 1]
 
-    def watch(self, entry: Entry) -> None:
-        if entry in self._trials:
-            with writing(self.file):
-                self._follow(entry, self._trials[entry])
 
-    def _follow(self, entry: Entry, trial: Any) -> None:
-        for step in range(self._reported.get(entry, 0), len(entry.scores)):
-            trial.report(entry.scores[step][1], step)
-        self._reported[entry] = len(entry.scores)
-        if entry.status == "running" and not trial.should_prune():
-            return
-        if entry.status == "running":
-            self.board.prune(entry)
-        elif entry.status == "finished" and (not entry.scores or entry.scores[-1][0] < entry.frames):
-            entry.status, entry.error = "failed", "It has no finite evaluation at its end."
-        state = {"finished": self.states.COMPLETE, "pruned": self.states.PRUNED}.get(entry.status, self.states.FAIL)
-        self.study.tell(self._trials.pop(entry), entry.scores[-1][1] if entry.status == "finished" else None, state)
+def _conclude(contest: _Contest, finished: list[Entry], trials: int, seeds: int) -> None:
+    base, folder, board = contest.base, contest.folder, contest.board
+    distinct = {repr(entry.changes): entry.name for entry in reversed(finished)}  # Optuna may propose one twice
+    ranked: dict[str, Settings] = {GIVEN: {}}
+    ranked |= {entry.name: entry.changes for entry in finished if entry.name in distinct.values()}
+    name = contest.race(ranked, _field_sizes(trials))
+    field, tested = {name: ranked[name], GIVEN: {}}, range(_FIRST_TEST_SEED, _FIRST_TEST_SEED + seeds)
+    board.runs = len(board.entries) + len(field) * seeds
+    scores = {each: [score for score, _ in some] for each, some in contest.play("confirm", field, tested).items()}
+    gain = difference_of_means(scores[name], scores[GIVEN])
+    verdict = "the given recipe won the race" if name == GIVEN else verdicts([scores[name], scores[GIVEN]], [(0, 1)])[0]
+    best = name if gain.value > 0 else GIVEN
+
+    confirming = [base.engine.seed + seed for seed in tested]
+    threads = {"engine.threads": 1} if base.engine.threads == "auto" else {}  # as every run here had
+    found = f"a mean score of {figure(statistics.fmean(scores[best]))} over {seeds} new seeds"
+    headline = f"The best that a search of {trials} trials found, with {found}."
+    write_recipe(base.override(ranked[best] | threads | {"engine.seed": confirming[0]}), folder / "best.py", headline)
+    record = {"format_version": layout.FORMAT_VERSION, "winner": scores[name], "given": scores[GIVEN]}
+    record |= {
+        "seeds": confirming,
+        "verdict": verdict,
+        "difference": dict(zip(gain._fields, map(float, gain), strict=True)),
+    }
+    record |= {"winner_name": name, "winner_changes": serialization.encode(ranked[name]), "best": best}
+    files.write_json(folder / "search.json", record)
+
+    rows = [[each, figure(statistics.fmean(some)), ", ".join(map(figure, some))] for each, some in scores.items()]
+    board.console.table(f"On {seeds} seeds that the search had not used", ["setting", "mean", "scores"], rows)
+    if name != GIVEN:
+        interval = f" (95 % interval: {figure(float(gain.low))} to {figure(float(gain.high))})" if seeds > 1 else ""
+        board.console.write(f"The winner less the given recipe is {figure(float(gain.value))}{interval}: {verdict}.")
+    changes = " ".join(f"{key}={value}" for key, value in ranked[best].items())
+    held = "No trial beat the given recipe, so that is what" if best == GIVEN else f"{best}, with {changes}, is what"
+    board.console.write(f"{held} {folder / 'best.py'} holds.")

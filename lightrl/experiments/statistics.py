@@ -13,6 +13,7 @@ from lightrl.errors import UsageError
 
 FEWEST_SEEDS = 3  # two that agree are too often luck
 _ALPHA = 0.05
+_RESAMPLES = 2000
 
 
 class Estimate(NamedTuple):
@@ -74,6 +75,39 @@ def _least_chance(observed: np.ndarray, seeds: int, other_seeds: int) -> np.ndar
 
     corrected = np.maximum(observed - 0.5 / pairs, 0)
     return find_root(excess, (0, corrected), args=(corrected,)).x
+
+
+def difference_of_means(scores: Sequence[float], others: Sequence[float]) -> Estimate:
+    """With Welch's interval."""
+    value = np.mean(scores) - np.mean(others)
+    if min(len(scores), len(others)) > 1 and not (np.ptp(scores) or np.ptp(others)):
+        return Estimate(*np.full(3, value))
+    with warnings.catch_warnings(action="ignore"):  # SciPy's, of a single seed and of scores that are all the same
+        return Estimate(
+            np.asarray(value), *scipy.stats.ttest_ind(scores, others, equal_var=False).confidence_interval()
+        )
+
+
+def iqm_over_tasks(scores: np.ndarray) -> Estimate:
+    """Of all the [seeds, tasks] scores. The margin is Student's t times the deviation of a stratified bootstrap.
+
+    Each task redraws one seed fewer than it has, since with few seeds a full bootstrap is too narrow.
+    """
+    (seeds, tasks), value = scores.shape, scipy.stats.trim_mean(scores, 0.25, axis=None)
+    if seeds == 1 or not (variances := scores.var(0, ddof=1)).any():
+        return Estimate(value, *[value * (np.nan if seeds == 1 else 1)] * 2)
+    drawn = scores[np.random.default_rng(0).integers(seeds, size=(_RESAMPLES, seeds - 1, tasks)), np.arange(tasks)]
+    error = scipy.stats.trim_mean(drawn.reshape(_RESAMPLES, -1), 0.25, axis=1).std()
+    freedom = (seeds - 1) * variances.sum() ** 2 / np.square(variances).sum()  # Welch and Satterthwaite's
+    margin = scipy.stats.t.isf(_ALPHA / 2, freedom) * error
+    return Estimate(value, value - margin, value + margin)
+
+
+def improvement_over_tasks(scores: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> Estimate:
+    """The mean of the tasks' chances. Their margins on each side add in squares (Zou and Donner 2008)."""
+    values, lows, highs = np.transpose([probability_of_improvement(*pair) for pair in zip(scores, others, strict=True)])
+    below, above = (np.linalg.norm(ends - values) / len(values) for ends in (lows, highs))
+    return Estimate(values.mean(), values.mean() - below, values.mean() + above)
 
 
 def verdicts(settings: Sequence[Sequence[float]], pairs: Sequence[tuple[int, int]], *, all_pairs: int = 1) -> list[str]:

@@ -56,7 +56,7 @@ def describe_results(results: Mapping[str, Any]) -> list[tuple[str, str]]:
         episodes = f"over {results['episodes']:,} episodes of {figure(results['length_mean'])} steps"
         lines.append(("return", f"{figure(results['return_mean'])} (sd {figure(results['return_std'])}) {episodes}"))
     for name, value in results.items():
-        if name not in ("episodes", "return_mean", "return_std", "length_mean"):
+        if name not in ("episodes", "return_mean", "return_std", "length_mean", "returns"):
             is_share = name.endswith(("accuracy", "success")) or (
                 "draws" in results and name.partition("/")[0] in ("wins", "draws", "losses")
             )

@@ -2,6 +2,7 @@
 
 import time
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -11,14 +12,17 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils import env_checker
 
+from lightrl.config import origins
 from lightrl.envs import simulators
 from lightrl.envs.actions import walk
 from lightrl.envs.batched import BatchedEnv, EnvList
 from lightrl.envs.factory import Env, SeveralAgents
 from lightrl.envs.functional import FunctionalEnv
 from lightrl.envs.games import Agent, AgentStep, mask_in
-from lightrl.envs.layers import statistics_notices
+from lightrl.envs.layers import statistics_notices, with_functional
+from lightrl.envs.mistakes import FEWEST_EPISODES, Moment, mistakes_in
 from lightrl.envs.padding import Limits
 from lightrl.envs.spaces import Spaces, follow_path, named_leaves
 from lightrl.envs.step import Step
@@ -30,7 +34,7 @@ SEED_STEPS = 50
 _MOST_ROWS = 16  # of a vector environment, that are held against the space
 _FUNCTIONAL_ROWS = 11  # a slip in broadcasting would pass with one row, or with as many as a state has numbers
 ENOUGH_STEPS, ENOUGH_SECONDS = 2000, 1.5
-MOST_STEPS, MOST_SECONDS = 50_000, 4.0  # spent only if no episode has ended
+MOST_STEPS, MOST_SECONDS = 50_000, 4.0  # spent only while few episodes have ended, or all have gone alike
 _ENDLESS = "No episode ended in {:,} steps, so no return would be reported. If they can last for ever, truncate them"
 _ROOMY = Limits(2**12, 2**15)
 
@@ -41,14 +45,24 @@ class Report:
     notices: list[str] = field(default_factory=list)
     spaces: Any = None
     lengths: list[int] = field(default_factory=list)
+    returns: list[float] = field(default_factory=list)
+    log: list[Moment] = field(default_factory=list)
+    is_own: bool = False  # whether any of its code is the user's
     info_keys: dict[str, None] = field(default_factory=dict)  # those that hold numbers
     largest: dict[str, int] = field(default_factory=dict)  # by the setting that limits it
     steps: int = 0
     traceback: str = ""
     seconds: float = 0.0  # inside the environment
 
+    def suspect(self, kind: str, sentence: str) -> None:
+        """What is likely a mistake in the user's own code is likely meant in a published task."""
+        if self.is_own:
+            self.problems[kind] = sentence
+        else:
+            self.notices.append(sentence)
 
-def diagnose(env: Env) -> Report:
+
+def check(env: Env) -> Report:
     env.target  # noqa: B018 (a mistyped name is a mistake in the command, not a finding)
     if env.is_made_by_lightrl:  # so is a mistyped game, or a missing extra
         env.make(1).close()
@@ -57,7 +71,9 @@ def diagnose(env: Env) -> Report:
         with notes.sent_to(lambda note: report.notices.append(note.message)), simulators.one_of_each():
             try:
                 _inspect_steps(env, report)
-                _inspect_seeding(env, report)
+                repeats = _inspect_seeding(env, report)
+                if not report.problems:
+                    _look_for_mistakes(env, report, repeats=repeats)
             except SeveralAgents:
                 _inspect_game(env, report)
     except UsageError as error:
@@ -145,9 +161,11 @@ def _inspect_steps(env: Env, report: Report) -> None:
     with closing(_make(env, 0)) as envs:
         watched = isinstance(envs, EnvList)
         report.notices += statistics_notices(envs.layers())
+        report.is_own = any(origins.is_own(type(layer)) for layer in with_functional(envs.layers() or [envs]))
         if isinstance(envs, EnvList):
             envs.envs = [_WatchObservations(one, report) for one in envs.envs]
-        started, length = time.perf_counter(), np.zeros(envs.num_envs, int)
+        started, is_varied = time.perf_counter(), False
+        length, total = np.zeros(envs.num_envs, int), np.zeros(envs.num_envs)
         for step, seconds in _play(envs, seed=0):
             report.spaces = envs.spaces
             report.steps += envs.num_envs
@@ -159,10 +177,16 @@ def _inspect_steps(env: Env, report: Report) -> None:
             _inspect_sets(envs.spaces, named_leaves(step.final_observation.values), report)
             if not np.isfinite(step.reward).all():
                 report.problems.setdefault("reward", f"The reward is NaN or infinite at step {report.steps}.")
-            length += 1 if step.valid is None else step.valid
-            report.lengths += length[list(step.metrics)].tolist()
-            length[list(step.metrics)] = 0
-            steps, patience = (ENOUGH_STEPS, ENOUGH_SECONDS) if report.lengths else (MOST_STEPS, MOST_SECONDS)
+            valid, ended = np.ones(envs.num_envs, bool) if step.valid is None else step.valid, list(step.metrics)
+            report.log += [Moment.of(step)] if valid[0] else []
+            length, total = length + valid, total + np.where(valid, step.reward, 0)
+            report.lengths += length[ended].tolist()
+            report.returns += total[ended].tolist()
+            length[ended] = total[ended] = 0
+            is_varied |= report.log[-1].reward != report.log[0].reward
+            is_varied |= bool(report.returns) and report.returns[-1] != report.returns[0]
+            has_seen_all = is_varied and len(report.lengths) >= FEWEST_EPISODES
+            steps, patience = (ENOUGH_STEPS, ENOUGH_SECONDS) if has_seen_all else (MOST_STEPS, MOST_SECONDS)
             if report.steps >= steps * envs.num_envs or time.perf_counter() - started > patience:
                 break
     if not report.lengths:
@@ -184,6 +208,7 @@ def _inspect_game(env: Env, report: Report) -> None:
                 report.steps, report.seconds = step + 1, time.perf_counter() - started
                 if game.is_over:
                     report.lengths.append(game.steps)
+                    report.returns.append(float(np.mean(list(game.totals().values()))))
                 for agent, seen in by_agent.items():
                     _inspect_agent_step(agent, seen, report)
                 steps, patience = (ENOUGH_STEPS, ENOUGH_SECONDS) if report.lengths else (MOST_STEPS, MOST_SECONDS)
@@ -212,7 +237,9 @@ def _inspect_sets(spaces: Spaces, leaves: dict[str, np.ndarray], report: Report)
             report.problems.setdefault("NaN", f"The observation {rows.name} is NaN or infinite at step {report.steps}.")
 
 
-def _inspect_seeding(env: Env, report: Report) -> None:
+def _inspect_seeding(env: Env, report: Report) -> bool:
+    """Returns whether a seed repeats."""
+
     def trace() -> list[bytes]:
         seen = []
         with closing(_make(env, 1)) as envs:
@@ -220,18 +247,73 @@ def _inspect_seeding(env: Env, report: Report) -> None:
                 seen += [leaf.tobytes() for leaf in (*named_leaves(step.observation.values).values(), step.reward)]
         return seen
 
-    if report.spaces is not None and report.spaces.on_device and trace() != trace():
+    if trace() == trace():
+        return True
+    if report.spaces is not None and report.spaces.on_device:
         report.notices.append("The same seed and actions gave different results, so runs will not repeat.")
-    elif trace() != trace():
+    else:
         remedy = "Call super().reset(seed=seed) in reset, and draw from self.np_random."
         with closing(_make(env, 1)) as envs:
             remedy = "Take all its random numbers from `noise`." if _is_functional(envs) else remedy
         report.problems["seed"] = f"It ignores its seed: the same seed and actions gave different results. {remedy}"
+    return False
 
 
-def _play(envs: BatchedEnv, seed: int) -> Iterator[tuple[Step[np.ndarray], float]]:
-    """Random legal steps, each with the seconds it took."""
-    rng, observation = np.random.default_rng(seed), envs.reset(seed)
+def _look_for_mistakes(env: Env, report: Report, *, repeats: bool) -> None:
+    if repeats:
+        _inspect_resets(env, report)
+        _inspect_actions(env, report)
+    for kind, sentence in mistakes_in(report.log).items():
+        report.suspect(kind, sentence)
+    if report.is_own:
+        _ask_gymnasium(env, report)
+
+
+def _inspect_resets(env: Env, report: Report) -> None:
+    """A used environment must play a seed as a new one does."""
+    with closing(_make(env, 0)) as envs:
+        if not isinstance(envs, EnvList):
+            return
+        for _ in islice(_play(envs, seed=1), report.lengths[0] + 3):
+            pass
+        for new, (used, _) in zip(report.log[:SEED_STEPS], _play(envs, seed=0), strict=False):
+            if not new.resembles(Moment.of(used), tolerance=1e-3):  # a physics engine may round otherwise
+                found = "State survives reset: after an episode, the same seed and actions gave other results than"
+                return report.suspect("reset", f"{found} at first. Have reset set all that step changes.")
+
+
+def _inspect_actions(env: Env, report: Report) -> None:
+    actions, log = report.spaces.actions, report.log[:ENOUGH_STEPS]
+    if report.spaces.on_device or (actions.size == len(actions.choices)):  # it cannot start anew, or has no choice
+        return
+    with closing(_make(env, 0)) as envs:
+        played = (step for step, _ in _play(envs, seed=0, variant=1) if step.valid is None or step.valid[0])
+        if all(moment.resembles(Moment.of(step)) for moment, step in zip(log, played, strict=False)):
+            found = f"The action changes nothing: other actions gave the same {len(log):,} observations and rewards."
+            report.suspect("action", f"{found} See that step uses its argument.")
+
+
+def _ask_gymnasium(env: Env, report: Report) -> None:
+    """lightrl copes with much that its checker refuses, such as another dtype, so most of that is only noted."""
+    with closing(_make(env, 0)) as envs, warnings.catch_warnings(action="ignore"):
+        if not isinstance(envs, EnvList):
+            return
+        try:
+            env_checker.check_returned_data_not_reused(envs.envs[0])
+        except Exception as error:
+            if "share an object" in str(error):
+                report.problems["reuse"] = f"It reuses an array or a dict, so return a copy. Gymnasium says: {error}"
+                return
+        try:
+            if not (report.problems or report.spaces.masked):  # it would take actions that are not allowed
+                env_checker.check_env(envs.envs[0], skip_render_check=True, skip_close_check=True)
+        except Exception as error:
+            report.notices.append(f"lightrl can train on it, but Gymnasium's checker refuses it: {error}")
+
+
+def _play(envs: BatchedEnv, seed: int, variant: int = 0) -> Iterator[tuple[Step[np.ndarray], float]]:
+    """Random legal steps, each with the seconds it took. Another `variant` has other actions."""
+    rng, observation = np.random.default_rng(seed + variant), envs.reset(seed)
     while True:
         actions = envs.spaces.actions.to_env(envs.spaces.actions.random(envs.num_envs, observation.mask, rng))
         started = time.perf_counter()
