@@ -14,6 +14,7 @@ nav:
       - recipes.md
       - environments.md
       - functional-environments.md
+      - troubleshooting.md
       - tasks.md
       - curricula.md
       - simulators.md

@@ -92,7 +92,7 @@ def planted(out: Path) -> None:
     recipes, problems = {}, {}
     for task in TASKS:
         for method, (make, frames, own) in METHODS.items():
-            mistakes = {"none": {}} | dict.fromkeys(IN_THE_TASK if method == "ppo" else (), {}) | IN_SETTINGS | own
+            mistakes = {name: {} for name in ("none", *IN_THE_TASK * (method == "ppo"))} | IN_SETTINGS | own
             for mistake, settings in mistakes.items():
                 env = Env(Planted, task=task, mistake=mistake, discrete=method == "dqn")
                 name = f"{task},{method},{mistake.replace(' ', '_')}"

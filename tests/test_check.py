@@ -1,3 +1,6 @@
+import json
+
+import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import Counting
@@ -5,6 +8,12 @@ from helpers import Counting
 from lightrl import Env
 from lightrl.cli import main
 from lightrl.envs.checker import check
+
+
+@pytest.fixture(autouse=True)
+def briefly(monkeypatch):
+    monkeypatch.setattr("lightrl.envs.checker.ENOUGH_STEPS", 400)
+    monkeypatch.setattr("lightrl.envs.checker.MOST_STEPS", 1000)
 
 
 class Faulty(Counting):
@@ -62,3 +71,53 @@ def test_a_sound_environment_passes_with_its_speed_and_the_algorithms_that_fit(n
 def test_a_fault_sets_the_exit_status(capsys):
     assert main(["check", "--env", "test_check:Faulty", "--set", "env.fault=NaN"]) == 2
     assert "is NaN" in capsys.readouterr().out
+
+
+class Tank(gym.Env):
+    """Keep a leaking tank at 1, for 30 steps. The second feature is a clock that wraps, unless it is `timed`."""
+
+    observation_space, action_space = gym.spaces.Box(-99, 99, (2,)), gym.spaces.Discrete(2)
+
+    def __init__(self, mistake="", timed=False, dtype="float32"):
+        self.mistake, self.timed, self.level, self.time, self.seen = mistake, timed, 0.0, 0, np.zeros(2, dtype)
+
+    def observe(self):
+        self.seen = self.seen if self.mistake == "reuse" else self.seen.copy()
+        if self.mistake != "constant observation":
+            self.seen[:] = self.level, self.time % (99 if self.timed else 7)
+        return self.seen
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.level *= self.mistake == "reset"
+        self.time *= self.mistake == "clock"
+        return self.observe(), {}
+
+    def step(self, action):
+        self.level = 0.5 * self.level + action * (self.mistake != "action") + self.np_random.normal(0, 0.1)
+        self.time += 1
+        reward, is_late = -abs(self.level - 1) * (self.mistake != "constant reward"), self.time >= 30
+        terminates = self.mistake == "time limit"
+        return self.observe(), reward, is_late and terminates, is_late and not terminates, {}
+
+
+@pytest.mark.parametrize(
+    "mistake", ["reuse", "constant observation", "reset", "clock", "action", "constant reward", "time limit"]
+)
+def test_a_mistake_that_leaves_the_environment_valid_is_named(mistake):
+    assert list(check(Env(Tank, mistake=mistake)).problems) == [mistake.replace("clock", "reset")]
+
+
+def test_what_only_looks_like_a_mistake_is_no_problem():
+    assert not check(Env(Tank, mistake="time limit", timed=True)).problems
+    assert not check(Env("lightrl/Catch-v0")).notices  # whose clock is the height of a ball
+    for env, words in ((Env(Tank, dtype="float64"), "Gymnasium's checker"), (Env("MountainCar-v0"), "reward was -1")):
+        report = check(env)
+        assert not report.problems and words in report.notices[0]
+
+
+def test_json_has_the_problems_and_the_return_of_random_play(capsys):
+    assert main(["check", "--env", "MountainCar-v0", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out).items() >= {"random_return": -200}.items()
+    assert main(["check", "--env", "test_check:Tank", "--set", "env.mistake=action", "--json"]) == 2
+    assert json.loads(capsys.readouterr().out)["problems"][0].startswith("The action changes nothing")

@@ -174,12 +174,13 @@ def test_groups_scores_comparisons_and_files(tmp_path, capsys):
     ):
         assert words in said and words in page
     names = {
-        f"{kind}-{task}.{form}"
+        f"{kind}-{task}-v1.{form}"
         for kind in ("training", "evaluation", "scores")
-        for task in (1, 2)
-        for form in ("png", "svg")
+        for task in ("cartpole", "pendulum")
+        for form in ("png", "svg", "pdf")
     }
-    assert {path.name for path in (tmp_path / "report").iterdir()} == names | {"scores.csv", "comparisons.csv"}
+    names |= {"scores.csv", "comparisons.csv", "runs.csv", "curves.csv", "table.tex"}
+    assert {path.name for path in (tmp_path / "report").glob("[!.]*")} == names
 
 
 def first_move(agent, observation, mask):
@@ -188,7 +189,7 @@ def first_move(agent, observation, mask):
 
 @pytest.fixture
 def without_figures(monkeypatch):
-    monkeypatch.setattr("lightrl.experiments.figures.draw_all", lambda groups: [])
+    monkeypatch.setattr("lightrl.experiments.figures.draw_all", lambda *_: [])
 
 
 def two_settings(folder, first, second):

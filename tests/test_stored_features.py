@@ -65,10 +65,12 @@ def test_a_stored_search_goes_on_and_is_reported(project, archive):
         "algorithm.activation": ["tanh", "relu"],
         "algorithm.rollout_steps": "2..4",
     }
-    trials = search(recipe, out="search", ranges=ranges, trials=3, parallel=1, console=False)
+    trials = search(recipe, out="search", ranges=ranges, trials=3, seeds=0, parallel=1, console=False)
     assert [each["status"] for each in trials] == ["finished"] * 3
     assert len(list(Path("search").glob("*/*.log"))) == 1  # only the new one ran
     assert len(report("search", console=False)["scores"]) == 3
+    search(recipe, out="search", ranges=ranges, trials=3, seeds=1, console=False)
+    assert Recipe.load("search/best.py").algorithm.hidden == (4,)
 
 
 def test_every_method_has_a_stored_run():

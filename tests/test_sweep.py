@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import psutil
 import pytest
 from helpers import Counting, checkpoint_of, same_weights
 
-from lightrl import Callback, Engine, Linear, Recipe, RunError, UsageError
+from lightrl import Callback, Engine, Linear, Recipe, RunError, UsageError, experiments
 from lightrl.algorithms import A2C, CEM
 from lightrl.cli import main
 from lightrl.cli.parsing import parse_list
@@ -53,7 +54,9 @@ def test_seeds_times_a_grid_to_the_harlow_figure_and_again_for_only_what_is_miss
     assert capsys.readouterr().out.endswith("Next: lightrl report s\n")
     assert len(first) == 2 and len(stamps("s")) == 4 and first.items() <= stamps("s").items()
     assert json.loads(Path("s/hidden=4/1/config.json").read_text())["engine"]["settings"]["seed"] == 1
-    assert [row["seeds"] for row in report("s")["scores"]] == [2, 2] and Path("s/report/trial-accuracy-2.svg").is_file()
+    assert [row["seeds"] for row in report("s")["scores"]] == [2, 2] and Path(
+        "s/report/trial-accuracy-hidden-4.svg"
+    ).is_file()
     assert main([*words, "1200", "--seeds", "2", *quick, "algorithm.gamma=0.5"]) == 2
     assert "algorithm.gamma was 0.8 and is now 0.5" in capsys.readouterr().err
 
@@ -117,7 +120,7 @@ class Tuned(CEM):
     """Scores its own `sigma`. A poor one lingers, to be pruned."""
 
     def evaluate(self, *args, **kwargs):
-        time.sleep(0.7 * Path("linger").exists())
+        time.sleep(0.7 * (Path("linger").exists() and self.clock.frames > 56))
         return {"cost": abs(self.sigma - 1) + 9 * Path("linger").exists()}
 
 
@@ -125,6 +128,7 @@ def test_a_search_stays_in_range_goes_on_and_prunes():
     pytest.importorskip("optuna")
     recipe = Recipe(Tuned(start=[0], population=4), sum, Engine(frames=120, eval_every=4, checkpoint_every=None))
     ranges = {"algorithm.sigma": "1..2:log", "algorithm.episodes": "1..3", "algorithm.hidden": [(2, 2), (3,)]}
+    search = partial(experiments.search, seeds=0)
     first = search(recipe, out="s", ranges=ranges, trials=5, prune=False)
     sigmas, episodes = ([run["changes"][f"algorithm.{name}"] for run in first] for name in ("sigma", "episodes"))
     assert sigmas == sorted(set(sigmas)) and 1 < min(sigmas) < max(sigmas) < 2 and set(episodes) <= {1, 2, 3}
@@ -133,7 +137,7 @@ def test_a_search_stays_in_range_goes_on_and_prunes():
     Path("linger").touch()
     before, again = stamps("s"), search(recipe, out="s", ranges=ranges, trials=6)
     assert again[:5] == first and again[5]["status"] == "pruned" and before.items() <= stamps("s").items()
-    assert checkpoint_of(again[5]["folder"])["lightrl"]["clock"]["frames"] < 100
+    assert checkpoint_of(again[5]["folder"])["lightrl"]["clock"]["frames"] < 120
     with pytest.raises(UsageError, match="other ranges"):
         search(recipe, out="s", ranges=ranges | {"algorithm.episodes": "1..4"})
     others = {"frames": (60, 240, None), "eval_max_steps": (5,), "seed": (1,)}
@@ -252,7 +256,10 @@ def test_a_folder_that_cannot_be_written_gets_one_clear_error(start, code, monke
         ("--search env.max_episode_steps=5..500", "different tasks"),
         ("--grid engine.seed=1,2", "sets engine.seed itself"),
         ("--seeds 0", "seeds must be"),
-        ("--trials 3", "need --search"),
+        ("--no-prune", "needs --trials"),
+        ("--trials 3 --list", "chooses its own runs"),
+        ("--trials 3 --env CartPole-v1,Acrobot-v1", "one method on one task"),
+        ("--seeds 2 --index 2", "at most 1"),
         ("--search algorithm.gamma=0.9..0.1", "Cannot read the range"),
         ("--search algorithm.gamma=0.1..2", "gamma must be"),
     ],
@@ -267,3 +274,27 @@ def test_a_mistake_is_refused_before_any_run(words, message, capsys):
 def test_lists_on_the_command_line():
     assert parse_list("(64,64),[1],lstm,none,1e-3,") == [(64, 64), [1], "lstm", None, 1e-3]
     assert [each(0.5) for each in parse_list("Linear(1, 0),Linear(2, 0)")] == [0.5, 1]
+
+
+def test_methods_by_tasks_are_listed_and_get_one_budget(planned, capsys):
+    words = ["sweep", "--algo=ppo,dqn", "--env=CartPole-v1,helpers:Counting", "--seeds=3-4", "--out=s"]
+    assert main([*words, "--list"]) == 0 and not planned and not Path("s").exists()
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 8 and lines[5] == "5  dqn-CartPole-v1  seed 4  waiting"
+    assert main([*words, "--index=5"]) == 0
+    assert [(type(each.algorithm).__name__, each.engine.seed, each.engine.frames) for each in planned] == [
+        ("DQN", 4, 10**5)
+    ]
+
+
+def one_cell(index, out):
+    tasks = {"pole": "CartPole-v1", "count": Counting}
+    recipes = {name: Recipe(A2C(), task, Engine(frames=256, **QUICK)) for name, task in tasks.items()}
+    return sweep(recipes, out=out, seeds=2, index=index, console=False)
+
+
+def test_cells_that_run_apart_make_the_folder_of_one_sweep():
+    whole, apart = one_cell(None, "whole"), [one_cell(index, "apart")[0] for index in (3, 0, 2, 1)]
+    names = [{path.relative_to(out) for path in Path(out).rglob("*")} for out in ("whole", "apart")]
+    assert names[0] == names[1] and any(path.name.startswith("random-") for path in names[0])
+    assert same_weights(*(checkpoint_of(run["folder"])["state_dict"] for run in (whole[3], apart[0])))

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator
 
 from lightrl.diagnosis.alarms import large_steps
-from lightrl.diagnosis.evidence import Evidence, Finding, Returns, first_value
+from lightrl.diagnosis.evidence import Evidence, Finding, Returns, first_value, statistic
 from lightrl.runtime.text import figure
 
 _UNIT_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)  # of a Gaussian with a deviation of 1
@@ -125,7 +125,7 @@ def _policy_signs(run: Evidence, is_failing: bool) -> Iterator[Finding]:
     elif is_failing and early < 0.05 * most:
         evidence = f"The entropy was {early:.2g} in the first quarter, out of a possible {most:.2g}."
         yield Finding("no exploration", evidence, "Lower lr, or raise entropy_cost.")
-    elif run.median("kl", 0, 0.1) < 1e-6 and kl < 1e-6 and run.at_first is not None:
+    elif kl < 1e-6 and all((statistic(row, "kl") or 0) < 1e-6 for row in run.rows) and run.at_first is not None:
         evidence = f"The updates on one rollout moved the policy by a KL of {kl:.1g}, where about 0.01 is usual."
         yield Finding("frozen policy", evidence, "Raise lr.")
     elif is_failing and entropy > 0.99 * most:
@@ -137,7 +137,10 @@ def _value_signs(run: Evidence, is_failing: bool) -> Iterator[Finding]:
     if is_failing and (explained := run.median("explained_variance")) < 0.1:
         evidence = f"The critic explains {max(explained, 0):.0%} of the variance of returns."
         yield Finding("blind critic", evidence, "See that the observation shows the state, or give the policy a core.")
-    dead, has_q = run.vitals.get("dead_units", 0), not math.isnan(run.median("q"))
+    lr, has_q = first_value(run.settings.get("lr")), not math.isnan(run.median("q"))
+    if has_q and lr is not None and lr < 1e-6 and run.at_first is not None:
+        yield Finding("frozen values", f"At a rate of {lr:g}, the weights hardly move.", "Raise lr to 1e-4 or more.")
+    dead = run.vitals.get("dead_units", 0)
     if (is_failing or has_q) and dead > (0.8 if is_failing or _suspects(run) else 0.97):
         evidence = f"{dead:.0%} of the units of one layer get no gradient any more."
         yield Finding("dead units", evidence, _suspects(run).strip() or "Lower lr.")

@@ -164,7 +164,9 @@ def _cautions(groups: Sequence[Group]) -> list[str]:
         notes.append(f"Unfinished runs: {unfinished}. They are in the curves, but in no final score or comparison.")
     if early := [group.name for group in groups if group.scores and not group.is_finished]:
         notes.append(f"No run has finished for {'; '.join(early)}. The table has the scores so far.")
-    if names := differing([rivals[0].conditions for rivals in comparable(groups)]):
+    sets = comparable(groups)
+    names = differing([rivals[0].conditions for rivals in sets])
+    if names and not (names == ["task"] and all(len(rivals) > 1 for rivals in sets)):  # methods by tasks
         notes.append(f"Settings are compared only at one budget and evaluation. These differ in: {', '.join(names)}.")
     return notes
 

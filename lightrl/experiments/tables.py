@@ -9,7 +9,6 @@ from lightrl.experiments.formats import Table, as_latex, latex_score, latex_text
 from lightrl.experiments.results import Group, differing, split
 from lightrl.experiments.statistics import interquartile_mean
 from lightrl.runtime.text import count, figure
-from lightrl.storage.experiment import without_digests
 
 _INTERVAL = "95 % interval"
 
@@ -86,14 +85,16 @@ def _findings(groups: Sequence[Group]) -> Iterator[list[str]]:
 def _differences(groups: Sequence[Group]) -> Iterator[list[str]]:
     """Two methods differ in most of their defaults, and their names say so."""
     keys = differing([group.settings for group in groups])
+    code = {(group.settings.get("env.source"), group.settings.get("env.code")) for group in groups}
+    if len(code) == len(dict(code)):
+        keys = [key for key in keys if key != "env.code"]  # the names tell the tasks apart
     for alike in split(groups, lambda group: group.settings["algorithm"]):
         among = {"algorithm", "engine.frames", *differing([group.settings for group in alike])}
         for group in alike if keys else ():
             experiment = group.runs[0].experiment
             chosen = experiment.values.keys() - experiment.defaults
             shown = [key for key in keys if key in group.settings and (key in among or key in chosen)]
-            cells = [f"{key}={group.settings[key]}" for key in shown]
-            yield [group.name, " ".join(each if ".code=" in each else without_digests(each) for each in cells)]
+            yield [group.name, " ".join(f"{key}={group.settings[key]}" for key in shown)]
 
 
 def for_a_paper(tasks: Sequence[Task], aggregate: Plain) -> bytes:
@@ -112,7 +113,7 @@ def for_a_paper(tasks: Sequence[Task], aggregate: Plain) -> bytes:
         estimates = {row["method"]: (row["iqm"], row["low"], row["high"]) for row in methods}
         overall.append(["Normalised IQM", *_cells(estimates, labels), *["--"] * len(baselines)])
     head = ["", *map(latex_text, labels + baselines)]
-    comment = "Interquartile means over seeds, with half the width of their 95 % intervals. The highest is bold."
+    comment = "Interquartile means over seeds, with half the width of their 95 % intervals. The best method is bold."
     if len(head) > max(len(rows) + len(overall) + 1, 5):
         first, *others = zip(head, *rows, *overall, strict=True)
         return as_latex(comment, first, others)
