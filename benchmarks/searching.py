@@ -18,6 +18,8 @@ PAIRS = [
     ("a2c", "InvertedPendulum-v5", 16_000),
     ("dqn", "CartPole-v1", 6000),
     ("ppo", "CartPole-v1", 20_000),  # which the defaults solve
+    ("pqn", "CartPole-v1", 12_000),
+    ("ppo", "InvertedDoublePendulum-v5", 8000),
 ]
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import socket
 
@@ -12,6 +13,10 @@ from lightrl.runtime.seeding import seed_everything
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of torch
 
 
 def pytest_runtest_setup(item):
@@ -42,7 +47,7 @@ def engine(tmp_path):
 # These start many processes, build graphs or train every method. The rest get the mark `quick`.
 LONG = (
     "actor_learner compiled devices docs endings examples faults functional_env learners machines matrix "
-    "probes recipes resume sweep stored_features team_methods zoo"
+    "probes recipes resume search sweep stored_features team_methods zoo"
 )
 
 

@@ -57,11 +57,18 @@ def test_the_winner_is_tested_on_seeds_that_nothing_was_chosen_on(monkeypatch, c
     assert "diverged" in Path("s/trials.csv").read_text() and "Runs" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("score", [lambda gamma, rng: rng.normal() + 5 * (gamma == 0.5), lambda gamma, rng: 500])
+def by_luck(gamma, rng):
+    """Every run is perfect, but for one of the given recipe's in each stage."""
+    return 500 - 100 * (gamma == 0.5 and rng.bit_generator.seed_seq.entropy[0] in (1000, 2000))
+
+
+@pytest.mark.parametrize(
+    "score", [lambda gamma, rng: rng.normal() + 5 * (gamma == 0.5), lambda gamma, rng: 500, by_luck]
+)
 def test_a_recipe_that_nothing_beats_is_returned(score, monkeypatch, capsys):
     found, _ = searched(monkeypatch, score)
     assert found["best"] == "given" and len(found["winner"]) == 10 and Recipe.load("s/best.py").algorithm.gamma == 0.5
-    assert "No trial beat the given recipe" in capsys.readouterr().out
+    assert "No trial clearly beat the given recipe" in capsys.readouterr().out
 
 
 def test_best_py_repeats_a_confirming_run_and_a_second_call_trains_nothing():

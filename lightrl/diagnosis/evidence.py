@@ -48,9 +48,7 @@ def first_value(setting: object) -> float | None:
 
 
 def statistic(row: Row, name: str) -> float | None:
-    """A team logs it for each group, and the largest counts."""
-    found = (value for key, value in row.items() if key.endswith(f"/{name}") and key.startswith("stats/"))
-    return max(filter(math.isfinite, found), key=abs, default=None)
+    return value if math.isfinite(value := row.get(f"stats/{name}", math.nan)) else None
 
 
 @dataclass
@@ -65,15 +63,18 @@ class Evidence:
     engine: Plain
     vitals: Plain
 
-    def between(self, start: float, end: float, column: str = "frames") -> list[Row]:
+    def between(self, start: float, end: float, column: str) -> list[Row]:
         """The rows that have this column, within those shares of the frames so far."""
-        rows = (row for row in self.rows if math.isfinite(row.get(column, math.nan)))
-        return [row for row in rows if start < row["frames"] / max(self.rows[-1]["frames"], 1) <= end]
+        first, last = (share * self.rows[-1]["frames"] for share in (start, end))
+        return [
+            row for row in self.rows if column in row and first < row["frames"] <= last and math.isfinite(row[column])
+        ]
 
     def median(self, name: str, start: float = 0.75, end: float = 1.0) -> float:
         """NaN, which passes no threshold, if the run does not log it."""
-        values = [value for row in self.between(start, end) if (value := statistic(row, name)) is not None]
-        return statistics.median(values or [math.nan])
+        return statistics.median(
+            [row[f"stats/{name}"] for row in self.between(start, end, f"stats/{name}")] or [math.nan]
+        )
 
     @cached_property
     def at_first(self) -> Returns | None:

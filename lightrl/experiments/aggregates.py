@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 
@@ -89,6 +90,9 @@ class Aggregate:
             self.notes.append(
                 f"Not every method has finished {'; '.join(lacking)} at one budget, so that is in no score over tasks."
             )
+        if guessed := "; ".join(task.name for task in self.tasks if task.low_is == "the first episodes"):
+            remedy = "For random play itself, run `lightrl eval random --env ENV --out DIR`."
+            self.notes.append(f"The first episodes of training stand for random play on {guessed}. {remedy}")
         self.scores: dict[str, list[np.ndarray]] = {}
         for label in labels if self.tasks else ():
             own = [group for task in self.tasks for group in task.groups if group.label == label]
@@ -108,14 +112,12 @@ class Aggregate:
             return True
         task.low, task.low_is = _random_play(task)
         task.high = max(float(interquartile_mean(group.scores).value) for group in task.groups)
-        if task.low_is == "the first episodes":
-            remedy = "For random play itself, run `lightrl eval random --env ENV --out DIR`."
-            self.notes.append(f"On {task.name}, the first episodes of training stand for random play. {remedy}")
         if not task.high > task.low:
             reason = "there is no score of random play" if math.isnan(task.low) else "no setting beats random play"
             self.notes.append(f"{task.name} is in no score over tasks, since {reason}. Give {option('references')}.")
         return task.high > task.low
 
+    @cached_property
     def results(self) -> Plain:
         """Empty if there is nothing to aggregate."""
         methods = sorted((self._row(label, scores) for label, scores in self.scores.items()), key=lambda r: -r["iqm"])

@@ -22,7 +22,7 @@ class _Unwritable(Exception):
 def write_recipe(recipe: Recipe, path: Path, headline: str) -> None:
     """It stands alone if it can. Code of the user's comes from their recipe file, or else from a pickle beside it."""
     has_own_code = serialization.mentions_user_code(_encoded(recipe)) or recipe.env.registration is not None
-    imports, body = {"from lightrl import Recipe"}, None
+    imports, body = {"from lightrl import Engine, Env, Recipe"}, None
     with suppress(_Unwritable, UsageError, OSError):
         if has_own_code and recipe._origin.path is not None:
             body = _as_changes(recipe, recipe._origin.path, imports)
@@ -68,7 +68,8 @@ def _source(value: Any, imports: set[str], depth: int = 0) -> str:
             return f"load_named({qualified!r})"
         if module.startswith(("__main__", FILE_MODULE)) or not name.isidentifier():
             raise _Unwritable
-        imports.add(f"from {module} import {name}")
+        if qualified not in ("lightrl:Engine", "lightrl:Env"):
+            imports.add(f"from {module} import {name}")
         return name
     if type(value) in (list, tuple):
         inside = ", ".join(_source(each, imports) for each in value)

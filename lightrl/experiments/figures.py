@@ -26,6 +26,7 @@ Drawn: TypeAlias = tuple[str, str, Figure]  # a file's name, a caption and the f
 Looks: TypeAlias = Mapping[str, tuple[str, str]]  # by method, its dashes and its colour
 _DASHES = ("--", ":", "-.")
 _LOOKS = list(product(("-", *_DASHES), TABLEAU_COLORS))
+_WIDTH = 5.5  # inches, as a paper's text has
 _POINTS = 50
 _BAND = "the interquartile mean over seeds, with its 95 % interval"
 
@@ -33,7 +34,7 @@ _BAND = "the interquartile mean over seeds, with its 95 % interval"
 def draw_all(groups: Sequence[Group], baselines: Sequence[Baseline], aggregate: Aggregate) -> Iterator[Drawn]:
     """Only what is measured alike shares axes. A method has the same colour in every figure."""
     looks = dict(zip(dict.fromkeys(group.label for group in groups), cycle(_LOOKS)))
-    if rows := aggregate.results().get("methods"):
+    if rows := aggregate.results.get("methods"):
         yield "aggregate", f"Normalised scores over tasks: {_BAND}.", _aggregate(rows, looks)
         yield "profiles", "Performance profiles: the share of runs above each score.", _profiles(aggregate, looks)
     evaluated = [group for group in groups if any(run.evaluation for run in group.runs)]
@@ -89,7 +90,7 @@ def _thinned(run: np.ndarray) -> np.ndarray:
 
 
 def _curves(groups: Sequence[Group], kind: str, task: str, looks: Looks, baselines: Sequence[Baseline]) -> Figure:
-    figure, axes = _blank(3.2 + 0.1 * len(groups))
+    figure, axes = _blank()
     lines, names, drawn = [], [], [each.score for each in baselines]
     for group, name in zip(groups, _legend(groups), strict=True):
         if curves := [curve for run in group.runs if (curve := getattr(run, kind))]:
@@ -111,7 +112,7 @@ def _curves(groups: Sequence[Group], kind: str, task: str, looks: Looks, baselin
 
 
 def _scores(groups: Sequence[Group], looks: Looks, baselines: Sequence[Baseline]) -> Figure:
-    figure, axes = _blank(1.2 + 0.35 * (len(groups) + len(baselines)))
+    figure, axes = _blank()
     for row, group in enumerate(groups):
         _bar(axes, row, *interquartile_mean(group.scores), looks[group.label][1])
         axes.plot(group.scores, [row] * len(group.scores), "o", color=looks[group.label][1], markersize=3)
@@ -119,12 +120,12 @@ def _scores(groups: Sequence[Group], looks: Looks, baselines: Sequence[Baseline]
         _bar(axes, row, each.score, each.score, each.score, "k")
     _name_rows(axes, [*_legend(groups), *(each.name for each in baselines)])
     title = f"{task_label(groups[0].scoring['task'])}, after {text.count(groups[0].frames)} frames"
-    axes.set(xlabel=f"Final {groups[0].measure}", title=_label(title, 60))
+    axes.set(xlabel=f"Final {groups[0].measure}", title=_label(title, 40))
     return figure
 
 
 def _aggregate(rows: Sequence[Plain], looks: Looks) -> Figure:
-    figure, axes = _blank(1.2 + 0.35 * len(rows))
+    figure, axes = _blank()
     for place, row in enumerate(rows):
         _bar(axes, place, row["iqm"], row["low"], row["high"], looks[row["method"]][1])
     _name_rows(axes, [row["method"] for row in rows])
@@ -133,7 +134,7 @@ def _aggregate(rows: Sequence[Plain], looks: Looks) -> Figure:
 
 
 def _profiles(aggregate: Aggregate, looks: Looks) -> Figure:
-    figure, axes = _blank(3.2 + 0.1 * len(aggregate.scores))
+    figure, axes = _blank()
     levels = np.unique(np.concatenate([each for scores in aggregate.scores.values() for each in scores]))
     levels, lines = np.array([min(levels[0], 0) - 0.02, *levels, max(levels[-1], 1) + 0.02]), []
     for label, scores in aggregate.scores.items():
@@ -143,17 +144,25 @@ def _profiles(aggregate: Aggregate, looks: Looks) -> Figure:
     return _with_legend(figure, lines, [_label(label, 40) for label in aggregate.scores])
 
 
-def _blank(height: float) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(5.5, height), dpi=160, layout="constrained")  # the width of a paper's text
+def _blank() -> tuple[Figure, Axes]:
+    figure = Figure(dpi=130)
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 
+def _lay_out(figure: Any, *, left: float, inside: float, below: float) -> None:
+    """In inches. Matplotlib's own layout would take most of a large report's time."""
+    height = below + inside + 0.45
+    figure.set_size_inches(_WIDTH, height)
+    figure.subplots_adjust(left / _WIDTH, below / height, 0.97, (below + inside) / height)
+
+
 def _with_legend(figure: Figure, lines: list[Any], names: list[str]) -> Figure:
-    columns = max(min(len(names), 56 // (max(map(len, names)) + 6)), 1)
-    figure.set_figheight(figure.get_figheight() + 0.1 * (len(names) if columns == 1 else 0))
-    figure.legend(lines, names, loc="outside lower center", ncols=columns, frameon=False)
+    columns = max(min(len(names), 66 // (max(map(len, names)) + 7)), 1)
+    rows = -(-len(names) // columns) + sum(name.count("\n") for name in names)
+    _lay_out(figure, left=0.95, inside=2.3, below=0.6 + 0.19 * rows)
+    figure.legend(lines, names, loc="lower center", ncols=columns, frameon=False)
     return figure
 
 
@@ -163,7 +172,8 @@ def _bar(axes: Axes, row: int, value: Any, low: Any, high: Any, colour: str) -> 
 
 
 def _name_rows(axes: Axes, names: Sequence[str]) -> None:
-    axes.set_yticks(range(len(names)), [_label(name, 30) for name in names])
+    axes.set_yticks(range(len(names)), [_label(name, 24) for name in names])
+    _lay_out(axes.figure, left=0.4 + 0.085 * min(max(map(len, names)), 24), inside=0.35 * len(names), below=0.5)
     axes.set_ylim(len(names) - 0.5, -0.5)
 
 

@@ -63,7 +63,7 @@ def report(
         "comparisons": _compare(groups),
         "runs": list(_run_rows(groups, aggregate)),
         "baselines": [{"baseline": b.name, "task": task_label(b.scoring["task"]), "score": b.score} for b in baselines],
-        "aggregate": aggregate.results(),
+        "aggregate": aggregate.results,
     }
 
     keys = differing([group.settings for group in groups])
@@ -190,14 +190,14 @@ def _render_figures(
     from lightrl.experiments.figures import draw_all
 
     contents, figures = {}, []
-    style: Any = {"text.parse_math": False, "font.size": 9, "pdf.fonttype": 42}  # publishers refuse Type 3 fonts
+    style: Any = {"text.parse_math": False, "font.size": 9, "axes.titley": 1.0}
+    style["pdf.fonttype"] = 42  # publishers refuse Type 3 fonts
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, caption, figure in draw_all(groups, baselines, aggregate):
             for kind in ("png", "svg", "pdf"):
                 picture = io.BytesIO()
                 figure.savefig(picture, format=kind)
-                figure.set_layout_engine("none")  # once is enough, and it is slow
                 contents[f"{name}.{kind}"] = picture.getvalue()
             figures.append((caption, contents[f"{name}.svg"]))
     return contents, figures

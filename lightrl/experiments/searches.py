@@ -27,6 +27,7 @@ from lightrl.storage.folder import locked
 GIVEN = "given"
 _RACE_SEEDS, _FIRST_TEST_SEED = (range(1000, 1002), range(1002, 1006)), 2000  # after the recipe's
 _MOST_RACERS = 6
+_MOST_DOUBT = 0.1  # or an equal setting would replace the given one every other time
 _SAME_IN_EVERY_TRIAL = (
     *EVALUATION_SETTINGS,
     *("engine.frames", "engine.eval_env", "engine.eval_every", "algorithm.self_play"),
@@ -170,9 +171,9 @@ def _conclude(contest: _Contest, finished: list[Entry], trials: int, seeds: int)
     field, tested = {name: ranked[name], GIVEN: {}}, range(_FIRST_TEST_SEED, _FIRST_TEST_SEED + seeds)
     board.runs = len(board.entries) + len(field) * seeds
     scores = {each: [score for score, _ in some] for each, some in contest.play("confirm", field, tested).items()}
-    gain = difference_of_means(scores[name], scores[GIVEN])
+    gain, doubt = difference_of_means(scores[name], scores[GIVEN])
     verdict = "the given recipe won the race" if name == GIVEN else verdicts([scores[name], scores[GIVEN]], [(0, 1)])[0]
-    best = name if gain.value > 0 else GIVEN
+    best = name if doubt < _MOST_DOUBT else GIVEN
 
     confirming = [base.engine.seed + seed for seed in tested]
     threads = {"engine.threads": 1} if base.engine.threads == "auto" else {}  # as every run here had
@@ -194,5 +195,9 @@ def _conclude(contest: _Contest, finished: list[Entry], trials: int, seeds: int)
         interval = f" (95 % interval: {figure(float(gain.low))} to {figure(float(gain.high))})" if seeds > 1 else ""
         board.console.write(f"The winner less the given recipe is {figure(float(gain.value))}{interval}: {verdict}.")
     changes = " ".join(f"{key}={value}" for key, value in ranked[best].items())
-    held = "No trial beat the given recipe, so that is what" if best == GIVEN else f"{best}, with {changes}, is what"
+    held = (
+        "No trial clearly beat the given recipe, so that is what"
+        if best == GIVEN
+        else f"{best}, with {changes}, is what"
+    )
     board.console.write(f"{held} {folder / 'best.py'} holds.")

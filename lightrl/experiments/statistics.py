@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -60,32 +61,32 @@ def probability_of_improvement(scores: ArrayLike, others: ArrayLike, *, resample
     value = wins / (len(ours) * len(theirs))
     if min(counts) == 1:
         return Estimate(value, value * np.nan, value * np.nan)
-    return Estimate(value, _least_chance(value, *counts), 1 - _least_chance(1 - value, *counts))
+    least = np.vectorize(_least_chance, otypes=[float])
+    return Estimate(value, least(value, *counts)[()], 1 - least(1 - value, *counts))
 
 
-def _least_chance(observed: np.ndarray, seeds: int, other_seeds: int) -> np.ndarray:
-    from scipy.optimize.elementwise import find_root
-
+@cache
+def _least_chance(observed: float, seeds: int, other_seeds: int) -> float:
     pairs, mean_seeds = seeds * other_seeds, (seeds + other_seeds) / 2
 
-    def excess(chance: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    corrected, z = max(observed - 0.5 / pairs, 0), scipy.stats.norm.isf(_ALPHA / 2)
+
+    def excess(chance: float) -> float:
         overlap = (1 - chance) / (2 - chance) + chance / (1 + chance)  # pairs that share a run are correlated
         variance = chance * (1 - chance) * (1 + (mean_seeds - 1) * overlap) / pairs
-        return observed - chance - scipy.stats.norm.isf(_ALPHA / 2) * np.sqrt(variance)
+        return corrected - chance - z * math.sqrt(variance)
 
-    corrected = np.maximum(observed - 0.5 / pairs, 0)
-    return find_root(excess, (0, corrected), args=(corrected,)).x
+    return scipy.optimize.brentq(excess, 0, corrected) if corrected else 0.0
 
 
-def difference_of_means(scores: Sequence[float], others: Sequence[float]) -> Estimate:
-    """With Welch's interval."""
-    value = np.mean(scores) - np.mean(others)
+def difference_of_means(scores: Sequence[float], others: Sequence[float]) -> tuple[Estimate, float]:
+    """With Welch's interval, and the one-sided p-value of its being above 0."""
+    value = np.asarray(np.mean(scores) - np.mean(others))
     if min(len(scores), len(others)) > 1 and not (np.ptp(scores) or np.ptp(others)):
-        return Estimate(*np.full(3, value))
+        return Estimate(value, value, value), float(value <= 0)
     with warnings.catch_warnings(action="ignore"):  # SciPy's, of a single seed and of scores that are all the same
-        return Estimate(
-            np.asarray(value), *scipy.stats.ttest_ind(scores, others, equal_var=False).confidence_interval()
-        )
+        test = scipy.stats.ttest_ind(scores, others, equal_var=False)
+        return Estimate(value, *test.confidence_interval()), scipy.stats.t.sf(test.statistic, test.df)
 
 
 def iqm_over_tasks(scores: np.ndarray) -> Estimate:

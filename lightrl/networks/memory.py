@@ -11,6 +11,7 @@ from lightrl.config import checks
 from lightrl.errors import UsageError
 
 _MOST_TENSORS = 10_000
+_SURE_TO_FIT = 2**20  # bytes
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 
 
@@ -30,7 +31,8 @@ class TensorBudget(TorchFunctionMode):
             self.count += 1
             if self.count > _MOST_TENSORS:
                 raise UsageError(f"{self.what} would have over {_MOST_TENSORS:,} tensors. Give them fewer layers.")
-            checks.fits_in_memory(self.what, 4 * self.bytes, "Lower their sizes.")  # with gradients and Adam's moments
+            if self.bytes > _SURE_TO_FIT:  # asking the machine takes longer than making a small tensor
+                checks.fits_in_memory(self.what, 4 * self.bytes, "Lower their sizes.")  # with gradients and moments
         return func(*args, **kwargs)
 
 
