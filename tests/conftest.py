@@ -44,13 +44,14 @@ def engine(tmp_path):
     return make
 
 
-# These start many processes, build graphs or train every method. The rest get the mark `quick`.
-LONG = (
-    "actor_learner compiled devices docs endings examples faults functional_env learners machines matrix "
-    "probes recipes resume search sweep stored_features team_methods zoo"
+# These start few processes and train little, and so get the mark `quick`.
+QUICK = (
+    "aggregates baselines check collection console data diagnosis engine env_access evolution experiment exploration "
+    "frames functional harlow impala lesson losses masks mixed_replay native public_api q_learning replay rewards "
+    "shortcuts sides takes_effect user_code vae"
 )
 
 
 def pytest_itemcollected(item):
-    if item.path.stem.removeprefix("test_") not in LONG.split() and not item.get_closest_marker("ray"):
+    if item.path.stem.removeprefix("test_") in QUICK.split() and not item.get_closest_marker("ray"):
         item.add_marker("quick")

@@ -244,7 +244,7 @@ def test_nonsense_settings_are_refused(method, settings, message):
 @pytest.mark.parametrize("method", METHODS.values())
 def test_every_setting_is_documented(method):
     manual = "\n".join(cls.__doc__ or "" for cls in method.__mro__ if cls.__module__.startswith("lightrl"))
-    assert [name for name in inspect.signature(method).parameters if f"{name}: " not in manual] == []
+    assert [name for name in inspect.signature(method).parameters if f"    {name} (" not in manual] == []
 
 
 def test_an_idle_units_momentum_never_decays_into_denormal_numbers():

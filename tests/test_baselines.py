@@ -10,7 +10,8 @@ from helpers import Counting, Strict
 from lightrl import Engine, Env, UsageError
 from lightrl.algorithms import PPO
 from lightrl.cli import main
-from lightrl.experiments import report
+from lightrl.experiments import evaluate_baseline, report
+from lightrl.experiments.baselines import read_baselines
 
 
 def balance(observation):
@@ -83,6 +84,17 @@ def test_a_baseline_is_kept_and_drawn(engine, tmp_path, capsys):
     assert main(["eval", "random", "--env=FrozenLake-v1", f"--out={tmp_path}"]) == 0
     engine(64, eval_every=64, eval_episodes=1).fit(PPO(rollout_steps=8), "CartPole-v1")
     found = report(tmp_path)
-    assert found["baselines"][0] == {"baseline": "balance", "task": "CartPole-v1", "score": score} and score > 200
+    assert (
+        found["baselines"][0] == {"baseline": "balance", "task": "CartPole-v1", "episodes": 2, "score": score}
+        and score > 200
+    )
     assert all("balance" in (tmp_path / "report" / name).read_text() for name in ("evaluation.svg", "table.tex"))
     assert "The baseline random is in no figure" in found["notes"][0]
+
+
+def test_neither_another_function_of_that_name_nor_fewer_episodes_replace_a_score(tmp_path):
+    for function, episodes in ((lambda _: 0, 8), (lambda _: 0, 1), (lambda seen: balance(seen), 1)):
+        evaluate_baseline(function, "CartPole-v1", out=tmp_path, engine=Engine(eval_episodes=episodes))
+    baselines, _ = read_baselines(tmp_path.iterdir())
+    assert sorted((each.episodes, each.score > 20) for each in baselines) == [(1, True), (8, False)]
+    assert len({each.name for each in baselines}) == 2

@@ -78,6 +78,8 @@ class Tank(gym.Env):
 
     observation_space, action_space = gym.spaces.Box(-99, 99, (2,)), gym.spaces.Discrete(2)
 
+    drift = [0.0]  # one for all its copies
+
     def __init__(self, mistake="", timed=False, dtype="float32"):
         self.mistake, self.timed, self.level, self.time, self.seen = mistake, timed, 0.0, 0, np.zeros(2, dtype)
 
@@ -91,18 +93,19 @@ class Tank(gym.Env):
         super().reset(seed=seed)
         self.level *= self.mistake == "reset"
         self.time *= self.mistake == "clock"
+        self.drift[0] = self.np_random.random() * (self.mistake == "shared")
         return self.observe(), {}
 
     def step(self, action):
         self.level = 0.5 * self.level + action * (self.mistake != "action") + self.np_random.normal(0, 0.1)
-        self.time += 1
+        self.level, self.time = self.level + self.drift[0], self.time + 1
         reward, is_late = -abs(self.level - 1) * (self.mistake != "constant reward"), self.time >= 30
         terminates = self.mistake == "time limit"
         return self.observe(), reward, is_late and terminates, is_late and not terminates, {}
 
 
 @pytest.mark.parametrize(
-    "mistake", ["reuse", "constant observation", "reset", "clock", "action", "constant reward", "time limit"]
+    "mistake", ["reuse", "constant observation", "reset", "clock", "action", "constant reward", "time limit", "shared"]
 )
 def test_a_mistake_that_leaves_the_environment_valid_is_named(mistake):
     assert list(check(Env(Tank, mistake=mistake)).problems) == [mistake.replace("clock", "reset")]

@@ -44,7 +44,7 @@ def test_the_main_job_from_fit_to_eval():
     assert fit.stdout.endswith("Next: lightrl eval 'my run' --episodes 100\n")
     assert Path("my run/trial_accuracy.png").read_bytes().startswith(b"\x89PNG")
     results = json.loads(lightrl_command("eval", "my run", "--episodes", "30", "--json").stdout)
-    assert list(results) == ["episodes", "return_mean", "return_std", "length_mean", "trial_accuracy"]
+    assert list(results) == ["episodes", "return_mean", "return_std", "length_mean", "trial_accuracy", "returns"]
     assert results["episodes"] == 30 and len(results["trial_accuracy"]) == 6
 
 

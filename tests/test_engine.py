@@ -190,6 +190,7 @@ def test_a_loaded_policy_plays_as_evaluation_does(engine):
 
 def test_evaluation_does_not_favour_short_episodes_and_cuts_endless_ones(engine):
     results = engine(1).evaluate(A2C(), Env(Counting, lengths=(2, 10)), episodes=16)
+    assert results.pop("returns") == [2, 2, 10, 10] * 4
     assert results == {"episodes": 16, "return_mean": 6.0, "return_std": 4.0, "length_mean": 6.0}
     results = engine(1, eval_max_steps=50).evaluate(A2C(), Env(Counting, lengths=(-1,)), episodes=3)
     assert (results["length_mean"], results["cut_episodes"]) == (50, 3)

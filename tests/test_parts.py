@@ -39,7 +39,7 @@ def test_a_method_is_shallow_and_explains_and_types_every_setting(method):
         each.__name__ in __import__("lightrl").algorithms.__all__ for each in bases
     )
     shown, settings = pydoc.render_doc(method).partition("Method resolution order")[0], inspect.signature(method)
-    assert [name for name in settings.parameters if f"    {name}: " not in shown] == []
+    assert [name for name in settings.parameters if f"    {name} (" not in shown] == []
     classes = [each for each in method.__mro__ if issubclass(each, Algorithm)]
     typed = "".join(inspect.getsource(each) for each in classes if "@has_settings" in inspect.getsource(each))
     typed += inspect.getsource(part_settings)

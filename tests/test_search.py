@@ -115,7 +115,7 @@ recipe = Recipe(Mine(lr=lambda progress: 1e-3), "CartPole-v1")
     ("make", "mark"),
     [
         (lambda: Recipe(PPO(lr=Linear(1e-3), activation=nn.ELU, hidden=(4,)), Env(Counting, lengths=(3,))), "ELU"),
-        (lambda: Recipe.load("mine.py"), "Recipe.load"),
+        (lambda: Recipe.load("mine.py"), "read_recipe"),
         (lambda: Recipe(named_method("mine.py:Mine")(), "CartPole-v1"), "load_named"),
         (lambda: Recipe(PPO(), partial(Counting, lengths=(3,)), Engine(frames=9)), "pickle"),
     ],
@@ -124,7 +124,9 @@ def test_any_recipe_can_be_written(make, mark):
     Path("mine.py").write_text(MINE + f"# {mark}")
     recipe = make().override({"algorithm.epochs": 2, "engine.seed": 4})
     write_recipe(recipe, Path("best.py"), "The best.")
+    if mark == "read_recipe":
+        Path("mine.py").unlink()
     before, after = (
         as_text(encode([each.algorithm, each.env, each.engine])) for each in (recipe, Recipe.load("best.py"))
     )
-    assert before == after and mark in Path("best.py").read_text() and len(Path("best.py").read_text()) < 500
+    assert before == after and mark in Path("best.py").read_text() and len(Path("best.py").read_text()) < 600

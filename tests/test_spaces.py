@@ -139,7 +139,8 @@ def test_too_large_a_set_is_refused_and_the_run_goes_on_with_a_higher_limit(engi
 def test_check_understands_them(env, monkeypatch):
     monkeypatch.setattr("lightrl.envs.checker.ENOUGH_STEPS", 50)
     report = check(Env(env))
-    assert not report.problems and not report.notices and set(report.lengths) == {1}
+    assert not report.problems and set(report.lengths) == {1}
+    assert all("Gymnasium's checker" in each for each in report.notices)
 
 
 @pytest.mark.parametrize("core", [None, "lstm", "gru", "rgu", "stacked", "episodic"])

@@ -28,5 +28,7 @@ def run(arguments: Namespace) -> None:
 
     console = make_console(True)
     console.findings(findings)
+    if layout.read_summary(folder) is None:
+        console.write(f"{folder} has not finished. It is going on, was killed, or failed with an error that says why.")
     if not findings:
-        console.write(f"{folder} shows no sign of trouble. Progress is judged from half of the budget on.")
+        console.write("Its metrics show no sign of trouble. Judging progress takes three rows, and half of the budget.")

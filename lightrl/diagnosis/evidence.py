@@ -80,7 +80,7 @@ class Evidence:
     def at_first(self) -> Returns | None:
         """The first episodes of training, which stand for random play."""
         rows, episodes = [], 0.0
-        for row in self.between(0, 0.2, "train/return_mean"):
+        for row in self.between(0, 0.35, "train/return_mean"):
             rows.append(row)
             episodes += row.get("train/episodes", 1)
             if episodes >= _ENOUGH_EPISODES or (episodes >= _FEWEST_EPISODES and row["frames"] >= self._tenth):
@@ -109,4 +109,4 @@ class Evidence:
     @property
     def is_far_enough(self) -> bool:
         """To be judged by its progress. An early stop is no failure to learn."""
-        return len(self.rows) >= 4 and self.rows[-1]["frames"] >= (self.engine.get("frames") or 0) / 2
+        return len(self.rows) >= 3 and self.rows[-1]["frames"] >= (self.engine.get("frames") or 0) / 2

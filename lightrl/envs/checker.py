@@ -1,10 +1,11 @@
 """Playing an environment with random actions to find its faults."""
 
+import copy
 import time
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from numbers import Number
@@ -47,6 +48,7 @@ class Report:
     lengths: list[int] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)
     log: list[Moment] = field(default_factory=list)
+    reuses_arrays: bool = False
     is_own: bool = False  # whether any of its code is the user's
     info_keys: dict[str, None] = field(default_factory=dict)  # those that hold numbers
     largest: dict[str, int] = field(default_factory=dict)  # by the setting that limits it
@@ -104,6 +106,7 @@ class _WatchObservations(gym.Wrapper):
     def __init__(self, env: gym.Env, report: Report) -> None:
         super().__init__(env)
         self.report = report
+        self._last: tuple[object, object] = None, None  # an observation, and a copy of it
 
     def reset(self, **kwargs: Any) -> Any:
         return self._watch(self.env.reset(**kwargs), 2)
@@ -119,6 +122,8 @@ class _WatchObservations(gym.Wrapper):
             numeric = (key for key, each in result[-1].items() if isinstance(each, Number | np.ndarray | np.bool_))
             self.report.info_keys |= dict.fromkeys(map(str, numeric))
             _inspect_observation(result[0], self.observation_space, self.report)
+            self.report.reuses_arrays |= not env_checker.data_equivalence(*self._last, exact=True)
+            self._last = result[0], copy.deepcopy(result[0])
         return result
 
 
@@ -263,23 +268,33 @@ def _look_for_mistakes(env: Env, report: Report, *, repeats: bool) -> None:
     if repeats:
         _inspect_resets(env, report)
         _inspect_actions(env, report)
-    for kind, sentence in mistakes_in(report.log).items():
+    if report.reuses_arrays:
+        report.suspect("reuse", "An array is reused: an observation changed after it was returned. Return a copy.")
+    is_bandit = report.spaces.observation == gym.spaces.Discrete(1)
+    for kind, sentence in mistakes_in(report.log, is_blind=is_bandit).items():
         report.suspect(kind, sentence)
-    if report.is_own:
+    if report.is_own and not (report.problems or report.spaces.masked):  # its random actions obey no mask
         _ask_gymnasium(env, report)
 
 
 def _inspect_resets(env: Env, report: Report) -> None:
-    """A used environment must play a seed as a new one does."""
+    """An environment must play a seed as it did alone and new: after an episode, and beside another."""
+
+    def differs(played: Iterator[tuple[Any, Any]]) -> bool:
+        pairs = zip(report.log[:SEED_STEPS], played, strict=False)  # a physics engine may round otherwise
+        return not all(first.resembles(Moment.of(step), tolerance=1e-3) for first, (step, _) in pairs)
+
     with closing(_make(env, 0)) as envs:
         if not isinstance(envs, EnvList):
             return
         for _ in islice(_play(envs, seed=1), report.lengths[0] + 3):
             pass
-        for new, (used, _) in zip(report.log[:SEED_STEPS], _play(envs, seed=0), strict=False):
-            if not new.resembles(Moment.of(used), tolerance=1e-3):  # a physics engine may round otherwise
-                found = "State survives reset: after an episode, the same seed and actions gave other results than"
-                return report.suspect("reset", f"{found} at first. Have reset set all that step changes.")
+        if differs(_play(envs, seed=0)):
+            found = "State survives reset: after an episode, the same seed and actions gave other results than"
+            return report.suspect("reset", f"{found} at first. Have reset set all that step changes.")
+        with suppress(Exception), closing(_make(env, 1)) as other:  # there may be room for only one
+            if differs(ours for ours, _ in zip(_play(envs, seed=0), _play(other, seed=1), strict=False)):
+                report.suspect("shared", "Its copies share state. Keep that on self, not in the class or a global.")
 
 
 def _inspect_actions(env: Env, report: Report) -> None:
@@ -294,18 +309,10 @@ def _inspect_actions(env: Env, report: Report) -> None:
 
 
 def _ask_gymnasium(env: Env, report: Report) -> None:
-    """lightrl copes with much that its checker refuses, such as another dtype, so most of that is only noted."""
+    """What it refuses beyond our own findings, such as another dtype, lightrl copes with."""
     with closing(_make(env, 0)) as envs, warnings.catch_warnings(action="ignore"):
-        if not isinstance(envs, EnvList):
-            return
         try:
-            env_checker.check_returned_data_not_reused(envs.envs[0])
-        except Exception as error:
-            if "share an object" in str(error):
-                report.problems["reuse"] = f"It reuses an array or a dict, so return a copy. Gymnasium says: {error}"
-                return
-        try:
-            if not (report.problems or report.spaces.masked):  # it would take actions that are not allowed
+            if isinstance(envs, EnvList):
                 env_checker.check_env(envs.envs[0], skip_render_check=True, skip_close_check=True)
         except Exception as error:
             report.notices.append(f"lightrl can train on it, but Gymnasium's checker refuses it: {error}")

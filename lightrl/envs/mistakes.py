@@ -32,15 +32,16 @@ class Moment(NamedTuple):
         return np.allclose(np.hstack(self), np.hstack(other), tolerance, tolerance)
 
 
-def mistakes_in(log: Sequence[Moment]) -> dict[str, str]:
-    """A sentence on each, by its kind."""
+def mistakes_in(log: Sequence[Moment], *, is_blind: bool) -> dict[str, str]:
+    """A sentence on each, by its kind. `is_blind` says that the task is meant to show nothing."""
     ends = [place + 1 for place, moment in enumerate(log) if moment.terminated or moment.truncated]
     episodes = [log[start:end] for start, end in zip([0, *ends], ends, strict=False)]
     lengths, found = set(map(len, episodes)), {}
-    if lengths != {1} and all(np.array_equal(moment.observation, log[0].observation) for moment in log):
+    is_still = all(np.array_equal(moment.observation, each[0].observation) for each in episodes for moment in each)
+    if is_still and max(lengths, default=0) > 1 and not is_blind:
         found["constant observation"] = (
-            f"The observation never changed in {len(log):,} steps, so the agent is blind. Fill it in from the state "
-            "at each step."
+            "The observation never changed within an episode, so the agent is blind. Fill it in from the state at "
+            "each step. A bandit's space is Discrete(1)."
         )
     is_constant = len({moment.reward for moment in log}) == 1
     if is_constant and (len(lengths) == 1 or not log[0].reward):  # a wage for each step is a signal, if lengths vary
@@ -69,7 +70,8 @@ def _hidden_time_limit(episodes: list[Sequence[Moment]]) -> int | None:
     by_the_clock = seen[0][:, (seen == seen[0]).all((0, 1))]
     if (by_the_clock[:-1] != by_the_clock[-1]).any(1).all():
         return None
-    # The time may also be spread over many features, as the height of a falling ball is over pixels.
+    # The time may also be spread over many features, as the height of a falling ball is, or a board's filled cells.
+    seen = np.concatenate([seen, seen != seen[:, :1]], 2)
     features, time = seen.reshape(-1, seen.shape[2]), np.tile(np.arange(limit - 1.0), len(seen))
     features, time = features - features.mean(0), time - time.mean()
     unexplained = time - features @ np.linalg.lstsq(features, time, rcond=None)[0]

@@ -61,7 +61,7 @@ def read_references(path: Path) -> dict[str, tuple[float, float]]:
         lines = csv.reader(io.StringIO(path.read_text("utf-8-sig")), skipinitialspace=True)
         head, *rows = ([cell.strip() for cell in line] for line in lines if any(map(str.strip, line)))
         places = [[name.lower() for name in head].index(name) for name in ("task", "low", "high")]
-        found = {row[places[0]]: (float(row[places[1]]), float(row[places[2]])) for row in rows}
+        found = {task_label(row[places[0]]): (float(row[places[1]]), float(row[places[2]])) for row in rows}
         if len(found) < len(rows) or any(any(row[len(head) :]) for row in rows):
             raise ValueError("a task comes twice, or a row has too many cells")
     except (OSError, ValueError, IndexError, csv.Error) as error:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from lightrl.aliases import Plain, Results
 from lightrl.config import serialization
+from lightrl.config.fingerprint import fingerprint
 from lightrl.engine import Engine
 from lightrl.envs.factory import Env
 from lightrl.errors import UsageError
@@ -28,16 +29,13 @@ _RANDOM_EPISODES = 30
 class Baseline(NamedTuple):
     """Attributes:
     scoring: what its scores are of, as a `Group` has it, but for the number of episodes.
-    scores: the mean return for each seed.
+    score: the mean return of all its episodes.
     """
 
     name: str
     scoring: dict[str, str]
-    scores: list[float]
-
-    @property
-    def score(self) -> float:
-        return statistics.fmean(self.scores)
+    score: float
+    episodes: int
 
 
 def evaluate_baseline(
@@ -50,12 +48,18 @@ def evaluate_baseline(
     """
     engine, env, folder = engine or Engine(), Env.of(env), Path(out).expanduser()
     files.require_writable(folder)
-    results = engine.evaluate(function, env)
+    code, results = fingerprint(function), engine.evaluate(function, env)
     name = function if isinstance(function, str) else getattr(function, "__name__", type(function).__name__)
     scoring = {"measure": "return", "task": task_as_text(describe_task(env, project_for(Origin(), env)))}
     scoring |= {f"engine.{each}": serialization.as_text(getattr(engine, each)) for each in _SETTINGS}
-    about = {"format_version": layout.FORMAT_VERSION, "name": name, "scoring": scoring, "seed": engine.seed}
-    digest = hashlib.sha256(json.dumps([name, scoring, engine.seed]).encode()).hexdigest()[:8]
+    about = {
+        "format_version": layout.FORMAT_VERSION,
+        "name": name,
+        "code": code,
+        "scoring": scoring,
+        "seed": engine.seed,
+    }
+    digest = hashlib.sha256(json.dumps([about, engine.eval_episodes]).encode()).hexdigest()[:8]
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     files.write_json(folder / (re.sub(r"\W+", "_", name)[:60] + f"-{digest}{SUFFIX}"), about | {"results": results})
@@ -63,17 +67,22 @@ def evaluate_baseline(
 
 
 def read_baselines(paths: Iterable[Path]) -> tuple[list[Baseline], list[str]]:
-    """And a note on each file that was left out."""
-    found: dict[tuple[str, str], dict[int, float]] = {}
-    notes = []
+    """And a note on each file that was left out. Functions of one name on one task are told apart by their code."""
+    found: dict[tuple[str, str, str], dict[int, tuple[int, float]]] = {}  # by seed, its most episodes and their mean
+    baselines, notes = [], []
     for path in paths:
         try:
             layout.check_version(stored := json.loads(path.read_bytes()), path)
-            score, key = float(stored["results"]["return_mean"]), (stored["name"], json.dumps(stored["scoring"]))
-            found.setdefault(key, {})[stored["seed"]] = score
+            played = int(stored["results"]["episodes"]), float(stored["results"]["return_mean"])
+            seeds = found.setdefault((stored["name"], json.dumps(stored["scoring"]), stored["code"]), {})
+            seeds[stored["seed"]] = max(played, seeds.get(stored["seed"], played))
         except (ValueError, KeyError, TypeError, OSError) as error:
             notes.append(f"{path} cannot be read, and is left out ({type(error).__name__}: {error}).")
-    return [Baseline(name, json.loads(of), list(seeds.values())) for (name, of), seeds in found.items()], notes
+    for (name, of, code), seeds in found.items():
+        counts, means = zip(*seeds.values(), strict=True)
+        name += f" #{code}" if sum(key[:2] == (name, of) for key in found) > 1 else ""
+        baselines.append(Baseline(name, json.loads(of), statistics.fmean(means, counts), sum(counts)))
+    return baselines, notes
 
 
 def random_engine(settings: Plain) -> Engine:

@@ -20,12 +20,12 @@ class _Unwritable(Exception):
 
 
 def write_recipe(recipe: Recipe, path: Path, headline: str) -> None:
-    """It stands alone if it can. Code of the user's comes from their recipe file, or else from a pickle beside it."""
+    """It stands alone if it can. Code of the user's comes from a copy of their recipe file, or from a pickle."""
     has_own_code = serialization.mentions_user_code(_encoded(recipe)) or recipe.env.registration is not None
     imports, body = {"from lightrl import Engine, Env, Recipe"}, None
     with suppress(_Unwritable, UsageError, OSError):
         if has_own_code and recipe._origin.path is not None:
-            body = _as_changes(recipe, recipe._origin.path, imports)
+            body = _as_changes(recipe, path.with_stem(f"{path.stem}-base"), imports)
         elif not recipe._pretrained and (recipe.env.registration is None or ":" in str(recipe.env.source)):
             body = "Recipe(\n" + "".join(f"    {p}={_source(getattr(recipe, p), imports, 1)},\n" for p in PARTS) + ")"
     if body is None:
@@ -41,8 +41,10 @@ def _encoded(recipe: Recipe) -> Any:
     return serialization.encode([getattr(recipe, part) for part in PARTS])
 
 
-def _as_changes(recipe: Recipe, file: Path, imports: set[str]) -> str:
-    original, changes = read_recipe(file), {}
+def _as_changes(recipe: Recipe, copy: Path, imports: set[str]) -> str:
+    with files.replacing(copy) as draft:
+        draft.write_bytes(recipe._origin.text)
+    original, changes = read_recipe(copy, original=recipe._origin.path), {}
     for part in PARTS:
         before = serialization.encode(getattr(original, part).settings)
         for name, value in getattr(recipe, part).settings.items():
@@ -51,7 +53,9 @@ def _as_changes(recipe: Recipe, file: Path, imports: set[str]) -> str:
     if _encoded(original.override(changes)) != _encoded(recipe):
         raise _Unwritable
     lines = "".join(f"    {key!r}: {_source(value, imports)},\n" for key, value in changes.items())
-    return f"Recipe.load({str(file)!r}).override({{\n{lines}}})"
+    imports.update(["from pathlib import Path", "from lightrl.recipe import read_recipe"])
+    base = f"read_recipe(Path(__file__).with_name({copy.name!r}), original=Path({str(recipe._origin.path)!r}))"
+    return f"{base}\nrecipe = recipe.override({{\n{lines}}})"
 
 
 def _source(value: Any, imports: set[str], depth: int = 0) -> str:

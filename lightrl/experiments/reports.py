@@ -62,7 +62,10 @@ def report(
         "scores": list(map(_score_row, groups)),
         "comparisons": _compare(groups),
         "runs": list(_run_rows(groups, aggregate)),
-        "baselines": [{"baseline": b.name, "task": task_label(b.scoring["task"]), "score": b.score} for b in baselines],
+        "baselines": [
+            {"baseline": b.name, "task": task_label(b.scoring["task"]), "episodes": b.episodes, "score": b.score}
+            for b in baselines
+        ],
         "aggregate": aggregate.results,
     }
 
@@ -174,7 +177,7 @@ def _cautions(groups: Sequence[Group]) -> list[str]:
 def _misplaced(paths: Sequence[Path], groups: Sequence[Group], baselines: Sequence[Baseline]) -> Iterator[str]:
     for path in paths:
         if (path / JOURNAL).is_file():
-            yield f"{path} holds a search, whose best trials were picked for luck too. Report on {path / 'confirm'}."
+            yield f"{path} holds a search, whose trials flatter the best. Only runs in its folder confirm are fair."
     for each in baselines:
         if not any(baselines_of(group, [each]) for group in groups):
             task = task_label(each.scoring["task"])

@@ -178,7 +178,9 @@ def _conclude(contest: _Contest, finished: list[Entry], trials: int, seeds: int)
     confirming = [base.engine.seed + seed for seed in tested]
     threads = {"engine.threads": 1} if base.engine.threads == "auto" else {}  # as every run here had
     found = f"a mean score of {figure(statistics.fmean(scores[best]))} over {seeds} new seeds"
-    headline = f"The best that a search of {trials} trials found, with {found}."
+    headline = (
+        f"{'The given recipe, kept by' if best == GIVEN else 'The winner of'} a search of {trials} trials: {found}."
+    )
     write_recipe(base.override(ranked[best] | threads | {"engine.seed": confirming[0]}), folder / "best.py", headline)
     record = {"format_version": layout.FORMAT_VERSION, "winner": scores[name], "given": scores[GIVEN]}
     record |= {

@@ -37,8 +37,8 @@ def to_show(groups: Sequence[Group], found: Results) -> list[Table]:
         ),
         Table(
             "Baselines",
-            ["baseline", "task", "return"],
-            [[r["baseline"], r["task"], figure(r["score"])] for r in found["baselines"]],
+            ["baseline", "task", "episodes", "return"],
+            [[r["baseline"], r["task"], *_figures(r, "episodes", "score")] for r in found["baselines"]],
         ),
         Table(
             "Chance that a run beats another",
