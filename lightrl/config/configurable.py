@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from abc import ABCMeta
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, Self
@@ -21,6 +22,10 @@ class SettingError(UsageError, TypeError):
 
 class ShortHelp(ABCMeta):
     """`help` shows what `dir` lists of a class, which for a LightningModule would be some 2,700 lines."""
+
+    def __new__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **kwargs: Any) -> "ShortHelp":
+        home = {"__module__": sys._getframe(1).f_globals.get("__name__")}  # or one made by `type` would be abc's
+        return super().__new__(cls, name, bases, home | namespace, **kwargs)
 
     def __dir__(cls) -> list[str]:
         return [name for name in vars(cls) if not name.startswith("_")]
