@@ -1,5 +1,6 @@
 import gc
 import itertools
+import re
 import socket
 
 import pytest
@@ -50,8 +51,15 @@ QUICK = (
     "frames functional harlow impala lesson losses masks mixed_replay native public_api q_learning replay rewards "
     "shortcuts sides takes_effect user_code vae"
 )
+# These learn or drill at length what shorter tests cover, so only `.ci/run --all` has time for them.
+SLOW = re.compile(
+    r"test_a_short_fault_drill|test_the_defaults_recover_a_two_peaked|test_the_core_learns_to_remember"
+    r"|test_a_core_remembers_a_cue\[(Rainbow|CrossQ|TQC|C51|DDQN|DRQN|QRDQN|DDPG|VPG)\]"
+)
 
 
 def pytest_itemcollected(item):
+    if SLOW.match(item.name):
+        item.add_marker("slow")
     if item.path.stem.removeprefix("test_") in QUICK.split() and not item.get_closest_marker("ray"):
         item.add_marker("quick")

@@ -198,7 +198,8 @@ def _render_figures(
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, caption, figure in draw_all(groups, baselines, aggregate):
-            for kind in ("png", "svg", "pdf"):
+            is_minor = name.startswith("training") and len(aggregate.tasks) > 10  # a PDF's fonts are slow to embed
+            for kind in ("png", "svg") if is_minor else ("png", "svg", "pdf"):
                 picture = io.BytesIO()
                 figure.savefig(picture, format=kind)
                 contents[f"{name}.{kind}"] = picture.getvalue()
