@@ -68,6 +68,7 @@ def test_progress_is_judged_only_where_it_can_be():
     assert signs(lambda t: -200, spread=0) == ["no reward signal"]
     assert signs(FLAT, engine={"init_from": "run"}) == signs(FLAT, engine={"frames": 10**6}) == []
     assert signs(FLAT, {"eval/return_mean": RISING}) == []
+    assert signs(RISING, {"stats/q": 1}, {"gamma": {"$tuple": [0.9, 0.99]}, "lr": None}) == []  # a user's own method
     assert signs(None, {"loss/cloning": 0.7}) == signs(None, {"stats/cost": RISING}) == ["no progress"]
     assert signs(None, {"loss/reconstruction": lambda t: 2 - t, "loss/kl": 1e-3}, {"beta": 1}) == ["posterior collapse"]
     assert signs(None, {"loss/cloning": lambda t: 2 - t}) == []

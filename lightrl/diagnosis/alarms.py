@@ -40,7 +40,7 @@ class Alarms:
             size = abs(row["train/return_mean"]) + 2 * row.get("train/return_std", 0)
             self._largest_return, self._longest = max(self._largest_return, size), max(self._longest, length)
             self._largest_reward = max(self._largest_reward, size / length)
-        q, gamma = statistic(row, "q"), self._settings.get("gamma")
+        q, gamma = statistic(row, "q"), first_value(self._settings.get("gamma"))
         if q is None or gamma is None or not (horizon := 1 / (1 - gamma) if gamma < 1 else self._longest):
             return
         if self._settings.get("normalize_rewards"):

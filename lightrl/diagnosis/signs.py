@@ -168,7 +168,7 @@ def _other_signs(run: Evidence, is_failing: bool) -> Iterator[Finding]:
         evidence = f"The temperature is {figure(temperature)}, so the policy ignores the reward."
         yield Finding("high temperature", evidence, "Lower target_entropy, temperature or lr.")
     length = statistics.median([row["train/length_mean"] for row in run.between(0, 1, "train/length_mean")] or [1])
-    if (gamma := run.settings.get("gamma", 1)) < 0.6 and length > 10:
+    if (gamma := first_value(run.settings.get("gamma"))) is not None and gamma < 0.6 and length > 10:
         evidence = (
             f"With gamma={gamma:g} it looks about {1 / (1 - gamma):.2g} steps ahead, of an episode's {length:.0f}."
         )
