@@ -127,7 +127,8 @@ class Console:
 
     def table(self, title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
-        while sum(widths) + 2 * len(widths) > shutil.get_terminal_size((_PIPED_WIDTH, 0)).columns and max(widths) > 12:
+        room = shutil.get_terminal_size((_PIPED_WIDTH, 0)).columns - 2 * len(widths)
+        while sum(widths) > room and max(widths) > 12:
             widths[widths.index(max(widths))] -= 1
         self.write(title)
         for cells in (head, *rows):

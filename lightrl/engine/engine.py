@@ -26,8 +26,6 @@ from lightrl.runtime import devices
 from lightrl.runtime.seeding import derive_seed, fork_rng
 from lightrl.storage.description import Origin
 
-_UP = "cpu", "cuda"  # the one move of weights that an evaluation makes
-
 
 class Engine(EngineArguments, Configurable, Hooks):
     """Drives a `lightning.Trainer` over a stream of batches. Constructing one has no side effect.
@@ -135,9 +133,10 @@ class Engine(EngineArguments, Configurable, Hooks):
             stack.enter_context(devices.torch_threads(1 if self.threads == "auto" else self.threads))
             stack.enter_context(EvaluationOptions(self.eval_epsilon, self.eval_num_envs, lists_returns=True).in_force())
             stack.enter_context(switch.fast_paths(self.fast_paths))
-            if isinstance(algorithm, Algorithm | Policy | TeamPolicy) and (algorithm.device.type, device.type) == _UP:
-                stack.callback(algorithm.to, algorithm.device)
-                algorithm.to(device)
+            weights = algorithm if isinstance(algorithm, Algorithm | Policy | TeamPolicy) else None
+            if weights is not None and weights.device.type == "cpu" and device.type == "cuda":
+                stack.callback(weights.to, weights.device)
+                weights.to(device)
             return play(episodes, seed, greedy=greedy, max_steps=self.eval_max_steps)
 
     @classmethod

@@ -78,7 +78,8 @@ def _source(value: Any, imports: set[str], depth: int = 0) -> str:
     if type(value) in (list, tuple):
         inside = ", ".join(_source(each, imports) for each in value)
         return f"[{inside}]" if isinstance(value, list) else f"({inside}{',' * (len(value) == 1)})"
-    if "$code" in str(encoded := serialization.encode(value)) or any(m in str(encoded) for m in ("$class", "$opaque")):
+    encoded = serialization.encode(value)
+    if any(mark in str(encoded) for mark in ("$code", "$class", "$opaque")):
         raise _Unwritable
     imports.update(["import numpy"] if "$array" in str(encoded) else [])
     return serialization.as_source(encoded)

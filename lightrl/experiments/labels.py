@@ -42,7 +42,7 @@ def label_methods(groups: Sequence[Group]) -> None:
 def _own_folder(method: list[Group], groups: Sequence[Group]) -> str | None:
     """The name of a folder that holds this method's runs and no others."""
     common = Path(os.path.commonpath([run.folder for group in method for run in group.runs]))
-    others = (group.runs[0].folder for group in groups if not any(group is each for each in method))
+    others = (group.runs[0].folder for group in groups if group not in method)
     return None if any(each.is_relative_to(common) for each in others) else common.name
 
 
