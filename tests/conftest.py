@@ -49,7 +49,7 @@ def engine(tmp_path):
 QUICK = (
     "aggregates baselines check collection console data diagnosis engine env_access evolution experiment exploration "
     "frames functional harlow impala lesson losses masks mixed_replay native public_api q_learning replay rewards "
-    "shortcuts sides takes_effect user_code vae"
+    "shortcuts sides staggering takes_effect user_code vae"
 )
 # These learn or drill at length what shorter tests cover, so only `.ci/run --all` has time for them.
 SLOW = re.compile(

@@ -64,7 +64,7 @@ def test_default_settings_change_defaults_and_fix_nothing():
             super().__init__(epochs=epochs, lr=0.25, **more)
 
     mine = Mine(gamma=0.7).replace(hidden=5)
-    assert (mine.gamma, mine.hidden, mine.epochs, mine.lr, Mine().settings["gamma"]) == (0.7, (5,), 2, 5e-4, 0.5)
+    assert (mine.gamma, mine.hidden, mine.epochs, mine.lr, Mine().settings["gamma"]) == (0.7, (5,), 2, 1e-3, 0.5)
     assert (Older().epochs, Older().lr, Older().gamma) == (4, 0.25, 0.5)
     with pytest.raises(UsageError, match=r"no setting 'gama'.*gamma"):
         type("Typo", (PPO,), {"default_settings": {"gama": 1}})

@@ -266,7 +266,7 @@ def test_first_episodes_are_staggered_and_the_short_ones_are_not_reported():
     assert collect(small(PPO), in_step(Terrain, num_envs=240), 12)[0]["next", "done"][:, -1].all()
 
 
-@pytest.mark.parametrize("dialect", [Ground, "CartPole-v1"])
+@pytest.mark.parametrize("dialect", [Ground, lambda: gym.make_vec("CartPole-v1", 2)])
 def test_staggering_that_cannot_be_done_is_refused(dialect):
     with pytest.raises(UsageError, match="stagger_episodes"):
         Env(dialect, stagger_episodes=True).make(2)
@@ -313,7 +313,7 @@ def test_ppo_learns_to_succeed_only_if_it_bootstraps(engine, stated, success):
     assert trainer.fit(algorithm, Env(Lure, **stated))["evaluation"]["success"] == success
 
 
-@pytest.mark.parametrize(("method", "clip", "deviation"), [(PPO, 100.0, 0.5), (PPO, 0.01, 0.01), (TD3, 100.0, 0.58)])
+@pytest.mark.parametrize(("method", "clip", "deviation"), [(PPO, 100.0, 0.7), (PPO, 0.01, 0.01), (TD3, 100.0, 0.58)])
 def test_clip_actions_clips_and_does_not_scale(engine, method, clip, deviation):
     class Clipping(RslRl):
         clip_actions, single_action_space = clip, gym.spaces.Box(-clip, clip, (1,))

@@ -48,6 +48,7 @@ class OnPolicy(GradientMethod):
     """
 
     default_settings = {"rollout_steps": 16, "max_grad_norm": 0.5}
+    _critic_gain = 1.0  # of its last layer's first weights
 
     entropy_cost: Rate = setting(0.01, check_rate)
     value_cost: Rate = setting(0.5, check_rate)
@@ -79,9 +80,8 @@ class OnPolicy(GradientMethod):
 
     def make_critic(self, features: int) -> nn.Module:
         """From [B, T, features] to [B, T, 1] values."""
-        return mlp(
-            features, self.hidden if self.privileged_keys else self._head_widths, 1, self.architecture.activation, 1.0
-        )
+        widths = self.hidden if self.privileged_keys else self._head_widths
+        return mlp(features, widths, 1, self.architecture.activation, self._critic_gain)
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> StochasticPolicy:
         return StochasticPolicy(spaces, trunk, head, self.initial_std)

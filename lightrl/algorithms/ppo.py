@@ -46,9 +46,11 @@ class PPO(OnPolicy):
             This is skipped if all steps that do not terminate have the same reward.
     """
 
+    _critic_gain = 0.05  # a larger one starts with more noise than the values of a long task differ by
     _stays_on_or_off = {"desired_kl"}
     default_settings = {
-        "lr": 5e-4,
+        "lr": 1e-3,
+        "initial_std": 0.7,
         "rollout_steps": 128,
         "value_lambda": None,
         "entropy_cost": 0.0,
@@ -153,7 +155,7 @@ class PPO(OnPolicy):
         return self.shuffled(rollout, self.batch_size, self.sequence_length or 1, self.epochs)
 
     def rollout_plan(self) -> RolloutPlan:
-        return replace(super().rollout_plan(), sequence_length=self.sequence_length)
+        return replace(super().rollout_plan(), sequence_length=self.sequence_length, staggers=True)
 
     def expected_updates(self, setup: Setup) -> float:
         return self.epochs * max(self.clock.budget / self.batch_size, super().expected_updates(setup))

@@ -23,9 +23,10 @@ from lightrl.config import unpickling
 from lightrl.config.fingerprint import fingerprint
 from lightrl.envs import snapshots
 from lightrl.envs.access import EnvRequest, with_change
-from lightrl.envs.batched import BatchedEnv
+from lightrl.envs.batched import BatchedEnv, EnvList
 from lightrl.envs.history import library_of
 from lightrl.envs.spaces import MASK_KEY, Tree, map_leaves, named_leaves
+from lightrl.envs.staggering import LONG_EPISODE, Stagger
 from lightrl.envs.step import Step, map_tree
 from lightrl.errors import RunError, UsageError
 from lightrl.fast.batches import batch_of
@@ -51,6 +52,7 @@ class RolloutPlan:
     sequence_length: the steps for which a large state is kept once. It divides `steps`, which is the default.
     info_keys: the entries of `info` that rollouts carry.
     is_for_replay: whether each row is joined to that of the next rollout, so that its last step is no end.
+    staggers: whether single environments with long episodes are put out of step, unless their `Env` says otherwise.
     """
 
     steps: int
@@ -59,6 +61,7 @@ class RolloutPlan:
     info_keys: Sequence[str] = ()
     sequence_length: int | None = None
     is_for_replay: bool = False
+    staggers: bool = False
 
 
 class Collector(ABC, Generic[Acting, Envs]):
@@ -171,6 +174,10 @@ class ArrayCollector(Collector[Policy, BatchedEnv]):
         first, self.counter = self.envs.reset(seed), EpisodeCounter(self.envs.num_envs)
         self.actor = Actor(self.policy, first, self.envs.num_envs, self.placement.first_env, self.placement.all_envs)
         self._observation = first.values  # with any privileged keys
+        placement, stated = self.placement, self.placement.env.stated.stagger_episodes
+        if isinstance(self.envs, EnvList) and (self.plan.staggers if stated is None else stated):
+            rows = placement.first_env + np.arange(self.envs.num_envs)
+            self.envs.stagger = Stagger(rows / (placement.all_envs or len(rows)), max(self.plan.steps, LONG_EPISODE))
 
     def ask(self, request: EnvRequest) -> list[object]:
         self.envs = self.envs.plain()

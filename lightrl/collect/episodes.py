@@ -24,6 +24,8 @@ class EpisodeCounter:
         """The episodes that this step ended, by row."""
         self.total_reward += step.reward if step.valid is None else np.where(step.valid, step.reward, 0)
         self.length += 1 if step.valid is None else step.valid
+        for row in step.cut:
+            self.finish(row, {})
         return {row: self.finish(row, metrics) for row, metrics in step.metrics.items()}
 
     def finish(self, row: int, metrics: Metrics) -> Episode:

@@ -16,6 +16,7 @@ from lightrl.envs import layers, masks, snapshots
 from lightrl.envs.access import EnvRequest
 from lightrl.envs.info import SUCCESS_KEYS, InfoMapping, entries, episode_metrics, info_of
 from lightrl.envs.spaces import MASK_KEY, Spaces, Tree
+from lightrl.envs.staggering import Stagger
 from lightrl.envs.step import Observation, Step, take_rows, with_rows
 from lightrl.errors import UsageError
 from lightrl.runtime import notes
@@ -132,6 +133,7 @@ class EnvList(BatchedEnv):
     """Single Gymnasium environments, stepped one after another."""
 
     may_sample_spaces = True
+    stagger: Stagger | None = None
 
     def __init__(self, envs: list[gym.Env]) -> None:
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space)
@@ -160,9 +162,11 @@ class EnvList(BatchedEnv):
 
     def step(self, actions: np.ndarray) -> Step[np.ndarray]:
         step = self.step_rows(_ALL_ROWS, actions)
-        if not step.metrics:
+        if self.stagger is not None:
+            step = self.stagger.apply(step)
+        ended = [*step.metrics, *step.cut]
+        if not ended:
             return step
-        ended = list(step.metrics)
         observation = with_rows(step.observation, ended, self.start_rows(ended))
         return self._through_success(step._replace(observation=observation))
 

@@ -87,9 +87,9 @@ class Env(Task):
             source too.
         **arguments: passed to the environment's constructor, but for three flags that override what lightrl infers.
             `bootstrap_success` bootstraps values through a success that ends an episode, and is on for ManiSkill.
-            `stagger_episodes` starts a simulator's first episodes at random points of their time limit, and
+            `stagger_episodes` shortens one early episode in each environment, so that they do not all end at once, and
             `single_instance` keeps evaluations from making a second simulator. Both are on for a simulator that has an
-            `episode_length_buf`.
+            `episode_length_buf`. PPO also staggers single environments whose time limit is above 500 steps.
     """
 
     wrappers: wrapping.Wrappers = ()
@@ -157,10 +157,12 @@ class Env(Task):
         made = simulators.shared((self.source, str(self), self.stated), make)
         if isinstance(made, Simulator) and like is None:
             made.show_critic(simulators.plan.get().has_privileged_keys)
-        for name in ("stagger_episodes", "single_instance"):
-            if getattr(self.stated, name) is not None and not made.spaces.on_device:
-                made.close()
-                raise UsageError(f"{name} is for simulators that give tensors, and {self} is not one. Leave it out.")
+        if self.stated.single_instance is not None and not made.spaces.on_device:
+            made.close()
+            raise UsageError(f"single_instance is for simulators that give tensors, which {self} is not. Leave it out.")
+        if self.stated.stagger_episodes and not (made.spaces.on_device or isinstance(made, EnvList)):
+            made.close()
+            raise UsageError(f"stagger_episodes cannot cut the episodes of a batch such as {self}. Leave it out.")
         stated = self.stated.bootstrap_success  # ManiSkill pays until success, so an agent would learn to put it off
         made.bootstraps_success = is_maniskill(made.layers()) if stated is None else stated
         return made.read_like(like)

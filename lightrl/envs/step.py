@@ -1,6 +1,6 @@
 """What every kind of environment gives, as arrays or as tensors. Ended episodes restart in the same step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter, setitem
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -35,6 +35,7 @@ class Step(NamedTuple, Generic[Array]):
         info: by each of `info_keys`, a value or None for each row.
         metrics: by row, for the episodes that ended.
         learner_signal: the reward and the termination to learn from, if they are not the task's own.
+        cut: the rows that were truncated to stagger them. Their episodes are not reported, and are not in `metrics`.
     """
 
     observation: Observation
@@ -47,6 +48,7 @@ class Step(NamedTuple, Generic[Array]):
     info: Mapping[str, list[object]] = {}
     metrics: Mapping[int, Metrics] = {}
     learner_signal: tuple[Array, Array] | None = None
+    cut: Sequence[int] = ()
 
 
 def map_tree(function: Callable[..., object], tree: Tree, *others: Tree) -> Tree:

@@ -78,7 +78,7 @@ class _ArrayPhysics(EnvList):
                 if isinstance(layer, TimeLimit):
                     vars(layer)["_elapsed_steps"] = int(self.steps[row])
         singles = EnvList(self.envs)
-        singles.info_keys = self.info_keys
+        singles.info_keys, singles.stagger = self.info_keys, self.stagger
         return singles
 
     def move(self, state: np.ndarray, actions: np.ndarray) -> _Moved:
