@@ -27,7 +27,7 @@ TUNING = {
     "Acrobot-v1": {"ppo": 50_000, "dqn": 50_000},
     "MinAtar/Breakout-v1": {"ppo": 50_000, "dqn": 50_000},
     "shimmy:dm_control/cartpole-swingup-v0": {"ppo": 100_000, "sac": 8000},
-    "Hopper-v5": {"ppo": 50_000, "sac": 8000},
+    "Hopper-v5": {"ppo": 100_000, "sac": 8000},
 }
 HELD_OUT = {
     "MinAtar/SpaceInvaders-v1": {"ppo": 40_960, "dqn": 40_000},
@@ -35,8 +35,10 @@ HELD_OUT = {
     "FrozenLake-v1": {"ppo": 40_960, "dqn": 40_000},
     "InvertedDoublePendulum-v5": {"ppo": 40_960, "sac": 6000},
     "Reacher-v5": {"ppo": 40_960, "sac": 6000},
+    "Walker2d-v5": {"ppo": 100_000},
 }
 EPISODES = 30
+MOST_BEHIND = 0.1  # on any task, in normalised score
 
 
 def play(task: str, act) -> float:
@@ -83,8 +85,8 @@ def print_comparison(scores: dict[tuple[str, str], list[list[float]]]) -> bool:
     is_met = True
     for method, tasks in pooled.items():
         ours, theirs = (interquartile_mean(each).value for each in np.concatenate(tasks, 1))
-        behind = sum(gains[0].mean() < 0.75 * gains[1].mean() for gains in tasks)
-        print(f"{method}: interquartile mean {ours:.2f} against {theirs:.2f}; {behind} tasks are over 25 % behind")
+        behind = sum(gains[0].mean() < gains[1].mean() - MOST_BEHIND for gains in tasks)
+        print(f"{method}: interquartile mean {ours:.2f} against {theirs:.2f}; {behind} over {MOST_BEHIND:.0%} behind")
         is_met &= ours > theirs and not behind
     return is_met
 
@@ -93,14 +95,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--tuning", action="store_true")
+    parser.add_argument("--methods", nargs="+", default=["ppo", "dqn", "sac"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
     scores = {}
     with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
         for task, budgets in (TUNING if args.tuning else HELD_OUT).items():
-            for method, frames in budgets.items():
-                name = f"{method}-{task.rpartition('/')[2]}"
+            for method in [each for each in budgets if each in args.methods]:
+                frames = budgets[method]
+                name = f"{method}-{task.rpartition('/')[2]}-{frames}"
                 files = [args.out / "peer" / f"{name}-{seed}.json" for seed in range(args.seeds)]
                 theirs = [pool.submit(peer_score, method, task, frames, *each) for each in enumerate(files)]
                 theirs = [each.result() for each in theirs]
