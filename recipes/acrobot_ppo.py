@@ -6,5 +6,5 @@ from lightrl.algorithms import PPO
 recipe = Recipe(
     algorithm=PPO(lr=Linear(1e-3, 0, after=0.3), gae_lambda=0.94, epochs=4),
     env="Acrobot-v1",
-    engine=Engine(frames=400_000, num_envs=16),
+    engine=Engine(frames=1_000_000, num_envs=16),
 )
