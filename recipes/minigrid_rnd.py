@@ -5,4 +5,4 @@ from lightrl.exploration import RND
 
 plain = Recipe.load("minigrid_epsilon_greedy")
 
-recipe = plain.override({"algorithm.exploration": RND(0.01, acting=plain.algorithm.exploration)})
+recipe = plain.override({"algorithm.exploration": RND(0.01, lr=1e-3, acting=plain.algorithm.exploration)})
