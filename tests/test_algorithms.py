@@ -247,6 +247,18 @@ def test_every_setting_is_documented(method):
     assert [name for name in inspect.signature(method).parameters if f"    {name} (" not in manual] == []
 
 
+@pytest.mark.parametrize("method", [PPO, A2C, DQN, TD3])
+@pytest.mark.parametrize(("returned", "named"), [(None, "nothing"), (torch.zeros(()), "a Tensor")])
+def test_a_loss_that_returns_no_loss_is_told_so(method, returned, named, engine):
+    class Forgetful(method):
+        def loss(self, batch):
+            super().loss(batch)
+            return returned
+
+    with pytest.raises(UsageError, match=f"returned {named}. Return a Loss"):
+        engine(2000, compile=False).fit(Forgetful(), task_for(method))
+
+
 def test_an_idle_units_momentum_never_decays_into_denormal_numbers():
     algorithm = small(DQN)
     batch, weight = replayed(algorithm, "CartPole-v1", 4), next(algorithm.policy.head.parameters())

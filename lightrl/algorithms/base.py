@@ -35,7 +35,7 @@ from lightrl.networks.autoencoders import FrozenCodes
 from lightrl.networks.memory import TensorBudget
 from lightrl.networks.modes import FrozenParts
 from lightrl.networks.trunk import PolicyInput
-from lightrl.optim.loss import Loss
+from lightrl.optim.loss import Loss, require_loss
 from lightrl.optim.metrics import MetricAccumulator
 from lightrl.optim.optimizers import Optimization
 from lightrl.optim.updater import Updater
@@ -157,7 +157,7 @@ class Algorithm(Configurable, Hooks, LightningModule, metaclass=ShortHelp):
 
         `lr_scale` is a tensor of one number, by which this step's rates are multiplied.
         """
-        self.updater.step(self, loss, batch.get("weight", None), optimizer, max_grad_norm, lr_scale)
+        self.updater.step(self, require_loss(loss), batch.get("weight", None), optimizer, max_grad_norm, lr_scale)
 
     def run_update(self, step: Callable[[TensorDict], Any], batch: TensorDict | Iterator[TensorDict]) -> Any:
         """Returns `step(batch)`, which a run that compiles takes as one graph.

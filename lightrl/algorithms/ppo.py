@@ -17,6 +17,7 @@ from lightrl.distributed import collectives
 from lightrl.envs.spaces import MASK_KEY
 from lightrl.errors import UsageError
 from lightrl.functional import clipped_policy_loss, td_target, value_loss, weighted_mean
+from lightrl.optim.loss import require_loss
 
 _LEAST_GAP = 0.01  # between the discount and 1; below it the exact shift would be mostly noise
 _UNMOVED = 1e-7  # a KL that is only rounding, as on a rollout's first minibatch
@@ -124,7 +125,7 @@ class PPO(OnPolicy):
 
     def _gradient_step(self, batch: TensorDict) -> bool | None:
         """Returns True, and takes no step, if the policy has moved too far."""
-        loss = self.loss(batch)
+        loss = require_loss(self.loss(batch))
         kl = self._record_drift(batch, loss.outputs["log_prob"].detach())
         if self.target_kl is not None:
             mean_kl = weighted_mean(kl, batch["weight"])

@@ -39,3 +39,10 @@ class Loss:
         if steps and weight is not None:
             scalars.append(weighted_mean(reduce(torch.add, steps), weight))
         return reduce(torch.add, scalars)
+
+
+def require_loss(found: object) -> Loss:
+    if not isinstance(found, Loss):
+        what = "nothing" if found is None else f"a {type(found).__name__}"
+        raise UsageError(f'A loss method returned {what}. Return a Loss, as in Loss({{"name": term}}).')
+    return found
