@@ -13,7 +13,8 @@ from fnmatch import fnmatch
 from multiprocessing import get_context
 from typing import NamedTuple
 
-from learning import train_and_score
+import long_recipes
+from learning import score_of, train_and_score
 
 from lightrl.config import shipped
 
@@ -49,7 +50,8 @@ CHECKS = {
     "two_step_a3c": Check(None, 3, 500),
     "harlow_rgu": Check(95, 3, 1000),
     **_each("harlow_gru harlow_episodic", Check(95, 1, 1000)),
-    "minigrid_lesson": Check(0.9, 1),
+    "minigrid_lesson": Check(0.9, 3),
+    **_each("minigrid_lesson_empty minigrid_lesson_doorkey", Check(0.7, 3)),
     **_each("minigrid_epsilon_greedy minigrid_epsilon_z minigrid_rnd", Check(None, 1)),
     # Within 10 % of RL Baselines3 Zoo's score for the same method, and of the MinAtar paper's DQN.
     "lunarlander_dqn": Check(139, 3, 50),
@@ -57,26 +59,21 @@ CHECKS = {
     "mountaincar_dqn": Check(-111, 3, 100),
     "mountaincar_continuous_sac": Check(90, 3, 50),
     "minatar_pqn": Check(7.2, 3, 100),
-    **_each("bipedalwalker_tqc hopper_tqc walker2d_tqc", Check(None, 1, frames=100_000, long=True)),
     "speaker_listener_mappo": Check(-13, 3, 500),
     "spread_ippo": Check(-20, 3, 300),
     **_each("tictactoe_ippo connect_four_ippo", Check(0.8, 3, 2000)),
-    "halfcheetah_ppo": Check(None, 1),
+    "halfcheetah_ppo": Check(5237, 1),  # within 10 % of the Zoo's
     **_each("halfcheetah_td3 halfcheetah_sac", Check(2400, 3, frames=50_000, long=True)),
     "harlow_original": Check(90, 1, 1000, long=True),
     **_each("breakout_ddqn_short breakout_impala_short", Check(5, 1, best=True, long=True)),
 }
-NEED_A_GPU = {"atari_ddqn", "atari_impala_elite"}
 
 
 def score(name: str, seed: int) -> tuple[float, int]:
-    """For Harlow, the per cent right on trials 2 to 6."""
     check = CHECKS[name]
     settings = {"engine.threads": 1} | ({"engine.frames": check.frames} if check.frames else {})
     results = train_and_score(name, seed, settings, check.episodes, best=check.best)
-    if "trial_accuracy" in results:
-        return 100 * statistics.mean(results["trial_accuracy"][1:]), results["frames"]
-    return results["score"], results["frames"]
+    return score_of(results), results["frames"]
 
 
 def main() -> None:
@@ -86,7 +83,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--seeds", type=int, help="for every recipe, in place of its usual number")
     args = parser.parse_args()
-    if unchecked := set(shipped.shipped_recipes()) - set(CHECKS) - NEED_A_GPU:
+    if unchecked := set(shipped.shipped_recipes()) - set(CHECKS) - set(long_recipes.EPISODES):
         sys.exit(f"Add a check for {', '.join(sorted(unchecked))}.")
     names = [name for name in CHECKS if any(fnmatch(name, each) for each in args.patterns)]
     names, missed = [name for name in names if args.long or not CHECKS[name].long], False

@@ -16,6 +16,13 @@ from lightrl.cli.parsing import parse_values, split_assignments
 from lightrl.engine.signatures import type_in
 
 
+def score_of(results: dict) -> float:
+    """The mean return, or a method's own measure. For Harlow it is the per cent right on trials 2 to 6."""
+    if "trial_accuracy" in results:
+        return 100 * statistics.mean(results["trial_accuracy"][1:])
+    return results["score"] if "score" in results else results["return_mean"]
+
+
 def train_and_score(name: str, seed: int, settings: dict, episodes: int, best: bool, out: Path | None = None) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         own = {"engine.seed": seed, "engine.out": Path(out or scratch, str(seed)), "engine.console": False}

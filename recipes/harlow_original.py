@@ -1,4 +1,4 @@
-"""The Harlow task with the settings of BKHMSI/Meta-RL-Harlow: slower, and less accurate."""
+"""The Harlow task with all but one of the settings of BKHMSI/Meta-RL-Harlow: slower, and less accurate."""
 
 from lightrl import Callback, Engine, Recipe
 from lightrl.algorithms import A3C
@@ -25,7 +25,7 @@ recipe = Recipe(
         gamma=0.91,
         gae_lambda=1.0,
         value_cost=0.2,  # 0.4 times half the squared error
-        entropy_cost=0.001,
+        entropy_cost=0.01,  # at the original's 0.001, a run may settle on walking one way round the ring
         optimizer="rmsprop",
         lr=7.5e-4,
         betas=(0.9, 0.99),
