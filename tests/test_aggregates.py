@@ -80,3 +80,18 @@ def test_the_intervals_over_tasks_cover(kind, seeds, least, monkeypatch):
     assert least < np.mean([each.low < truth < each.high for each in estimates]) < 0.99
     chances = [improvement_over_tasks(*DRAWS[kind](rng, (2, 2, seeds))) for _ in range(20)]
     assert np.mean([each.low < 0.5 < each.high for each in chances]) >= 0.9
+
+
+def test_the_papers_table_names_a_variant_in_a_shared_folder_and_claims_no_more_than_is_known(tmp_path):
+    arms = {"default": (0.1, [-10.123, 0, 9]), "ppo-CartPole-v1": (0.2, [-9, -1.5, 6]), "poor": (0.3, [-91, -90, -89])}
+    for name, (lr, scores) in arms.items():
+        for seed, score in enumerate(scores):
+            fake_run(tmp_path / "paper" / name / str(seed), seed, score, lr=lr)
+    report(tmp_path / "paper")
+    head, row = [line for line in (tmp_path / "paper/report/table.tex").read_text().splitlines() if "&" in line]
+    cells = dict(zip(*(line.removesuffix(r" \\").split(" & ")[1:] for line in (head, row)), strict=True))
+    assert cells == {
+        "PPO, lr=0.1": r"$\mathbf{0} \pm 24$",
+        "PPO, lr=0.2": r"$\mathbf{-2} \pm 19$",
+        "poor": r"$-90 \pm 2.5$",
+    }

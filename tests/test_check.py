@@ -124,3 +124,25 @@ def test_json_has_the_problems_and_the_return_of_random_play(capsys):
     assert json.loads(capsys.readouterr().out).items() >= {"random_return": -200}.items()
     assert main(["check", "--env", "test_check:Tank", "--set", "env.mistake=action", "--json"]) == 2
     assert json.loads(capsys.readouterr().out)["problems"][0].startswith("The action changes nothing")
+
+
+def test_a_key_that_never_changes_within_an_episode_gets_a_note():
+    class Stale(Counting):
+        def __init__(self):
+            super().__init__()
+            self.observation_space = gym.spaces.Dict(level=self.observation_space, place=gym.spaces.MultiBinary(6))
+
+        def observe(self):
+            return {"level": self.level.copy(), "place": np.eye(6, dtype=np.int8)[int(self.count[0])]}
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.level = self.np_random.random(1, np.float32)
+            return self.observe(), {}
+
+        def step(self, action):
+            _, _, *rest = super().step(action)
+            return self.observe(), float(action), *rest
+
+    report = check(Env(Stale))
+    assert not report.problems and any("within an episode: level. " in each for each in report.notices)

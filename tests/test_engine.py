@@ -106,7 +106,7 @@ def test_a_finished_run_trains_again_only_with_a_larger_budget(engine, capsys):
     assert (first.out / "checkpoints/last.ckpt").read_bytes() == before
     assert first.replace(frames=1024).fit(make(), Counting, resume=first.out)["updates"] == 4
     output = capsys.readouterr().out
-    assert "already had its 512 frames" in output and "from 100% to 50% of its course: lr 0 to 0.0005" in output
+    assert "already had its 512 frames" in output and "schedules move with that: lr 0 to 0.0005" in output
 
 
 def test_a_setting_changed_on_resuming_takes_effect_or_is_refused(engine):

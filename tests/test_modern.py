@@ -263,6 +263,14 @@ def test_sac_learns_discrete_actions(engine, core):
     )
 
 
+@pytest.mark.parametrize(("env", "kind"), [("CartPole-v1", nn.Tanh), ("Pendulum-v1", nn.ReLU)])
+def test_sacs_activation_follows_its_actions_and_stays_with_its_weights(engine, env, kind):
+    (first := engine(16)).fit(small(SAC), env)
+    engine(16, init_from=first.out).fit(later := small(DQN if kind is nn.Tanh else SAC), env)
+    assert type(load_policy(first.out).head[1]) is type(later.policy.head[1]) is kind
+    assert type(built(small(SAC, activation="elu"), env).policy.head[1]) is nn.ELU
+
+
 @pytest.mark.parametrize("method", [SAC, Rainbow, QRDQN, PQN])
 def test_masks_hold_and_the_export_agrees(engine, tmp_path, method):
     engine(160, num_envs=2, callbacks=[seen := Witness()]).fit(agent := small(method), "Taxi-v4")

@@ -298,3 +298,8 @@ def test_cells_that_run_apart_make_the_folder_of_one_sweep():
     names = [{path.relative_to(out) for path in Path(out).rglob("*")} for out in ("whole", "apart")]
     assert names[0] == names[1] and any(path.name.startswith("random-") for path in names[0])
     assert same_weights(*(checkpoint_of(run["folder"])["state_dict"] for run in (whole[3], apart[0])))
+
+
+def test_a_setting_that_only_one_method_has_gets_a_way_to_give_it(capsys):
+    assert main(["sweep", "--algo=ppo,dqn", "--env=CartPole-v1", "--set=algorithm.epochs=2", "--list"]) == 2
+    assert "sweep that one by itself" in " ".join(capsys.readouterr().err.split())

@@ -219,6 +219,7 @@ class Algorithm(Configurable, Hooks, LightningModule, metaclass=ShortHelp):
                 fitting = ", ".join(methods_that_fit(spaces))
                 raise UsageError(f"{name} {reason} These fit the environment as it is: {fitting}.")
             self.architecture.require_memory(spaces)
+            self.architecture.settle_activation(spaces)
         if self.spaces is None:
             with TensorBudget(f"The networks of {shorten(Configurable.__repr__(self), 200)}"):
                 self._build(spaces)

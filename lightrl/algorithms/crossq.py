@@ -26,7 +26,7 @@ class CrossQ(SAC):
     """
 
     capabilities = Capabilities(actions="bounded")
-    default_settings = {"betas": (0.5, 0.999)}
+    default_settings = {"betas": (0.5, 0.999), "n_step": 3, "activation": "relu"}
     has_target_critics = False
     _without = ("tau",)
 

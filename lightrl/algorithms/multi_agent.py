@@ -184,6 +184,7 @@ class MultiAgent(Algorithm):
         checks.fits_in_memory(
             f"The critics of {text.plural(groups, 'group')}", _BYTES_TO_TRAIN * groups * first_layer, remedy
         )
+        member.architecture.settle_activation(spaces)
         member._build(spaces)
         if isinstance(member, OffPolicy):
             member.update_count = _UpdateCount()

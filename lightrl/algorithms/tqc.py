@@ -25,6 +25,7 @@ class TQC(SAC):
     """
 
     capabilities = Capabilities(actions="bounded")
+    default_settings = {"n_step": 3, "tau": 0.005, "activation": "relu"}
 
     def loss(self, batch: TensorDict) -> Loss:
         """The term `critic`. Outputs `features`, `quantiles` ([critics, B, L, quantiles]), `target` and `error`."""

@@ -31,4 +31,6 @@ def run(arguments: Namespace) -> None:
     if layout.read_summary(folder) is None:
         console.write(f"{folder} has not finished. It is going on, was killed, or failed with an error that says why.")
     if not findings:
-        console.write("Its metrics show no sign of trouble. Judging progress takes three rows, and half of the budget.")
+        console.write(
+            "Its metrics show no sign of trouble. If it learns too little, try `lightrl check` and more frames."
+        )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from lightrl.aliases import Settings
 from lightrl.cli import fit
 from lightrl.cli.parsing import add_list_argument, parse_count, parse_list, parse_seeds, reading, split_assignments
+from lightrl.config.configurable import SettingError
 from lightrl.config.setting_types import SettingType
 from lightrl.errors import RunError, UsageError
 from lightrl.runtime import text
@@ -36,7 +37,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_list_argument(parser, "--search", "NAME=RANGE", ranges)
     parser.add_argument("--no-prune", action="store_true", help="let every trial of a search finish")
-    parser.add_argument("--out", metavar="DIR", help="runs go to DIR/<setting>/<seed> (default: runs/<recipe>-sweep)")
+    parser.add_argument(
+        "--out", metavar="DIR", help="runs go to DIR/<configuration>/<seed> (default: runs/<recipe>-sweep)"
+    )
     parser.add_argument(
         "--parallel", type=parse_count, metavar="N", help="runs at a time (default: as the cores allow)"
     )
@@ -106,9 +109,14 @@ def _recipes(arguments: Namespace, changes: fit.Changes, is_search: bool) -> dic
         names = ["-".join(filter(None, pair)) for pair in pairs]
     recipes = {}
     for name, (method, task) in zip(names, pairs, strict=True):
-        recipes[name] = changes.applied_to(
-            fit.described_recipe(Namespace(**vars(arguments) | {kind: method, "env": task}))
-        )
+        recipe = fit.described_recipe(Namespace(**vars(arguments) | {kind: method, "env": task}))
+        try:
+            recipes[name] = changes.applied_to(recipe)
+        except SettingError as error:
+            if len(methods) == 1:
+                raise
+            remedy = "If it is another method's, sweep that one by itself into the same --out, and give it in --grid."
+            raise UsageError(f"{error} {remedy}") from None
     if len(budgets := {each.algorithm.default_frames for each in recipes.values()}) > 1 and kind == "algo":
         for each in recipes.values():  # only equal budgets compare
             each.engine = each.engine.replace(frames=each.engine.frames or max(budgets))

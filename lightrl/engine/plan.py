@@ -266,7 +266,5 @@ def _budget_notice(algorithm: Algorithm, budget: int) -> str:
     clock = algorithm.clock
     before, after = clock.progress, clock.frames / budget
     moves = [f"{name} {rate(before):.3g} to {rate(after):.3g}" for name, rate in algorithm.schedules().items()]
-    effect = f"Any schedule moves from {before:.0%} to {after:.0%} of its course"
-    if moves:
-        effect += f": {', '.join(moves)}"
-    return f"The budget goes from {clock.budget:,} to {budget:,} frames. {effect}."
+    notice = f"The budget goes from {clock.budget:,} to {budget:,} frames, so the run is {after:.0%} done."
+    return f"{notice} Its schedules move with that: {', '.join(moves)}." if moves else notice

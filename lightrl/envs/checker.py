@@ -23,7 +23,7 @@ from lightrl.envs.factory import Env, SeveralAgents
 from lightrl.envs.functional import FunctionalEnv
 from lightrl.envs.games import Agent, AgentStep, mask_in
 from lightrl.envs.layers import statistics_notices, with_functional
-from lightrl.envs.mistakes import FEWEST_EPISODES, Moment, mistakes_in
+from lightrl.envs.mistakes import FEWEST_EPISODES, Moment, mistakes_in, still_keys
 from lightrl.envs.padding import Limits
 from lightrl.envs.spaces import Spaces, follow_path, named_leaves
 from lightrl.envs.step import Step
@@ -273,6 +273,11 @@ def _look_for_mistakes(env: Env, report: Report, *, repeats: bool) -> None:
     is_bandit = report.spaces.observation == gym.spaces.Discrete(1)
     for kind, sentence in mistakes_in(report.log, is_blind=is_bandit).items():
         report.suspect(kind, sentence)
+    if report.is_own and (keys := still_keys(report.log)):
+        report.notices.append(
+            f"These keys of the observation never changed within an episode: {', '.join(keys)}. That is right for a "
+            "goal. A reading must be filled in again at each step."
+        )
     if report.is_own and not (report.problems or report.spaces.masked):  # its random actions obey no mask
         _ask_gymnasium(env, report)
 

@@ -20,22 +20,23 @@ class Moment(NamedTuple):
     reward: float
     terminated: bool
     truncated: bool
+    digests: dict[str, int]  # of each of the observation's keys
 
     @classmethod
     def of(cls, step: Step[np.ndarray]) -> "Moment":
-        leaves = named_leaves(step.final_observation.values).values()
-        seen = np.concatenate([np.ravel(leaf[0]) for leaf in leaves])
+        leaves = {name: np.ravel(leaf[0]) for name, leaf in named_leaves(step.final_observation.values).items()}
+        seen = np.concatenate(list(leaves.values()))
         thinned = np.append(seen[:: -(-len(seen) // _MOST_FEATURES)], seen.sum(dtype=float))
-        return cls(thinned, float(step.reward[0]), bool(step.terminated[0]), bool(step.truncated[0]))
+        digests = {name: hash(leaf.tobytes()) for name, leaf in leaves.items()}
+        return cls(thinned, float(step.reward[0]), bool(step.terminated[0]), bool(step.truncated[0]), digests)
 
     def resembles(self, other: "Moment", tolerance: float = 0.0) -> bool:
-        return np.allclose(np.hstack(self), np.hstack(other), tolerance, tolerance)
+        return np.allclose(np.hstack(self[:-1]), np.hstack(other[:-1]), tolerance, tolerance)
 
 
 def mistakes_in(log: Sequence[Moment], *, is_blind: bool) -> dict[str, str]:
     """A sentence on each, by its kind. `is_blind` says that the task is meant to show nothing."""
-    ends = [place + 1 for place, moment in enumerate(log) if moment.terminated or moment.truncated]
-    episodes = [log[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    episodes = _episodes_in(log)
     lengths, found = set(map(len, episodes)), {}
     is_still = all(np.array_equal(moment.observation, each[0].observation) for each in episodes for moment in each)
     if is_still and max(lengths, default=0) > 1 and not is_blind:
@@ -55,6 +56,18 @@ def mistakes_in(log: Sequence[Moment], *, is_blind: bool) -> dict[str, str]:
             "Report that as truncated, and not as terminated. If the task does end there, observe the time."
         )
     return found
+
+
+def still_keys(log: Sequence[Moment]) -> list[str]:
+    """Those of the observation that never changed within an episode, if others did."""
+    pairs = [(episode[0].digests, moment.digests) for episode in _episodes_in(log) for moment in episode]
+    changing = {name for first, later in pairs for name in first if first[name] != later[name]}
+    return [name for name in log[0].digests if name not in changing] if changing else []
+
+
+def _episodes_in(log: Sequence[Moment]) -> list[Sequence[Moment]]:
+    ends = [place + 1 for place, moment in enumerate(log) if moment.terminated or moment.truncated]
+    return [log[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
 def _hidden_time_limit(episodes: list[Sequence[Moment]]) -> int | None:

@@ -55,8 +55,11 @@ def latex_score(value: float, margin: float = math.nan, *, is_best: bool = False
     def number(each: float) -> str:
         return re.sub(r"e\+?(-?)0*(\d+)", r"\\cdot 10^{\1\2}", text.figure(each).replace(",", "{,}"))
 
+    if 0 < margin < math.inf:  # two digits of the margin, and no finer a value
+        decimals = 1 - math.floor(math.log10(margin))
+        value, margin = round(value, decimals) + 0, round(margin, decimals)  # adding 0 turns -0 into 0
     shown = f"\\mathbf{{{number(value)}}}" if is_best else number(value)
-    return f"${shown}$" if math.isnan(margin) else f"${shown} \\pm {number(float(f'{margin:.2g}'))}$"
+    return f"${shown}$" if math.isnan(margin) else f"${shown} \\pm {number(margin)}$"
 
 
 def as_latex(comment: str, head: Sequence[str], *blocks: Sequence[Sequence[str]]) -> bytes:

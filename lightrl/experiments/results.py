@@ -190,7 +190,7 @@ def read_groups(folders: Sequence[Path]) -> tuple[list[Group], list[str]]:
         raise UsageError(" ".join([f"There is no run in {', '.join(map(str, folders))}.", *notes]))
     groups = [Group("", [seeds[seed] for seed in sorted(seeds)]) for seeds in by_settings.values()]
     keys = differing([group.settings for group in groups])
-    names = [_name(group, keys) for group in groups]
+    names = [_name(group, groups, keys) for group in groups]
     for number, (group, name) in enumerate(zip(groups, names, strict=True)):
         if names.count(name) > 1 and (setting := _sweep_folder(group)):
             name = f"{setting.parent.name}/{name}"
@@ -261,13 +261,16 @@ def _sweep_folder(group: Group) -> Path | None:
     return parents.pop() if len(parents) == 1 and all(run.folder.name == str(run.seed) for run in group.runs) else None
 
 
-def _name(group: Group, keys: list[str]) -> str:
+def _name(group: Group, groups: list[Group], keys: list[str]) -> str:
     """The user's own folder name where that belongs to this group alone."""
-    if folder := _sweep_folder(group):
-        return folder.parent.name if folder.name == "default" else folder.name  # a sweep with no grid and no recipe
-    folders = [run.folder for run in group.runs]
-    if len(folders) == 1:
-        return folders[0].name
+    folder = _sweep_folder(group)
+    if folder is None and len(group.runs) == 1:
+        return group.runs[0].folder.name
+    if folder is not None and folder.name != "default":  # as a sweep with no grid and no recipe names it
+        return folder.name
+    others = [each.runs[0].folder for each in groups if each is not group]
+    if folder is not None and not any(each.is_relative_to(folder.parent) for each in others):
+        return folder.parent.name
     if not 0 < len(keys) <= 3:
         return f"{group.settings['algorithm']} on {group.settings.get('env.source')}"
     return ", ".join(f"{key.rpartition('.')[2]}={group.settings.get(key)}" for key in keys)

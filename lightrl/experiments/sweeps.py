@@ -44,7 +44,7 @@ def sweep(
     ray_address: str | None = None,
     console: bool = True,
 ) -> list[Results]:
-    """Runs into `out/<setting>/<seed>`. A failed run stops no other, and a second call does only what is missing.
+    """Runs into `out/<configuration>/<seed>`. A failed run stops no other; a second call does what is missing.
 
     Args:
         recipe: a `Recipe`, a recipe file or a shipped recipe's name; or a dict of several, by their folders' names.

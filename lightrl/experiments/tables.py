@@ -112,8 +112,11 @@ def for_a_paper(tasks: Sequence[Task], aggregate: Plain) -> bytes:
     if methods := aggregate.get("methods"):
         estimates = {row["method"]: (row["iqm"], row["low"], row["high"]) for row in methods}
         overall.append(["Normalised IQM", *_cells(estimates, labels), *["--"] * len(baselines)])
-    head = ["", *map(latex_text, labels + baselines)]
-    comment = "Interquartile means over seeds, with half the width of their 95 % intervals. The best method is bold."
+    head = ["", *map(latex_text, labels), *(latex_text(f"{name} (baseline)") for name in baselines)]
+    comment = (
+        "Interquartile means over seeds, with half the width of their 95 % intervals. "
+        "Bold are the best method and any whose interval overlaps the best's."
+    )
     if len(head) > max(len(rows) + len(overall) + 1, 5):
         first, *others = zip(head, *rows, *overall, strict=True)
         return as_latex(comment, first, others)
@@ -121,8 +124,9 @@ def for_a_paper(tasks: Sequence[Task], aggregate: Plain) -> bytes:
 
 
 def _cells(estimates: dict[str, tuple[float, ...]], labels: Sequence[str]) -> list[str]:
-    best = max(value for value, *_ in estimates.values()) if len(estimates) > 1 else None
+    best, lowest, _ = max(estimates.values())
     cells = {
-        name: latex_score(value, high - value, is_best=value == best) for name, (value, _, high) in estimates.items()
+        name: latex_score(value, high - value, is_best=len(estimates) > 1 and (value == best or high >= lowest))
+        for name, (value, _, high) in estimates.items()
     }
     return [cells.get(label, "--") for label in labels]

@@ -42,7 +42,8 @@ class Architecture:
 
     Args:
         hidden: widths of the hidden layers.
-        activation: "relu", "tanh", "elu", "silu", or a module's class.
+        activation: "relu", "tanh", "elu", "silu", or a module's class. "auto" is "relu" for continuous actions, and
+            "tanh" for others.
         core: None for a feed-forward policy; "lstm", "gru", "rgu", "stacked", "episodic", "transformer" or "mingru"; a
             `Core`'s class or a function that makes one from a `CoreSizes`; or a class of torch's such as `nn.RNNCell`.
         core_size: the core's units.
@@ -61,7 +62,7 @@ class Architecture:
     """
 
     hidden: Sequence[int] = setting((64, 64), checks.each, checks.whole)
-    activation: Activation = setting("relu", checks.maker, "nothing", ACTIVATIONS)
+    activation: Activation = setting("relu", checks.maker, "nothing", (*ACTIVATIONS, "auto"))
     core: str | Callable[..., nn.Module] | None = setting(None, checks.maker, "a CoreSizes", CORES)
     core_size: int = setting(64, checks.whole)
     core_inputs: Sequence[str] = setting(("action", "reward"), checks.each, checks.one_of, ("action", "reward"))
@@ -78,6 +79,10 @@ class Architecture:
         self.normalize_observations |= self.encoder == "simba" or isinstance(self.encoder, SimBa)
         self.normalize_observations &= not getattr(self.encoder, "takes_raw_observations", False)
         self.limits = Limits(self.max_elements, self.max_edges)
+
+    def settle_activation(self, spaces: Spaces) -> None:
+        if self.activation == "auto":
+            self.activation = "relu" if spaces.actions.continuous else "tanh"
 
     def make_core(self, sizes: CoreSizes) -> Core:
         make: Any = CORES[self.core] if isinstance(self.core, str) else self.core
