@@ -6,6 +6,7 @@ from lightrl.exploration import EpsilonZ
 
 recipe = Recipe(
     algorithm=DQN(
+        n_step=5,
         double=True,
         huber=None,
         updates_per_frame=0.125,

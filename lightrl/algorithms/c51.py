@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.algorithms.distributional import ReturnsHead, taken_and_next
-from lightrl.algorithms.dqn import DQN
+from lightrl.algorithms.dqn import DQN, LONG_RETURNS
 from lightrl.algorithms.hooks import Run
 from lightrl.config import checks
 from lightrl.config.fields import has_settings, setting
@@ -37,6 +37,7 @@ class C51(DQN):
         v_max: the highest, likewise.
     """
 
+    default_settings = LONG_RETURNS
     _without = ("huber",)
 
     def loss(self, batch: TensorDict) -> Loss:

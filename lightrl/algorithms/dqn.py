@@ -24,6 +24,8 @@ from lightrl.optim.loss import Loss
 from lightrl.optim.targets import soft_update, target_copy
 from lightrl.policies.q import QPolicy
 
+LONG_RETURNS: dict[str, Any] = {"n_step": 5, "exploration": EpsilonGreedy()}  # what DQN's relatives were tuned with
+
 
 @has_settings
 class QLearning(OffPolicy):
@@ -154,7 +156,14 @@ class DQN(QLearning):
             "rnd" for one with its defaults.
     """
 
-    default_settings = {"exploration": EpsilonGreedy(), "huber": 1.0, "batch_size": 128, "updates_per_frame": 0.25}
+    default_settings = {
+        # Long returns over much random play would bias the values for as long as replay holds them.
+        "exploration": EpsilonGreedy(Linear(1.0, 0.05, until=0.05)),
+        "n_step": 2,
+        "huber": 1.0,
+        "batch_size": 128,
+        "updates_per_frame": 0.25,
+    }
     _acts_on_values = True
     exploration: Any
 
@@ -176,4 +185,4 @@ class DDQN(DQN):
 class DRQN(DQN):
     """DQN with a core: Hausknecht and Stone (2015), https://arxiv.org/abs/1507.06527."""
 
-    default_settings = {"core": "lstm", "batch_size": 256, "updates_per_frame": 0.125}
+    default_settings = LONG_RETURNS | {"core": "lstm", "batch_size": 256, "updates_per_frame": 0.125}

@@ -4,7 +4,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightrl.algorithms.distributional import ReturnsHead, taken_and_next
-from lightrl.algorithms.dqn import DQN
+from lightrl.algorithms.dqn import DQN, LONG_RETURNS
 from lightrl.collect.source import Setup
 from lightrl.config import checks
 from lightrl.config.fields import has_settings, setting
@@ -26,7 +26,7 @@ class QRDQN(DQN):
             None gives exact quantiles.
     """
 
-    default_settings = {"huber": None}
+    default_settings = LONG_RETURNS | {"huber": None}
 
     def loss(self, batch: TensorDict) -> Loss:
         """The term `q`. Outputs `features`, the [B, L, quantiles] `quantiles` and `target`, and `error`."""
