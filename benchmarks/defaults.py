@@ -16,6 +16,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import torch
+from tables import write_scores
 
 from lightrl import Engine, Env, Recipe
 from lightrl.algorithms import METHODS
@@ -99,7 +100,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
-    scores = {}
+    scores, rows = {}, []
     with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
         for task, budgets in (TUNING if args.tuning else HELD_OUT).items():
             for method in [each for each in budgets if each in args.methods]:
@@ -108,10 +109,12 @@ def main() -> None:
                 files = [args.out / "peer" / f"{name}-{seed}.json" for seed in range(args.seeds)]
                 theirs = [pool.submit(peer_score, method, task, frames, *each) for each in enumerate(files)]
                 theirs = [each.result() for each in theirs]
-                scores[method, task] = [
-                    own_scores(method, task, frames, args.seeds, args.jobs, args.out / name),
-                    theirs,
-                ]
+                ours = own_scores(method, task, frames, args.seeds, args.jobs, args.out / name)
+                scores[method, task] = [ours, theirs]
+                for seed in range(args.seeds):
+                    run = {"method": method, "task": task, "frames": frames, "seed": seed}
+                    rows.append(run | {"lightrl": ours[seed], "stable_baselines3": theirs[seed]})
+    write_scores(args.out / f"defaults-{'tuning' if args.tuning else 'held-out'}.csv", rows)
     report(args.out)
     sys.exit(not print_comparison(scores))
 

@@ -5,8 +5,6 @@ python benchmarks/long_recipes.py 'halfcheetah_*' --scores long-recipes.csv --mi
 """
 
 import argparse
-import csv
-import sys
 import tempfile
 import time
 from fnmatch import fnmatch
@@ -14,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from learning import score_of
+from tables import add_score, read_scores
 
 from lightrl import Callback, Engine, Recipe
 from lightrl.algorithms.hooks import Run
@@ -39,7 +38,7 @@ class Deadline(Callback):
             run.stop()
 
 
-def measure(name: str, seed: int, minutes: float) -> list[object]:
+def measure(name: str, seed: int, minutes: float) -> dict:
     recipe = Recipe.load(name)
     with tempfile.TemporaryDirectory() as scratch:
         own = {"seed": seed, "out": Path(scratch, "run"), "console": False}
@@ -50,7 +49,7 @@ def measure(name: str, seed: int, minutes: float) -> list[object]:
     random, trained = (judge.evaluate(player, recipe.env) for player in ("random", recipe.algorithm))
     scores = score_of(random), score_of(trained), trained["return_std"], summary["train_return"]
     spent = f"{summary['seconds'] / 60:.1f}", summary["frames"], recipe.engine.frames
-    return [name, seed, *spent, *(f"{each or 0:.4g}" for each in scores)]
+    return dict(zip(COLUMNS, (name, seed, *spent, *scores), strict=True))
 
 
 def main() -> None:
@@ -60,15 +59,12 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    if not args.scores.exists():
-        args.scores.write_text(",".join(COLUMNS) + "\n")
-    done = {(row["recipe"], int(row["seed"])) for row in csv.DictReader(args.scores.read_text().splitlines())}
+    done = {(row["recipe"], int(row["seed"])) for row in read_scores(args.scores)}
     for name in EPISODES:
         if (name, args.seed) not in done and any(fnmatch(name, each) for each in args.patterns):
             row = measure(name, args.seed, args.minutes)
-            with args.scores.open("a") as table:
-                for stream in (table, sys.stdout):
-                    print(*row, sep=",", file=stream, flush=True)
+            add_score(args.scores, row)
+            print(row, flush=True)
 
 
 if __name__ == "__main__":

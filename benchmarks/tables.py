@@ -4,6 +4,14 @@ import csv
 from pathlib import Path
 
 
+def read_scores(path: Path) -> list[dict]:
+    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
+
+def add_score(path: Path, row: dict) -> None:
+    write_scores(path, [*read_scores(path), row])
+
+
 def write_scores(path: Path, rows: list[dict]) -> None:
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, rows[0], lineterminator="\n")
