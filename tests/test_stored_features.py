@@ -21,7 +21,11 @@ from lightrl.storage.metrics_file import read_rows
 
 ARCHIVES = sorted((ROOT / "tests/stored").glob("format-*-features.zip"))
 ACTIONS = {each: json.loads(zipfile.ZipFile(each).read("expected.json")) for each in ARCHIVES}
-NEEDS = dict.fromkeys(("team", "team-state", "self-play", "tictactoe"), "pettingzoo") | {"iql": "minari"}
+NEEDS = dict.fromkeys(("team", "team-state", "team-replay", "self-play", "tictactoe"), "pettingzoo")
+NEEDS["iql"] = "minari"
+ENGINE = Engine(frames=32, num_envs=2, eval_every=16, eval_episodes=2)
+SEARCHED = Recipe(A2C(hidden=(4,), rollout_steps=8), "CartPole-v1", ENGINE)
+RANGES = {"algorithm.lr": "1e-4..1e-2:log", "algorithm.activation": ["tanh", "relu"], "algorithm.rollout_steps": "2..4"}
 
 
 @pytest.fixture
@@ -58,19 +62,27 @@ def test_a_stored_run_acts_as_it_did_and_resumes(project, archive, name, capsys)
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda each: each.stem)
 def test_a_stored_search_goes_on_and_is_reported(project, archive):
     pytest.importorskip("optuna")
-    algorithm = A2C(hidden=(4,), rollout_steps=8)
-    recipe = Recipe(algorithm, "CartPole-v1", Engine(frames=32, num_envs=2, eval_every=16, eval_episodes=2))
-    ranges = {
-        "algorithm.lr": "1e-4..1e-2:log",
-        "algorithm.activation": ["tanh", "relu"],
-        "algorithm.rollout_steps": "2..4",
-    }
-    trials = search(recipe, out="search", ranges=ranges, trials=3, seeds=0, parallel=1, console=False)
+    trials = search(SEARCHED, out="search", ranges=RANGES, trials=3, seeds=0, parallel=1, console=False)
     assert [each["status"] for each in trials] == ["finished"] * 3
     assert len(list(Path("search").glob("*/*.log"))) == 1  # only the new one ran
     assert len(report("search", console=False)["scores"]) == 3
-    search(recipe, out="search", ranges=ranges, trials=3, seeds=1, console=False)
+    search(SEARCHED, out="search", ranges=RANGES, trials=3, seeds=1, console=False)
     assert Recipe.load("search/best.py").algorithm.hidden == (4,)
+
+
+@pytest.mark.parametrize("archive", ARCHIVES[1:], ids=lambda each: each.stem)
+def test_a_stored_search_keeps_its_test_and_a_stored_sweep_its_baseline(project, archive):
+    pytest.importorskip("optuna")
+    found = json.loads(Path("tested-search/search.json").read_text())
+    assert Recipe.load("tested-search/best.py").algorithm.hidden == (4,)
+    search(SEARCHED, out="tested-search", ranges=RANGES, trials=2, seeds=3, parallel=1, console=False)
+    again = json.loads(Path("tested-search/search.json").read_text())
+    assert len(list(Path("tested-search").rglob("*.log"))) == 2  # only the new seed ran
+    assert all(len(again[arm]) == 3 and again[arm][:2] == found[arm] for arm in ("winner", "given"))
+
+    (stored,) = Path("paper").glob("*.baseline.json")
+    (baseline,) = report("paper", console=False)["baselines"]
+    assert baseline["score"] == json.loads(stored.read_text())["results"]["return_mean"]
 
 
 def test_every_method_has_a_stored_run():

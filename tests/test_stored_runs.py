@@ -19,7 +19,7 @@ from lightrl.replay import EliteReplay
 from lightrl.storage.folder import name_by_settings
 from lightrl.storage.metrics_file import read_rows
 
-RELEASED_FORMATS = (1, 2)
+RELEASED_FORMATS = (1, 2, 3)
 
 
 @pytest.mark.parametrize(
@@ -89,8 +89,9 @@ def test_a_stored_sweep_goes_on_and_is_reported_with_its_new_seeds(project):
     assert [row["seeds"] for row in report("runs/sweep", console=False)["scores"]] == [3, 3]
 
 
+@pytest.mark.parametrize("project", [1, 2], indirect=True)
 def test_a_stored_normaliser_keeps_its_epsilon(project):
-    """Earlier formats added 1e-8 to each variance, which matters for a feature that hardly varied."""
+    """These formats added 1e-8 to each variance, which matters for a feature that hardly varied."""
     path = Path("runs/objects/checkpoints/last.ckpt")
     stored = torch.load(path, weights_only=True)
     stored["state_dict"]["policy.trunk.scaler.moments.0.var"].zero_()

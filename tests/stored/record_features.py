@@ -22,7 +22,11 @@ import numpy as np
 from gymnasium.spaces import flatten
 from torch import nn
 
-from lightrl.algorithms import DQN
+from lightrl.algorithms import DQN, MultiAgent
+
+
+class IDQN(MultiAgent, DQN):
+    pass
 
 
 class Predicting(DQN):
@@ -75,7 +79,7 @@ import games, goals, own, simulators, tasks
 from lightrl import Callback, Data, Engine, Env, Recipe, load_policy
 from lightrl.algorithms import *
 from lightrl.cli import main
-from lightrl.experiments import search
+from lightrl.experiments import evaluate_baseline, search, sweep
 from lightrl.exploration import RND, CorrelatedNoise
 
 os.environ["MINARI_DATASETS_PATH"] = os.path.abspath("minari")
@@ -131,10 +135,14 @@ fit("info-privileged", PPO(**EPOCHS, info_keys="cost", privileged_keys="state"),
 fit("subclass", own.Predicting(**REPLAY), CART)
 fit("array-cartpoles", PPO(**EPOCHS), "CartPole-v1", num_envs=4)
 fit("array-pendulums", PPO(**EPOCHS), "Pendulum-v1", num_envs=4)
+fit("functional", PPO(**EPOCHS), "lightrl/Pendulum-v1", num_envs=4)
+fit("functional-replay", DQN(**REPLAY), "lightrl/CartPole-v1", num_envs=4)
+fit("staggered", PPO(**EPOCHS), Env("Pendulum-v1", max_episode_steps=600))
 fit("fine-tuned", DQN(**REPLAY), CART, init_from="runs/dqn")
 
 fit("team", IPPO(**EPOCHS), "games.py:Relay")
 fit("team-state", MAPPO(**EPOCHS, core="gru", core_size=4), "games.py:Relay")
+fit("team-replay", own.IDQN(**REPLAY), "games.py:Relay")
 fit("self-play", IPPO(**EPOCHS, pool_size=2), "games.py:Nim")
 fit("tictactoe", IPPO(**EPOCHS, pool_size=2), "pettingzoo.classic.tictactoe_v3:env")
 for dialect in simulators.DIALECTS:
@@ -151,7 +159,10 @@ fit("demonstrations", SAC(**REPLAY, demonstrations="swings.npz"), SWING)
 
 recipe = Recipe(A2C(**ON), "CartPole-v1", Engine(frames=32, num_envs=2, eval_every=16, eval_episodes=2))
 ranges = {"algorithm.lr": "1e-4..1e-2:log", "algorithm.activation": ["tanh", "relu"], "algorithm.rollout_steps": "2..4"}
-search(recipe, out="search", ranges=ranges, trials=2, parallel=1, console=False)
+search(recipe, out="search", ranges=ranges, trials=2, seeds=0, parallel=1, console=False)
+search(recipe, out="tested-search", ranges=ranges, trials=2, seeds=2, parallel=1, console=False)
+sweep(recipe, out="paper", seeds=2, parallel=1, console=False)
+evaluate_baseline("random", "CartPole-v1", out="paper", engine=Engine(eval_episodes=2))
 Path("expected.json").write_text(json.dumps(expected))
 """
 
