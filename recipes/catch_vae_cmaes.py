@@ -5,10 +5,10 @@ from lightrl.algorithms import CMAES, VAE
 from lightrl.experiments import TrainEncoder
 
 GAME = "lightrl/Catch-v0"
-vision = VAE(latent_size=8, hidden=(256,), beta=0.2, lr=3e-3, epochs=30)
+vision = VAE(latent_size=16, hidden=(256,), beta=0.2, lr=3e-3, epochs=60)
 
 recipe = Recipe(
-    algorithm=CMAES(encoder=vision.as_encoder(), hidden=(8,), population=32, episodes=32),
+    algorithm=CMAES(encoder=vision.as_encoder(), hidden=(16,), population=32, episodes=32),
     env=GAME,
-    engine=Engine(frames=1_000_000, eval_episodes=200, callbacks=[TrainEncoder(Data(GAME, frames=4000))]),
+    engine=Engine(frames=2_000_000, eval_episodes=200, callbacks=[TrainEncoder(Data(GAME, frames=4000))]),
 )
