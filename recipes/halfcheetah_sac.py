@@ -8,6 +8,7 @@ recipe = Recipe(
         lr=3e-4,
         hidden=(256, 256),
         batch_size=256,
+        n_step=1,
         tau=0.005,
         temperature=1.0,
         warmup_frames=10_000,

@@ -101,4 +101,4 @@ def test_each_setting_stands_beside_its_default_and_its_meaning(capsys):
     assert set(SAC().settings) <= {line.split()[0] for line in lines} and max(map(len, lines)) <= 100
     assert ["gamma", "0.99", "the", "discount."] in map(str.split, lines)
     page = pydoc.render_doc(SAC, renderer=pydoc.plaintext)
-    assert "n_step (1): rewards summed" in page and len(page.splitlines()) < 140 and "parameters" in dir(SAC())
+    assert "n_step (2): rewards summed" in page and len(page.splitlines()) < 140 and "parameters" in dir(SAC())

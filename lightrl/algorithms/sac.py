@@ -37,7 +37,7 @@ class SAC(QActorCritic):
     """
 
     capabilities = Capabilities(actions="discrete or bounded")
-    default_settings = {"lr": 1e-3, "tau": 0.02, "warmup_frames": 500, "activation": "auto"}
+    default_settings = {"lr": 1e-3, "n_step": 2, "tau": 0.02, "warmup_frames": 500, "activation": "auto"}
     outputs_per_action = 2  # the mean and the log deviation of each continuous action
 
     def bootstrap(self, batch: TensorDict, next_features: Tensor) -> Tensor:
