@@ -1,7 +1,7 @@
 """Untouched defaults beside those of Stable-Baselines3, at equal frames. A second call does only what is missing.
 
 pip install ".[benchmarks]"
-python benchmarks/defaults.py --out runs/defaults            # the half of the suite that nothing was tuned on
+python benchmarks/defaults.py --out runs/defaults            # the held-out half of the suite
 python benchmarks/defaults.py --out runs/defaults --tuning   # the other half
 """
 

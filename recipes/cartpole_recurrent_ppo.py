@@ -15,6 +15,7 @@ recipe = Recipe(
         batch_size=256,
         gamma=0.99,
         gae_lambda=0.95,
+        entropy_cost=0,
     ),
     env="lightrl/CartPoleNoVelocity-v0",
     engine=Engine(frames=307_200, num_envs=32),

@@ -11,6 +11,8 @@ recipe = Recipe(
         gamma=0.98,
         gae_lambda=0.92,
         initial_std=0.4,
+        entropy_cost=0,
+        bounds_cost=0,
         center_values=False,
     ),
     env="HalfCheetah-v5",

@@ -2,8 +2,11 @@
 
 import copy
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete, Tuple
 from helpers import collector_for, replay_buffer
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
@@ -56,7 +59,7 @@ def module(function, inputs, outputs, *owned):
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.parametrize("method", [A2C, A3C, VPG, PPO])
 def test_on_policy_losses(method, env):
-    extra = {"value_clip": 0.05} if method is PPO else {}
+    extra = {"value_clip": 0.05, "bounds_cost": 0} if method is PPO else {}
     ours = method(**RAW, normalize_advantages=False, value_lambda=None, gae_lambda=0.8, entropy_cost=0.03, **extra)
     batch = rollout_of(ours, Env(env, max_episode_steps=15))
     batch["action_log_prob"] += 0.2 * torch.randn(batch.shape)  # so that some ratios pass the clip
@@ -93,6 +96,51 @@ def test_on_policy_losses(method, env):
     total = theirs["loss_objective"] + theirs["loss_critic"] + theirs["loss_entropy"]
     expected = gradients(total, ours.parameters())
     assert_close(gradients(loss.total(batch["weight"]), ours.parameters()), expected, atol=1e-4, rtol=1e-4)
+
+
+class Acting(gym.Env):
+    observation_space = Box(-1, 1, (1,))
+
+    def __init__(self, actions):
+        self.action_space = actions
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), 0.0, False, False, {}
+
+
+@pytest.mark.parametrize(
+    ("actions", "settings", "slopes"),
+    [
+        (Box(0, 50, (3,)), {}, [1, 0, -2]),
+        (Tuple([Box(0, 50, (2,)), Discrete(1)]), {}, [0, 0, -2]),  # the choice's logit comes first
+        (Box(0, 50, (3,)), {"squash_mean": True}, [0, 0, 0]),
+        (Box(-np.inf, np.inf, (3,)), {}, None),
+        (Discrete(3), {}, None),
+    ],
+)
+def test_ppo_pulls_back_only_a_mean_that_lies_beyond_its_bounds(actions, settings, slopes):
+    ours = PPO(**RAW, bounds_cost=0.5, **settings)
+    batch = collector_for(ours, Env(Acting, actions=actions), 2, 4).rollout()
+    last = ours.policy.head[-1]
+    last.weight.data.zero_()
+    last.bias.data.copy_(torch.tensor([2.0, 0.9, -3.0]))
+    terms = ours.loss(batch).terms
+    assert ("bounds_cost" in ours.unused_settings()) == (not any(slopes or ()))
+    if slopes is None:
+        assert "bounds" not in terms
+    else:
+        assert terms["bounds"].mean().item() == pytest.approx(0.5 * sum(each**2 for each in slopes))
+        assert gradients(terms["bounds"].mean(), [last.bias])[0].tolist() == pytest.approx(slopes)
+
+
+@pytest.mark.parametrize(("count", "deviation"), [(1, 1.3), (8, 0.65)])
+def test_ppo_starts_with_less_noise_in_each_of_more_actions(count, deviation):
+    ours = PPO()
+    collector_for(ours, Env(Acting, actions=Box(-1, 1, (count,))), 2, 4)
+    assert ours.policy.log_std.exp().tolist() == pytest.approx([deviation] * count)
 
 
 def critic_alone(ensemble, index):

@@ -14,6 +14,7 @@ from lightrl import Convolutions, Data, Engine, Env, Linear, Recipe, algorithms,
 from lightrl.algorithms import A2C, DQN, IMPALA, METHODS, PPO, VAE
 from lightrl.cli import main
 from lightrl.experiments import report, sweep
+from lightrl.experiments.sweeps import with_stored_defaults
 from lightrl.exploration import RND
 from lightrl.replay import EliteReplay
 from lightrl.storage.folder import name_by_settings
@@ -44,6 +45,18 @@ def test_a_stored_run_acts_as_it_did_and_resumes(version, name, tmp_path, capsys
     resumed = read_rows(run / "metrics.csv")
     assert resumed[: len(rows)] == rows and resumed[-1]["frames"] == 128
     assert resumed[-1]["updates"] > rows[-1]["updates"] > 0
+
+
+@pytest.mark.parametrize(("archive", "name"), [("format-1", "ppo"), ("format-2-features", "runs/array-pendulums")])
+def test_a_stored_ppo_goes_on_without_what_it_did_not_have(archive, name, tmp_path, capsys):
+    shutil.unpack_archive(ROOT / f"tests/stored/{archive}.zip", tmp_path)
+    run = Path(shutil.move(tmp_path / name, tmp_path / "sweep/default/0"))
+    further_seed = with_stored_defaults(Recipe(PPO(), "Pendulum-v1", Engine()), tmp_path / "sweep").algorithm
+    loaded, resumed = PPO.load_from_checkpoint(run), PPO()
+    Engine(frames=256, out=run).fit(resumed, "Pendulum-v1", resume=run)
+    assert not re.search("no effect|loss/bounds", capsys.readouterr().out)
+    for each in (further_seed, loaded, resumed, PPO.load_from_checkpoint(run)):
+        assert (each.bounds_cost, each.entropy_cost, each.center_values) == (0, 0, archive != "format-1")
 
 
 @pytest.fixture(params=RELEASED_FORMATS)

@@ -29,6 +29,8 @@ def make(work: Work):
     if work.method == "collect":
         return Collecting(**shared)
     shared["batch_size"] = work.batch_size
+    if work.method in ("tensors", "ppo", "lstm"):
+        shared |= {"gae_lambda": 0.95, "bounds_cost": 0}  # as the peers have them
     if work.method == "tensors":  # rsl_rl's defaults, but for our own scaling of rewards
         robotics = {"epochs": 5, "desired_kl": 0.01, "entropy_cost": 0.01, "value_cost": 1.0, "value_clip": 0.2}
         robotics |= {"normalize_observations": True, "normalize_rewards": True, "max_grad_norm": 1.0}

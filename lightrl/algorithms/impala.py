@@ -132,7 +132,7 @@ class IMPALA(OnPolicy):
         self.reward_pipeline.clip = None if self.clip_rewards is None else REWARD_CLIPS[self.clip_rewards]
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> RecordingPolicy:
-        return RecordingPolicy(spaces, trunk, head, self.initial_std)
+        return RecordingPolicy(spaces, trunk, head, float(self.initial_std))
 
     def add_critic(self, critic: nn.Module) -> None:
         """It travels with the policy, for actors to record its values."""

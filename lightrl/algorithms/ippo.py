@@ -35,8 +35,8 @@ class IPPO(MultiAgent, PPO):
         "rollout_steps": 32,
         "epochs": 4,
         "batch_size": 512,
-        "entropy_cost": 0.01,
         "initial_std": 0.5,
+        "bounds_cost": 0.0,
     }
 
 

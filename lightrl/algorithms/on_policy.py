@@ -1,7 +1,7 @@
 """The on-policy loop: estimate advantages for a fresh rollout, learn from it, and throw it away."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDict
@@ -39,7 +39,8 @@ class OnPolicy(GradientMethod):
     Args:
         entropy_cost: the weight of the entropy bonus.
         value_cost: the weight of the critic's squared error.
-        initial_std: the first deviation of continuous actions, where 1 is half their range.
+        initial_std: the first deviation of continuous actions, where 1 is half their range. "auto" is 1.3 over the
+            cube root of their number, since noise in many at once hides what each does.
         squash_mean: the mean of continuous actions is the tanh of the head's output, as that of BC and IQL is.
         gae_lambda: GAE's trade between bias (0) and variance (1) in the advantages.
         value_lambda: the same for the critic's target: 1 is the discounted return, and None follows `gae_lambda`.
@@ -52,7 +53,7 @@ class OnPolicy(GradientMethod):
 
     entropy_cost: Rate = setting(0.01, check_rate)
     value_cost: Rate = setting(0.5, check_rate)
-    initial_std: float = setting(0.5, checks.positive, fixed=True)
+    initial_std: float | Literal["auto"] = setting(0.5, checks.auto_or, checks.positive, fixed=True)
     squash_mean: bool = setting(False, checks.flag, fixed=True)
     gae_lambda: float = setting(0.95, checks.fraction)
     value_lambda: float | None = setting(1.0, checks.fraction)
@@ -68,6 +69,8 @@ class OnPolicy(GradientMethod):
     # The networks.
 
     def build(self, spaces: Spaces) -> None:
+        if self.initial_std == "auto":
+            self.initial_std = 1.3 / max(spaces.actions.floats, 1) ** (1 / 3)
         trunk, outputs = Trunk(spaces, self.architecture, self.hidden, skip_core=False), spaces.actions.size
         head, features = self.add_privileged_trunk(spaces, trunk, checked(self.make_head, trunk.size, outputs))
         self.policy: StochasticPolicy = self.make_policy(spaces, trunk, head)
@@ -84,7 +87,7 @@ class OnPolicy(GradientMethod):
         return mlp(features, widths, 1, self.architecture.activation, self._critic_gain)
 
     def make_policy(self, spaces: Spaces, trunk: Trunk, head: nn.Module) -> StochasticPolicy:
-        return StochasticPolicy(spaces, trunk, head, self.initial_std)
+        return StochasticPolicy(spaces, trunk, head, float(self.initial_std))
 
     def add_critic(self, critic: nn.Module) -> None:
         self.critic = critic

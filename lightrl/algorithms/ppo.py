@@ -17,7 +17,8 @@ from lightrl.distributed import collectives
 from lightrl.envs.spaces import MASK_KEY
 from lightrl.errors import UsageError
 from lightrl.functional import clipped_policy_loss, td_target, value_loss, weighted_mean
-from lightrl.optim.loss import require_loss
+from lightrl.networks.distributions import Gaussian, Hybrid
+from lightrl.optim.loss import Loss, require_loss
 
 _LEAST_GAP = 0.01  # between the discount and 1; below it the exact shift would be mostly noise
 _UNMOVED = 1e-7  # a KL that is only rounding, as on a rollout's first minibatch
@@ -27,7 +28,8 @@ _UNMOVED = 1e-7  # a KL that is only rounding, as on a rollout's first minibatch
 class PPO(OnPolicy):
     """Several epochs of minibatches on each rollout, with the probability ratio clipped.
 
-    The loss is the mean over steps of `policy_loss + value_cost * value_loss - entropy_cost * entropy`.
+    The loss is the mean over steps of `policy_loss + value_cost * value_loss - entropy_cost * entropy`, with a
+    term `bounds` for continuous actions.
     Before the epochs, `add_targets` gives each step its `state_value` V, GAE's `advantage` A, and the `value_target`
     V + A. A is the sum over later steps of (gamma * gae_lambda)^k (r + gamma V(s') - V(s)), and is then standardised
     over the rollout. Override `add_targets` to change them.
@@ -45,16 +47,18 @@ class PPO(OnPolicy):
         center_values: before each rollout's advantages, move the critic's last bias until its mean one-step error is
             0. Gradient steps alone take long to reach values far from 0, and meanwhile bias the advantages.
             This is skipped if all steps that do not terminate have the same reward.
+        bounds_cost: the weight of the squared distance by which the mean of continuous actions lies beyond their
+            bounds. Out there all samples are clipped to one action, and the agent stops exploring.
     """
 
     _critic_gain = 0.05  # a larger one starts with more noise than the values of a long task differ by
     _stays_on_or_off = {"desired_kl"}
     default_settings = {
         "lr": 1e-3,
-        "initial_std": 0.7,
+        "gae_lambda": 0.93,
+        "initial_std": "auto",
         "rollout_steps": 128,
         "value_lambda": None,
-        "entropy_cost": 0.0,
         "activation": "tanh",
         "normalize_rewards": True,
         "normalize_advantages": True,
@@ -68,6 +72,16 @@ class PPO(OnPolicy):
         """The squared error, or with `value_clip` the larger of that and the clipped value's."""
         clip = None if self.value_clip is None else self.now(self.value_clip)
         return value_loss(value, batch["value_target"], old_value=batch["state_value"], clip=clip)
+
+    def loss(self, batch: TensorDict) -> Loss:
+        loss = super().loss(batch)
+        if self.bounds_cost and self._has_bounds:
+            policy = self.policy.distribution(loss.outputs["logits"], batch.get(MASK_KEY, None))
+            floats = policy.gaussian if isinstance(policy, Hybrid) else policy
+            if type(floats) is Gaussian:  # a user's own may squash its samples
+                beyond = floats.mean - floats.mean.detach().clamp(-1, 1)
+                loss.terms["bounds"] = self.now(self.bounds_cost) * beyond.square().sum(-1)
+        return loss
 
     def learn(self, batch: TensorDict) -> None:
         if self.now(self.lr if self.critic_lr is None else self.critic_lr):
@@ -94,6 +108,7 @@ class PPO(OnPolicy):
     desired_kl: float | None = setting(None, checks.positive)
     sequence_length: int | None = setting(None, checks.whole)
     center_values: bool = setting(True, checks.flag)
+    bounds_cost: Rate = setting(0.1, check_rate)
 
     def _set_up(self) -> None:
         self.sequence_length = self._fit_sequences(self.sequence_length or self.rollout_steps)
@@ -118,6 +133,11 @@ class PPO(OnPolicy):
         shift = (mean_error / gap.clamp(min=_LEAST_GAP)).nan_to_num(0, 0, 0)  # a NaN is reported later, by the loss
         bias.add_(shift)
         return shift
+
+    @property
+    def _has_bounds(self) -> bool:
+        actions = self.policy.spaces.actions
+        return bool(actions.floats) and actions.bounded
 
     def _critic_bias(self) -> Tensor | None:
         last = self.critic[-1] if isinstance(self.critic, nn.Sequential) else self.critic
@@ -162,8 +182,14 @@ class PPO(OnPolicy):
         return self.epochs * max(self.clock.budget / self.batch_size, super().expected_updates(setup))
 
     def unused_settings(self) -> dict[str, str]:
-        idle = {"center_values": "unless the critic ends in a Linear layer"} if self._critic_bias() is None else {}
-        return super().unused_settings() | idle | ({} if self.core else {"sequence_length": "without a core"})
+        unused = super().unused_settings()
+        if self._critic_bias() is None:
+            unused["center_values"] = "unless the critic ends in a Linear layer"
+        if not self.core:
+            unused["sequence_length"] = "without a core"
+        if not self._has_bounds or self.squash_mean:
+            unused["bounds_cost"] = "unless the mean of continuous actions can leave their bounds"
+        return unused
 
     def _record_drift(self, batch: TensorDict, log_prob: Tensor) -> Tensor:
         log_ratio, weight = log_prob - batch["action_log_prob"], batch["weight"]

@@ -245,8 +245,6 @@ def _has_later_settings(newer: Result, older: Result) -> bool:
 
 def _adds_only_defaults(newer: Result, older: Result) -> bool:
     added = newer.without_code.keys() - older.without_code.keys()
-    if "algorithm.center_values" in added and newer.without_code["algorithm.center_values"] == "True":
-        return False  # this default is not what runs did before there was such a setting
     return older.without_code.items() <= newer.without_code.items() and added <= newer.experiment.defaults
 
 

@@ -226,7 +226,7 @@ def _describe_encoded(name: str, encoded: Any, values: dict[str, str], defaults:
         for key, setting in encoded["settings"].items():
             known = set(values)
             _describe_encoded(f"{name}.{key}", setting, values, defaults)
-            if first and _text(first.get(key, setting)) == _text(setting) and (key in first or setting is False):
+            if first and _text(first.get(key, setting)) == _text(setting) and (key in first or setting == 0):
                 defaults.update(values.keys() - known)
     elif isinstance(items, list) and any(isinstance(each, dict) and "$class" in each for each in items):
         values[name] = f"{len(items)} parts"
