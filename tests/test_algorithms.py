@@ -54,6 +54,7 @@ CHANGES = {
     "core": "gru", "core_size": 4, "core_inputs": ("action",), "encoder": Squash, "frame_stack": 2, "time_aware": True,
     "optimizer": "rmsprop", "betas": (0.5, 0.9), "max_grad_norm": 1e-3, "gae_lambda": 0.3, "value_lambda": 0.3,
     "entropy_cost": 0.5, "value_cost": 5.0, "initial_std": 0.1, "epochs": 3, "batch_size": 16, "clip": 1e-4,
+    "bounds_cost": 10.0,
     "value_clip": 1e-4, "target_kl": 1e-9, "sequence_length": 4, "buffer_size": 40, "warmup_frames": 70,
     "updates_per_frame": 0.4, "n_step": 4, "priority_exponent": 0.1, "importance_exponent": 0.0, "burn_in": 6,
     "tau": 0.3, "exploration_noise": 0.5, "policy_delay": 4, "target_noise": 0.05, "target_noise_clip": 0.01,
@@ -69,6 +70,7 @@ TESTED_ELSEWHERE = {
     *("max_elements", "max_edges", "hindsight", "demonstrations", "demonstration_share"),
 }
 NEEDS = {
+    "bounds_cost": {"lr": 0.3},  # so that a mean soon leaves its bounds
     "sum_losses": {"max_grad_norm": None, "optimizer_eps": 0.1},  # clipping and Adam both undo a loss's scale
     **{name: {"core": "lstm"} for name in ("core_size", "core_inputs", "sequence_length", "burn_in")},
     **{name: {"prioritized": True} for name in ("priority_exponent", "importance_exponent")},

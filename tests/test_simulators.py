@@ -313,7 +313,7 @@ def test_ppo_learns_to_succeed_only_if_it_bootstraps(engine, stated, success):
     assert trainer.fit(algorithm, Env(Lure, **stated))["evaluation"]["success"] == success
 
 
-@pytest.mark.parametrize(("method", "clip", "deviation"), [(PPO, 100.0, 0.7), (PPO, 0.01, 0.01), (TD3, 100.0, 0.58)])
+@pytest.mark.parametrize(("method", "clip", "deviation"), [(PPO, 100.0, 1.3), (PPO, 0.01, 0.01), (TD3, 100.0, 0.58)])
 def test_clip_actions_clips_and_does_not_scale(engine, method, clip, deviation):
     class Clipping(RslRl):
         clip_actions, single_action_space = clip, gym.spaces.Box(-clip, clip, (1,))

@@ -58,7 +58,7 @@ def test_a_mixed_distribution_is_torchs():
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "env", "frames"), [(PPO(), Mixed, 15_000), (PPO(), Largest, 6000), (DQN(), Linked, 3000)]
+    ("algorithm", "env", "frames"), [(PPO(), Mixed, 20_000), (PPO(), Largest, 6000), (DQN(), Linked, 3000)]
 )
 def test_it_is_learned_in_every_part_with_default_settings(engine, algorithm, env, frames):
     engine(frames).fit(algorithm, env)

@@ -40,7 +40,7 @@ class OnPolicy(GradientMethod):
         entropy_cost: the weight of the entropy bonus.
         value_cost: the weight of the critic's squared error.
         initial_std: the first deviation of continuous actions, where 1 is half their range. "auto" is 1.3 over the
-            cube root of their number, since noise in many at once hides what each does.
+            cube root of their number, with any discrete parts, since noise in many at once hides what each does.
         squash_mean: the mean of continuous actions is the tanh of the head's output, as that of BC and IQL is.
         gae_lambda: GAE's trade between bias (0) and variance (1) in the advantages.
         value_lambda: the same for the critic's target: 1 is the discounted return, and None follows `gae_lambda`.
@@ -70,7 +70,7 @@ class OnPolicy(GradientMethod):
 
     def build(self, spaces: Spaces) -> None:
         if self.initial_std == "auto":
-            self.initial_std = 1.3 / max(spaces.actions.floats, 1) ** (1 / 3)
+            self.initial_std = 1.3 / (spaces.actions.floats + len(spaces.actions.choices)) ** (1 / 3)
         trunk, outputs = Trunk(spaces, self.architecture, self.hidden, skip_core=False), spaces.actions.size
         head, features = self.add_privileged_trunk(spaces, trunk, checked(self.make_head, trunk.size, outputs))
         self.policy: StochasticPolicy = self.make_policy(spaces, trunk, head)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lightrl.aliases import Plain
 from lightrl.errors import UsageError, option, suggest
-from lightrl.storage import migrations
+from lightrl.storage.later_settings import add_later_settings
 
 FORMAT_VERSION = 3
 CONFIG, METRICS, SUMMARY, CHECKPOINTS = "config.json", "metrics.csv", "summary.json", "checkpoints"
@@ -60,7 +60,7 @@ def read_config(folder: Path) -> Plain:
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read {path}: {error}") from error
     check_version(config, path)
-    migrations.add_later_settings(config)
+    add_later_settings(config)
     return config
 
 

@@ -14,10 +14,9 @@ import torch
 from lightrl.aliases import Plain, StateDict
 from lightrl.config import serialization, unpickling
 from lightrl.config.configurable import Configurable
+from lightrl.storage.later_settings import add_later_settings
 
 _TARGET_NETWORKS = {r"^lagged\.": "target_network.", r"^lagged_(critics|head|novelty_q|option_net)\.": r"target_\1."}
-# Each setting that PPO gained, the format that first had it, one that shows a PPO before that, and its value then.
-_LATER_SETTINGS = (("center_values", 2, "value_clip", False), ("bounds_cost", 3, "center_values", 0.0))
 
 
 def upgrade_checkpoint(content: StateDict) -> None:
@@ -31,17 +30,6 @@ def upgrade_checkpoint(content: StateDict) -> None:
         _keep_epsilon(content["state_dict"])
         _keep_sides(content["lightrl"]["spaces"])
         _move_to_reward_pipeline(content)
-
-
-def add_later_settings(stored: Plain) -> None:
-    """Changes a config or our part of a checkpoint in place, so that a new default does not reach an old run."""
-    for name, since, sign, value in _LATER_SETTINGS:
-        settings = stored["algorithm"]["settings"]
-        if stored["format_version"] < since and sign in settings and name not in settings:
-            settings[name] = value
-            if experiment := stored.get("experiment"):
-                experiment["values"][f"algorithm.{name}"] = serialization.as_text(value)
-                experiment["defaults"].append(f"algorithm.{name}")
 
 
 def _rename_weights(content: StateDict, patterns: dict[str, str]) -> None:
