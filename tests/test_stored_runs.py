@@ -20,7 +20,7 @@ from lightrl.replay import EliteReplay
 from lightrl.storage.folder import name_by_settings
 from lightrl.storage.metrics_file import read_rows
 
-RELEASED_FORMATS = (1, 2, 3)
+RELEASED_FORMATS = (1, 2, 3, "3b")  # 3b is format 3 with the final defaults of 0.3.0
 
 
 @pytest.mark.parametrize(
